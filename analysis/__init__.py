@@ -1,0 +1,1 @@
+"""Timelines, blame, findings, and the ways to show them."""

@@ -1,0 +1,1 @@
+"""The probes: their source for bcc, and compiled objects for libbpf."""

@@ -1,0 +1,128 @@
+"""The two bulk tables of a trace: events, and the order in which locks were taken.
+
+Both are numpy arrays. Times are CLOCK_MONOTONIC nanoseconds on the traced host. The numbers in these
+enums are part of the file format, and bpf/gilscope.h repeats them: add to them, never renumber.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, IntFlag
+
+import numpy as np
+
+ADDRESS_BITS = 48
+ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
+
+EVENT = np.dtype(
+    [
+        ("time", "<i8"),
+        # The lock's address. Above ADDRESS_BITS is a tag that tells apart the objects that were seen
+        # to live at that address in turn (0 where no birth or death was seen). Unique in a process.
+        ("lock", "<u8"),
+        ("site", "<u8"),  # a Site's id, or 0. The Site is missing if its stack was lost.
+        ("thread", "<u4"),  # a Thread's id
+        ("arg", "<u4"),  # see Type
+        ("flags", "<u2"),
+        ("type", "u1"),
+        ("kind", "u1"),
+    ]
+)
+
+# One row for each lock that a thread held while it made a blocking request for another; the GIL is
+# one of them. The rows of one request share `thread` and `time`, and are never split. The kernel
+# reports a combination of locks and sites when it is new, when a second thread first makes it, and
+# at its 8th and 64th time, so `count` is a lower bound.
+ORDER = np.dtype(
+    [
+        ("time", "<i8"),
+        ("lock", "<u8"),
+        ("site", "<u8"),
+        ("held", "<u8"),
+        ("held_site", "<u8"),  # where the held lock was taken; 0 for the GIL
+        ("held_since", "<i8"),
+        ("birth", "<u4"),  # the whole of the number that the tag in `lock` is cut from
+        ("held_birth", "<u4"),
+        ("thread", "<u4"),
+        ("count", "<u4"),
+        ("flags", "<u2"),
+        ("held_flags", "<u2"),  # the flags of the held lock's ACQUIRE
+        ("kind", "u1"),
+        ("held_kind", "u1"),
+    ]
+)
+
+
+class Type(IntEnum):
+    """What an event says. A "native id" is a TID in the process's own namespace: Thread.ns_tid."""
+
+    # The thread has the lock, or with PENDING has asked for it. A relock of a recursive lock and a
+    # failed try make no event. A GIL's ACQUIRE has a site only if the thread holds other locks.
+    ACQUIRE = 1
+    # Without an ACQUIRE before it, the lock was taken before the coverage began.
+    RELEASE = 2
+    # The thread blocks, until its WOKEN, its ACQUIRE of that lock, or its end. `arg` is the holder's
+    # native id, or 0. One request may block several times. For kind FUTEX, the Site may know better.
+    WAIT = 3
+    WOKEN = 4
+    # `site` is the present stack of the thread with the native id `arg`, which holds `lock`. Taken by
+    # a waiter (Python frames only; at most every millisecond) or by a timer (native frames too).
+    SAMPLE = 5
+    ENSURE = 6  # PyGILState_Ensure was entered
+    ENSURE_RELEASE = 7  # PyGILState_Release was entered
+    THREAD_START = 8
+    THREAD_EXIT = 9  # locks that it still holds stay held
+    FORK = 10  # `arg` is the child's Process id
+    FINALIZE = 11  # the runtime's finalizing flag was first seen set, by whichever thread
+    TEARDOWN = 12  # a thread other than the finalizing one used the GIL since; `arg` is a Teardown
+    SIGNAL = 13  # a signal that dumps core by default was delivered; `arg` is its number
+    THROW = 14  # a C++ throw; Site.text is the type
+    SUSPEND = 15  # the critical section on the PyMutex `lock` was let go
+    RESUME = 16  # and is taken again; `arg` is 1 if another thread has that mutex just then
+    GIL_ENABLED = 17  # an import turned the GIL on; Site.text is the module
+    REINIT = 18  # a forked child freed or replaced `lock`, which another thread held at the fork
+
+
+class Kind(IntEnum):
+    """What sort of lock an event is about."""
+
+    NONE = 0
+    GIL = 1
+    MUTEX = 2  # pthread_mutex_t, so std::mutex too
+    RWLOCK = 3
+    PY_LOCK = 4  # threading.Lock; lets go of the GIL while it blocks
+    PY_RLOCK = 5  # threading.RLock; likewise
+    PY_THREAD = 6  # PyThread_type_lock, or any private binary sem_t
+    PY_MUTEX = 7  # PyMutex, which is seen only when a thread waits for it
+    GUARD = 8  # a C++ static's __cxa_guard
+    ONCE = 9  # pthread_once
+    FUTEX = 10  # some other futex: waits are seen, holds are not
+    IDLE = 11  # a condition, event, queue, semaphore or join: waiting for it is not contention
+    WORLD = 12  # free-threaded stop-the-world, "held" from the stop to the start
+
+
+class Flag(IntFlag):
+    HOLDS_GIL = 1 << 0  # the thread held a GIL at this event
+    # The ACQUIRE was seen on entry. The hold starts at the latest of this time, the thread's last WOKEN
+    # on the lock and the previous holder's RELEASE, and not at all while the thread is in a WAIT on it.
+    PENDING = 1 << 1
+    SHARED = 1 << 2  # a read lock
+    TRY = 1 << 3  # the request could fail or time out; on a WAIT, it has a timeout
+    CONDITION = 1 << 4  # the RELEASE or ACQUIRE that a condition wait makes of its mutex
+    # The lock is used as a signal. On a RELEASE, a thread other than the holder made it, which ends the
+    # holder's hold. On a WAIT, the thread waits for a lock that it took itself.
+    SIGNAL = 1 << 5
+    TIMED_OUT = 1 << 6  # on a WOKEN
+    # Every birth and death at this address was watched since `birth` was given, so equal births are
+    # one object.
+    PROVEN = 1 << 7
+    NO_THREAD_STATE = 1 << 8  # on a TEARDOWN: the thread has no PyThreadState
+    FATAL = 1 << 9  # on a SIGNAL: no handler is set, so the process dies of it
+    VFORK = 1 << 10  # on a FORK: the child shares the parent's memory
+
+
+class Teardown(IntEnum):
+    ASKED = 1  # asked for the GIL
+    ENSURE = 2
+    RELEASE = 3
+    ENDED = 4  # pthread_exit, called by the interpreter
+    PARKED = 5  # pause(), called by the interpreter

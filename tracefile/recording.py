@@ -1,0 +1,80 @@
+"""A trace in memory: what the analysis reads, whether from a file, a dump or a live recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from .events import ORDER
+from .records import Coverage, End, Gap, Header, LockName, Process, Record, Site, Snapshot, Thread
+
+Table = npt.NDArray[np.void]
+
+
+class Sink(Protocol):
+    """Where a tracer puts what it sees. Events come in order of time, across calls too."""
+
+    def add(self, record: Record) -> None: ...
+
+    def add_events(self, events: Table) -> None: ...
+
+    def add_orders(self, orders: Table) -> None: ...
+
+
+class Recording:
+    """A Sink that keeps everything."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.processes: dict[int, Process] = {}
+        self.threads: dict[int, Thread] = {}
+        self.sites: dict[int, Site] = {}
+        self.lock_names: dict[tuple[int, int], str] = {}
+        self.coverage: dict[tuple[int, int, int], Coverage] = {}
+        self.gaps: list[Gap] = []
+        self.snapshots: list[Snapshot] = []
+        self.end: End | None = None
+        self.warnings: list[str] = []  # damage that a reader met
+        self.event_count = 0
+        self._events: list[Table] = []
+        self._orders: list[Table] = []
+
+    @property
+    def complete(self) -> bool:
+        return self.end is not None and not self.warnings
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Process():
+                self.processes[record.id] = record
+            case Thread():
+                self.threads[record.id] = record
+            case Site():
+                self.sites[record.id] = record
+            case LockName():
+                self.lock_names[record.process, record.address] = record.name
+            case Coverage():
+                self.coverage[record.process, record.level, record.start] = record
+            case Gap():
+                self.gaps.append(record)
+            case Snapshot():
+                self.snapshots.append(record)
+            case End():
+                self.end = record
+
+    def add_events(self, events: Table) -> None:
+        self._events.append(events)
+        self.event_count += len(events)
+
+    def add_orders(self, orders: Table) -> None:
+        self._orders.append(orders)
+
+    def events(self) -> Iterator[Table]:
+        """The events in order of time, a batch at a time. May be called again."""
+        return iter(self._events)
+
+    def orders(self) -> Table:
+        return np.concatenate(self._orders) if self._orders else np.empty(0, ORDER)

@@ -1,0 +1,189 @@
+"""Everything in a trace besides the bulk tables: who ran, what was watched, stacks and snapshots.
+
+A Process, Thread or Site replaces an earlier one with its id, and a Coverage one with its process and
+start. Records may come after the events that refer to them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from .events import Kind
+
+
+class Level(IntEnum):
+    """How much is watched. Each level sees all that the one before it sees."""
+
+    WAITS = 1
+    GIL = 2
+    LOCKS = 3
+
+
+class Owner(IntEnum):
+    """Whose code a frame is in."""
+
+    PROGRAM = 0  # Python code, extensions and their libraries
+    INTERPRETER = 1  # the python binary or libpython
+    SYSTEM = 2  # libc, the loader, the vDSO, the C++ runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    host: str
+    start: int  # CLOCK_MONOTONIC, like every other time
+    wall_start: int  # the same moment, in nanoseconds since 1970
+    level: Level | None  # as asked for; None for a dump
+    max_overhead: float = 0.0
+    throws: bool = False
+    engine: str = ""
+    kernel: str = ""
+    machine: str = ""
+    version: str = ""  # gilscope's
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """One program image: an exec ends a Process and starts another with the same pid."""
+
+    id: int
+    pid: int  # in the recorder's PID namespace
+    name: str  # the program, and its script or module; never its other arguments
+    start: int
+    parent: int | None = None  # the Process that forked it, or that it replaced by exec
+    python: str | None = None  # "3.11.7", or None if it runs none
+    free_threaded: bool = False
+    rank: int | None = None
+    switch_interval: int = 5_000_000
+    end: int | None = None
+    exit: int | None = None  # its status, or minus the signal that ended it
+    execed: bool = False  # it ended by exec
+    problem: str | None = None  # why its interpreter could not be probed
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    id: int
+    process: int
+    tid: int  # in the recorder's PID namespace
+    ns_tid: int  # in the process's own, as locks store it
+    native_name: str = ""
+    name: str | None = None  # from `threading`
+    python: bool = False  # it was seen with a PyThreadState
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str  # qualified or demangled; "" where there is no symbol
+    file: str | None = None
+    line: int | None = None
+    python: bool = False
+    library: str | None = None
+    build_id: str | None = None
+    offset: int | None = None  # the address within the library's ELF file, as addr2line takes it
+    owner: Owner = Owner.PROGRAM
+    cleanup: bool = False  # its FDE has a personality routine: unwinding it runs C++ or Rust code
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A stack, with Python and native frames merged, innermost first."""
+
+    id: int
+    frames: tuple[Frame, ...]
+    cut: bool = False  # outer frames are missing
+    primitive: Kind = Kind.NONE  # for a wait, what the frames show that it waits on
+    variable: str | None = None  # the Python lock taken here, such as "logging._lock" or "Handler.lock"
+    text: str | None = None  # a thrown type, or an imported module
+    sections: tuple[int, ...] = ()  # indexes of the frames that opened the critical sections in force
+
+
+@dataclass(frozen=True, slots=True)
+class LockName:
+    """A lock in a binary's static data. `name` is its symbol, or else its library and offset."""
+
+    process: int
+    address: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """A stretch in which a process was watched. WAITS spans it all; windows of a higher level lie within."""
+
+    process: int
+    level: Level
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A stretch in which something was missed. With `lost`, nothing may be inferred across it."""
+
+    process: int | None  # None for every process
+    cause: str
+    start: int
+    end: int
+    lost: int = 0  # events
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    lock: int
+    kind: Kind
+    site: int = 0  # where it was taken, if that was seen
+    since: int | None = None
+    shared: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    lock: int  # an address, without a tag
+    kind: Kind
+    holder: int | None = None  # a native id, perhaps of a thread that is gone; None if unknown
+    inferred: bool = False  # the holder was worked out from stacks, not read from the lock or seen
+    timed: bool = False  # it has a timeout. Never set for the GIL, whose waiters only poll.
+    since: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadState:
+    thread: int
+    state: str  # "running", "waiting" (for a lock), "idle", "syscall", "stopped" or "parked" (at exit)
+    site: int = 0
+    syscall: str | None = None
+    waits_for: Wait | None = None
+    holds: tuple[Hold, ...] = ()  # as far as known, the GIL included
+    cpu_time: int = 0
+    switches: int = 0  # context switches so far: unchanged means that it never woke
+
+
+@dataclass(frozen=True, slots=True)
+class GilState:
+    lock: int
+    holder: int | None  # a native id; None while it is free
+    switch_number: int  # CPython's count of changes of holder
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Every thread of a process, read one after another while it ran on."""
+
+    process: int
+    time: int
+    threads: tuple[ThreadState, ...]
+    gils: tuple[GilState, ...] = ()
+    finalizing: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The last record of a trace that was not cut short."""
+
+    time: int
+    reason: str
+    kept_from: int | None = None  # under --keep-last, events before this were dropped
+
+
+Record = Process | Thread | Site | LockName | Coverage | Gap | Snapshot | End

@@ -1,0 +1,1 @@
+"""CPython's structures, version by version."""

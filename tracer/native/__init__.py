@@ -1,0 +1,1 @@
+"""ELF files, address spaces and native stacks."""

@@ -1,0 +1,1 @@
+"""Where to put uprobes, found by reading the binaries."""

@@ -1,0 +1,77 @@
+"""What a uprobe means to the BPF program. bpf/gilscope.h repeats the numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum, IntFlag
+
+
+class Op(IntEnum):
+    """Each fires once a call with the arguments intact, unless it says otherwise."""
+
+    # Where a function that can fail returns, with the stack pointer as it was on entry. The entries
+    # that need one are marked (R).
+    RESULT = 1
+
+    THREAD_EXIT = 2  # pthread_exit
+    THROW = 3  # __cxa_throw
+    STOP_WORLD = 4
+    START_WORLD = 5
+    WARN_FORMAT = 6  # PyErr_WarnFormat, which announces that an import turned the GIL on
+
+    COND_SIGNAL = 10  # the GIL's take and drop at level gil. Level locks reads them from its mutexes.
+    ENSURE = 11
+    ENSURE_RELEASE = 12
+    SUSPEND = 13  # _PyCriticalSection_SuspendAll
+    RESUME = 14  # _PyCriticalSection_Resume
+
+    MUTEX_LOCK = 20
+    MUTEX_UNLOCK = 21
+    MUTEX_TRY = 22  # trylock, timedlock, clocklock (R)
+    COND_WAIT = 23  # wait, timedwait, clockwait
+    INIT = 24  # of a mutex, a rwlock or a semaphore
+    DESTROY = 25  # likewise
+    RW_READ = 26
+    RW_WRITE = 27
+    RW_TRY_READ = 28  # try, timed and clock (R)
+    RW_TRY_WRITE = 29  # (R)
+    RW_UNLOCK = 30
+    SEM_WAIT = 31  # (R)
+    SEM_TRY = 32  # trywait, timedwait, clockwait (R)
+    SEM_TRIED = 33  # where sem_trywait returns, if its argument is still intact: saves the entry probe
+    SEM_POST = 34  # may lie in the retry loop, since repeats are dropped
+    GUARD_ACQUIRE = 35  # (R)
+    GUARD_RELEASE = 36  # and abort
+    ONCE = 37  # pthread_once's slow path
+    ONCE_DONE = 38  # where that returns
+
+    # The methods of Lock and RLock. Where the type wraps a sem_t, only the acquires are probed, and
+    # without (R): the probes on sem_* see the rest.
+    LOCK_ACQUIRE = 40  # (R)
+    RLOCK_ACQUIRE = 41  # _acquire_restore too (R)
+    LOCK_RELEASE = 42
+    RLOCK_RELEASE = 43
+    RLOCK_RELEASE_ALL = 44  # _release_save
+    LOCK_DEALLOC = 45
+    RLOCK_DEALLOC = 46
+
+    # PyThread_type_lock where it is a PyMutex. PyThread_free_lock is a DESTROY.
+    PYTHREAD_ACQUIRE = 50  # the second argument is 0 for a try (R)
+    PYTHREAD_RELEASE = 51
+
+
+class Hint(IntFlag):
+    NONE = 0
+    NO_ARGUMENTS = 1  # an acquire that always blocks: __enter__, _acquire_restore
+    FASTCALL = 2  # an acquire that takes (self, args, nargs, kwnames), not (self, tuple, dict)
+    IN_ARGUMENT = 4  # a RESULT at a tail call of PyBool_FromLong: the first argument is the result
+    TIMEOUT = 8  # a PYTHREAD_ACQUIRE whose second argument is a timeout: only a negative one blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    offset: int  # in the file
+    op: Op
+    hint: Hint = Hint.NONE
+    pushed: int = 0  # bytes by which the stack pointer lies below its value on entry
+    emulated: bool = True  # False if the kernel has to single-step the instruction
