@@ -1,0 +1,145 @@
+"""Stacks as people read them: a frame's label, the frame that matters, and the rest folded away.
+
+Every stack here is innermost first. Labels are untrusted text: see text.safe.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ..tracefile.records import Frame, Owner
+from .text import clip, counted, shorten
+
+# The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
+_RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
+_STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
+
+
+@dataclass(frozen=True, slots=True)
+class Folded:
+    """A run of frames that is shown as one line."""
+
+    frames: tuple[Frame, ...]
+
+    def __str__(self) -> str:
+        places = {"Python" if frame.python else frame.library or "?" for frame in self.frames}
+        return counted(len(self.frames), "frame") + (f" in {places.pop()}" if len(places) == 1 else "")
+
+
+def function(frame: Frame, *, full: bool = False) -> str:
+    """The frame's function; its library and offset where it has no symbol."""
+    if not frame.function:
+        return (frame.library or "?") + ("" if frame.offset is None else f"+{frame.offset:#x}")
+    if full:
+        return frame.function
+    return clip(frame.function, 80) if frame.python else shorten(frame.function)
+
+
+def location(frame: Frame, *, full: bool = False) -> str:
+    """File and line if known, else the library."""
+    if not frame.file:
+        return (frame.library or "") if frame.function else ""
+    parts = frame.file.split("/")
+    file = frame.file if full else "/".join(parts[-2 if parts[-1].startswith("__") else -1 :])
+    return f"{file}:{frame.line}" if frame.line else file
+
+
+def label(frame: Frame) -> str:
+    """One frame in a sentence: "emit (app.py:20)"."""
+    where = location(frame)
+    return f"{function(frame)} ({where})" if where else function(frame)
+
+
+def in_import(frame: Frame) -> bool:
+    return frame.python and "importlib._bootstrap" in (frame.file or "").replace("/", ".")
+
+
+def in_threading(frame: Frame) -> bool:
+    return frame.python and (frame.file or "").rpartition("/")[2] == "threading.py"
+
+
+def is_plumbing(frame: Frame) -> bool:
+    """Whether the frame is the interpreter's or the system's, not something that a user would change."""
+    if frame.python:
+        return in_import(frame) or (in_threading(frame) and frame.function.rpartition(".")[2] in _STARTERS)
+    return frame.owner != Owner.PROGRAM or bool(_RUNTIME.match(shorten(frame.function, 1000)))
+
+
+def culprit(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame that a person would know: the program's own, and with a name if any has."""
+    own = [frame for frame in frames if not is_plumbing(frame) and not in_threading(frame)]
+    return next((frame for frame in (*own, *frames) if frame.function), frames[0] if frames else None)
+
+
+def python_caller(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost Python frame outside the import and threading machinery."""
+    return next((f for f in frames if f.python and not in_import(f) and not in_threading(f)), None)
+
+
+def place(frames: Sequence[Frame]) -> str:
+    """A stack in a few words: "clear_cache, called from evaluate (app.py:9)"."""
+    inner, caller = culprit(frames), python_caller(frames)
+    if inner is None:
+        return "an unknown place"
+    if caller is None or caller is inner:
+        return label(inner)
+    return f"{function(inner)}, called from {label(caller)}"
+
+
+def signature(frames: Sequence[Frame]) -> str:
+    """What a stack has in common with itself in another run, after edits or on another machine."""
+    frame = culprit(frames)
+    if frame is None:
+        return ""
+    if frame.python:
+        return f"{(frame.file or '').rpartition('/')[2]}:{frame.function}"
+    return shorten(frame.function, 1000) or frame.library or ""
+
+
+def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -> list[Frame | Folded]:
+    """The frames worth reading, at most about `limit`, and always those whose indexes are in `keep`.
+
+    The interpreter's frames between two of the program's are dropped without a trace, since every Python
+    call has some. The program's own frames are only ever left out as a Folded.
+    """
+    own = [index for index, frame in enumerate(frames) if not is_plumbing(frame)]
+    # What the program called says what it is doing: PyEval_RestoreThread, pthread_mutex_lock.
+    inner = [i for i in range(own[0] if own else len(frames)) if frames[i].function]
+    called = [list(run)[-1] for _, run in groupby(inner, lambda i: (frames[i].owner, frames[i].python))]
+    called = [index for index in called if not _is_dispatch(frames[index])]
+    if own and frames[own[0]].python:
+        called += [i for i in inner if frames[i].owner == Owner.INTERPRETER and not _is_dispatch(frames[i])][
+            -1:
+        ]
+    imports = [i for i, frame in enumerate(frames) if in_import(frame) and frame.function == "_find_and_load"]
+    candidates = sorted({*own, *called, *imports, *keep}) if own else list(range(len(frames)))
+    shown = _choose(frames, candidates, limit) | set(keep)
+    lines: list[Frame | Folded] = []
+    for visible, run in groupby(candidates, shown.__contains__):
+        group = [frames[index] for index in run]
+        lines += group if visible or (len(group) == 1 and group[0].function) else [Folded(tuple(group))]
+    return lines
+
+
+def _is_dispatch(frame: Frame) -> bool:
+    """Whether the frame only passes a call on, as the evaluation loop and the call protocol do."""
+    return frame.owner == Owner.INTERPRETER and bool(
+        re.search(
+            r"(?i)_?PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_", frame.function
+        )
+    )
+
+
+def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:
+    """Spend `limit` lines on both ends of the innermost native run, then on Python, then on the rest."""
+    runs = [list(run) for _, run in groupby(candidates, lambda i: (frames[i].python, frames[i].library))]
+    # One unnamed frame says which library it is; more of them say nothing.
+    named = [[i for i in run if frames[i].function] or run[:1] for run in runs]
+    flat = [index for run in named for index in run]
+    python = [index for index in flat if frames[index].python]
+    entries = [run[-1] for run in named if not frames[run[-1]].python]
+    ranked = [*flat[:4], *python[:2], *entries[:4], *python[2:4], *python[-1:], *flat[4:6], *python, *flat]
+    return set(list(dict.fromkeys(ranked))[:limit])
