@@ -1,0 +1,324 @@
+"""A Run: one or more traces on one clock, with the figures that reports, detectors and views read.
+
+Times are nanoseconds from the run's start. The id of a process, thread, lock or site is its index in
+the Run's list; site 0 is the empty stack. A figure that was not measured is None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+import numpy as np
+
+from ..tracefile.events import ORDER, Flag, Kind, Type
+from ..tracefile.recording import Table
+from ..tracefile.records import Coverage, Gap, Header, Level, Site
+
+NOBODY = -1  # in an array, where a dataclass has None
+
+
+class State(IntEnum):
+    """What an interval is. The rest of a thread's covered life, it runs without the GIL."""
+
+    HOLD_GIL = 1
+    WAIT_GIL = 2
+    HOLD_LOCK = 3
+    WAIT_LOCK = 4
+    IDLE = 5  # waiting for a condition, event, queue or join
+    WORLD_STOPPED = 6  # `thread` has stopped all the others
+
+
+INTERVAL = np.dtype(
+    [
+        ("start", "<i8"),
+        ("end", "<i8"),
+        ("thread", "<i4"),
+        ("lock", "<i4"),  # NOBODY for an idle wait on something that is not in Run.locks
+        ("site", "<i4"),  # where it waited or took the lock; for a GIL hold, a stack sampled during it
+        ("holder", "<i4"),  # of a wait: the thread that held the lock when it began, or NOBODY
+        ("state", "u1"),
+    ]
+)
+
+# tracefile's ORDER with the Run's times and ids: `lock` and `held` index Run.locks.
+EDGE = np.dtype(
+    [
+        (name, "<i4" if name in ("lock", "held", "site", "held_site", "thread") else ORDER[name])
+        for name in ORDER.names or ()
+    ]
+)
+
+
+@dataclass(slots=True)
+class Process:
+    id: int
+    pid: int
+    name: str
+    host: str
+    label: str  # tells it from the run's other processes: "rank 1 (pid 42 on node7)"
+    trace: int  # index in Run.headers
+    start: int
+    end: int  # of its life, or else of its trace
+    ended: bool = False  # it exited or execed while traced
+    parent: int | None = None
+    python: str | None = None
+    free_threaded: bool = False
+    rank: int | None = None
+    switch_interval: int = 5_000_000
+    exit: int | None = None
+    execed: bool = False
+    problem: str | None = None
+    # For how long each level, or a higher one, was on and no event was lost.
+    covered_ns: dict[Level, int] = field(default_factory=lambda: dict.fromkeys(Level, 0))
+    gil_utilization: float | None = None  # share of covered_ns[GIL] in which its busiest GIL was held
+    gil_contention: float | None = None  # share of covered_ns[WAITS] in which a thread waited for that GIL
+
+    def covered_share(self, level: Level) -> float:
+        """Below 1, the figures that need `level` count only that part of the time."""
+        watched = self.covered_ns[Level.WAITS]
+        return self.covered_ns[level] / watched if watched else 0.0
+
+
+@dataclass(slots=True)
+class Thread:
+    id: int
+    process: int
+    tid: int
+    ns_tid: int
+    name: str  # from `threading`, else the native one, else "thread TID"
+    python: bool
+    start: int  # its life, as far as it lies within the trace
+    end: int
+    exited: bool = False
+    gil_acquisitions: int | None = None  # this, gil_hold_ns and gilstate_ensures need Level.GIL
+    gil_hold_ns: int | None = None
+    gilstate_ensures: int | None = None
+    gil_wait_ns: int | None = None
+    lock_wait_ns: int | None = None
+    idle_ns: int | None = None
+
+
+@dataclass(slots=True)
+class Lock:
+    """One (process, tagged address), or with `folded` many that nothing else refers to."""
+
+    id: int
+    process: int
+    key: int  # the tagged address; 0 if folded
+    name: str
+    kind: Kind
+    site: int = 0  # where it was first waited for, else first taken
+    static: bool = False
+    signal: bool = False  # used as a signal or a condition: its waits are idle, and it has no holder
+    several_threads: bool = False  # more than one thread took it or waited for it
+    folded: int = 0  # the number of locks, all first used at `site`, that this row sums
+    acquisitions: int | None = None
+    hold_ns: int | None = None
+    contended: int = 0  # requests that had to wait
+    wait_ns: int = 0
+    wait_p50_ns: int | None = None
+    wait_p99_ns: int | None = None
+    wait_max_ns: int | None = None
+    wait_histogram: tuple[tuple[int, int], ...] = ()  # (a bin's middle in ns, waits), ascending
+    # (where a thread waited, where the holder of that moment had taken it or 0)
+    contended_sites: frozenset[tuple[int, int]] = frozenset()
+
+
+class Cause(str, Enum):
+    """Why a waiter didn't have the lock."""
+
+    HELD = "held"
+    HANDOFF = "hand-off"  # nobody held it: the waiter was being woken and scheduled
+    UNKNOWN = "unknown"  # the holder wasn't seen
+
+
+class Basis(str, Enum):
+    """What a holder's stack shows."""
+
+    DURING = "during"  # it was seen during the hold
+    TAKEN = "taken"  # where the lock was taken
+    NONE = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Blame:
+    """The rows of one lock add up to its wait_ns exactly."""
+
+    lock: int
+    waiter: int
+    cause: Cause
+    holder: int | None  # a thread, if `cause` is HELD
+    site: int  # the holder's stack
+    basis: Basis
+    wait_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    thread: int
+    lock: int
+    site: int = 0  # where it was taken
+    since: int | None = None  # None if that wasn't seen
+    shared: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    thread: int
+    lock: int
+    site: int = 0
+    since: int | None = None
+    holder: int | None = None  # a thread
+    holder_tid: int | None = None  # the holder's native id; with no `holder`, it names no known thread
+    inferred: bool = False  # the holder was worked out from stacks
+    timed: bool = False
+    idle: bool = False
+    holds_gil: bool = False
+
+
+@dataclass(slots=True)
+class Mark:
+    """A rare event. Those that differ only in time (and a FORK's in its child) are one Mark."""
+
+    type: Type
+    thread: int
+    time: int  # the first
+    last: int
+    count: int = 1
+    site: int = 0
+    lock: int | None = None
+    arg: int = 0  # as in tracefile's Type; 0 for a FORK
+    flags: Flag = Flag(0)
+    held: tuple[Held, ...] = ()  # by this thread, the first time; never the GIL (see flags) or signals
+    others: tuple[Held, ...] = ()  # for a FORK: by the process's other threads, likewise
+    children: list[int] = field(default_factory=list)  # for a FORK: the processes that it made
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadState:
+    thread: int
+    state: str  # as in tracefile's ThreadState
+    site: int = 0
+    syscall: str | None = None
+    waits_for: Waiting | None = None
+    holds: tuple[Held, ...] = ()
+    cpu_time: int = 0
+    switches: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class GilState:
+    lock: int
+    holder: int | None  # a thread
+    holder_tid: int | None  # None while it is free
+    switch_number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    process: int
+    time: int
+    threads: tuple[ThreadState, ...]
+    gils: tuple[GilState, ...] = ()
+    finalizing: bool = False
+
+
+@dataclass(slots=True)
+class LongHold:
+    """GIL holds of one thread, mostly at one stack, that kept a waiter for LONG_HOLD switch intervals."""
+
+    lock: int
+    thread: int
+    site: int  # the stack to which most of the waiting is blamed; 0 if there was no sample
+    count: int
+    longest_ns: int  # the longest that one hold kept any one thread waiting
+    time: int  # when that began
+    cost_ns: int  # all the waiting during these holds
+    waiters: set[int] = field(default_factory=set)
+    ongoing: bool = False  # one had not ended when the trace did
+
+
+LONG_HOLD = 3
+
+
+@dataclass(slots=True)
+class BlockedWithGil:
+    """Waits of one thread at one site, each over a switch interval long, made with the GIL held."""
+
+    lock: int
+    thread: int
+    site: int
+    count: int
+    wait_ns: int
+    longest_ns: int
+    time: int  # when the longest began
+    cost_ns: int  # the time that others waited for the GIL meanwhile
+    holder: int | None = None  # of the lock, when the longest began
+    holder_site: int = 0
+
+
+@dataclass(slots=True)
+class Convoy:
+    """GIL waits of 0.8 switch intervals or more, each after under 0.2 of one away from the GIL.
+
+    A wait after a forced drop is not among them. At Level.WAITS the drop isn't seen, so the time away
+    is taken from the end of the thread's last GIL wait, which is an upper bound.
+    """
+
+    lock: int
+    waiter: int
+    holder: int | None  # when the wait began
+    site: int  # the waiter's
+    count: int
+    wait_ns: int
+    away_ns: int  # the time without the GIL before these waits
+    time: int  # the first
+    last: int
+
+
+def _no_intervals(start: int, end: int) -> Iterator[Table]:
+    return iter(())
+
+
+@dataclass(slots=True)
+class Run:
+    headers: list[Header]  # one for each trace; `level` is None for a dump
+    wall_start: int  # time 0, in nanoseconds since 1970
+    duration_ns: int
+    start: int = 0  # where the figures begin: later under --keep-last, or after a live reset
+    complete: bool = True
+    warnings: list[str] = field(default_factory=list)
+    end_reasons: list[str | None] = field(default_factory=list)  # one for each trace
+    event_count: int = 0
+    lost_events: int = 0
+    processes: list[Process] = field(default_factory=list)
+    threads: list[Thread] = field(default_factory=list)
+    locks: list[Lock] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)  # `process` is never None: one for each process
+    blame: list[Blame] = field(default_factory=list)  # the greatest first
+    marks: list[Mark] = field(default_factory=list)  # in order of time
+    open_holds: list[Held] = field(default_factory=list)  # never released; a dead thread's too, bar the GIL
+    open_waits: list[Waiting] = field(default_factory=list)  # at the thread's end or the trace's
+    orders: Table = field(default_factory=lambda: np.empty(0, EDGE))
+    snapshots: list[Snapshot] = field(default_factory=list)  # in order of time
+    long_holds: list[LongHold] = field(default_factory=list)
+    blocked_with_gil: list[BlockedWithGil] = field(default_factory=list)
+    convoys: list[Convoy] = field(default_factory=list)
+    # (process, tagged or bare address) -> lock. A bare address gives the last lock that lived there.
+    lock_ids: dict[tuple[int, int], int] = field(default_factory=dict)
+    replay: Callable[[int, int], Iterator[Table]] = _no_intervals
+
+    def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:
+        """Batches of INTERVAL that overlap the stretch, uncut and unordered. Each call reads the events again."""
+        return self.replay(self.start if start is None else start, self.duration_ns if end is None else end)
+
+    def lock_at(self, process: int, key: int) -> Lock | None:
+        found = self.lock_ids.get((process, key))
+        return None if found is None else self.locks[found]
+
+    def process_of(self, thread: int) -> Process:
+        return self.processes[self.threads[thread].process]
