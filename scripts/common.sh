@@ -1,0 +1,42 @@
+# Sourced by the scripts beside it: installs what they need, and skips what is there already.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+VENV=${GILSCOPE_VENV:-$PWD/.venv}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "No apt-get here. Going on as if your system's counterparts of these were installed: $*" >&2
+    return
+  fi
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}" >&2
+  # One unreachable third-party source fails the update. The install says whether that mattered.
+  as_root apt-get update -qq >&2 || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_bcc() {
+  need_packages python3-bpfcc "linux-headers-$(dpkg --print-architecture 2>/dev/null)"
+}
+
+# need_venv [EXTRA]: this checkout, installed editable, with probes as new as their source.
+need_venv() {
+  need_packages python3 python3-venv libbpf1
+  # python3-bpfcc exists only for the system's Python.
+  [[ -x $VENV/bin/pip ]] || /usr/bin/python3 -m venv --system-site-packages "$VENV"
+  local stamp=$VENV/.installed-${1:-base} wanted
+  wanted=$(cat pyproject.toml setup.py bpf/*.[ch] bpf/build.py <(pwd) | sha256sum)
+  if [[ ! -e bpf/gilscope-x86_64.bpf.o || $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+    echo "Installing gilscope into $VENV" >&2
+    "$VENV/bin/pip" install -q --disable-pip-version-check -e ".${1:+[$1]}" >&2
+    echo "$wanted" >"$stamp"
+  fi
+}

@@ -1,0 +1,94 @@
+"""Debian roots for tests, made from the host's package sources and cached outside the checkout."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gilscope")
+
+
+def cached(name, make):
+    """The folder NAME of the cache, which make(folder) fills on first use."""
+    folder, ready = CACHE / name, CACHE / f"{name}.ready"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with locked(name):
+        if not (ready.exists() and folder.exists()):
+            print(f"Making {folder}", file=sys.stderr)
+            ready.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            make(folder)
+            ready.touch()
+    return folder
+
+
+@contextlib.contextmanager
+def locked(name):
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def container_root():
+    """A minimal Debian with python3, shared by all tests: mount over it, and write nothing into it."""
+
+    def make(folder):
+        suite = platform.freedesktop_os_release()["VERSION_CODENAME"]
+        command = ["debootstrap", "--variant=minbase", "--include=python3", suite, folder]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+
+    return cached("container", make)
+
+
+class Apt:
+    """Downloads and unpacks packages of any architecture. It runs none of their scripts, and needs no root."""
+
+    def __init__(self, arch, scratch):
+        self._debs = scratch / "archives"
+        for folder in (scratch / "lists/partial", self._debs / "partial"):
+            folder.mkdir(parents=True)
+        (scratch / "status").touch()
+        settings = {
+            "APT::Architecture": arch,
+            "APT::Architectures": arch,
+            "APT::Sandbox::User": "root",
+            "Debug::NoLocking": "true",
+            "Dir::Cache": scratch,
+            "Dir::Cache::archives": self._debs,
+            "Dir::State": scratch,
+            "Dir::State::status": scratch / "status",
+        }
+        self._options = [f"-o{key}={value}" for key, value in settings.items()]
+        # One unreachable third-party source fails the update. The downloads say whether that mattered.
+        subprocess.run(["apt-get", *self._options, "-qq", "update"], stdout=sys.stderr)
+
+    def depends(self, package):
+        return re.findall(r"^ *Depends: (\S+)", self._run("apt-cache", "depends", package), re.MULTILINE)
+
+    def download(self, *packages):
+        self._run("apt-get", "download", *packages)
+
+    def download_with_dependencies(self, *packages):
+        self._run("apt-get", "install", "-y", "--download-only", "--no-install-recommends", *packages)
+
+    def unpack(self, root):
+        for name in ("bin", "lib", "sbin"):
+            if not (root / name).exists():
+                (root / "usr" / name).mkdir(parents=True)
+                (root / name).symlink_to(f"usr/{name}")
+        for deb in sorted(self._debs.glob("*.deb")):
+            with subprocess.Popen(["dpkg-deb", "--fsys-tarfile", deb], stdout=subprocess.PIPE) as archive:
+                subprocess.run(
+                    ["tar", "-xC", root, "--keep-directory-symlink"], stdin=archive.stdout, check=True
+                )
+            deb.unlink()
+
+    def _run(self, program, *arguments):
+        command = [program, *self._options, *arguments]
+        return subprocess.run(command, cwd=self._debs, check=True, stdout=subprocess.PIPE, text=True).stdout
