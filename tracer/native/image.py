@@ -1,0 +1,131 @@
+"""An ELF file's headers: which bytes of the file lie at which address.
+
+pyelftools is not used: it trusts a file's counts and sizes, and takes 27 s over libtorch's symbols.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .cpu import BY_MACHINE
+from .files import BadBinary, File
+
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_TLS, PT_GNU_EH_FRAME = 1, 2, 3, 4, 7, 0x6474E550
+SHT_SYMTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 7, 8, 11
+_MAX_HEADERS = 1024
+_ET_EXEC, _ET_DYN = 2, 3
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    address: int
+    file_size: int
+    size: int  # in memory, so with .bss
+    align: int
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.flags & 1)
+
+    @property
+    def writable(self) -> bool:
+        return bool(self.flags & 2)
+
+
+class Section(NamedTuple):
+    name: str
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+
+
+def records(layout: str, data: bytes) -> Iterator[tuple[Any, ...]]:
+    """The whole records in `data`."""
+    return struct.iter_unpack(layout, data[: len(data) - len(data) % struct.calcsize(layout)])
+
+
+class Image:
+    """Addresses are the file's own, before the loader adds its bias."""
+
+    def __init__(self, file: File, path: str) -> None:
+        header = file.read(0, 64)
+        if len(header) < 64 or header[:6] != b"\x7fELF\x02\x01":
+            raise BadBinary(f"{path!r} is not a 64-bit little-endian ELF file.")
+        kind, machine, phoff, shoff, phnum, shnum, names = struct.unpack("<16xHH12xQQ8xH2xHH", header)
+        if kind not in (_ET_EXEC, _ET_DYN) or machine not in BY_MACHINE:
+            raise BadBinary(f"{path!r} is not a program or library for x86-64 or arm64.")
+        self.file = file
+        self.machine: int = machine
+        self.cpu = BY_MACHINE[machine]
+        self.relocatable: bool = kind == _ET_DYN
+        self._section_table = shoff, min(shnum, _MAX_HEADERS), names
+        table = file.read(phoff, 56 * min(phnum, _MAX_HEADERS))
+        self.headers = [Segment(*fields) for fields in records("<IIQQ8xQQQ", table)]
+        self.segments = [s for s in self.headers if s.type == PT_LOAD and 0 < s.size < (1 << 56) - s.address]
+
+    def header(self, kind: int) -> Segment | None:
+        return next((header for header in self.headers if header.type == kind), None)
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        offset, count, names = self._section_table
+        rows = list(records("<IIQQQQI20x", self.file.read(offset, 64 * count)))
+        if names >= len(rows):
+            return []
+        return [Section(self.file.string(rows[names][4] + row[0])[:256], *row[1:]) for row in rows]
+
+    def section(self, name: str) -> Section | None:
+        return next((section for section in self.sections if section.name == name), None)
+
+    def file_offset(self, address: int) -> int | None:
+        for segment in self.segments:
+            if 0 <= address - segment.address < segment.file_size:
+                return address - segment.address + segment.offset
+        return None
+
+    def read(self, address: int, size: int) -> bytes:
+        """The file's bytes at an address: fewer where its segment ends, and none in .bss."""
+        for segment in self.segments:
+            within = address - segment.address
+            if 0 <= within < segment.file_size:
+                return self.file.read(segment.offset + within, min(size, segment.file_size - within))
+        return b""
+
+    @cached_property
+    def dynamic_entries(self) -> list[tuple[int, int]]:
+        entries = []
+        if header := self.header(PT_DYNAMIC):
+            for tag, value in records("<QQ", self.read(header.address, min(header.file_size, 1 << 16))):
+                if not tag:
+                    break
+                entries.append((tag, value))
+        return entries
+
+    @cached_property
+    def dynamic(self) -> dict[int, int]:
+        return dict(self.dynamic_entries)
+
+    @cached_property
+    def build_id(self) -> str | None:
+        # Sections first: a separate debug file's program headers may give the offsets of its binary.
+        notes = [(s.offset, s.size, 4) for s in self.sections if s.name == ".note.gnu.build-id"]
+        notes += [
+            (s.offset, s.file_size, 8 if s.align == 8 else 4) for s in self.headers if s.type == PT_NOTE
+        ]
+        for offset, size, align in notes[:16]:
+            data, at = self.file.read(offset, min(size, 4096)), 0
+            while at + 12 <= len(data):
+                name_size, value_size, kind = struct.unpack_from("<III", data, at)
+                value = (at + 12 + name_size + align - 1) & -align
+                if kind == 3 and data[at + 12 : at + 12 + name_size] == b"GNU\0":  # NT_GNU_BUILD_ID
+                    return data[value : value + min(value_size, 64)].hex() or None
+                at = (value + value_size + align - 1) & -align
+        return None
