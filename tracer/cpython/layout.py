@@ -70,3 +70,32 @@ class Layout:
     rlock_mutex: int
     rlock_owner: int  # a pthread_t
     rlock_count: int  # the count with a semaphore; the level, which is one less, with a mutex
+
+    # The rest is read from Python only.
+    runtime_interpreters: int  # the head of their list
+    interp_next: int
+    interp_threads: int
+    interp_modules: int
+    tstate_next: int
+    tstate_native_id: int  # from 3.11
+
+    frame_values: int  # to 3.10: f_valuestack
+    frame_block_count: int  # to 3.10: f_iblock
+    frame_blocks: int  # to 3.10: f_blockstack
+    code_locals_count: int  # from 3.11: co_nlocalsplus, the slots before the value stack
+    code_stack_size: int
+    code_handlers: int  # from 3.11: co_exceptiontable
+
+    type_name: int
+    type_base: int
+    type_flags: int
+    keys_kind: int  # from 3.11; 0 where entries still have a hash
+    keys_count: int  # dk_nentries
+    int_digits: int
+    module_dict: int
+    function_method: int  # a built-in function's m_ml
+    function_self: int
+    descriptor_method: int  # a method descriptor's d_method
+
+    buffered_lock: int  # a buffered file's PyThread_type_lock
+    buffered_owner: int  # a pthread_t

@@ -1,0 +1,130 @@
+"""Names a Python lock by the source line that takes it: `with self.lock:` gives "Handler.lock".
+
+The source is the target's, so it is only matched, never parsed, and only identifiers come out of it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from ..capture import PythonFrame
+from ..native.space import AddressSpace
+from .lines import line_of, locations_back_from
+
+_LARGEST_FILE = 2 << 20
+_LONGEST_LINE = 400
+_FILES_KEPT = 64
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_TEXT = re.compile(r"""#.*|"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?""")
+_CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:acquire|acquire_lock|__enter__)\(")
+_WITH = re.compile(r"\s*with\b\s*\(?(.*?)\)?\s*:")
+_ITEM = re.compile(rf"\s*({_DOTTED})(?:\s+as\s+\w+)?\s*")
+_BLOCK = re.compile(r"(\s*)(class|def|async def)\s+(\w+)")
+_GLOBAL = re.compile(r"^([^\W\d]\w*)[ \t]*(?::[^=\n]*)?=(?!=)", re.M)
+
+# What threading.py puts between a program and its lock: Condition's methods, and the Python RLock.
+_WRAPPERS = {"__enter__", "_acquire_restore", "_is_owned", "acquire"}
+
+
+class _Source:
+    def __init__(self, path: PurePosixPath, text: str) -> None:
+        self.lines = text.split("\n")
+        self.globals = set(_GLOBAL.findall(text))
+        module = path.parent.name if path.stem == "__init__" else path.stem
+        self.prefix = f"{module}." if module.isidentifier() else ""
+
+    def qualify(self, expression: str, number: int) -> str:
+        head, _, rest = expression.partition(".")
+        if head in ("self", "cls") and (owner := self._class_around(number)):
+            return f"{owner}.{rest}" if rest else owner
+        return self.prefix + expression if head in self.globals else expression
+
+    def _class_around(self, number: int) -> str | None:
+        line = self.lines[number - 1]
+        indent = len(line) - len(line.lstrip())
+        for line in reversed(self.lines[: number - 1]):
+            if (block := _BLOCK.match(line)) and len(block[1]) < indent:
+                if block[2] == "class":
+                    return block[3]
+                indent = len(block[1])
+        return None
+
+
+class Variables:
+    """For one process. Its files are read through its own root, and may outlive it."""
+
+    def __init__(self, minor: int) -> None:
+        self._minor = minor
+        self._sources: dict[str, _Source | None] = {}
+
+    def name(self, frames: Iterable[PythonFrame], space: AddressSpace) -> str | None:
+        """The lock that the innermost of these frames is taking, if its line says so."""
+        for frame in frames:
+            code = frame.code
+            if code is None:
+                continue
+            if code.file.endswith("/threading.py") and code.name.rpartition(".")[2] in _WRAPPERS:
+                continue
+            number = line_of(code, frame.instruction, self._minor)
+            source = self._source(code.file, space)
+            if source is None or number is None or number > len(source.lines):
+                return None
+            expression = self._expression(source.lines[number - 1], number, frame)
+            return expression and source.qualify(expression, number)
+        return None
+
+    def _expression(self, line: str, number: int, frame: PythonFrame) -> str | None:
+        if len(line) > _LONGEST_LINE:
+            return None
+        candidates = _candidates(_TEXT.sub(lambda text: "?" * len(text[0]), line))
+        if len(candidates) > 1 and frame.code is not None:
+            # `with a, b:` takes the one that was evaluated last, which only columns can tell.
+            spans = {(len(line[:a].encode()), len(line[:b].encode())): n for (a, b), n in candidates.items()}
+            for location in locations_back_from(frame.code, frame.instruction, self._minor):
+                if location.line == number and location.columns in spans:
+                    return spans[location.columns]
+            return None
+        return next(iter(candidates.values()), None)
+
+    def _source(self, path: str, space: AddressSpace) -> _Source | None:
+        if path not in self._sources:
+            if len(self._sources) >= _FILES_KEPT:
+                del self._sources[next(iter(self._sources))]
+            text = _read(path, space)
+            self._sources[path] = None if text is None else _Source(PurePosixPath(path), text)
+        return self._sources[path]
+
+
+def _candidates(line: str) -> dict[tuple[int, int], str | None]:
+    """The expressions on a line that may be locks being taken, by columns. None is one with no name."""
+    found: dict[tuple[int, int], str | None] = {call.span(1): call[1] for call in _CALL.finditer(line)}
+    if statement := _WITH.match(line):
+        depth, start = 0, statement.start(1)
+        for position, character in enumerate(line[start : statement.end(1)] + ",", start):
+            depth += (character in "([{") - (character in ")]}")
+            if character == "," and depth == 0:
+                if item := _ITEM.fullmatch(line, start, position):
+                    found[item.span(1)] = item[1]
+                elif text := line[start:position].strip():
+                    first = line.index(text, start)
+                    found[first, first + len(text.partition(" as ")[0])] = None
+                start = position + 1
+    return found
+
+
+def _read(path: str, space: AddressSpace) -> str | None:
+    if not (path.startswith("/") and path.endswith(".py")):
+        return None
+    try:
+        with os.fdopen(space.open(path), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
+                return None
+            return file.read(_LARGEST_FILE).decode("utf-8-sig", errors="replace")
+    except (OSError, ValueError):  # ValueError: a path with a NUL in it
+        return None
