@@ -37,6 +37,7 @@ class Recording:
         self.gaps: list[Gap] = []
         self.snapshots: list[Snapshot] = []
         self.end: End | None = None
+        self.kept_from: int | None = None  # as in End, but known without one too
         self.warnings: list[str] = []  # damage that a reader met
         self.event_count = 0
         self._events: list[Table] = []

@@ -1,0 +1,212 @@
+"""The bulk tables as compressed columns.
+
+An event's time is a delta, and each other column is an index into the chunk's dictionary of its values.
+Numbers are split into byte planes, each of which gets its own Huffman code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .chunks import EVENTS, ORDERS, Malformed, Parts, Payload, pack
+from .events import EVENT, ORDER, Kind, Type
+from .fields import IDS, TIMES, array, integer
+from .recording import Table
+
+Column = npt.NDArray[Any]
+
+MAX_EVENTS = 1 << 18  # in a chunk
+MAX_ORDERS = 1 << 16
+
+# EVENT, with flags, type and kind as one word: they go together, and there are few combinations.
+_WORDS = np.dtype(
+    [("time", "<i8"), ("lock", "<u8"), ("site", "<u8"), ("thread", "<u4"), ("arg", "<u4"), ("what", "<u4")]
+)
+_STORED = ("lock", "site", "arg")  # their dictionaries are planes; the others' are in the summary
+_OPAQUE = np.dtype((np.void, EVENT.itemsize))
+_TYPES, _KINDS = frozenset(Type), frozenset(Kind)
+_SLOT_BITS = 18
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Summary(NamedTuple):
+    """What is known of a chunk of events without inflating them."""
+
+    rows: int
+    first: int
+    last: int
+    width: int  # of a delta, in bytes
+    threads: list[int]
+    whats: list[int]
+    children: list[int]  # the Process ids that FORK events name
+    sizes: list[int]  # of the dictionaries in _STORED
+    carried: bool  # a flight recorder kept these from before its cut
+
+
+def join(tables: list[Table]) -> Table:
+    # numpy copies structured rows a field at a time, and opaque ones with memcpy.
+    return np.concatenate([table.view(_OPAQUE) for table in tables]).view(EVENT)
+
+
+def pack_events(events: Table, *, carried: bool = False) -> Iterator[Payload]:
+    for start in range(0, len(events), MAX_EVENTS):
+        yield _pack_events(events[start : start + MAX_EVENTS], carried)
+
+
+def _pack_events(events: Table, carried: bool) -> Payload:
+    words = events.view(_WORDS)
+    times = words["time"]
+    deltas = np.diff(times, prepend=times[0])
+    width = _width(int(deltas.max()))
+    planes = _planes(deltas, width)
+    dictionaries = {}
+    for name in ("thread", "what", *_STORED):
+        values, indexes = factorize(words[name].astype(np.uint64))
+        dictionaries[name] = values
+        if name in _STORED:
+            planes += _planes(values, _WORDS[name].itemsize)
+        planes += _planes(indexes, _width(len(values) - 1))
+    summary = Summary(
+        len(events),
+        int(times[0]),
+        int(times[-1]),
+        width,
+        dictionaries["thread"].tolist(),
+        dictionaries["what"].tolist(),
+        np.unique(events["arg"][events["type"] == Type.FORK]).tolist(),
+        [len(dictionaries[name]) for name in _STORED],
+        carried,
+    )
+    return Payload(EVENTS, pack(summary._asdict(), planes), events=len(events))
+
+
+def read_summary(data: dict[str, Any]) -> Summary:
+    rows = integer(data.get("rows"), range(1, MAX_EVENTS + 1))
+    first = integer(data.get("first"), TIMES)
+
+    def numbers(name: str, allowed: range, lengths: range) -> list[int]:
+        values = array(data.get(name))
+        integer(len(values), lengths)
+        return [integer(value, allowed) for value in values]
+
+    some = range(1, rows + 1)
+    summary = Summary(
+        rows,
+        first,
+        integer(data.get("last"), TIMES[first:]),
+        integer(data.get("width"), range(9)),
+        numbers("threads", IDS, some),
+        numbers("whats", IDS, some),
+        numbers("children", IDS, range(rows + 1)),
+        numbers("sizes", some, range(len(_STORED), len(_STORED) + 1)),
+        data.get("carried") is True,
+    )
+    if any(what >> 16 & 0xFF not in _TYPES or what >> 24 not in _KINDS for what in summary.whats):
+        raise Malformed("an event has an unknown type or kind")
+    return summary
+
+
+def read_events(parts: Parts, summary: Summary, events: Table) -> None:
+    """Fills `events`, and checks them against all that the summary promised."""
+    rows = summary.rows
+    words = events.view(_WORDS)
+    deltas = _numbers(parts, rows, summary.width)
+    times = deltas.astype(np.int64).cumsum()
+    span = summary.last - summary.first
+    # With each delta below 2**62, a sum can't wrap around without first being seen above the span.
+    if deltas[0] or int(deltas.max()) > span or times[-1] != span or times.max() > span:
+        raise Malformed("the times of events are not as declared")
+    np.add(times, summary.first, out=words["time"])
+
+    def fill(name: str, values: Column) -> None:
+        indexes = _numbers(parts, rows, _width(len(values) - 1))
+        if indexes.max() >= len(values):
+            raise Malformed("an index is beyond its dictionary")
+        words[name] = values.take(indexes, mode="wrap")
+
+    fill("thread", np.array(summary.threads, np.uint32))
+    fill("what", np.array(summary.whats, np.uint32))
+    for name, size in zip(_STORED, summary.sizes, strict=True):
+        fill(name, _numbers(parts, size, _WORDS[name].itemsize))
+    forks = any(what >> 16 & 0xFF == Type.FORK for what in summary.whats)
+    if forks and not np.isin(events["arg"][events["type"] == Type.FORK], summary.children).all():
+        raise Malformed("a fork names a child that was not declared")
+
+
+def pack_orders(orders: Table) -> Iterator[Payload]:
+    while len(orders):
+        rows = orders[:MAX_ORDERS]
+        if len(orders) > len(rows):  # the rows of one request stay in one chunk
+            following = orders[len(rows)]
+            other = np.flatnonzero(
+                (rows["time"] != following["time"]) | (rows["thread"] != following["thread"])
+            )
+            rows = rows[: other[-1] + 1] if len(other) else rows
+        names = ORDER.names or ()
+        columns = [rows[name].tobytes() for name in names]
+        yield Payload(ORDERS, pack({"rows": len(rows), "columns": names}, columns))
+        orders = orders[len(rows) :]
+
+
+def read_orders(parts: Parts, summary: dict[str, Any]) -> Table:
+    orders = np.zeros(integer(summary.get("rows"), range(1, MAX_ORDERS + 1)), ORDER)
+    names = array(summary.get("columns"))
+    known = ORDER.names or ()
+    if any(name not in names for name in known[: known.index("held_kind") + 1]):  # later ones may be absent
+        raise Malformed("a column of the lock order is missing")
+    for name in names:
+        if name in known:
+            orders[name] = np.frombuffer(parts.take(orders[name].nbytes), ORDER[name])
+        else:
+            parts.take()
+    for name in ("time", "held_since"):
+        integer(int(orders[name].min()), TIMES)
+        integer(int(orders[name].max()), TIMES)
+    if not _KINDS.issuperset(np.union1d(orders["kind"], orders["held_kind"]).tolist()):
+        raise Malformed("a lock has an unknown kind")
+    return orders
+
+
+def distinct(column: Column) -> Column:
+    """np.unique, which since numpy 2.3 hashes, and is slower on these columns than a SIMD sort."""
+    ordered = np.sort(column)
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[first]
+
+
+def factorize(column: Column) -> tuple[Column, Column]:
+    """The distinct values, commonest first so that high bytes are mostly 0, and each row's index."""
+    values = distinct(column)
+    # A table without collision handling places nearly every row, far faster than a binary search.
+    shift = np.uint64(64 - _SLOT_BITS)
+    slots = np.zeros(1 << _SLOT_BITS, np.int32)
+    slots[values * _GOLDEN >> shift] = np.arange(len(values))
+    indexes = slots.take((column * _GOLDEN >> shift).view(np.int64)).astype(np.intp)
+    missed = np.flatnonzero(values.take(indexes) != column)
+    indexes[missed] = np.searchsorted(values, column[missed])
+    order = np.argsort(-np.bincount(indexes), kind="stable")
+    ranks = np.empty(len(values), np.uint32)
+    ranks[order] = np.arange(len(values))
+    return values[order], ranks.take(indexes)
+
+
+def _width(largest: int) -> int:
+    return (largest.bit_length() + 7) // 8
+
+
+def _planes(column: Column, width: int) -> list[bytes]:
+    return [(column >> column.dtype.type(8 * byte)).astype(np.uint8).tobytes() for byte in range(width)]
+
+
+def _numbers(parts: Parts, rows: int, width: int) -> Column:
+    numbers = np.zeros(rows, np.min_scalar_type((1 << 8 * width) - 1))
+    for byte in range(width):
+        numbers |= np.frombuffer(parts.take(rows), np.uint8).astype(numbers.dtype) << numbers.dtype.type(
+            8 * byte
+        )
+    return numbers

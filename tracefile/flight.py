@@ -1,0 +1,60 @@
+"""The flight recorder: a trace that holds between one and two times `keep_last` of the past.
+
+Each chunk goes to the trace and to a successor that was begun at the last cut. Once the successor spans
+`keep_last`, a rename makes it the trace. So no events are ever copied, and the path always opens.
+"""
+
+from __future__ import annotations
+
+from typing import BinaryIO
+
+from .carry import Carry
+from .chunks import HEADER, Appender, Payload, pack
+from .errors import TraceFileError
+from .fields import to_json
+from .output import Output, RegularOutput
+from .records import Header
+
+
+class FlightRecorder:
+    def __init__(self, file: BinaryIO, header: Header, keep_last: int) -> None:
+        if not isinstance(file, RegularOutput):
+            raise TraceFileError("Old events can't be dropped from a pipe or a device.", "Write to a file.")
+        self.carry = Carry()
+        self.kept_from: int | None = None
+        self._file = file
+        self._header = header
+        self._keep_last = keep_last
+        self._cut = header.start
+        self._next: tuple[Output, Appender] | None = None
+
+    def append(self, payload: Payload) -> None:
+        if self._next:
+            self._next[1].append(payload)
+
+    def advance(self) -> Appender | None:
+        """Cuts if it is time to. Returns the trace's new appender, if the file was exchanged."""
+        if self.carry.now - self._cut < self._keep_last:
+            return None
+        current = None
+        if self._next:
+            successor, current = self._next
+            self._file.replace(successor)
+            current.file = self._file
+            self.kept_from = self._cut
+        self._cut = self.carry.now + 1
+        successor = self._file.successor()
+        try:
+            self._next = successor, Appender(successor)
+        except TraceFileError:
+            self._file.discard(successor)
+            raise
+        self.append(Payload(HEADER, pack({"header": to_json(self._header), "kept_from": self._cut})))
+        for payload in self.carry.cut(self._cut):
+            self.append(payload)
+        return current
+
+    def close(self) -> None:
+        if self._next:
+            self._file.discard(self._next[0])
+            self._next = None

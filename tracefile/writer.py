@@ -1,0 +1,162 @@
+"""Writes a trace as it is recorded, in small and flat memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+
+from . import columns, fields, output
+from .chunks import HEADER, Appender, Payload, TooLarge, pack
+from .errors import TraceFileError
+from .flight import FlightRecorder
+from .recording import Recording, Table
+from .records import Coverage, End, Header, LockName, Record, Site, Snapshot
+
+if TYPE_CHECKING:
+    from _typeshed import StrPath
+
+_PENDING_EVENTS = 1 << 17
+_PENDING_RECORDS = 1024
+
+
+class TraceWriter:
+    """A Sink that writes to a file, which stays the caller's to close.
+
+    With `keep_last` (nanoseconds), the file must come from `output.create`, and older events are dropped.
+    After a TraceFileError, what was written stays readable, and `close` only cleans up.
+    """
+
+    def __init__(self, file: BinaryIO, header: Header, keep_last: int | None = None) -> None:
+        self._flight = None if keep_last is None else FlightRecorder(file, header, keep_last)
+        self._appender = Appender(file)
+        self._appender.append(Payload(HEADER, pack({"header": fields.to_json(header)})))
+        self._sites: list[Site] = []
+        self._records: list[Record] = []
+        self._events: list[Table] = []
+        self._orders: list[Table] = []
+        self._rows = 0
+        self._latest = 0
+        self._failure: TraceFileError | None = None
+        self._closed = False
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Site):
+            self._sites.append(record)
+        else:
+            self._records.append(record)
+        if len(self._sites) + len(self._records) >= _PENDING_RECORDS:
+            self._write_pending()
+
+    def add_events(self, events: Table) -> None:
+        if not len(events):
+            return
+        times = events["time"]
+        if times[0] < self._latest or (times[1:] < times[:-1]).any():
+            raise ValueError("events must come in order of time")
+        self._latest = int(times[-1])
+        for start in range(0, len(events), _PENDING_EVENTS):
+            self._events.append(columns.join([events[start : start + _PENDING_EVENTS]]))  # a copy
+            self._count(self._events[-1])
+
+    def add_orders(self, orders: Table) -> None:
+        if len(orders):
+            self._orders.append(orders.copy())
+            self._count(orders)
+
+    def flush(self) -> None:
+        """Hands everything so far to the kernel, where it outlives this process."""
+        self._write_pending()
+        if self._flight:
+            with self._guard():
+                self._appender = self._flight.advance() or self._appender
+
+    def close(self, end: End) -> None:
+        if self._flight and self._flight.kept_from is not None:
+            end = dataclasses.replace(end, kept_from=self._flight.kept_from)
+        try:
+            if not self._failure and not self._closed:
+                self._records.append(end)
+                self._write_pending()
+        finally:
+            self._closed = True
+            if self._flight:
+                self._flight.close()
+
+    def _count(self, table: Table) -> None:
+        self._rows += len(table)
+        if self._rows >= _PENDING_EVENTS:
+            self._write_pending()
+
+    def _write_pending(self) -> None:
+        sites, records, events, orders = self._sites, self._records, self._events, self._orders
+        self._sites, self._records, self._events, self._orders, self._rows = [], [], [], [], 0
+        carry = self._flight.carry if self._flight else None
+        # Wherever the file is cut, names precede the events that use them, and no Coverage vouches for
+        # events that are missing.
+        late = Coverage | Snapshot | End
+        with self._guard():
+            for ids, payload in fields.pack_sites(sites):
+                self._append([payload])
+                if carry:
+                    carry.add_sites(ids, payload)
+            self._append(fields.pack_records([r for r in records if not isinstance(r, late)]))
+            if carry:
+                carry.add_records(records)
+            if events:
+                table = events[0] if len(events) == 1 else columns.join(events)
+                self._append(columns.pack_events(table))
+                if carry:
+                    carry.add_events(table)
+            if orders:
+                table = np.concatenate(orders)
+                self._append(columns.pack_orders(table))
+                if carry:
+                    carry.add_orders(table)
+            self._append(fields.pack_records([r for r in records if isinstance(r, late)]))
+
+    def _append(self, payloads: Iterable[Payload]) -> None:
+        for payload in payloads:
+            self._appender.append(payload)
+            if self._flight:
+                self._flight.append(payload)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Nothing follows a failed write, or the file could end up with a hole that no chunk tells of."""
+        if self._closed:
+            raise ValueError("the trace is closed")
+        if self._failure:
+            raise self._failure
+        try:
+            yield
+        except (TraceFileError, TooLarge) as error:
+            if isinstance(error, TooLarge):
+                error = TraceFileError("A record is too large for a trace.", "Please report this.")
+            self._failure = TraceFileError(f"{error.cause} What was written so far is kept.", error.remedy)
+            raise self._failure from error
+
+
+def save(recording: Recording, path: StrPath, *, overwrite: bool = False) -> None:
+    """Writes a whole recording. One that is not complete is saved without its End, so it stays that way."""
+    with output.create(path, overwrite=overwrite) as file:
+        writer = TraceWriter(file, recording.header)
+        for table in (recording.processes, recording.threads, recording.sites):
+            for record in table.values():
+                writer.add(record)
+        for (process, address), name in recording.lock_names.items():
+            writer.add(LockName(process, address, name))
+        for gap in recording.gaps:
+            writer.add(gap)
+        for events in recording.events():
+            writer.add_events(events)
+        writer.add_orders(recording.orders())
+        for late in (*recording.coverage.values(), *recording.snapshots):
+            writer.add(late)
+        if recording.end and recording.complete:
+            writer.close(recording.end)
+        else:
+            writer.flush()
