@@ -32,11 +32,14 @@ need_venv() {
   need_packages python3 python3-venv libbpf1
   # python3-bpfcc exists only for the system's Python.
   [[ -x $VENV/bin/pip ]] || /usr/bin/python3 -m venv --system-site-packages "$VENV"
-  local stamp=$VENV/.installed-${1:-base} wanted
-  wanted=$(cat pyproject.toml setup.py bpf/*.[ch] bpf/build.py <(pwd) | sha256sum)
-  if [[ ! -e bpf/gilscope-x86_64.bpf.o || $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+  local stamp=$VENV/.installed-${1:-base} wanted object=bpf/gilscope-aarch64.bpf.o stale
+  wanted=$(cat pyproject.toml setup.py <(pwd) | sha256sum)
+  stale=$(find bpf -name '*.[ch]' -newer $object 2>&1 || true)
+  if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" || ($stale && ${1:-} != dev) ]]; then
     echo "Installing gilscope into $VENV" >&2
     "$VENV/bin/pip" install -q --disable-pip-version-check -e ".${1:+[$1]}" >&2
     echo "$wanted" >"$stamp"
+  elif [[ $stale ]]; then
+    "$VENV/bin/python" bpf/build.py
   fi
 }

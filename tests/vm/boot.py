@@ -41,7 +41,10 @@ def main(arch, arguments):
             "-m",
             "core and not matrix and not wheels",
         ]
-        command += arguments
+        # Importing every test module only to deselect it would take minutes there.
+        tests = guest.CHECKOUT.glob("tests/**/test_*.py")
+        core = [str(path) for path in sorted(tests) if "mark.core" in path.read_text()]
+        command += ["-o", f"testpaths={shlex.join(core)}", *arguments]
 
     kernel = guest.kernel(arch)
     shares = {"host": "/", "kernel": kernel / "root"}

@@ -47,7 +47,7 @@ def container_root():
 
 
 class Apt:
-    """Downloads and unpacks packages of any architecture. It runs none of their scripts, and needs no root."""
+    """Downloads and unpacks packages of any architecture. It runs no script of theirs, and needs no root."""
 
     def __init__(self, arch, scratch):
         self._debs = scratch / "archives"

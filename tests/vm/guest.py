@@ -9,8 +9,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 from tests.vm.debian import Apt, cached
 
@@ -18,19 +19,23 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 CPUS = {"amd64": "x86_64", "arm64": "aarch64"}
 
 _MODULES = ["virtio_pci", "9pnet_virtio", "9p", "overlay"]
-_PACKAGES = """base-files base-passwd bash binutils coreutils dash g++ gcc grep libbpf1 libc-bin libc6-dev mount
-    python3 python3-bpfcc python3-dev sed util-linux""".split()  # noqa: SIM905
-# pytest imports every test module, even those from which it then selects nothing.
-_TEST_TOOLS = [
-    "duckdb",
-    "hypothesis",
-    "perfetto",
-    "protobuf",
-    "pyarrow",
-    "pytest",
-    "pytest-timeout",
-    "selenium",
+_PACKAGES = [
+    *(
+        "base-files",
+        "base-passwd",
+        "bash",
+        "coreutils",
+        "dash",
+        "grep",
+        "libc-bin",
+        "mount",
+        "sed",
+        "util-linux",
+    ),
+    *("binutils", "g++", "gcc", "libc6-dev", "python3-dev"),
+    *("libbpf1", "python3", "python3-bpfcc"),
 ]
+_TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout"]
 
 
 def kernel(arch):

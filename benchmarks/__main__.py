@@ -1,0 +1,36 @@
+"""Measures gilscope beside its peers, and prints Markdown. Run it as benchmarks/run, on an idle machine."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks import figures, overhead
+from benchmarks.harness import WORKLOADS, hardware
+
+PARTS = {"overhead": overhead, "figures": figures}
+
+parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
+parser.add_argument(
+    "--part", choices=PARTS, help="the workloads' slowdown, or gilscope's own costs (default: both)"
+)
+parser.add_argument("--rows", nargs="+", choices=overhead.ROWS, help="implies --part overhead")
+parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="implies --part overhead")
+parser.add_argument("--pairs", type=int, default=5, help="runs behind each median (default: 5)")
+parser.add_argument("--scale", type=float, default=1, help="multiplies each workload's work")
+parser.add_argument(
+    "--soak", type=float, default=20, help="seconds of each sustained recording (default: 20)"
+)
+parser.add_argument("--python", help="runs every workload (default: pyenv's 3.11, and PyTorch 2.13 on it)")
+options = parser.parse_args()
+only = options.part or ("overhead" if options.rows or options.workloads else None)
+
+print(f"On {hardware()}.\n")
+with tempfile.TemporaryDirectory(prefix="gilscope-benchmark-") as scratch:
+    try:
+        sound = [part.run(options, Path(scratch)) for name, part in PARTS.items() if only in (None, name)]
+    except pytest.skip.Exception as missing:
+        sys.exit(f"{missing}, or pass --python")
+sys.exit(0 if all(sound) else 1)

@@ -1,0 +1,101 @@
+"""What the recorder and the analysis themselves cost: start, stop, rate, memory, disk and time."""
+
+import os
+import re
+import signal
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
+from tests.pythons import python_for
+
+_ENDLESS = 10_000  # a scale that outlasts every recording here
+
+
+def _gate(name, options, scratch):
+    return Gate(WORKLOADS[name], options.python or python_for(WORKLOADS[name].python), scratch)
+
+
+def _record_for(seconds, pid, trace):
+    """Returns the seconds to start, those from Ctrl-C to the trace's last byte, and samples of memory."""
+    called = time.monotonic()
+    with record(pid, trace) as tool:
+        started = time.monotonic()
+        memory = []
+        for _ in range(10):
+            time.sleep(seconds / 10)
+            found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{tool.process.pid}/status").read_text())
+            if not found:
+                raise Failed("the recorder ended early")
+            memory.append(int(found[1]) / 1024)
+        interrupted = time.time()
+        tool.process.send_signal(signal.SIGINT)
+        tool.wait()
+    return started - called, trace.stat().st_mtime - interrupted, memory
+
+
+def _timed(*arguments):
+    """The seconds and the peak megabytes of a gilscope command."""
+    start = time.monotonic()
+    process = subprocess.Popen([GILSCOPE, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise Failed(f"`gilscope {arguments[0]}` gave status {process.returncode}")
+    return time.monotonic() - start, usage.ru_maxrss / 1024
+
+
+def _start_and_stop(options, scratch):
+    trace = scratch / "train.gilscope"
+    with _gate("train", options, scratch) as gate:
+        pid = gate.fork(_ENDLESS)
+        gate.start()
+        runs = [_record_for(1, pid, trace) for _ in range(options.pairs)]
+    starts, stops, memories = zip(*runs, strict=True)
+    yield "train: from the command to `recording`", f"{statistics.median(starts):.2f} s"
+    yield "train: from Ctrl-C to the finished trace", f"{statistics.median(stops):.2f} s"
+    yield "train: the recorder's memory", f"{max(map(max, memories)):.0f} MB"
+
+
+def _sustained(name, seconds, options, scratch):
+    trace = scratch / f"{name}.gilscope"
+    with _gate(name, options, scratch) as gate:
+        pid = gate.fork(_ENDLESS)
+        gate.start()
+        _, _, memory = _record_for(seconds, pid, trace)
+    events = count_events(trace)
+    label = f"{name} for {seconds:g} s"
+    yield f"{label}: events, none lost", f"{events:,}, or {events / seconds:,.0f} a second"
+    yield f"{label}: bytes an event on disk", f"{trace.stat().st_size / events:.1f}"
+    yield (
+        f"{label}: the recorder's memory at a tenth, half and the end",
+        f"{memory[0]:.0f}, {memory[4]:.0f} and {memory[-1]:.0f} MB",
+    )
+    taken, peak = _timed("report", trace)
+    yield f"{label}: `report`", f"{taken:.2f} s ({taken / seconds:.0%} of the time recorded), {peak:.0f} MB"
+    trace.unlink()
+
+
+def _help(options):
+    yield "`gilscope --help`", f"{statistics.median(_timed('--help')[0] for _ in range(options.pairs)):.2f} s"
+
+
+def run(options, scratch):
+    """Prints the table, and returns whether every run gave a figure."""
+    rows, sound = [], True
+    for name, figures in {
+        "train": _start_and_stop(options, scratch),
+        "echo": _sustained("echo", options.soak, options, scratch),
+        "spin": _sustained("spin", options.soak, options, scratch),
+        "--help": _help(options),
+    }.items():
+        try:
+            rows.extend(figures)
+        except Failed as failure:
+            rows.append((name, f"failed: {failure}"))
+            sound = False
+    print("The recorder and the analysis, at `--level locks` with no limit on overhead.\n")
+    print_table(["", "measured"], rows)
+    return sound
