@@ -15,6 +15,7 @@ from .text import clip, counted, shorten
 
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
+_STDLIB = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
 
 
@@ -75,8 +76,9 @@ def culprit(frames: Sequence[Frame]) -> Frame | None:
 
 
 def python_caller(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost Python frame outside the import and threading machinery."""
-    return next((f for f in frames if f.python and not in_import(f) and not in_threading(f)), None)
+    """The innermost Python frame, and one outside the standard library if there is any."""
+    python = [f for f in frames if f.python and not in_import(f) and not in_threading(f)]
+    return next((f for f in python if not _STDLIB.match(f.file or "")), python[0] if python else None)
 
 
 def place(frames: Sequence[Frame]) -> str:
@@ -141,5 +143,9 @@ def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[i
     flat = [index for run in named for index in run]
     python = [index for index in flat if frames[index].python]
     entries = [run[-1] for run in named if not frames[run[-1]].python]
-    ranked = [*flat[:4], *python[:2], *entries[:4], *python[2:4], *python[-1:], *flat[4:6], *python, *flat]
+    first = flat.index(python[0]) if python else len(flat)
+    user = python_caller(frames)
+    caller = [index for index in python if frames[index] is user][:1]
+    ranked = [*flat[:4], *python[:1], *caller, *flat[max(first - 2, 0) : first], *python[1:3], *flat[4:6]]
+    ranked += [*python[-1:], *entries[:3], *python, *flat]
     return set(list(dict.fromkeys(ranked))[:limit])

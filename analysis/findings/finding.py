@@ -67,6 +67,7 @@ class Finding:
     notes: tuple[str, ...] = ()  # sentences on how sure it is, and on what it led to
     count: int = 1  # occurrences, at least
     cost_ns: int | None = None  # how long other threads waited because of it
+    lock_ids: tuple[int, ...] = ()  # the Run's locks behind `locks`
 
     @property
     def threads(self) -> tuple[int, ...]:

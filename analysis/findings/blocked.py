@@ -1,0 +1,43 @@
+"""blocked-holding-gil: a thread slept on a lock without letting go of the GIL, while others waited."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .. import stacks
+from ..model import Run
+from ..text import counted, duration
+from .describe import evidence, lock_name, place
+from .finding import Finding, make_id
+
+KIND = "blocked-holding-gil"
+
+
+def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
+    """Leaves out the waits for a lock that one of `hung` is about."""
+    explained = {lock for finding in hung for lock in finding.lock_ids}
+    for block in run.blocked_with_gil:
+        if not block.cost_ns or block.lock in explained:
+            continue
+        lock, thread = run.locks[block.lock], run.threads[block.thread]
+        name, frames = lock_name(lock), run.sites[block.site].frames
+        shown = [evidence(run, thread.id, f"held the GIL and waited for {name}", block.site, block.time)]
+        if block.holder is not None:
+            shown.append(evidence(run, block.holder, f"held {name} meanwhile", block.holder_site, side=1))
+        often = f" over {counted(block.count, 'wait')}" if block.count > 1 else ""
+        yield Finding(
+            make_id(KIND, stacks.signature(frames)),
+            KIND,
+            "warning",
+            f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} for {name}, "
+            f"which cost other threads {duration(block.cost_ns)}.",
+            f"Release the GIL around the wait in {place(run, block.site)}. To keep the fast path cheap, try "
+            "the lock first, and release the GIL only if that fails.",
+            ("GIL", lock.name),
+            tuple(shown),
+            block.time,
+            (thread.process,),
+            count=block.count,
+            cost_ns=block.cost_ns,
+            lock_ids=(lock.id,),
+        )

@@ -1,0 +1,53 @@
+"""gil-convoy: a thread gives up the GIL for a short call, and waits a whole switch interval to get it back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..model import Convoy, Run
+from ..text import duration
+from .describe import evidence, python_identity
+from .finding import Finding, make_id
+
+KIND = "gil-convoy"
+MIN_WAITS = 20
+MIN_SHARE = 0.1  # of the time from the first such wait to the last
+
+
+def find(run: Run) -> Iterator[Finding]:
+    by_waiter: dict[tuple[int, int], list[Convoy]] = defaultdict(list)
+    for convoy in run.convoys:
+        by_waiter[convoy.lock, convoy.waiter].append(convoy)
+    for (lock, waiter), convoys in by_waiter.items():
+        count, cost = sum(c.count for c in convoys), sum(c.wait_ns for c in convoys)
+        start = min(convoy.time for convoy in convoys)
+        if count < MIN_WAITS or cost < MIN_SHARE * (max(convoy.last for convoy in convoys) - start):
+            continue
+        worst = max(convoys, key=lambda convoy: convoy.wait_ns)
+        shown = [evidence(run, waiter, "waited to get the GIL back", worst.site, worst.time)]
+        rival = "another thread"
+        if worst.holder is not None:
+            rival = run.threads[worst.holder].name
+            blamed = (
+                b.site for b in run.blame if (b.lock, b.waiter, b.holder) == (lock, waiter, worst.holder)
+            )
+            shown.append(evidence(run, worst.holder, "ran meanwhile", next(filter(None, blamed), 0), side=1))
+        process = run.process_of(waiter)
+        yield Finding(
+            make_id(KIND, python_identity(run.sites[worst.site].frames)),
+            KIND,
+            "warning",
+            f"{run.threads[waiter].name} waited {duration(cost / count)} on average to get the GIL back from "
+            f"{rival} after a short blocking call, {count:,} times and {duration(cost)} in all.",
+            f"Move the work of {rival} to another process, or make fewer and larger blocking calls. Each one "
+            f"costs a switch interval, now {duration(process.switch_interval)}, so a lower "
+            "sys.setswitchinterval() also helps, at some cost in throughput.",
+            (run.locks[lock].name,),
+            tuple(shown),
+            start,
+            (process.id,),
+            count=count,
+            cost_ns=cost,
+            lock_ids=(lock,),
+        )

@@ -1,0 +1,102 @@
+"""How detectors speak of a Run's threads and locks, and what identifies a lock from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...tracefile.events import Kind
+from ...tracefile.records import Frame
+from .. import stacks
+from ..model import Lock, Run
+from ..text import shorten
+from .finding import Evidence
+
+PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
+GUARDS = (Kind.GUARD, Kind.ONCE)
+
+
+def lock_name(lock: Lock) -> str:
+    """The lock as a sentence names it."""
+    if lock.kind == Kind.GIL:
+        return f"the {lock.name}" if lock.name.startswith("GIL") else lock.name
+    if not lock.static or "::" not in lock.name:
+        return lock.name
+    prefix = "guard variable for "
+    if lock.name.startswith(prefix):
+        return f"the guard of {shorten(lock.name.removeprefix(prefix))}"
+    return shorten(lock.name)
+
+
+def lock_identity(run: Run, lock: Lock, site: int) -> str:
+    """For a finding's id. The name of a heap lock won't do: it has a line number, and depends on timing."""
+    if lock.kind == Kind.GIL:
+        return "GIL"
+    if lock.static:
+        return lock.name
+    return run.sites[site].variable or stacks.signature(run.sites[site].frames)
+
+
+def python_identity(frames: Sequence[Frame]) -> str:
+    """For a finding's id, from Python frames if there are any: some samples have no native ones."""
+    caller = stacks.python_caller(frames)
+    if caller is None:
+        return stacks.signature(frames)
+    return f"{stacks.signature([f for f in frames if f.python])} {stacks.signature([caller])}"
+
+
+def place(run: Run, site: int) -> str:
+    return stacks.place(run.sites[site].frames)
+
+
+def evidence(
+    run: Run,
+    thread: int,
+    role: str,
+    site: int = 0,
+    time: int | None = None,
+    side: int = 0,
+    *,
+    also: Sequence[Frame | None] = (),
+) -> Evidence:
+    """Marks the site's culprit, and the frames of the same functions as those in `also`."""
+    who, frames = run.threads[thread], run.sites[site].frames
+    names = {frame.function for frame in also if frame} - {""}
+    marked = {next((i for i, f in enumerate(frames) if f.function == name), -1) for name in names} - {-1}
+    if culprit := stacks.culprit(frames):
+        marked.add(frames.index(culprit))
+    cut = run.sites[site].cut
+    return Evidence(who.process, thread, who.tid, who.name, role, frames, cut, time, side, (*sorted(marked),))
+
+
+def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
+    """What breaks a cycle, given each side's held lock, wanted lock and site of the request."""
+    for held, lock, site in sides:
+        if held.kind != Kind.GIL:
+            continue
+        name = lock_name(lock)
+        taker = _function_at(run, site)
+        if lock.kind in GUARDS:
+            return (
+                f"Don't call Python from the initializer of a static in {taker}, since a second thread waits "
+                "for it without letting go of the GIL. Initialize it when the module is imported, or release "
+                "the GIL around the guard and take it again inside, as pybind11's gil_safe_call_once_and_store "
+                "does. Until then, make the first call before other threads start."
+            )
+        inner = next(s for _, wanted, s in sides if wanted.kind == Kind.GIL)
+        return (
+            f"Release the GIL before {taker} locks {name} (Py_BEGIN_ALLOW_THREADS, or pybind11's "
+            f"gil_scoped_release), there and wherever else it is locked. Or unlock before {_function_at(run, inner)} "
+            "needs the GIL. If that code isn't yours, keep these calls apart with one threading.Lock, "
+            "which lets go of the GIL while it waits."
+        )
+    held, lock, site = sides[-1]
+    first, second = lock_name(lock), lock_name(held)
+    return (
+        f"Take these locks in one order everywhere. For example, let go of {second} before "
+        f"{place(run, site)} asks for {first}, or take {first} first on that path too."
+    )
+
+
+def _function_at(run: Run, site: int) -> str:
+    frame = stacks.culprit(run.sites[site].frames)
+    return stacks.function(frame) if frame else "the code"

@@ -1,0 +1,121 @@
+"""fork-with-lock-held: only the forking thread lives on in the child, so others' locks stay locked there."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ...tracefile.events import ADDRESS_MASK, Flag, Kind, Type
+from ..model import Held, Mark, Run, Waiting
+from .describe import evidence, lock_identity, lock_name
+from .finding import Evidence, Finding, Severity, make_id
+from .hangs import Hang, Shape
+
+KIND = "fork-with-lock-held"
+_ADVICE = (
+    'Start the child without fork (subprocess, or multiprocessing\'s "spawn" or "forkserver"), or fork before '
+    "other threads start. If the lock is yours, take it around the fork with os.register_at_fork or "
+    "pthread_atfork."
+)
+
+
+def explains(run: Run, hang: Hang) -> bool:
+    """Whether the hang is a forked child's wait for a lock that came with its parent's memory."""
+    child, wait = run.processes[hang.snapshot.process], hang.waits[0]
+    if child.parent is None or hang.shape not in (Shape.GONE, Shape.ALONE):
+        return False
+    if wait.holder is not None and run.threads[wait.holder].process == child.id:
+        return False
+    parent = run.processes[child.parent]
+    # A dump has seen no fork. A child that has not execed still has its parent's name.
+    seen = any(child.id in mark.children for mark in run.marks)
+    return parent.pid != child.pid and (seen or parent.name == child.name)
+
+
+def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:
+    """`hangs` are those that a fork explains."""
+    stuck = {_where(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
+    waiting = {_where(run, w.lock): (w, w.site) for w in run.open_waits if not w.timed and not w.idle} | stuck
+    renewed = {_where(run, m.lock) for m in run.marks if m.type == Type.REINIT and m.lock is not None}
+    forks: dict[int, Mark] = {}
+    for mark in run.marks:
+        if mark.type != Type.FORK or mark.flags & Flag.VFORK:
+            continue
+        forks |= dict.fromkeys(mark.children, mark)
+        for held in mark.others:
+            if run.locks[held.lock].signal or run.locks[held.lock].kind == Kind.GIL:
+                continue
+            places = [(child, _where(run, held.lock)[1]) for child in mark.children]
+            exposed = [place for place in places if place not in renewed]
+            victims = [waiting[place] for place in exposed if place in waiting]
+            for place in exposed:
+                stuck.pop(place, None)
+            harmless = bool(places) and all(run.processes[child].execed for child, _ in exposed)
+            yield _seen(run, mark, held, victims[0] if victims else None, harmless=harmless)
+    unexplained = defaultdict(list)
+    for (child, _), victim in stuck.items():
+        unexplained[child].append(victim)
+    for child, victims in unexplained.items():
+        yield _unseen(run, forks.get(child), *victims[0])
+
+
+def _where(run: Run, lock: int) -> tuple[int, int]:
+    return run.locks[lock].process, run.locks[lock].key & ADDRESS_MASK
+
+
+def _seen(run: Run, fork: Mark, held: Held, victim: tuple[Waiting, int] | None, *, harmless: bool) -> Finding:
+    lock = run.locks[held.lock]
+    name = lock_name(lock)
+    summary = f"{run.threads[fork.thread].name} forked while {run.threads[held.thread].name} held {name}"
+    shown = [
+        evidence(run, held.thread, f"took {name}", held.site, held.since),
+        evidence(run, fork.thread, "forked meanwhile", fork.site, fork.time, 1),
+    ]
+    severity: Severity
+    if victim:
+        severity, ending = (
+            "error",
+            f"and the child (pid {run.process_of(victim[0].thread).pid}) waits for it for ever",
+        )
+        shown.append(_child(run, *victim))
+    elif harmless:
+        severity, ending = "info", "but the child made that lock anew or called exec"
+    else:
+        severity, ending = "warning", "so the child hangs if it ever takes that lock"
+    return Finding(
+        make_id(KIND, lock_identity(run, lock, held.site)),
+        KIND,
+        severity,
+        f"{summary}, {ending}.",
+        _ADVICE,
+        (lock.name,),
+        tuple(shown),
+        fork.time,
+        (lock.process,),
+        count=fork.count,
+        lock_ids=(lock.id, victim[0].lock) if victim else (lock.id,),
+    )
+
+
+def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
+    lock, child = run.locks[wait.lock], run.process_of(wait.thread)
+    shown = [evidence(run, fork.thread, "forked", fork.site, fork.time, 1)] if fork else []
+    holders = [t for t in run.threads if t.process == child.parent and t.ns_tid == wait.holder_tid]
+    note = "The hold itself was not seen. Most likely another thread of the parent had the lock at the fork."
+    return Finding(
+        make_id(KIND, lock_identity(run, lock, site)),
+        KIND,
+        "error",
+        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which none of its threads can release.",
+        _ADVICE,
+        (lock.name,),
+        (*shown, _child(run, wait, site)),
+        fork.time if fork else wait.since,
+        (child.id,),
+        notes=(f"The lock names the parent's thread {holders[0].name} as its holder." if holders else note,),
+        lock_ids=(lock.id,),
+    )
+
+
+def _child(run: Run, wait: Waiting, site: int) -> Evidence:
+    return evidence(run, wait.thread, "waits for it in the child", site or wait.site, wait.since, 2)

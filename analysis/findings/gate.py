@@ -1,0 +1,49 @@
+"""--fail-on and --stop-on: which findings count, and whether a run passes. In doubt, it fails."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...tracefile.errors import GilscopeError
+from ..model import Run
+from ..text import clip, counted, safe
+from .finding import KINDS, SEVERITIES, Finding
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    kinds: frozenset[str] = frozenset()
+    rank: int = len(SEVERITIES)  # a finding of this Finding.rank or more matches, whatever its kind
+
+    def matches(self, finding: Finding) -> bool:
+        # Healthy programs have info findings of most kinds, so a kind alone doesn't match those.
+        return finding.rank >= self.rank or (finding.kind in self.kinds and finding.severity != "info")
+
+    def failures(self, run: Run, findings: Iterable[Finding]) -> list[str]:
+        """Why the exit status is 1, as safe text. Empty if the run passes."""
+        reasons = [f"{finding.severity} {finding.id}" for finding in findings if self.matches(finding)]
+        if run.lost_events:
+            reasons.append(f"{counted(run.lost_events, 'event')} lost, so a finding may be missing")
+        if not run.complete:
+            reasons.append("the trace is incomplete, so a finding may be missing")
+        reasons += [f"{safe(p.label)} was not probed: {safe(p.problem)}" for p in run.processes if p.problem]
+        if not any(process.python or process.problem for process in run.processes):
+            reasons.append("no Python interpreter was seen")
+        return reasons
+
+
+def parse(text: str, flag: str = "--fail-on") -> Gate:
+    """A comma list of kinds and severities. A severity means that or worse."""
+    words = [word.strip().lower() for word in text.split(",")]
+    for word in words:
+        if word not in (*KINDS, *SEVERITIES):
+            close = difflib.get_close_matches(word, (*KINDS, *SEVERITIES), 1)
+            raise GilscopeError(
+                f"{flag} doesn't know '{clip(safe(word), 40)}'."
+                + (f" Did you mean {close[0]}?" if close else ""),
+                f"Give a severity ({', '.join(SEVERITIES)}), or a comma list of kinds: {', '.join(KINDS)}.",
+            )
+    ranks = [rank for rank, severity in enumerate(SEVERITIES) if severity in words]
+    return Gate(frozenset(words).intersection(KINDS), min(ranks, default=len(SEVERITIES)))

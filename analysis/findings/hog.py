@@ -1,0 +1,126 @@
+"""gil-hog: one hold of the GIL kept other threads waiting far past the switch interval, or still does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ...tracefile.records import Frame, Owner
+from .. import stacks
+from ..model import LongHold, Process, Run, Snapshot
+from ..text import counted, duration, listed
+from .describe import evidence, lock_name, place, python_identity
+from .finding import Finding, make_id
+
+KIND = "gil-hog"
+INTERVALS = 10
+FLOOR_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than this
+
+
+def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
+    """Leaves out the holds that one of `hung`, or a wait for a lock, already explains."""
+    stuck = {thread for finding in hung for thread in finding.threads}
+    ongoing = set()
+    for hold in run.long_holds:
+        if hold.longest_ns < _threshold(run.process_of(hold.thread)) or (
+            hold.ongoing and hold.thread in stuck
+        ):
+            continue
+        if hold.ongoing:
+            ongoing.add(hold.thread)
+        if not _was_blocked(run, hold):
+            yield _traced(run, hold)
+    for process in run.processes:
+        snapshots = [snapshot for snapshot in run.snapshots if snapshot.process == process.id]
+        yield from _standing(run, snapshots, stuck | ongoing)
+
+
+def _threshold(process: Process) -> int:
+    return max(INTERVALS * process.switch_interval, FLOOR_NS)
+
+
+def _was_blocked(run: Run, hold: LongHold) -> bool:
+    """Whether the holder spent most of its longest hold asleep on a lock."""
+    return any(
+        2 * (min(b.time + b.longest_ns, hold.time + hold.longest_ns) - max(b.time, hold.time))
+        > hold.longest_ns
+        for b in run.blocked_with_gil
+        if b.thread == hold.thread and b.cost_ns
+    )
+
+
+def _traced(run: Run, hold: LongHold) -> Finding:
+    thread = run.threads[hold.thread]
+    waiters = listed(sorted({run.threads[waiter].name for waiter in hold.waiters}), 3)
+    length = ("up to " if hold.count > 1 else "") + duration(hold.longest_ns)
+    often = f", {counted(hold.count, 'time')}" if hold.count > 1 else ""
+    summary = (
+        f"{thread.name} kept {waiters} waiting for the GIL for {length}{often}, in {place(run, hold.site)}"
+    )
+    summary += ", and had not let go at the end." if hold.ongoing else "."
+    return _finding(run, hold.thread, hold.lock, hold.site, summary, hold.time, hold.count, hold.cost_ns)
+
+
+def _standing(run: Run, snapshots: Sequence[Snapshot], explained: set[int]) -> Iterator[Finding]:
+    """A hold that the last snapshots all show, with a waiter throughout."""
+    for gil in snapshots[-1].gils if snapshots else ():
+        if gil.holder is None or gil.holder in explained:
+            continue
+        # A waiter forces a change of holder within a switch interval, so none came in between.
+        times, waiters = [], set()
+        for snapshot in (snapshot for snapshot in snapshots if gil in snapshot.gils):
+            waiting = {s.thread for s in snapshot.threads if s.waits_for and s.waits_for.lock == gil.lock}
+            if waiting - {gil.holder}:
+                times.append(snapshot.time)
+                waiters |= waiting - {gil.holder}
+        state = next((state for state in snapshots[-1].threads if state.thread == gil.holder), None)
+        if not times or times[-1] - times[0] < _threshold(run.process_of(gil.holder)):
+            continue
+        if state is None or state.state == "stopped":
+            continue
+        wait = state.waits_for
+        doing = f" while it waits for {lock_name(run.locks[wait.lock])}" if wait and not wait.idle else ""
+        names = listed(sorted({run.threads[waiter].name for waiter in waiters}), 3)
+        summary = (
+            f"{run.threads[gil.holder].name} keeps the GIL{doing} in {place(run, state.site)}, and has kept "
+            f"{names} waiting for at least {duration(times[-1] - times[0])}."
+        )
+        yield _finding(run, gil.holder, gil.lock, state.site, summary, times[0], 1, None)
+
+
+def _finding(
+    run: Run, thread: int, lock: int, site: int, summary: str, time: int, count: int, cost: int | None
+) -> Finding:
+    frames = run.sites[site].frames
+    return Finding(
+        make_id(KIND, python_identity(frames)),
+        KIND,
+        "warning",
+        summary,
+        _advice(frames),
+        (run.locks[lock].name,),
+        (evidence(run, thread, "held the GIL", site, time, also=[stacks.python_caller(frames)]),),
+        time,
+        (run.threads[thread].process,),
+        count=count,
+        cost_ns=cost,
+        lock_ids=(lock,),
+    )
+
+
+def _advice(frames: Sequence[Frame]) -> str:
+    inner = [frame for frame in frames if frame.python or frame.owner == Owner.PROGRAM][:1]
+    if any(frame.function.lstrip("_").startswith(("gc_collect", "PyGC_Collect")) for frame in frames):
+        return (
+            "The garbage collector keeps the GIL while it walks every tracked object. Call gc.freeze() once "
+            "long-lived data is loaded, or raise gc.set_threshold()."
+        )
+    if inner and not inner[0].python:
+        return (
+            f"Release the GIL around the part of {stacks.function(stacks.culprit(frames) or inner[0])} that "
+            "touches no Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`). If that "
+            "code isn't yours, give it less at a time, or call it in another process."
+        )
+    return (
+        "Python changes threads only between bytecodes, and this is one long call into C. Give it less at a "
+        "time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."
+    )

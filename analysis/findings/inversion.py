@@ -1,0 +1,187 @@
+"""lock-order-inversion: locks, the GIL among them, were taken in orders that can deadlock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, product
+
+import numpy as np
+
+from ...tracefile.events import Flag, Kind
+from .. import stacks
+from ..model import Run
+from ..text import listed
+from . import graph
+from .describe import GUARDS, cycle_advice, evidence, lock_identity, lock_name
+from .finding import Edge, Evidence, Finding, make_id
+from .orders import Component, Order, order_components
+from .verdict import Judge, Verdict
+
+KIND = "lock-order-inversion"
+COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
+
+
+def find(run: Run, deadlocks: Sequence[Finding] = ()) -> Iterator[Finding]:
+    """Leaves out the cycles that one of `deadlocks` already shows."""
+    search = _Search(run, deadlocks)
+    for component in order_components(run):
+        yield from search.explore(component)
+    found = {key: value for key, value in search.best.items() if key not in search.absorbed}
+    for (key, _), (verdict, sides, count) in found.items():
+        yield replace(_finding(run, key, verdict, sides), count=count)
+    yield from _importing_guards(run, search.judge, search.serious)
+
+
+class _Search:
+    """Keeps the worst cycle of each id in each process: a bug may show on any number of lock objects."""
+
+    def __init__(self, run: Run, deadlocks: Sequence[Finding]) -> None:
+        self._run = run
+        self._hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
+        self._identities: dict[tuple[int, int], str] = {}
+        self.judge = Judge(run)
+        self.best: dict[tuple[str, int], tuple[Verdict, Sequence[Order], int]] = {}
+        self.absorbed: set[tuple[str, int]] = set()
+        self.serious = {lock for locks in self._hung for lock in locks}  # locks on an error's cycle
+
+    def explore(self, component: Component) -> Iterator[Finding]:
+        """Yields only a warning that the search was cut short, where it found no error before that."""
+        ways = {edge: self._distinct(orders) for edge, orders in component.orders.items()}
+        errors = 0
+
+        def visit(cycle: tuple[int, ...]) -> bool:
+            nonlocal errors
+            error = self._visit([ways[edge] for edge in zip(cycle, (*cycle[1:], cycle[0]), strict=True)])
+            errors += error
+            return error
+
+        reached = graph.search(component.graph, visit)
+        if reached is not None and not errors:
+            order = next(iter(ways.values()))[0]
+            yield Finding(
+                make_id(KIND, "unsearched"),
+                KIND,
+                "warning",
+                f"{len(component.graph):,} locks were taken in so many orders that only cycles of up to "
+                f"{reached} locks were checked. None of those is an error.",
+                "Take these locks in one order everywhere, for example by address.",
+                evidence=tuple(_evidence(self._run, order, 0)),
+                time=order.time,
+                processes=(self._run.threads[order.thread].process,),
+            )
+
+    def _distinct(self, orders: list[Order]) -> list[Order]:
+        if len(orders) == 1:
+            return orders
+        # Sorted so that the same one is chosen in every run, and one with a stack before one without.
+        orders = sorted(
+            orders, key=lambda o: (not o.site, o.one_hold, self._identity(o), o.time), reverse=True
+        )
+        return list({self.judge.traits(order): order for order in orders}.values())[::-1]
+
+    def _visit(self, ways: list[list[Order]]) -> bool:
+        worst: tuple[tuple[int, bool], Verdict, Sequence[Order]] | None = None
+        for sides in islice(product(*ways), COMBINATIONS):
+            verdict = self.judge.verdict(sides)
+            if verdict and (worst is None or (verdict.rank, not verdict.reason) > worst[0]):
+                worst = (verdict.rank, not verdict.reason), verdict, sides
+                if verdict == Verdict("error"):
+                    break
+        if worst is None:
+            return False
+        _, verdict, chosen = worst
+        key = make_id(KIND, *sorted(map(self._identity, chosen))), self._run.threads[chosen[0].thread].process
+        locks = frozenset(side.held for side in chosen)
+        if locks in self._hung:
+            self.absorbed.update((key[0], process.id) for process in self._run.processes)
+            return True
+        before, shown, count = self.best.get(key, (verdict, chosen, 0))
+        self.best[key] = (
+            (verdict, chosen, count + 1) if verdict.rank > before.rank else (before, shown, count + 1)
+        )
+        if verdict.severity == "error":
+            self.serious |= locks
+        return verdict.severity == "error"
+
+    def _identity(self, order: Order) -> str:
+        lock = self._run.locks[order.held]
+        key = order.held if lock.static or lock.kind == Kind.GIL else -1, order.held_site
+        if key not in self._identities:
+            self._identities[key] = lock_identity(self._run, lock, order.held_site)
+        return self._identities[key]
+
+
+def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Finding:
+    first = min(range(len(cycle)), key=lambda i: (run.locks[cycle[i].held].kind != Kind.GIL, cycle[i].time))
+    sides = [*cycle[first:], *cycle[:first]]
+    locks = [run.locks[side.held] for side in sides]
+    names = {lock.id: lock_name(lock) for lock in locks}
+    if len(set(names.values())) < len(names):
+        names = {lock: f"{name} #{number}" for number, (lock, name) in enumerate(names.items(), 1)}
+    edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
+    clauses = [f"{edge.thread} asked for {edge.wanted} while holding {edge.held}" for edge in edges]
+    ending = ", which can deadlock." if verdict.severity != "info" else "."
+    return Finding(
+        key,
+        KIND,
+        verdict.severity,
+        (", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
+        cycle_advice(run, [(run.locks[s.held], run.locks[s.lock], s.site) for s in sides]),
+        tuple(lock.name for lock in locks),
+        tuple(item for number, side in enumerate(sides) for item in _evidence(run, side, number)),
+        max(side.time for side in sides),
+        (locks[0].process,),
+        edges,
+        (verdict.reason,) if verdict.reason else (),
+        lock_ids=tuple(lock.id for lock in locks),
+    )
+
+
+def _evidence(run: Run, order: Order, side: int) -> Iterator[Evidence]:
+    held, wanted = lock_name(run.locks[order.held]), lock_name(run.locks[order.lock])
+    if run.locks[order.held].kind == Kind.GIL:
+        yield evidence(run, order.thread, f"held {held} and asked for {wanted}", order.site, order.time, side)
+        return
+    taker = stacks.culprit(run.sites[order.held_site].frames)
+    yield evidence(run, order.thread, f"took {held}", order.held_site, order.held_since, side)
+    yield evidence(run, order.thread, f"then asked for {wanted}", order.site, order.time, side, also=[taker])
+
+
+def _importing_guards(run: Run, judge: Judge, reported: set[int]) -> Iterator[Finding]:
+    """Initializers that kept the GIL this time, but called import, which may let go of it."""
+    flags = run.orders["held_flags"] & int(Flag.HOLDS_GIL)
+    rows = run.orders[np.isin(run.orders["held_kind"], GUARDS) & (flags != 0)]
+    seen = set(reported)
+    for row in rows[["thread", "time", "held", "held_site", "held_since", "lock", "site"]].tolist():
+        thread, time, held, held_site, since, lock, site = row
+        order = Order(thread, time, held, held_site, since, 0, lock, site, 0, 1)
+        if held in seen or not _imports(run, judge, order) or not judge.exposed(order):
+            continue
+        seen.add(held)
+        guard = run.locks[held]
+        name = lock_name(guard)
+        gil = replace(guard, kind=Kind.GIL)
+        yield Finding(
+            make_id(KIND, *sorted(["GIL", lock_identity(run, guard, held_site)])),
+            KIND,
+            "warning",
+            f"{run.threads[thread].name} took {name} with the GIL and imported a module under it, which "
+            "can deadlock if the import lets go of the GIL.",
+            cycle_advice(run, [(gil, guard, held_site)]),
+            ("GIL", guard.name),
+            (
+                evidence(run, thread, f"held the GIL and took {name}", held_site, since),
+                evidence(run, thread, "then imported", site, time),
+            ),
+            time,
+            (guard.process,),
+            lock_ids=(held,),
+        )
+
+
+def _imports(run: Run, judge: Judge, order: Order) -> bool:
+    def calls(site: int) -> int:
+        return sum(frame.function.startswith("PyImport_Import") for frame in run.sites[site].frames)
+
+    return judge.importing(order.site) or calls(order.site) > calls(order.held_site)

@@ -1,0 +1,120 @@
+"""The lock-order graph of a Run: an edge A -> B is a blocking request for B by a thread that held A.
+
+numpy cuts the rows down to those inside a strongly connected component. Only those become objects.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracefile.events import Flag, Kind
+from ...tracefile.recording import Table
+from ..model import Run
+from .graph import Graph, Ints, components
+
+# These let go of the GIL while they block, so holding it then is no edge.
+_LET_GO = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_MUTEX)
+
+
+class Order(NamedTuple):
+    """One way in which an edge was made. Locks, sites and threads are the Run's ids."""
+
+    thread: int
+    time: int
+    held: int
+    held_site: int
+    held_since: int
+    held_flags: int
+    lock: int
+    site: int
+    flags: int
+    times: int
+    gates: frozenset[tuple[int, bool]] = frozenset()  # (node, shared) of all that was held, bar the GIL
+    gil_unbroken: bool = False  # from taking `held` to this request
+    one_hold: bool = False  # this GIL -> lock edge is the very hold that then asked for the GIL
+
+
+_COLUMNS = [*Order._fields[: Order._fields.index("times")], "count"]
+
+
+class _Hold(NamedTuple):
+    node: int
+    shared: bool
+    since: int
+    gil: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Component:
+    graph: Graph
+    orders: dict[tuple[int, int], list[Order]]
+
+
+def order_components(run: Run) -> Iterator[Component]:
+    signal = np.array([lock.signal for lock in run.locks], bool)
+    rows = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
+    if not len(rows):
+        return
+    rows["birth"][rows["kind"] == Kind.GIL] = rows["held_birth"][rows["held_kind"] == Kind.GIL] = 0
+    rows = rows[np.lexsort((rows["lock"], rows["time"], rows["thread"]))]
+    changed = [np.diff(rows[name], prepend=-1) != 0 for name in ("thread", "time", "lock")]
+    request = np.cumsum(np.logical_or.reduce(changed))
+
+    # An address is no identity, and the tag in a lock's id wraps, so a node is an id and a whole birth.
+    keys = [rows[a].astype(np.int64) << 32 | rows[b] for a, b in (("held", "held_birth"), ("lock", "birth"))]
+    nodes, numbers = np.unique(np.concatenate(keys), return_inverse=True)
+    held, wanted = np.split(numbers.astype(np.int64), 2)
+    plain = np.flatnonzero(~((rows["held_kind"] == Kind.GIL) & np.isin(rows["kind"], _LET_GO)))
+    # M -> GIL also stands for GIL -> M where that very hold of M was requested with the GIL.
+    with_gil = rows["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL
+    both = np.flatnonzero((rows["kind"] == Kind.GIL) & with_gil & ~np.isin(rows["held_kind"], _LET_GO))
+    row_of = np.concatenate([plain, both])
+    sources, targets = (
+        np.concatenate([held[plain], wanted[both]]),
+        np.concatenate([wanted[plain], held[both]]),
+    )
+
+    graphs = components(sources, targets)
+    member = np.full(len(nodes), -1)
+    for number, graph in enumerate(graphs):
+        member[list(graph)] = number
+    edges = np.flatnonzero(
+        (member[sources] >= 0) & (member[sources] == member[targets]) & (sources != targets)
+    )
+    holds = _holds(rows, request, held, request[row_of[edges]])
+
+    found: list[dict[tuple[int, int], list[Order]]] = [defaultdict(list) for _ in graphs]
+    columns = (edges, request[row_of[edges]], sources[edges], targets[edges], member[sources[edges]])
+    for row, edge, key, source, target, number in zip(
+        rows[row_of[edges]][_COLUMNS].tolist(), *(column.tolist() for column in columns), strict=True
+    ):
+        found[number][source, target].append(_order(Order(*row), holds[key], turned=edge >= len(plain)))
+    yield from map(Component, graphs, found)
+
+
+def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, list[_Hold]]:
+    """All that was held at each of the needed requests."""
+    chosen = np.isin(request, needed)
+    some = rows[chosen]
+    shared = some["held_flags"] & int(Flag.SHARED) != 0
+    columns = (request[chosen], nodes[chosen], shared, some["held_since"], some["held_kind"] == Kind.GIL)
+    holds = defaultdict(list)
+    for key, *hold in zip(*(column.tolist() for column in columns), strict=True):
+        holds[key].append(_Hold(*hold))
+    return holds
+
+
+def _order(row: Order, holds: list[_Hold], *, turned: bool) -> Order:
+    if turned:
+        gates = frozenset((h.node, h.shared) for h in holds if not h.gil and h.since < row.held_since)
+        since, site, flags = row.held_since, row.held_site, row.held_flags
+        return Order(
+            row.thread, since, row.lock, 0, since, 0, row.held, site, flags, row.times, gates, one_hold=True
+        )
+    gates = frozenset((hold.node, hold.shared) for hold in holds if not hold.gil)
+    return row._replace(gates=gates, gil_unbroken=any(h.gil and h.since <= row.held_since for h in holds))

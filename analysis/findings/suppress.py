@@ -1,0 +1,102 @@
+"""Suppression files: one finding id, or one glob on a function or a library, on each line."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ...tracefile.errors import GilscopeError
+from ...tracefile.records import Frame
+from ..stacks import function
+from ..text import clip, safe
+from .finding import KINDS, Finding
+
+MAX_BYTES = 1 << 20
+_FIELDS = ("id", "function", "library")
+_ID = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{8}}")
+# UTF-32's little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SYNTAX = "Write one on each line: a finding's id, function:GLOB or library:GLOB. A comment starts with #."
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    field: str | None  # one of _FIELDS; None matches a function or a library
+    pattern: str
+
+    def matches(self, finding: Finding) -> bool:
+        if self.field == "id":
+            return fnmatchcase(finding.id, self.pattern)
+        frames = {frame for evidence in finding.evidence for frame in evidence.stack}
+        # Equality too, since the brackets of operator[] would be read as a set of characters.
+        return any(n == self.pattern or fnmatchcase(n, self.pattern) for f in frames for n in self._names(f))
+
+    def _names(self, frame: Frame) -> Iterator[str]:
+        if self.field != "library" and frame.function:
+            yield from (frame.function, function(frame))
+            if frame.python:
+                yield frame.function.rpartition(".")[2]  # names are qualified only from Python 3.11
+        if self.field != "function" and (path := frame.file if frame.python else frame.library):
+            yield from (path, path.rpartition("/")[2])
+
+
+@dataclass(frozen=True, slots=True)
+class Suppressions:
+    rules: tuple[Rule, ...] = ()
+
+    def matches(self, finding: Finding) -> bool:
+        return any(rule.matches(finding) for rule in self.rules)
+
+
+def load(path: str | os.PathLike[str]) -> Suppressions:
+    name = safe(os.fspath(path))
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise GilscopeError(
+            f"Can't read the suppression file {name}: {error.strerror}.", "Check the path after --suppress."
+        ) from error
+    if len(data) > MAX_BYTES:
+        raise GilscopeError(
+            f"{name} is over {MAX_BYTES >> 20} MB, too large for a suppression file.", _SYNTAX
+        )
+    try:
+        text = data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError:
+        # A comment in a legacy encoding does no harm. In a rule, such a byte is refused below.
+        text = data.decode("utf-8-sig", "surrogateescape")
+    rules = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        # A # starts a comment only after a blank: C++ has names such as {lambda()#1}.
+        if rule := " ".join(re.sub(r"(^|\s)#.*", "", line.lstrip("\ufeff")).split()):
+            rules.append(_parse(rule, f"{name}, line {number}"))
+    return Suppressions(tuple(rules))
+
+
+def _parse(text: str, where: str) -> Rule:
+    if not text.isprintable():
+        raise GilscopeError(f"{where} is not text: {clip(safe(text), 60)}", "Save the file as UTF-8.")
+    if _ID.fullmatch(text.lower()):
+        return Rule("id", text.lower())
+    if prefixed := re.fullmatch(r"([A-Za-z_]+) ?:(?!:) ?(.*)", text):
+        field, pattern = prefixed[1].lower(), prefixed[2]
+        if field not in _FIELDS or not pattern:
+            raise GilscopeError(f"{where}: can't read the rule {clip(text, 60)}", _SYNTAX)
+        return Rule(field, pattern)
+    if any(text.startswith((f"{kind}-", f"{kind}*")) or (text == kind and "-" in kind) for kind in KINDS):
+        raise GilscopeError(
+            f"{where}: {clip(text, 60)} is not a finding's id.",
+            "Copy the id from the report. To suppress a whole kind, write for example id:gil-hog-*",
+        )
+    return Rule(None, text)

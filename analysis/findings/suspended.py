@@ -1,0 +1,57 @@
+"""critical-section-suspended: free-threaded CPython lets go of a thread's sections whenever it blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...tracefile.events import Type
+from ...tracefile.records import Frame, Owner
+from .. import stacks
+from ..model import Run
+from .describe import evidence
+from .finding import Finding, make_id
+
+KIND = "critical-section-suspended"
+
+
+def find(run: Run) -> Iterator[Finding]:
+    entered = {(mark.thread, mark.lock) for mark in run.marks if mark.type == Type.RESUME and mark.arg}
+    for mark in run.marks:
+        if mark.type != Type.SUSPEND:
+            continue
+        site, thread = run.sites[mark.site], run.threads[mark.thread]
+        openers = [index for index in site.sections if 0 <= index < len(site.frames)]
+        # The interpreter's own sections are written to be suspended. An extension's often aren't.
+        foreign = [index for index in openers if _is_extension(site.frames[index])]
+        index = next(iter(foreign + openers), None)
+        opener = None if index is None else site.frames[index]
+        name = stacks.function(opener) if opener else "an unknown function"
+        inside = site.frames[:index]
+        cause = stacks.place(inside or site.frames)
+        intruded = (mark.thread, mark.lock) in entered
+        locks = [] if mark.lock is None else [run.locks[mark.lock]]
+        outermost = next((frame for frame in reversed(inside) if frame.python), None)
+        yield Finding(
+            make_id(KIND, stacks.signature([opener] if opener else site.frames)),
+            KIND,
+            "warning" if foreign else "info",
+            f"{thread.name} let go of the critical section in {name} when it blocked in {cause}, "
+            + ("and another thread came in." if intruded else "so another thread could come in."),
+            f"Leave the object consistent before {name} calls anything that can block or run Python code, as "
+            "Py_DECREF can. Move what is to be freed into a local, end the section, and free it then.",
+            tuple(lock.name for lock in locks),
+            (
+                evidence(
+                    run, thread.id, "suspended the section", mark.site, mark.time, also=[opener, outermost]
+                ),
+            ),
+            mark.time,
+            (thread.process,),
+            notes=() if intruded else ("A thread that came in and left again meanwhile can't be seen.",),
+            count=mark.count,
+            lock_ids=tuple(lock.id for lock in locks),
+        )
+
+
+def _is_extension(frame: Frame) -> bool:
+    return not frame.python and frame.owner == Owner.PROGRAM

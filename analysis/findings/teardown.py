@@ -1,0 +1,184 @@
+"""teardown-gil-use: a thread used the GIL after finalization had begun.
+
+Healthy programs end daemon threads that way at every exit, so it is an error only where harm can follow.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ...tracefile.events import Flag, Teardown, Type
+from ...tracefile.records import Frame, Owner
+from .. import stacks
+from ..model import Mark, Run, ThreadState, Waiting
+from .crash import Crash, crash_evidence
+from .describe import evidence, lock_identity, lock_name
+from .finding import Finding, Severity, make_id
+from .hangs import Hang, Shape
+
+KIND = "teardown-gil-use"
+_DID: dict[int, str] = {
+    Teardown.ENSURE: "called PyGILState_Ensure",
+    Teardown.RELEASE: "called PyGILState_Release",
+}
+_FATE: dict[int, str] = {Teardown.ENDED: "ended it with pthread_exit", Teardown.PARKED: "parked it for good"}
+_STOP_PYTHON = (
+    "Stop and join this thread before the interpreter exits: don't make it a daemon, or signal and join it "
+    "from an atexit handler, which runs before finalization."
+)
+_STOP_NATIVE = (
+    "Stop and join this native thread from a handler registered with Python's atexit module, which runs before "
+    "finalization. A static destructor or Py_AtExit is too late, and checking Py_IsFinalizing first still races."
+)
+
+
+def explains_hang(hang: Hang) -> bool:
+    return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
+
+
+def explains_crash(run: Run, crash: Crash) -> bool:
+    return _blamed(run, _uses(run), crash) is not None
+
+
+def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[Finding]:
+    """`hangs` and `crashes` are those that teardown explains."""
+    uses = _uses(run)
+    crashed = {_blamed(run, uses, crash): crash for crash in crashes}
+    waits = [hang.waits[0] for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
+    for thread, marks in uses.items():
+        held = {hold.lock for mark in marks for hold in mark.held} & {hold.lock for hold in run.open_holds}
+        # Another daemon thread that waits behind it harms nobody: the process exits all the same.
+        victims = [
+            wait
+            for wait in waits
+            if (wait.lock in held or wait.holder == thread)
+            and wait.thread != thread
+            and _holds_up_exit(run, wait)
+        ]
+        yield _use(run, marks, victims[0] if victims else None, crashed.get(thread))
+    for hang in hangs:
+        if hang.waits[0].holder not in uses and _holds_up_exit(run, hang.waits[0]):
+            yield _unseen(run, hang)
+
+
+def _uses(run: Run) -> dict[int, list[Mark]]:
+    uses = defaultdict(list)
+    for mark in run.marks:
+        if mark.type == Type.TEARDOWN:
+            uses[mark.thread].append(mark)
+    return uses
+
+
+def _holds_up_exit(run: Run, wait: Waiting) -> bool:
+    thread, process = run.threads[wait.thread], run.process_of(wait.thread)
+    return thread.tid == process.pid or wait.holds_gil or process.exit is None or process.exit < 0
+
+
+def _cleanup(run: Run, marks: Sequence[Mark]) -> Frame | None:
+    """A frame that has C++ or Rust code to run when pthread_exit unwinds it."""
+    frames = [
+        f for mark in marks for f in run.sites[mark.site].frames if f.cleanup and f.owner == Owner.PROGRAM
+    ]
+    return stacks.culprit(frames)
+
+
+def _blamed(run: Run, uses: dict[int, list[Mark]], crash: Crash) -> int | None:
+    """The thread whose use of the GIL best explains the crash."""
+    before = [
+        t
+        for t, marks in uses.items()
+        if run.threads[t].process == crash.process and marks[0].time <= crash.time
+    ]
+    victim = crash.delivery.thread if crash.delivery else None
+    return max(
+        before, key=lambda t: (t == victim, bool(_cleanup(run, uses[t])), uses[t][-1].last), default=None
+    )
+
+
+def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash | None) -> Finding:
+    first = next((mark for mark in marks if mark.site), marks[0])
+    thread, frames = run.threads[first.thread], run.sites[first.site].frames
+    fate = next((mark.arg for mark in marks if mark.arg in _FATE), 0)
+    cleanup = _cleanup(run, marks)
+    stateless = any(mark.flags & Flag.NO_THREAD_STATE for mark in marks)
+    did = _DID.get(first.arg, "asked for the GIL")
+    shown = [evidence(run, thread.id, f"{did} during finalization", first.site, first.time, also=[cleanup])]
+    summary = f"{thread.name} {did} in {stacks.place(frames)} after finalization had begun"
+    summary += f", so Python {_FATE[fate]}" if fate else ""
+    notes = []
+    severity: Severity = "error" if victim or crash or stateless or cleanup else "info"
+    if cleanup and fate == Teardown.PARKED:
+        # Nothing is unwound, so this harms only an older Python or a program that joins the thread.
+        severity = "error" if victim or crash or stateless else "warning"
+        notes.append(
+            "Python before 3.13.8 ends such a thread instead, which can abort in its C++ or Rust frames."
+        )
+    elif cleanup:
+        notes.append(
+            f"Ending the thread unwinds {stacks.function(cleanup)}, which has C++ or Rust cleanup. That runs "
+            "without the GIL, and aborts the process if it meets a destructor or a noexcept function."
+        )
+    if stateless:
+        notes.append("The thread has no Python thread state, and making one this late can crash.")
+    if victim:
+        name = lock_name(run.locks[victim.lock])
+        summary += f", and {run.threads[victim.thread].name} waits for {name}, which it held"
+        shown.append(evidence(run, victim.thread, f"waits for {name}", victim.site, victim.since, 1))
+    elif severity != "info" and not crash and (stuck := _stuck_exit(run, thread.process, first.time)):
+        summary += ", and the exit hangs"
+        shown.append(evidence(run, stuck.thread, "is stuck in the exit", stuck.site, side=1))
+        severity = "error"
+    if crash:
+        summary += f", and the process died of {crash.signal}"
+        shown += list(crash_evidence(run, crash, 2))[-1:]
+    locks = [run.locks[victim.lock]] if victim else []
+    return Finding(
+        make_id(KIND, stacks.signature(frames), stacks.signature([f for f in frames if f.python])),
+        KIND,
+        severity,
+        f"{summary}.",
+        _STOP_PYTHON if any(map(stacks.in_threading, frames)) else _STOP_NATIVE,
+        ("GIL", *(lock.name for lock in locks)),
+        tuple(shown),
+        first.time,
+        (thread.process,),
+        notes=tuple(notes),
+        lock_ids=tuple(lock.id for lock in locks),
+    )
+
+
+def _stuck_exit(run: Run, process: int, after: int) -> ThreadState | None:
+    """The main thread, if it slept right through the last two snapshots."""
+    pid = run.processes[process].pid
+    snapshots = [
+        snapshot for snapshot in run.snapshots if snapshot.process == process and snapshot.time > after
+    ]
+    states = [state for s in snapshots[-2:] for state in s.threads if run.threads[state.thread].tid == pid]
+    asleep = len(states) == 2 and states[0].switches == states[1].switches and states[1].state != "running"
+    return states[1] if asleep and run.processes[process].exit != 0 else None
+
+
+def _unseen(run: Run, hang: Hang) -> Finding:
+    """From snapshots alone, as in a dump."""
+    wait = hang.waits[0]
+    lock, site = run.locks[wait.lock], hang.state(wait.thread).site
+    holder = f"thread {wait.holder_tid}" if wait.holder is None else run.threads[wait.holder].name
+    shown = [evidence(run, wait.thread, f"waits for {lock_name(lock)}", site, hang.time)]
+    if hang.shape == Shape.PARKED and wait.holder is not None:
+        shown.append(
+            evidence(run, wait.holder, "holds it, and is parked", hang.state(wait.holder).site, side=1)
+        )
+    return Finding(
+        make_id(KIND, lock_identity(run, lock, site)),
+        KIND,
+        "error",
+        f"The exit hangs: {run.threads[wait.thread].name} waits for {lock_name(lock)}, whose holder, {holder}, "
+        f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't release it during finalization.",
+        _STOP_PYTHON,
+        ("GIL", lock.name),
+        tuple(shown),
+        hang.time,
+        (lock.process,),
+        lock_ids=(lock.id,),
+    )

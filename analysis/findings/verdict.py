@@ -1,0 +1,161 @@
+"""How bad one cycle in the lock order is. docs/findings.md gives these rules in prose."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tracefile.events import Flag, Kind
+from ...tracefile.records import Owner
+from ..model import Lock, Run, Thread
+from ..stacks import in_import
+from .describe import GUARDS, PYTHON_LOCKS, lock_name
+from .finding import SEVERITIES, Severity
+from .orders import Order
+
+REPEATED = 8  # the kernel reports an order again at its 8th time
+FEW_LOCKS = 4  # a site that took more different locks than this may well be reusing an address
+_SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's operators are slow
+
+
+class Verdict(NamedTuple):
+    severity: Severity
+    reason: str = ""  # why it is less than an error, or what an error rests on
+
+    @property
+    def rank(self) -> int:
+        return SEVERITIES.index(self.severity)
+
+
+class Judge:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._imports: dict[int, bool] = {}
+
+    def traits(self, order: Order) -> Hashable:
+        """Orders of one edge that are equal in these get the same verdict."""
+        locks = self._run.locks
+        held, lock = locks[order.held], locks[order.lock]
+        return (
+            (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED),
+            (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
+            0 if _is_fixed(held) and held.kind not in GUARDS else order.held_site,
+            0 if _is_fixed(lock) else order.site,
+        )
+
+    def verdict(self, sides: Sequence[Order]) -> Verdict | None:
+        """Each side asks for the lock that the next one holds. None if they can't block each other."""
+        joints = list(zip(sides, (*sides[1:], sides[0]), strict=True))
+        if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
+            return None
+        locks = [self._run.locks[side.held] for side in sides]
+        doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._machinery, sides)]
+        doubts += [self._identity(asker, holder) for asker, holder in joints]
+        if len({side.thread for side in sides}) == 1:
+            doubts.append(self._one_thread(sides[0].thread, locks))
+        return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Verdict("error"))
+
+    def exposed(self, guard: Order) -> bool:
+        """Whether a second thread could have reached a one-time guard while its initializer ran."""
+        others = self._python_threads[self._run.threads[guard.thread].process]
+        return not self.importing(guard.held_site) and any(
+            other.id != guard.thread and other.start <= guard.time and other.end >= guard.held_since
+            for other in others
+        )
+
+    def importing(self, site: int) -> bool:
+        if site not in self._imports:
+            self._imports[site] = any(map(in_import, self._run.sites[site].frames))
+        return self._imports[site]
+
+    def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Verdict | None:
+        for one, other in combinations(sides, 2):
+            for node, shared in one.gates:
+                if (node, False) in other.gates or (not shared and (node, True) in other.gates):
+                    return Verdict(
+                        "info", "Both orders were taken under one further lock, which keeps them apart."
+                    )
+        # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
+        if all(s.gil_unbroken for s in sides) and not any(k.kind in (Kind.GIL, *PYTHON_LOCKS) for k in locks):
+            return Verdict(
+                "info", "Each side held the GIL from its first lock to its second, which keeps them apart."
+            )
+        return None
+
+    def _guard(self, side: Order) -> Verdict | None:
+        if self._run.locks[side.held].kind not in GUARDS or self.exposed(side):
+            return None
+        return Verdict(
+            "info", "The initializer ran once, inside an import or with no other Python thread alive."
+        )
+
+    def _machinery(self, side: Order) -> Verdict | None:
+        """Locks of the import system and of the loader, which every program takes."""
+        frames = self._run.sites[side.held_site].frames
+        if self._run.locks[side.held].kind in PYTHON_LOCKS:
+            taker = next((f for f in frames if f.python or f.owner == Owner.PROGRAM), None)
+            if taker and in_import(taker):
+                return Verdict("info", "One lock is importlib's own, which breaks its deadlocks by itself.")
+        elif any((frame.library or "").startswith("ld-") for frame in frames[:3]):
+            return Verdict(
+                "warning", "One side ran while a library was being loaded, which happens only once."
+            )
+        return None
+
+    def _identity(self, asker: Order, holder: Order) -> Verdict | None:
+        """Whether the lock that one side asked for is the object that the next one held."""
+        lock = self._run.locks[asker.lock]
+        if _is_fixed(lock) or asker.flags & holder.held_flags & _PROVEN:
+            return None
+        if asker.one_hold and (asker.thread, asker.time) == (holder.thread, holder.held_since):
+            return None
+        if {(asker.site, holder.held_site), (holder.held_site, asker.site)} & lock.contended_sites:
+            return None
+        name = lock_name(lock)
+        if min(asker.times, holder.times) < REPEATED:
+            return Verdict("info", f"Nothing shows that {name} was one object, not two at the same address.")
+        few = max(self._locks_taken[asker.site], self._locks_taken[holder.held_site]) <= FEW_LOCKS
+        return Verdict(
+            "error" if few else "warning",
+            f"The creation of {name} was not seen. It counts as one object since it was taken at the same "
+            "places again and again" + ("." if few else ", but those places take many other locks too."),
+        )
+
+    def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Verdict | None:
+        others = [lock for lock in locks if lock.kind != Kind.GIL]
+        if len(others) == len(locks):
+            return Verdict("info", "Only one thread took these orders.")
+        if all(other.id == thread for other in self._python_threads[self._run.threads[thread].process]):
+            return Verdict("info", "The process had no other Python thread.")
+        for lock in others:
+            if not lock.static and not lock.several_threads:
+                return Verdict("info", f"Only one thread ever took {lock_name(lock)}.")
+        return Verdict(
+            "error", "One thread took both orders. It takes a second one on the same path to hang."
+        )
+
+    @cached_property
+    def _python_threads(self) -> dict[int, list[Thread]]:
+        threads = defaultdict(list)
+        for thread in self._run.threads:
+            if thread.python:
+                threads[thread.process].append(thread)
+        return threads
+
+    @cached_property
+    def _locks_taken(self) -> Counter[int]:
+        """How many different locks each site took."""
+        rows = self._run.orders
+        pairs = [
+            rows[a].astype(np.int64) << 32 | rows[b] for a, b in (("site", "lock"), ("held_site", "held"))
+        ]
+        return Counter((np.unique(np.concatenate(pairs)) >> 32).tolist())
+
+
+def _is_fixed(lock: Lock) -> bool:
+    return lock.static or lock.kind == Kind.GIL
