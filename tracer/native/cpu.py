@@ -20,8 +20,10 @@ class Cpu:
     preserved: frozenset[int]  # across calls, by the ABI
     pt_regs: tuple[int | None, ...]  # the register in each word of the kernel's struct pt_regs
     code_mask: int  # the bits of a return address that are no signature
+    sigreturn: tuple[bytes, int] | None  # a signal trampoline with no CFI, and its pt_regs' distance from sp
     got_relocations: tuple[int, int]  # GLOB_DAT and JUMP_SLOT
     relative_relocation: int
+    mutex_size: int  # of glibc's pthread_mutex_t
     syscalls: dict[str, int]
 
     def from_pt_regs(self, raw: bytes) -> dict[int, int]:
@@ -67,8 +69,10 @@ X86_64 = Cpu(
     # r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss
     pt_regs=(15, 14, 13, 12, 6, 3, 11, 10, 9, 8, 0, 2, 1, 4, 5, None, 16, None, None, 7, None),
     code_mask=(1 << 64) - 1,
+    sigreturn=None,
     got_relocations=(6, 7),
     relative_relocation=8,
+    mutex_size=40,
     syscalls={name: n for name, (n, _) in _SYSCALLS.items()},
 )
 
@@ -83,8 +87,11 @@ ARM64 = Cpu(
     pt_regs=(*range(33), None),  # x0 to x30, sp, pc, pstate
     # The kernel maps nothing above 48 bits unless asked to, and pointer authentication signs above that.
     code_mask=(1 << 48) - 1,
+    # mov x8, #139; svc #0. The registers follow a siginfo, a ucontext's head and the fault address.
+    sigreturn=(bytes.fromhex("681180d2010000d4"), 128 + 176 + 8),
     got_relocations=(1025, 1026),
     relative_relocation=1027,
+    mutex_size=48,
     syscalls={name: n for name, (_, n) in _SYSCALLS.items() if n is not None},
 )
 

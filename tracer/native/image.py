@@ -59,11 +59,12 @@ class Image:
         header = file.read(0, 64)
         if len(header) < 64 or header[:6] != b"\x7fELF\x02\x01":
             raise BadBinary(f"{path!r} is not a 64-bit little-endian ELF file.")
-        kind, machine, phoff, shoff, phnum, shnum, names = struct.unpack("<16xHH12xQQ8xH2xHH", header)
+        kind, machine, entry, phoff, shoff, phnum, shnum, names = struct.unpack("<16xHH4xQQQ8xH2xHH", header)
         if kind not in (_ET_EXEC, _ET_DYN) or machine not in BY_MACHINE:
             raise BadBinary(f"{path!r} is not a program or library for x86-64 or arm64.")
         self.file = file
         self.machine: int = machine
+        self.entry: int = entry
         self.cpu = BY_MACHINE[machine]
         self.relocatable: bool = kind == _ET_DYN
         self._section_table = shoff, min(shnum, _MAX_HEADERS), names

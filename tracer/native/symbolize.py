@@ -1,0 +1,50 @@
+"""From an unwound frame to one with names, which no longer needs the binary."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from ...tracefile.records import Frame, Owner
+from .debugdata import Budget
+from .debugfile import debug_file, symbol_at
+from .demangle import demangle
+from .elf import Binary
+from .lines import LineTable
+from .procfs import Root
+from .unwind import NativeFrame
+
+_MAX_FRAMES = 16384
+_budget = Budget()
+_line_tables: WeakKeyDictionary[Binary, LineTable] = WeakKeyDictionary()
+_frames: dict[tuple[Binary, int, Owner], Frame] = {}
+
+
+def describe(frame: NativeFrame, owner: Owner) -> Frame:
+    module = frame.module
+    if module is None:
+        return Frame("", owner=owner)  # generated code, or a file that we could not open
+    binary, address = module.binary, frame.address
+    known = _frames.get((binary, address, owner))
+    if known is None:
+        if len(_frames) >= _MAX_FRAMES:
+            _frames.clear()
+        symbol = symbol_at(binary, module.root, address)
+        file, line = _line_table(binary, module.root).at(address) or (None, None)
+        known = _frames[binary, address, owner] = Frame(
+            demangle(symbol.name) if symbol else "",
+            file,
+            line,
+            library=binary.name,
+            build_id=binary.build_id,
+            offset=address,
+            owner=owner,
+            cleanup=frame.cleanup,
+        )
+    return known
+
+
+def _line_table(binary: Binary, root: Root) -> LineTable:
+    if binary not in _line_tables:
+        source = binary if binary.section(".debug_line") else debug_file(binary, root) or binary
+        _line_tables[binary] = LineTable(source.image, _budget)
+    return _line_tables[binary]
