@@ -26,7 +26,7 @@ _ODD_BUILDS = {"PyModule_Create2TraceRefs": "Py_TRACE_REFS", "_Py_stackref_get_o
 _OTHER_PYTHONS = {"pypy_main_startup": "PyPy", "rpython_startup_code": "PyPy"}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Interpreter:
     module: Module  # the program, or libpython
     version: tuple[int, int, int]

@@ -1,0 +1,132 @@
+"""Finds the Python lock behind a futex, and what can be known of its holder. No function raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ...tracefile.events import Kind
+from ..capture import PythonFrame
+from ..native.memory import Unreadable
+from .layout import ABSENT
+from .lines import handler_depth
+from .objects import int32, words
+from .runtime import Runtime
+
+_MAX_SLOTS = 256
+_MAX_BLOCKS = 20  # CO_MAXBLOCKS
+_BLOCK_SIZE = 12  # a PyTryBlock's type, handler and level
+_LOCK_TYPES = {"_thread.lock": Kind.PY_LOCK, "_thread.RLock": Kind.PY_RLOCK}
+_BUFFERED_TYPES = ("_io.BufferedWriter", "_io.BufferedReader", "_io.BufferedRandom")
+_BOUND, _UNBOUND = "builtin_function_or_method", "method_descriptor"
+
+# A parking lot's wait_entry has `park_arg` and `addr` just before the semaphore that its thread sleeps on.
+_ENTRY_ARGUMENT, _ENTRY_ADDRESS = -16, -8
+_LOCKED_AND_PARKED = b"\3"
+
+
+@dataclass(frozen=True, slots=True)
+class PythonLock:
+    address: int  # of its sem_t or PyMutex
+    kind: Kind
+    owner: int = 0  # a pthread_t, if it records one
+
+
+def parked_on(runtime: Runtime, futex: int) -> tuple[int, bool]:
+    """The address that a thread in the parking lot waits on, and whether that is a held PyMutex.
+
+    Events, once-flags and stopped threads park with no argument, and a SimpleQueue on a bool.
+    """
+    address = runtime.pointer(futex + _ENTRY_ADDRESS)
+    has_argument = runtime.pointer(futex + _ENTRY_ARGUMENT) != 0
+    return address, has_argument and runtime.memory.read_upto(address, 1) == _LOCKED_AND_PARKED
+
+
+def find_lock(runtime: Runtime, address: int, frame: PythonFrame | None, spilled: bytes) -> PythonLock | None:
+    """The Lock, RLock or buffered file whose sem_t or PyMutex is at `address`.
+
+    A sem_t doesn't point back, but the waiter has the object on its value stack or in `spilled`, the top
+    of its C stack. Both hold stale words too, so each is checked against the address.
+    """
+    layout = runtime.layout
+    around = [address - offset for offset in (layout.lock_mutex, layout.rlock_mutex) if offset != ABSENT]
+    slots = _values(runtime, frame, _MAX_SLOTS) if frame else []
+    receivers = (runtime.pointer(slot + layout.function_self) for slot in slots)
+    for candidate in dict.fromkeys([*around, *slots, *receivers, *words(spilled)]):
+        if candidate > 0xFFFF and candidate % 8 == 0:
+            lock = _as_lock(runtime, candidate)
+            if lock and lock.address == address:
+                return lock
+    return None
+
+
+def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
+    layout, pointer = runtime.layout, runtime.pointer
+    for name in runtime.objects.type_names(at):
+        if name in _BUFFERED_TYPES:
+            owner = pointer(at + layout.buffered_owner)
+            return PythonLock(pointer(at + layout.buffered_lock), Kind.PY_THREAD, owner)
+        if kind := _LOCK_TYPES.get(name):
+            if kind is Kind.PY_LOCK:
+                mutex, semaphore, owner = layout.lock_mutex, layout.lock_semaphore, 0
+            else:
+                mutex, semaphore = layout.rlock_mutex, layout.rlock_semaphore
+                owner = pointer(at + layout.rlock_owner)
+            return PythonLock(at + mutex if mutex != ABSENT else pointer(at + semaphore), kind, owner)
+    return None
+
+
+def entered_locks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[PythonLock]:
+    """The locks whose `with` blocks these frames are in.
+
+    Such a block keeps the lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock.
+    """
+    layout, objects = runtime.layout, runtime.objects
+    for frame in frames:
+        slots = _values(runtime, frame, _depth_in_use(runtime, frame))
+        for slot, following in zip(slots, [*slots[1:], 0], strict=False):
+            kind = objects.type_name(slot)
+            if kind == _BOUND:
+                method, receiver = slot + layout.function_method, runtime.pointer(slot + layout.function_self)
+            elif kind == _UNBOUND:
+                method, receiver = slot + layout.descriptor_method, following
+            else:
+                continue
+            if objects.c_string(runtime.pointer(runtime.pointer(method))) == "__exit__":
+                lock = _as_lock(runtime, receiver)
+                if lock and lock.kind is not Kind.PY_THREAD:
+                    yield lock
+
+
+def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
+    """A running frame doesn't store its stack pointer, but all that a handler would keep is live."""
+    layout, memory = runtime.layout, runtime.memory
+    try:
+        if layout.frame_blocks != ABSENT:
+            count = min(memory.u32(frame.address + layout.frame_block_count), _MAX_BLOCKS)
+            blocks = memory.read(frame.address + layout.frame_blocks, count * _BLOCK_SIZE)
+            return max((int32(blocks, at + 8) for at in range(0, len(blocks), _BLOCK_SIZE)), default=0)
+        table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
+    except Unreadable:
+        return 0
+    return handler_depth(table, frame.instruction)
+
+
+def _code(runtime: Runtime, frame: PythonFrame) -> int:
+    return runtime.pointer(frame.address + runtime.layout.frame_code) & ~3
+
+
+def _values(runtime: Runtime, frame: PythonFrame, count: int) -> list[int]:
+    """The lowest slots of a frame's value stack, without the tag that marks a borrowed reference."""
+    if frame.code is None or count <= 0:
+        return []
+    layout, memory, code = runtime.layout, runtime.memory, _code(runtime, frame)
+    try:
+        if layout.frame_values != ABSENT:
+            start = memory.u64(frame.address + layout.frame_values)
+        else:
+            start = frame.address + layout.frame_locals + 8 * memory.u32(code + layout.code_locals_count)
+        count = min(count, memory.u32(code + layout.code_stack_size), _MAX_SLOTS)
+        return [slot & ~1 for slot in words(memory.read(start, 8 * count))]
+    except Unreadable:
+        return []

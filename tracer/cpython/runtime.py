@@ -1,0 +1,158 @@
+"""Reads a live CPython's interpreters, GILs, thread states and frames. No method raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..capture import PythonFrame
+from ..glibc import COND_SIZE, MUTEX_SIZE
+from ..native.memory import Memory, Unreadable
+from .interpreter import Interpreter
+from .layout import ABSENT
+from .objects import Objects, int32, word
+
+MAX_FRAMES = 1024
+_MAX_INTERPRETERS = 1024
+_MAX_THREADS = 1 << 15
+_MAX_SECTIONS = 64
+_OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRETER
+_TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
+_INACTIVE, _TWO_MUTEXES = 1, 2
+
+
+@dataclass(frozen=True, slots=True)
+class Gil:
+    address: int
+    futexes: range  # its two conditions and two mutexes
+    holder: int | None  # a native id
+    switch_number: int
+    interval: int  # in nanoseconds
+
+
+class Runtime:
+    """For one snapshot only."""
+
+    def __init__(self, memory: Memory, interpreter: Interpreter) -> None:
+        self.memory = memory
+        self.interpreter = interpreter
+        self.layout = layout = interpreter.layout
+        self.objects = Objects(memory, layout)
+        head = interpreter.runtime + layout.runtime_interpreters
+        self._interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
+
+    def pointer(self, address: int) -> int:
+        """0 if it can't be read."""
+        return word(self.memory.read_upto(address, 8), 0)
+
+    def _chain(self, head: int, link: int, limit: int) -> Iterator[int]:
+        seen: set[int] = set()
+        while (node := self.pointer(head)) and node not in seen and len(seen) < limit:
+            seen.add(node)
+            yield node
+            head = node + link
+
+    @property
+    def finalizing(self) -> bool:
+        return bool(self.pointer(self.interpreter.runtime + self.layout.runtime_finalizing))
+
+    def native_id(self, pthread: int) -> int | None:
+        """None once the thread has ended: the kernel then clears the TID in its struct pthread."""
+        raw = self.memory.read_upto(pthread + self.interpreter.libc.tid_offset, 4) if pthread else b""
+        return tid if (tid := int32(raw, 0)) > 0 else None
+
+    def _thread_of(self, state: int) -> int | None:
+        return self.native_id(self.pointer(state + self.layout.tstate_thread_id))
+
+    def thread_states(self) -> dict[int, list[int]]:
+        """By native id. A thread has one for each interpreter that it is in, the newest first."""
+        found: dict[int, list[int]] = {}
+        room = _MAX_THREADS
+        for interpreter in self._interpreters:
+            for state in self._chain(interpreter + self.layout.interp_threads, self.layout.tstate_next, room):
+                room -= 1
+                if (thread := self._thread_of(state)) is not None:
+                    found.setdefault(thread, []).append(state)
+        return found
+
+    def gils(self) -> list[Gil]:
+        """Those in use, the main interpreter's first."""
+        layout = self.layout
+        if layout.runtime_gil != ABSENT:
+            addresses = [self.interpreter.runtime + layout.runtime_gil]
+        else:
+            addresses = [self.pointer(at + layout.interp_gil_pointer) for at in reversed(self._interpreters)]
+        found = []
+        for address in dict.fromkeys(addresses):
+            raw = self.memory.read_upto(address, layout.gil_cond)
+            # A free-threaded build's starts with `enabled`. Then: interval, last_holder, locked, and
+            # switch_number.
+            if len(raw) < layout.gil_cond or (self.interpreter.free_threaded and not int32(raw, 0)):
+                continue
+            raw, cond = raw[-32:], address + layout.gil_cond
+            holder = self._thread_of(word(raw, 8)) if int32(raw, 16) == 1 else None
+            futexes = range(cond, cond + 2 * (COND_SIZE + MUTEX_SIZE))
+            found.append(Gil(address, futexes, holder, word(raw, 24) % 2**63, word(raw, 0) % 2**40 * 1000))
+        return found
+
+    def thread_names(self) -> dict[int, str]:
+        """By native id, from each interpreter's threading._active. The main interpreter has the say."""
+        objects, layout = self.objects, self.layout
+        names = {}
+        for interpreter in self._interpreters:
+            with suppress(Unreadable):
+                modules = objects.items(self.pointer(interpreter + layout.interp_modules))
+                namespace = self.pointer(objects.look_up(modules, "threading") + layout.module_dict)
+                for ident, thread in objects.items(objects.look_up(objects.items(namespace), "_active")):
+                    with suppress(Unreadable):
+                        if (native := self.native_id(objects.unsigned(ident))) is not None:
+                            names[native] = objects.string(
+                                objects.look_up(objects.attributes(thread), "_name")
+                            )
+        return names
+
+    def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
+        """A thread state's frames, innermost first, and whether outer ones are missing."""
+        layout = self.layout
+        address = self.pointer(state + layout.tstate_frame)
+        if layout.cframe_frame != ABSENT:
+            address = self.pointer(address + layout.cframe_frame)
+        found: dict[int, PythonFrame] = {}
+        with suppress(Unreadable):
+            while address and address not in found and len(found) < MAX_FRAMES:
+                raw = self.memory.read(address, layout.frame_locals)
+                found[address] = self._frame(address, raw)
+                address = word(raw, layout.frame_previous)
+        return list(found.values()), bool(address)
+
+    def _frame(self, address: int, raw: bytes) -> PythonFrame:
+        layout = self.layout
+        if layout.frame_owner != ABSENT and raw[layout.frame_owner] >= _OWNED_BY_C:
+            return PythonFrame(None, 0, address, entry=True)
+        code = word(raw, layout.frame_code) & ~_TAG_BITS
+        if layout.code_bytecode == ABSENT:
+            return PythonFrame(self.objects.code(code), int32(raw, layout.frame_instruction), address, True)
+        bytecode = code + layout.code_bytecode
+        if layout.frame_tlbc != ABSENT and (copy := int32(raw, layout.frame_tlbc)):
+            # The thread runs a copy of its own. co_tlbc is a length, and then the copies' addresses.
+            bytecode = self.pointer(self.pointer(code + layout.code_tlbc) + 8 + 8 * copy)
+        entry = layout.frame_is_entry != ABSENT and bool(raw[layout.frame_is_entry])
+        instruction = word(raw, layout.frame_instruction) - bytecode
+        return PythonFrame(self.objects.code(code), instruction, address, entry)
+
+    def sections(self, state: int) -> dict[int, tuple[int, ...]]:
+        """The critical sections that a thread is in and has not suspended, each with its mutexes."""
+        found: dict[int, tuple[int, ...]] = {}
+        if self.layout.tstate_section == ABSENT:
+            return found
+        link = self.pointer(state + self.layout.tstate_section)
+        for _ in range(_MAX_SECTIONS):
+            if not link or link & _INACTIVE:
+                break
+            section = link & ~_TAG_BITS  # the previous link, a mutex, perhaps a second
+            found[section] = tuple(
+                self.pointer(section + at) for at in (8, 16)[: 2 if link & _TWO_MUTEXES else 1]
+            )
+            link = self.pointer(section)
+        return found
