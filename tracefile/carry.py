@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Carry:
         self._trim_processes(live)
 
         yield from (payload for _, payload in self._sites)
-        named = (*self._processes.values(), *self._threads.values(), *self._names.values())
+        named: list[Record] = [*self._processes.values(), *self._threads.values(), *self._names.values()]
         yield from fields.pack_records([*named, *self._gaps, *self._dropped.values()])
         yield from columns.pack_events(self._open, carried=True)
         yield from columns.pack_orders(self._orders)
@@ -115,54 +115,54 @@ class Carry:
         )
 
     def _note_users(self, threads: columns.Column, sites: columns.Column) -> None:
-        rows = np.flatnonzero(sites)
-        rows = rows[_last_of_each(threads[rows], sites[rows])]
-        for thread, site in zip(threads[rows].tolist(), sites[rows].tolist(), strict=True):
-            known = self._threads.get(thread)
-            (self._process_sites[known.process] if known else self._users[thread]).add(site)
+        rows = _last_of_each(threads, sites)
+        threads, sites = threads[rows], sites[rows]
+        homes = self._homes(threads)
+        for home in columns.distinct(homes[homes >= 0]).tolist():
+            self._process_sites[home].update(columns.distinct(sites[homes == home]).tolist())
+        for thread, site in zip(threads[homes < 0].tolist(), sites[homes < 0].tolist(), strict=True):
+            self._users[thread].add(site)
 
     def _homes(self, threads: columns.Column) -> columns.Column:
         """Each thread's process, or -1 if its record has not come."""
-        homes = [self._threads[t].process if t in self._threads else -1 for t in threads.tolist()]
-        return np.array(homes, np.int64)
+        ids = columns.distinct(threads)
+        homes = [self._threads[t].process if t in self._threads else -1 for t in ids.tolist()]
+        return np.array(homes, np.int64)[np.searchsorted(ids, threads)]
 
     def _still_open(self, events: Table) -> Table:
         """The ACQUIREs and WAITs that nothing has ended, and the marks."""
-        types, threads, locks, flags = (
-            events["type"].copy(),
-            events["thread"],
-            events["lock"],
-            events["flags"],
-        )
+        types, threads, locks, flags = (events[name].copy() for name in ("type", "thread", "lock", "flags"))
 
-        def last(wanted: columns.Column, *keys: columns.Column) -> columns.Column:
-            rows = np.flatnonzero(wanted)
-            return rows[_last_of_each(*(key[rows] for key in keys))]
+        def last(rows: columns.Column, *keys: columns.Column) -> columns.Column:
+            return rows[_last_of_each(*(key.take(rows) for key in keys))]
 
-        def keyed(rows: columns.Column, owners: columns.Column) -> dict[tuple[int, int], int]:
-            return dict(
-                zip(zip(owners.tolist(), locks[rows].tolist(), strict=True), rows.tolist(), strict=True)
-            )
+        def of(*wanted: Type) -> columns.Column:
+            table = np.zeros(256, bool)
+            table[list(wanted)] = True
+            return np.flatnonzero(table.take(types))
 
-        acquires, releases = types == Type.ACQUIRE, types == Type.RELEASE
-        changes = last(acquires | releases, threads, locks)
-        holds = changes[acquires[changes]]
-        waits = last((types == Type.WAIT) | (types == Type.WOKEN) | (types == Type.THREAD_EXIT), threads)
+        changes = last(of(Type.ACQUIRE, Type.RELEASE, Type.REINIT), threads, locks)
+        signals = np.flatnonzero((types == Type.RELEASE) & (flags & int(Flag.SIGNAL) != 0))
+        waits = last(of(Type.WAIT, Type.WOKEN, Type.THREAD_EXIT), threads)
+        waits = last(np.sort(np.append(waits[types[waits] == Type.WAIT], changes)), threads, locks)
         waits = waits[types[waits] == Type.WAIT]
-        rows = changes[np.isin(locks[changes], locks[waits])]
-        granted = keyed(rows, threads[rows])
-        keep = [row for key, row in keyed(waits, threads[waits]).items() if granted.get(key, -1) < row]
 
-        # Another thread ends a hold by releasing the lock for its holder, or by having it for certain.
-        takes = acquires & (flags & int(Flag.PENDING | Flag.SHARED) == 0)
-        frees = (releases & (flags & int(Flag.SIGNAL) != 0)) | (types == Type.REINIT)
-        rows = last((takes | frees) & np.isin(locks, locks[holds]), threads, locks)
-        ended = keyed(rows, self._homes(threads[rows]))
-        for row, home in zip(holds.tolist(), self._homes(threads[holds]).tolist(), strict=True):
-            if flags[row] & int(Flag.PENDING) or ended.get((home, int(locks[row])), -1) <= row:
-                keep.append(row)
-        keep += last(np.isin(types, _MARKS), threads, types).tolist()
-        return events[sorted(keep)]
+        # Another thread ends a hold by releasing the lock for its holder, or by taking it alone.
+        holds = types[changes] == Type.ACQUIRE
+        pending = holds & (flags[changes] & int(Flag.PENDING) != 0)  # perhaps still waiting its turn
+        rows = columns.distinct(np.append(changes[~pending], last(signals, threads, locks)))
+        homes = self._homes(threads[rows])
+        rows = rows[np.lexsort((locks[rows], homes))]
+        homes.sort()
+        first = np.ones(len(rows), bool)
+        first[1:] = (homes[1:] != homes[:-1]) | (locks[rows[1:]] != locks[rows[:-1]])
+        alone = (types[rows] != Type.RELEASE) & (flags[rows] & int(Flag.SHARED) == 0)
+        ending = np.where((alone | (flags[rows] & int(Flag.SIGNAL) != 0)) & (homes >= 0), rows, -1)
+        ended = np.maximum.reduceat(ending, np.flatnonzero(first))[first.cumsum() - 1]
+        rows = rows[(rows >= ended) & (types[rows] == Type.ACQUIRE)]
+
+        marks = last(of(*_MARKS), threads, types)
+        return events[np.sort(np.concatenate([waits, rows, changes[pending], marks]))]
 
     def _trim_open(self, live: set[int]) -> None:
         events = self._open
@@ -177,15 +177,13 @@ class Carry:
                 losses[gap.process] = max(gap.end, losses.get(gap.process, 0))
         for process, end in losses.items():  # the release may have been among the lost
             keep &= ~(stateful & (events["time"] <= end) & (True if process is None else homes == process))
-        starts: dict[int, int] = {}
-        for (process, level), window in self._windows.items():
-            if level > Level.WAITS:
-                starts[process] = min(window.start, starts.get(process, window.start))
-        for row in np.flatnonzero(holds).tolist():  # or have come between two windows
-            locks = self._windows.get((homes[row], Level.LOCKS))
-            gil = events["kind"][row] == Kind.GIL
-            start = locks.start if locks and not gil else starts.get(homes[row], 0)
-            keep[row] &= events["time"][row] >= start
+        gil = events["kind"] == Kind.GIL
+        for process in columns.distinct(homes[holds]).tolist():  # or have come between two windows
+            windows = [self._windows.get((process, level)) for level in (Level.GIL, Level.LOCKS)]
+            if starts := [window.start for window in windows if window]:
+                keep &= ~(
+                    holds & (homes == process) & (events["time"] < np.where(gil, min(starts), starts[-1]))
+                )
         self._open = events[keep]
 
     def _trim_orders(self) -> None:
@@ -198,10 +196,8 @@ class Carry:
             orders["thread"][1:] != orders["thread"][:-1]
         )
         starts, request = np.flatnonzero(first), first.cumsum() - 1
-        digests = np.zeros(len(orders), np.uint64)
-        for name in _EDGE:
-            digests = (digests ^ orders[name]) * np.uint64(0x9E3779B97F4A7C15)
-            digests ^= digests >> np.uint64(29)
+        digests = _digest([orders[name] for name in _EDGE])
+        digests ^= digests >> np.uint64(29)
         keep = _last_of_each(np.add.reduceat(digests, starts))
         sizes = np.bincount(request)[keep]
         if sizes.sum() > MAX_ORDERS:
@@ -283,11 +279,29 @@ def _sites_of(snapshot: Snapshot) -> Iterator[int]:
 
 def _last_of_each(*keys: columns.Column) -> columns.Column:
     """The index of the last row with each combination of the keys, in order."""
-    group = np.zeros(len(keys[0]), np.int64)
+    keys = tuple(np.ascontiguousarray(key) for key in keys)
+    rows = np.arange(len(keys[0]), dtype=np.int32)
+    # A hash table in which the last row wins rules out most rows, and spares sorting them.
+    slots = (_digest(keys) >> np.uint64(46)).view(np.int64)
+    table = np.empty(1 << 18, np.int32)
+    table[slots] = rows
+    winners = table.take(slots).astype(np.intp)
+    beaten = winners > rows
     for key in keys:
-        values, indexes = columns.factorize(key.astype(np.uint64))
-        group = group * len(values) + indexes
-    values, indexes = columns.factorize(group.astype(np.uint64))
-    last = np.zeros(len(values), np.intp)
-    last[indexes] = np.arange(len(indexes))  # of repeated indexes, numpy assigns the last
-    return np.sort(last)
+        beaten &= key.take(winners) == key
+    left = np.flatnonzero(~beaten)
+    left = left[np.lexsort([key[left] for key in keys])] if (winners[left] != left).any() else left
+    last = np.zeros(len(left), bool)
+    last[-1:] = True
+    for key in keys:
+        last[:-1] |= key[left[1:]] != key[left[:-1]]
+    return np.sort(left[last])
+
+
+def _digest(keys: Sequence[columns.Column]) -> columns.Column:
+    digest = np.zeros(len(keys[0]), np.uint64)
+    for key in keys:
+        digest ^= digest >> np.uint64(29)
+        digest ^= key.astype(np.uint64, copy=False)
+        digest *= columns.GOLDEN
+    return digest

@@ -182,7 +182,8 @@ def _chunk_at(fd: int, offset: int) -> Chunk:
         raise Malformed("no chunk")
     sizes = [size for _, size in _split(load(fd, chunk))]
     # Events are streamed, so only their summary counts as kept in memory.
-    return chunk._replace(inflated=sum(sizes[:1] if chunk.type == EVENTS else sizes))
+    kept = {HEADER: 1, RECORDS: 1, SITES: 1, EVENTS: 1, ORDERS: MAX_PARTS}.get(chunk.type, 0)
+    return chunk._replace(inflated=sum(sizes[:kept]))
 
 
 def _next_mark(fd: int, offset: int, size: int) -> int:

@@ -29,8 +29,9 @@ _WORDS = np.dtype(
 _STORED = ("lock", "site", "arg")  # their dictionaries are planes; the others' are in the summary
 _OPAQUE = np.dtype((np.void, EVENT.itemsize))
 _TYPES, _KINDS = frozenset(Type), frozenset(Kind)
+_BLOCK = 8192  # rows that stay in the cache while each of their columns is filled
 _SLOT_BITS = 18
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Summary(NamedTuple):
@@ -65,7 +66,7 @@ def _pack_events(events: Table, carried: bool) -> Payload:
     planes = _planes(deltas, width)
     dictionaries = {}
     for name in ("thread", "what", *_STORED):
-        values, indexes = factorize(words[name].astype(np.uint64))
+        values, indexes = _factorize(words[name].astype(np.uint64))
         dictionaries[name] = values
         if name in _STORED:
             planes += _planes(values, _WORDS[name].itemsize)
@@ -115,23 +116,30 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
     rows = summary.rows
     words = events.view(_WORDS)
     deltas = _numbers(parts, rows, summary.width)
-    times = deltas.astype(np.int64).cumsum()
+    times = deltas.cumsum(dtype=np.int64)
     span = summary.last - summary.first
     # With each delta below 2**62, a sum can't wrap around without first being seen above the span.
     if deltas[0] or int(deltas.max()) > span or times[-1] != span or times.max() > span:
         raise Malformed("the times of events are not as declared")
-    np.add(times, summary.first, out=words["time"])
+    times += summary.first
 
-    def fill(name: str, values: Column) -> None:
+    def coded(values: Column) -> tuple[Column, Column]:
         indexes = _numbers(parts, rows, _width(len(values) - 1))
         if indexes.max() >= len(values):
             raise Malformed("an index is beyond its dictionary")
-        words[name] = values.take(indexes, mode="wrap")
+        return values, indexes
 
-    fill("thread", np.array(summary.threads, np.uint32))
-    fill("what", np.array(summary.whats, np.uint32))
+    codes = {
+        "thread": coded(np.array(summary.threads, np.uint32)),
+        "what": coded(np.array(summary.whats, np.uint32)),
+    }
     for name, size in zip(_STORED, summary.sizes, strict=True):
-        fill(name, _numbers(parts, size, _WORDS[name].itemsize))
+        codes[name] = coded(_numbers(parts, size, _WORDS[name].itemsize))
+    for start in range(0, rows, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        words["time"][block] = times[block]
+        for name, (values, indexes) in codes.items():
+            words[name][block] = values.take(indexes[block], mode="clip")
     forks = any(what >> 16 & 0xFF == Type.FORK for what in summary.whats)
     if forks and not np.isin(events["arg"][events["type"] == Type.FORK], summary.children).all():
         raise Malformed("a fork names a child that was not declared")
@@ -179,14 +187,14 @@ def distinct(column: Column) -> Column:
     return ordered[first]
 
 
-def factorize(column: Column) -> tuple[Column, Column]:
+def _factorize(column: Column) -> tuple[Column, Column]:
     """The distinct values, commonest first so that high bytes are mostly 0, and each row's index."""
     values = distinct(column)
     # A table without collision handling places nearly every row, far faster than a binary search.
     shift = np.uint64(64 - _SLOT_BITS)
     slots = np.zeros(1 << _SLOT_BITS, np.int32)
-    slots[values * _GOLDEN >> shift] = np.arange(len(values))
-    indexes = slots.take((column * _GOLDEN >> shift).view(np.int64)).astype(np.intp)
+    slots[values * GOLDEN >> shift] = np.arange(len(values))
+    indexes = slots.take((column * GOLDEN >> shift).view(np.int64)).astype(np.intp)
     missed = np.flatnonzero(values.take(indexes) != column)
     indexes[missed] = np.searchsorted(values, column[missed])
     order = np.argsort(-np.bincount(indexes), kind="stable")

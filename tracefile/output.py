@@ -234,7 +234,7 @@ def _make(folder: int, name: str) -> None:
         os.mkdir(name, dir_fd=folder)
         fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
         try:
-            if not os.listdir(fd):  # else it is not the folder that was just made
+            if not list(os.scandir(fd)):  # else it is not the folder that was just made
                 _hand_over(fd, None)
         finally:
             os.close(fd)

@@ -154,8 +154,10 @@ def save(recording: Recording, path: StrPath, *, overwrite: bool = False) -> Non
         for events in recording.events():
             writer.add_events(events)
         writer.add_orders(recording.orders())
-        for late in (*recording.coverage.values(), *recording.snapshots):
-            writer.add(late)
+        for window in recording.coverage.values():
+            writer.add(window)
+        for snapshot in recording.snapshots:
+            writer.add(snapshot)
         if recording.end and recording.complete:
             writer.close(recording.end)
         else:
