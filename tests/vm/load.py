@@ -1,0 +1,20 @@
+"""Loads the probes with each engine. On a refusal, it shows what the verifier said."""
+
+import platform
+import sys
+import time
+
+from gilscope.tracefile.errors import HostError
+from gilscope.tracer.engines import ENGINES
+from gilscope.tracer.kernel.loaded import Kernel
+
+refused = False
+for engine in ENGINES:
+    label, start = f"{engine} on {platform.release()}", time.monotonic()
+    try:
+        with Kernel(engine):
+            print(f"{label}: loaded in {time.monotonic() - start:.1f} s", flush=True)
+    except HostError as error:
+        print(f"{label}: FAILED\n{error}", flush=True)
+        refused = True
+sys.exit(refused)
