@@ -1,4 +1,4 @@
-"""Finding a binary's separate debug file, by build id or debuglink, where gdb would look in the target's root."""
+"""Finding a binary's separate debug file in the target's root, by build id or debuglink, as gdb does."""
 
 from __future__ import annotations
 

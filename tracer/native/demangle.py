@@ -56,8 +56,8 @@ class _Demangler:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            with suppress(OSError), process:  # closes its input, at which it exits, and waits for that
-                pass
+            with suppress(OSError), process:  # closes the pipes, and waits
+                process.kill()
 
 
 def _start() -> subprocess.Popen[bytes]:

@@ -45,7 +45,7 @@ def main() -> None:
     demangle = _llvm(sys.argv[1]) if sys.argv[1:] else _libstdcxx()
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    try:  # noqa: SIM105 (contextlib would slow the start)
+    try:
         os.setgroups([])
         os.setgid(_NOBODY)
         os.setuid(_NOBODY)

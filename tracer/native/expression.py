@@ -48,7 +48,7 @@ _BINARY: dict[int, Callable[[int, int], int]] = {
 def evaluate(
     expression: bytes, registers: dict[int, int], word_at: Callable[[int], int], *initial: int
 ) -> int | None:
-    """None if it is malformed, or needs a register or a word that we lack (for which word_at raises KeyError)."""
+    """None if it is malformed, or needs what we lack. `word_at` raises KeyError for a word that we lack."""
     cursor, stack = Cursor(expression), list(initial)
     try:
         for _ in range(_MAX_STEPS):

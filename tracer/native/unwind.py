@@ -128,13 +128,13 @@ def unwind(
         if not returned:  # the other registers don't outlive a call
             kept = cpu.preserved | {rule.return_register}
             registers = {n: value for n, value in registers.items() if n in kept}
+        registers[cpu.sp] = cfa
         for n, offset in rule.saved:
             at = cfa + offset - stack_start
             if 0 <= at <= last_word:
                 registers[n] = _word(stack, at)[0]
             else:
                 registers.pop(n, None)
-        registers[cpu.sp] = cfa
         for n, value in others:
             if value is None:
                 registers.pop(n, None)
