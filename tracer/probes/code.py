@@ -106,11 +106,11 @@ class Code:
                 found.update(self.piece(jump.target))
         return list(found.values())
 
-    def callers(self, names: list[str]) -> dict[str, set[int]]:
-        """For each exported function, the starts of the pieces that call it or jump to it."""
-        addresses = {self.required(name): name for name in names}
-        slots = [slot for slot, name in self.binary.imports.items() if name in names]
-        found: dict[str, set[int]] = {name: set() for name in names}
+    def callers(self, name: str) -> set[int]:
+        """The starts of the pieces that call or jump to an exported function."""
+        address = self.required(name)
+        slots = [slot for slot, symbol in self.binary.imports.items() if symbol == name]
+        found = set()
         for segment in self.binary.segments:
             if not segment.executable:
                 continue
@@ -124,11 +124,11 @@ class Code:
                 ).tolist()
                 if self._stub_slot(target) in slots
             ]
-            for site in sites[np.isin(targets, [*addresses, *slots, *stubs])].tolist():
+            for site in sites[np.isin(targets, [address, *slots, *stubs])].tolist():
                 bounds = self.binary.function_at(site)
                 if bounds is None or any(site in section for section in self._plt):
                     continue
                 for each in self.piece(bounds.start).values():
-                    if each.address <= site < each.end and (callee := self.destination(each)) in addresses:
-                        found[addresses[callee]].add(bounds.start)
+                    if each.address <= site < each.end and self.destination(each) == address:
+                        found.add(bounds.start)
         return found

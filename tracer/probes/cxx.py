@@ -28,6 +28,9 @@ def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
     if not wanted:
         return []
     look_up = binary.address_of if _may_hide_runtime(binary) else binary.exported
+    # A sanitizer defines __cxa_throw alone, and passes each throw on to the real runtime.
+    if throws and not look_up("__cxa_allocate_exception"):
+        del wanted["__cxa_throw"]
     functions = [
         Function(entry, op, result=op is Op.GUARD_ACQUIRE)
         for name, op in wanted.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...tracefile.records import Level
 from .code import JUMPS, Code
-from .instruction import Flow
+from .instruction import Flow, Instruction
 from .ops import Op, Probe
 from .sites import Function, entry_probe, keeps_first_argument, probe_function, probe_functions, result_probes
 
@@ -39,7 +39,7 @@ def find(code: Code, level: Level) -> list[Probe]:
         functions.append(Function(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
     if level is not Level.LOCKS:
         return probe_functions(code, functions)
-    return [*probe_functions(code, [*functions, *_locks(code)]), *_sem_trywait(code), *_once(code)]
+    return [*probe_functions(code, [*functions, *_locks(code)]), *_sem_trywait(code), *once_probes(code)]
 
 
 def _locks(code: Code) -> Iterator[Function]:
@@ -59,7 +59,7 @@ def _sem_trywait(code: Code) -> list[Probe]:
     return probe_function(code, Function(entry, Op.SEM_TRY, result=True))
 
 
-def _once(code: Code) -> list[Probe]:
+def once_probes(code: Code) -> list[Probe]:
     """Probes that a call doesn't pass when the initializer has already run, or none if there are none."""
     entry = code.required("pthread_once")
     check = code.straight_line(entry)
@@ -80,15 +80,19 @@ def _once(code: Code) -> list[Probe]:
             entry_probe(code, code.straight_line(callee), Op.ONCE),
         ]
 
-    # The slow path lies inline, and must not end in the fast path's return.
-    fast_addresses = {each.address for each in fast}
-    others = [each for each in code.neighbourhood(entry) if each != branch and each not in fast]
-    if any(
-        (each.flow in JUMPS and each.target in fast_addresses)
-        or (each.flow in (Flow.NEXT, Flow.BRANCH) and each.end in fast_addresses)
-        for each in others
-    ):
+    # The slow path lies inline. Only the branch may lead to either path, or they could share a return.
+    if not (_only_way_in(code, branch, fast) and _only_way_in(code, branch, slow[:1])):
         return []
     fast_return = code.offset(fast[-1])
     done = [probe for probe in result_probes(code, entry, Op.ONCE_DONE) if probe.offset != fast_return]
     return [*done, entry_probe(code, check + slow, Op.ONCE, skip=len(check))]
+
+
+def _only_way_in(code: Code, branch: Instruction, line: list[Instruction]) -> bool:
+    addresses = {each.address for each in line}
+    others = [each for each in code.neighbourhood(branch.address) if each != branch]
+    if any(each.flow in JUMPS and each.target in addresses for each in others):
+        return False
+    own = code.piece(line[0].address).values()
+    earlier = [each for each in own if each.address < line[0].address and "nop" not in each.mnemonic]
+    return not earlier or earlier[-1] == branch or earlier[-1].flow in (Flow.JUMP, Flow.RETURN)

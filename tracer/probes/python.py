@@ -25,10 +25,10 @@ _RLOCK = {
     "_release_save": Op.RLOCK_RELEASE_ALL,
 }
 
-# Static functions, and what they alone call.
+# Static functions, and an exported one that each alone calls.
 _WORLD = {
-    Op.STOP_WORLD: ("stop_the_world", ["_PyRWMutex_Lock", "_PyRWMutex_RLock"]),
-    Op.START_WORLD: ("start_the_world", ["_PyRWMutex_Unlock", "_PyRWMutex_RUnlock"]),
+    Op.STOP_WORLD: ("stop_the_world", "_PyRWMutex_RLock"),
+    Op.START_WORLD: ("start_the_world", "_PyRWMutex_RUnlock"),
 }
 
 
@@ -47,28 +47,32 @@ def find(code: Code, interpreter: Interpreter, level: Level) -> list[Probe]:
     if level >= Level.LOCKS:
         tables = Tables(code)
         functions += _methods(code, tables, "_thread.lock", _LOCK, Op.LOCK_DEALLOC, layout.lock_mutex)
-        functions += _methods(code, tables, "_thread.RLock", _RLOCK, Op.RLOCK_DEALLOC, layout.rlock_mutex)
+        # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
+        dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
+        functions += _methods(code, tables, "_thread.RLock", _RLOCK, dealloc, layout.rlock_mutex)
     probes = probe_functions(code, functions)
     if level >= Level.LOCKS and interpreter.version >= (3, 15):
         probes += _pythread_locks(code)
     return probes
 
 
-def _world(code: Code, name: str, callees: list[str]) -> int:
+def _world(code: Code, name: str, callee: str) -> int:
     for symbol in (name, f"{name}.lto_priv.0"):
         if (entry := code.binary.address_of(symbol)) is not None:
             return entry
-    # A cold fragment that makes one of the calls is jumped to by its function, and jumps back into it.
-    callers = set().union(*code.callers(callees).values())
-    entries = {start for start in callers if not _is_fragment(code, start)}
+    entries = {start for start in code.callers(callee) if not _is_fragment(code, start)}
     if len(entries) != 1:
         raise code.refusal(f"it has no symbol {name}, and {len(entries)} functions that look like it")
     return entries.pop()
 
 
 def _is_fragment(code: Code, start: int) -> bool:
+    """A cold fragment jumps back into the middle of the function that jumps to its start."""
     targets = (jump.target for jump in code.exits(code.piece(start)) if not code.imported(jump))
-    return any(target is not None and not code.starts_piece(target) for target in targets)
+    owners = [
+        code.piece(target) for target in targets if target is not None and not code.starts_piece(target)
+    ]
+    return any(jump.target == start for owner in owners for jump in code.exits(owner))
 
 
 def _methods(

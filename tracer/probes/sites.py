@@ -13,8 +13,7 @@ from .ops import Hint, Op, Probe
 _ARGUMENTS = {
     **dict.fromkeys((Op.ENSURE, Op.ENSURE_RELEASE, Op.THREAD_EXIT), 0),
     **dict.fromkeys((Op.COND_WAIT, Op.THROW, Op.PYTHREAD_ACQUIRE), 2),
-    Op.WARN_FORMAT: 3,
-    **dict.fromkeys((Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE), 4),
+    **dict.fromkeys((Op.WARN_FORMAT, Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE), 4),
 }
 _BOOL = "PyBool_FromLong"
 
@@ -77,7 +76,10 @@ def _joins(code: Code, path: list[Instruction]) -> set[int | None]:
     """The addresses that are reached otherwise than along the path, and so maybe twice in a call."""
     entry = path[0].address
     jumps = {each for each in code.neighbourhood(entry) if each.flow in JUMPS} - set(path[:-1])
-    return {jump.target for jump in jumps}
+    joins = {jump.target for jump in jumps}
+    if any(each.flow is Flow.SWITCH for each in code.piece(entry).values()) and len(path) > 1:
+        joins.add(path[-1].address)  # a table may lead back to the head of a loop, though not to a prologue
+    return joins
 
 
 def probe_at(code: Code, at: Instruction, op: Op, hint: Hint = Hint.NONE, pushed: int = 0) -> Probe:
@@ -107,9 +109,8 @@ def _returns(code: Code, entry: int) -> Iterator[Instruction]:
         yield from (each for each in piece.values() if each.flow is Flow.RETURN)
         for jump in code.exits(piece):
             destination = code.destination(jump)
-            if code.imported(jump) == _BOOL or (destination is not None and destination == make_bool):
-                if jump.flow is Flow.BRANCH:
-                    raise code.refusal(f"the tail call at {jump.address:#x} is conditional")
+            makes_bool = code.imported(jump) == _BOOL or (destination and destination == make_bool)
+            if makes_bool and jump.flow is Flow.JUMP:  # a probe on a conditional one fires either way
                 yield jump
             elif destination is None:
                 raise code.refusal(f"the tail call at {jump.address:#x} can't be followed")
