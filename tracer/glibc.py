@@ -18,7 +18,6 @@ from .references import ARM64, thread_pointer_offset
 MUTEX_SIZE = 48 if ARM64 else 40
 COND_SIZE = 48
 MUTEX_OWNER = 8
-MUTEX_KIND = 16
 RWLOCK_WRITER = 24
 
 KEY_SIZE = 16  # struct pthread_key_data: a sequence number, then the data
@@ -53,6 +52,13 @@ def find_glibc(space: AddressSpace) -> Glibc:
     # The first block of keys lies just before `specific`, the array that points to it.
     first_block = _field(threads, "specific", _SPECIFIC) - KEYS_IN_PTHREAD * KEY_SIZE
     return Glibc(modules, _pthread_offset(libc.binary), _field(threads, "tid", _TID), first_block + 8)
+
+
+def rwlock_around(futex: int, value: int) -> int:
+    """The pthread_rwlock_t of which a thread sleeps on one word, expecting that value there."""
+    if futex % 8:
+        return futex - 12  # __writers_futex
+    return futex - 8 if value < 4 else futex  # __wrphase_futex, or __readers with its RWAITING bit
 
 
 def _field(binary: Binary, name: str, usual: int) -> int:

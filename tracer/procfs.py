@@ -184,3 +184,8 @@ def new_header(
         machine=platform.machine(),
         version=metadata.version("gilscope"),
     )
+
+
+def mapping_ends(pid: int, tid: int) -> list[int]:
+    """Where each of the process's mappings ends, in order."""
+    return [int(end, 16) for end in re.findall(rb"^\w+-(\w+)", _read(f"/proc/{pid}/task/{tid}/maps"), re.M)]

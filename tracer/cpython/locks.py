@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...tracefile.events import Kind
@@ -76,11 +76,26 @@ def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
     return None
 
 
-def entered_locks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[PythonLock]:
-    """The locks whose `with` blocks these frames are in.
+def entered_locks(runtime: Runtime, frames: Sequence[PythonFrame]) -> set[int]:
+    """The addresses of the locks whose `with` blocks a thread is in, less those that a Condition let go."""
+    let_go = {_condition_lock(runtime, frame) for frame in frames}
+    return {address for address in _with_blocks(runtime, frames) if address not in let_go}
 
-    Such a block keeps the lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock.
-    """
+
+def _condition_lock(runtime: Runtime, frame: PythonFrame) -> int | None:
+    code, objects = frame.code, runtime.objects
+    if code is None or not code.file.endswith("threading.py") or code.name not in ("wait", "Condition.wait"):
+        return None
+    try:
+        condition = runtime.pointer(frame.address + runtime.layout.frame_locals) & ~1
+        lock = _as_lock(runtime, objects.look_up(objects.attributes(condition), "_lock"))
+    except Unreadable:
+        return None
+    return lock.address if lock else None
+
+
+def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[int]:
+    """A block keeps its lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock."""
     layout, objects = runtime.layout, runtime.objects
     for frame in frames:
         slots = _values(runtime, frame, _depth_in_use(runtime, frame))
@@ -95,7 +110,7 @@ def entered_locks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[P
             if objects.c_string(runtime.pointer(runtime.pointer(method))) == "__exit__":
                 lock = _as_lock(runtime, receiver)
                 if lock and lock.kind is not Kind.PY_THREAD:
-                    yield lock
+                    yield lock.address
 
 
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:

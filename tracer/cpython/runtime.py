@@ -141,18 +141,14 @@ class Runtime:
         instruction = word(raw, layout.frame_instruction) - bytecode
         return PythonFrame(self.objects.code(code), instruction, address, entry)
 
-    def sections(self, state: int) -> dict[int, tuple[int, ...]]:
-        """The critical sections that a thread is in and has not suspended, each with its mutexes."""
-        found: dict[int, tuple[int, ...]] = {}
-        if self.layout.tstate_section == ABSENT:
-            return found
-        link = self.pointer(state + self.layout.tstate_section)
+    def section_mutexes(self, state: int) -> Iterator[int]:
+        """The PyMutexes of the critical sections that a thread is in and has not suspended."""
+        link = 0 if self.layout.tstate_section == ABSENT else self.pointer(state + self.layout.tstate_section)
         for _ in range(_MAX_SECTIONS):
             if not link or link & _INACTIVE:
-                break
-            section = link & ~_TAG_BITS  # the previous link, a mutex, perhaps a second
-            found[section] = tuple(
-                self.pointer(section + at) for at in (8, 16)[: 2 if link & _TWO_MUTEXES else 1]
-            )
+                return
+            section = link & ~_TAG_BITS  # the previous link, a mutex, and perhaps a second
+            yield self.pointer(section + 8)
+            if link & _TWO_MUTEXES:
+                yield self.pointer(section + 16)
             link = self.pointer(section)
-        return found

@@ -1,0 +1,5 @@
+"""Snapshots: what every thread of a process is doing, read from /proc while the process runs on."""
+
+from .take import Taken, Target, take_snapshot
+
+__all__ = ["Taken", "Target", "take_snapshot"]

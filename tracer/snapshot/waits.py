@@ -1,0 +1,187 @@
+"""Works out which lock each sleeping thread waits for, and who holds it.
+
+A holder is read from the lock where the lock records one, else taken from what the probes saw, else
+inferred from the threads' stacks. Where two threads fit, none is named.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import dropwhile
+
+from ...tracefile.events import ADDRESS_MASK, Kind
+from ...tracefile.records import Hold, Wait
+from .. import glibc
+from ..cpython import locks
+from ..cpython.objects import int32, words
+from ..cpython.runtime import Gil, Runtime
+from ..native.memory import Memory
+from ..native.unwind import NativeFrame
+from ..primitives import FUTEX_PRIVATE, classify, libc_function
+from ..references import data_addresses
+from .observe import Observation
+
+GONE = 0  # as a holder: a thread that has ended, and whose native id went with it
+
+_SPILLED = 2048  # bytes of a waiter's stack that are searched for its lock object
+_OWN_STACK = 4096  # a wait_entry lies within this of the stack pointer
+_MAX_TID = 1 << 22
+_PYTHON_KINDS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.WORLD)
+_SUSPENDED = 2  # _Py_THREAD_SUSPENDED
+_GUARD_RUNTIMES = ("libc.so", "libstdc++", "libc++")
+
+
+class Waits:
+    def __init__(
+        self,
+        threads: Sequence[Observation],
+        memory: Memory,
+        runtime: Runtime | None,
+        gils: Sequence[Gil],
+        holds: Mapping[int, Sequence[Hold]],
+    ) -> None:
+        self._threads = threads
+        self._memory = memory
+        self._runtime = runtime
+        self._gils = gils
+        self._alive = {thread.task.ns_tid for thread in threads}
+        self._seen: dict[int, list[tuple[int, Hold]]] = defaultdict(list)
+        for thread in threads:
+            for hold in holds.get(thread.task.tid, ()):
+                self._seen[hold.lock & ADDRESS_MASK].append((thread.task.ns_tid, hold))
+
+    def of(self, thread: Observation) -> Wait | None:
+        futex = thread.futex
+        if futex is None or thread.call is None:
+            return None
+        for gil in self._gils:
+            if futex in gil.futexes:
+                return Wait(gil.address, Kind.GIL, None if gil.holder == thread.task.ns_tid else gil.holder)
+        kind = classify(thread.capture, thread.top, self._runtime.interpreter if self._runtime else None)
+        if kind in _PYTHON_KINDS and self._runtime:
+            wait = self._python(thread, futex, kind, self._runtime)
+        elif kind is Kind.MUTEX:
+            wait = Wait(futex, kind, self._owner(thread, futex + glibc.MUTEX_OWNER))
+        elif kind is Kind.RWLOCK:
+            lock = glibc.rwlock_around(futex, thread.capture.futex_value)
+            wait = Wait(lock, kind, self._owner(thread, lock + glibc.RWLOCK_WRITER))
+        elif kind is Kind.GUARD:
+            wait = _inferred(Wait(futex, kind), self._initializing(thread, futex))
+        elif kind is Kind.ONCE:
+            wait = _inferred(Wait(futex, kind), self._running_once(futex))
+        else:  # a condition that is no known GIL's belongs to a program that embeds CPython
+            wait = Wait(futex, Kind.IDLE if kind is Kind.GIL else kind)
+        seen = self._seen.get(wait.lock, [])
+        if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
+            holder, hold = seen[0]
+            wait = Wait(wait.lock, hold.kind if wait.kind is Kind.FUTEX else wait.kind, holder)
+        return replace(wait, timed=thread.call.arguments[3] != 0)
+
+    def _owner(self, waiter: Observation, address: int) -> int | None:
+        owner = int32(self._memory.read_upto(address, 4), 0)
+        # A lock that is shared with other processes may be held by a thread of theirs.
+        private = (waiter.capture.futex_op or 0) & FUTEX_PRIVATE
+        return owner if owner in self._alive or (private and 0 < owner < _MAX_TID) else None
+
+    def _python(self, thread: Observation, futex: int, kind: Kind, runtime: Runtime) -> Wait:
+        capture, address = thread.capture, futex
+        if runtime.interpreter.version >= (3, 13) and 0 <= futex - capture.stack_start < _OWN_STACK:
+            address, is_mutex = locks.parked_on(runtime, futex)
+            if not is_mutex:
+                in_own_state = any(
+                    0 <= address - state < runtime.layout.tstate_frame for state in thread.states
+                )
+                stopped = in_own_state and int32(self._memory.read_upto(address, 4), 0) == _SUSPENDED
+                if stopped or kind is Kind.WORLD:
+                    return Wait(runtime.interpreter.runtime, Kind.WORLD)
+                return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)
+            kind = Kind.PY_MUTEX if kind is Kind.WORLD else kind
+        frame = next((frame for frame in capture.frames if frame.code), None)
+        lock = locks.find_lock(runtime, address, frame, capture.stack[:_SPILLED])
+        if lock is None:
+            lock = locks.PythonLock(address, kind)
+        if lock.owner:
+            return Wait(address, lock.kind, runtime.native_id(lock.owner) or GONE)
+        if holders := self._in_section.get(address):
+            return Wait(address, lock.kind, min(holders) if len(holders) == 1 else None)
+        return _inferred(Wait(address, lock.kind), self._in_with.get(address, ()))
+
+    @cached_property
+    def _in_with(self) -> dict[int, set[int]]:
+        found = defaultdict(set)
+        for thread in self._threads:
+            for address in locks.entered_locks(self._runtime, thread.capture.frames) if self._runtime else ():
+                found[address].add(thread.task.ns_tid)
+        return found
+
+    @cached_property
+    def _in_section(self) -> dict[int, set[int]]:
+        found = defaultdict(set)
+        for thread in self._threads:
+            for state in thread.states:
+                for mutex in self._runtime.section_mutexes(state) if self._runtime else ():
+                    found[mutex].add(thread.task.ns_tid)
+        return found
+
+    def _initializing(self, waiter: Observation, guard: int) -> set[int]:
+        """The threads that are inside a function which tests this guard, and aren't waiting for it there."""
+        callers = _past_runtime(waiter.top)
+        if not callers or (module := callers[0].module) is None:
+            return set()
+        tests: dict[range | None, bool] = {None: False}
+        found = set()
+        for thread in self._threads:
+            frames = thread.unwound[0]
+            for frame in _past_runtime(frames)[1:] if thread.futex == guard else frames:
+                if frame.module is not module:
+                    continue
+                if frame.function not in tests:
+                    # The static of an inline function is tested wherever that was inlined: by its
+                    # address, or through the GOT.
+                    tests[frame.function] = frame.function == callers[0].function or any(
+                        module.bias + address == guard or self._points_to(module.bias + address, guard)
+                        for address in set(data_addresses(module.binary, frame.address))
+                        if module.start <= module.bias + address < module.end
+                    )
+                if tests[frame.function]:
+                    found.add(thread.task.ns_tid)
+        return found
+
+    def _points_to(self, slot: int, target: int) -> bool:
+        return words(self._memory.read_upto(slot, 8)) == (target,)
+
+    def _running_once(self, control: int) -> set[int]:
+        """pthread_once keeps its control's address in its frame, for the cleanup handler."""
+        found = set()
+        for thread in self._threads:
+            start, stack = thread.capture.stack_start, thread.capture.stack
+            calls = [f for f in thread.unwound[0] if (known := libc_function(f)) and known.kind is Kind.ONCE]
+            for frame in calls[1:] if thread.futex == control else calls:
+                if control in words(stack[frame.sp - start : frame.cfa - start]):
+                    found.add(thread.task.ns_tid)
+        return found
+
+
+def _past_runtime(frames: Iterable[NativeFrame]) -> list[NativeFrame]:
+    """From the caller of __cxa_guard_acquire outwards, be that in the C++ runtime or linked in."""
+
+    def in_runtime(frame: NativeFrame) -> bool:
+        if frame.module is None:
+            return False
+        binary = frame.module.binary
+        if (binary.soname or "").startswith(_GUARD_RUNTIMES):
+            return True
+        symbol = binary.symbol_at(frame.address)
+        return symbol is not None and symbol.name == "__cxa_guard_acquire"
+
+    return list(dropwhile(in_runtime, frames))
+
+
+def _inferred(wait: Wait, candidates: Iterable[int]) -> Wait:
+    match list(candidates):
+        case [holder]:
+            return replace(wait, holder=holder, inferred=True)
+    return wait
