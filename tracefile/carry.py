@@ -43,6 +43,7 @@ class Carry:
         self._orphans: set[int] = set()  # sites whose users have ended
         self._open: Table = np.empty(0, EVENT)
         self._orders: Table = np.empty(0, ORDER)
+        self._signals: Table = np.empty(0, EVENT)  # the latest uses of locks as signals
         self._last_cut = 0
 
     def add_sites(self, ids: list[int], payload: Payload) -> None:
@@ -73,6 +74,10 @@ class Carry:
     def add_events(self, events: Table) -> None:
         self.now = max(self.now, int(events["time"][-1]))
         self._note_users(events["thread"], events["site"])
+        signals = events[events["flags"] & int(Flag.SIGNAL) != 0]
+        if len(signals):
+            signals = columns.join([self._signals, signals])
+            self._signals = signals[_last_of_each(signals["thread"], signals["lock"])[-MAX_OPEN:]]
         self._open = self._still_open(columns.join([self._open, events]))
         if len(self._open) > MAX_OPEN:
             self._drop("open holds", int(self._open["time"][-MAX_OPEN - 1]))
@@ -86,10 +91,11 @@ class Carry:
             self._trim_orders()
 
     def cut(self, time: int) -> Iterator[Payload]:
-        """Forgets what is no longer needed, and yields the rest, to begin a file that is whole from `time`."""
+        """Forgets what is no longer needed, and yields the rest: the start of a file kept from `time`."""
         # Records trail events, so a thing that has ended is remembered for one more round.
         settled, self._last_cut = self._last_cut, time
         live = {p.id for p in self._processes.values() if p.end is None or p.end >= settled}
+        self._forget_signals()
         self._trim_orders()
         self._trim_open(live)
         self._gaps = [gap for gap in self._gaps if gap.end >= time and gap.process in (None, *live)]
@@ -162,7 +168,15 @@ class Carry:
         rows = rows[(rows >= ended) & (types[rows] == Type.ACQUIRE)]
 
         marks = last(of(*_MARKS), threads, types)
-        return events[np.sort(np.concatenate([waits, rows, changes[pending], marks]))]
+        kept: Table = events[np.sort(np.concatenate([waits, rows, changes[pending], marks]))]
+        return kept
+
+    def _forget_signals(self) -> None:
+        """A signal gives no edge, and without the events that show it to be one it would pass for a mutex."""
+        signals = _digest([self._homes(self._signals["thread"]), self._signals["lock"]])
+        homes = self._homes(self._orders["thread"])
+        wanted, held = (np.isin(_digest([homes, self._orders[name]]), signals) for name in ("lock", "held"))
+        self._orders = self._orders[~(wanted | held)]
 
     def _trim_open(self, live: set[int]) -> None:
         events = self._open
@@ -187,7 +201,7 @@ class Carry:
         self._open = events[keep]
 
     def _trim_orders(self) -> None:
-        """Keeps the latest of equal requests. Beyond the bound, ended processes' go first, then the oldest."""
+        """Keeps the latest of equal requests. Past the bound, ended processes' go, then the oldest."""
         orders = self._orders[np.lexsort((self._orders["thread"], self._orders["time"]))]
         if not len(orders):
             return
@@ -225,7 +239,8 @@ class Carry:
 
     def _trim_processes(self, live: set[int]) -> None:
         needed = live | {thread.process for thread in self._threads.values()}
-        self._names = {key: name for key, name in self._names.items() if name.process in needed}
+        ended = self._processes.keys() - needed
+        self._names = {key: name for key, name in self._names.items() if name.process not in ended}
         kept = needed | {self._processes[process].parent for process in live}
         self._processes = {
             process.id: process if process.parent in kept else dataclasses.replace(process, parent=None)

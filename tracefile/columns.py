@@ -116,12 +116,11 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
     rows = summary.rows
     words = events.view(_WORDS)
     deltas = _numbers(parts, rows, summary.width)
-    times = deltas.cumsum(dtype=np.int64)
-    span = summary.last - summary.first
-    # With each delta below 2**62, a sum can't wrap around without first being seen above the span.
-    if deltas[0] or int(deltas.max()) > span or times[-1] != span or times.max() > span:
+    longest = int(deltas.max())
+    # Deltas that could add up past 64 bits are summed as Python's ints, which don't wrap around.
+    span = int(deltas.sum(dtype=np.uint64)) if longest * rows < 1 << 64 else sum(deltas.tolist())
+    if deltas[0] or span != summary.last - summary.first:
         raise Malformed("the times of events are not as declared")
-    times += summary.first
 
     def coded(values: Column) -> tuple[Column, Column]:
         indexes = _numbers(parts, rows, _width(len(values) - 1))
@@ -135,9 +134,13 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
     }
     for name, size in zip(_STORED, summary.sizes, strict=True):
         codes[name] = coded(_numbers(parts, size, _WORDS[name].itemsize))
+    time = summary.first
     for start in range(0, rows, _BLOCK):
         block = slice(start, start + _BLOCK)
-        words["time"][block] = times[block]
+        times = deltas[block].astype(np.int64)
+        times[0] += time
+        words["time"][block] = times.cumsum(out=times)
+        time = int(times[-1])
         for name, (values, indexes) in codes.items():
             words[name][block] = values.take(indexes[block], mode="clip")
     forks = any(what >> 16 & 0xFF == Type.FORK for what in summary.whats)
@@ -212,9 +215,10 @@ def _planes(column: Column, width: int) -> list[bytes]:
 
 
 def _numbers(parts: Parts, rows: int, width: int) -> Column:
-    numbers = np.zeros(rows, np.min_scalar_type((1 << 8 * width) - 1))
-    for byte in range(width):
-        numbers |= np.frombuffer(parts.take(rows), np.uint8).astype(numbers.dtype) << numbers.dtype.type(
-            8 * byte
-        )
+    dtype = np.min_scalar_type((1 << 8 * width) - 1)
+    planes = [np.frombuffer(parts.take(rows), np.uint8) for _ in range(width)]
+    numbers = planes.pop().astype(dtype) if planes else np.zeros(rows, dtype)
+    while planes:
+        numbers <<= 8
+        numbers |= planes.pop()
     return numbers

@@ -106,10 +106,14 @@ def pack_sites(sites: Sequence[Site]) -> Iterator[tuple[list[int], Payload]]:
     if not sites:
         return
     numbers: dict[Frame, int] = {}
+    known: dict[int, int] = {}  # by identity too: hashing a Frame takes ten times as long
     rows = []
     for site in sites:
         site = _shorten(site, MAX_FRAMES)
-        stack = [numbers.setdefault(frame, len(numbers)) for frame in site.frames]
+        for frame in site.frames:
+            if id(frame) not in known:
+                known[id(frame)] = numbers.setdefault(frame, len(numbers))
+        stack = [known[id(frame)] for frame in site.frames]
         rows.append(to_json(dataclasses.replace(site, frames=())) | {"stack": stack})
         del rows[-1]["frames"]
     try:

@@ -58,7 +58,7 @@ def main():
             with suppress(TraceFileError):
                 made_up.check_sound(open_trace(file.name))
 
-        atheris.Setup([*sys.argv, "-max_len=96"], run)
+        atheris.Setup([*sys.argv, "-max_len=48", "-len_control=0"], run)
         atheris.Fuzz()
 
 

@@ -4,7 +4,6 @@ import io
 
 import numpy as np
 import zstandard
-
 from gilscope.tracefile import chunks
 from gilscope.tracefile.events import EVENT, ORDER, Flag, Kind, Type
 from gilscope.tracefile.records import (

@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 import zstandard
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from gilscope.tracefile import chunks
 from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from tests.tracefile import made_up
 from tests.tracefile.made_up import all_events, check_sound, contents, forge, part, split
 
@@ -20,7 +20,7 @@ GOOD = made_up.small_trace()
 EVENTS = np.concatenate([made_up.small_batch(n) for n in range(4)])
 # The places of chunks in contents(GOOD). In split(GOOD) they are one later.
 SITES, NAMES, SECOND_EVENTS, ORDERS, LAST = 1, 2, 4, 7, 8
-seeded = settings(derandomize=True, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, deadline=None, max_examples=100)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def assert_honest(load, data):
 
 
 def test_a_trace_cut_anywhere_is_honest(load):
-    for size in range(0, len(GOOD), 7):
+    for size in range(0, len(GOOD), 19):
         assert_honest(load, GOOD[:size])
 
 

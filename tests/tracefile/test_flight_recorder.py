@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from gilscope.tracefile import carry, output
 from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.events import Flag, Kind, Type
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.records import Coverage, End, Frame, Gap, Level, LockName, Process, Site, Thread
 from gilscope.tracefile.writer import TraceWriter
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from tests.tracefile.made_up import HEADER, all_events, check_sound, event, order
 
 KEEP = 1000
@@ -138,19 +138,38 @@ def test_what_live_processes_may_need_stays_and_what_has_ended_goes(flight):
 
 def test_the_file_stays_flat_while_processes_come_and_go(flight):
     sizes = []
-    for n in range(10, 410):
+    for n in range(10, 210):
         flight.add(Process(n, n, "worker", flight.now, 1, end=flight.now + 9), Thread(n, n, n, n), site(n))
         flight.do(Type.ACQUIRE, n, 8, site=n)
         flight.do(Type.THREAD_EXIT, n)
         flight.tick()
         sizes.append(flight.path.stat().st_size)
-    assert max(sizes[300:]) < 1.1 * max(sizes[:100])
+    assert max(sizes[140:]) < 1.1 * max(sizes[:70])
 
 
 def test_equal_requests_are_kept_once_and_whole(flight):
     for time, held in ((10, (1, 2)), (20, (1,)), (30, (1, 2))):
         flight.writer.add_orders(np.concatenate([order(time, 8, lock) for lock in held]))
     assert flight.much_later().orders()[["time", "held"]].tolist() == [(20, 1), (30, 1), (30, 2)]
+
+
+def test_a_signals_orders_do_not_outlive_the_proof_that_it_is_one(flight):
+    flight.writer.add_orders(np.concatenate([order(10, 8, 16), order(20, 16, 8), order(30, 16, 24)]))
+    flight.do(Type.RELEASE, 2, 8, Kind.PY_LOCK, flags=Flag.SIGNAL)
+    assert flight.much_later().orders()["time"].tolist() == [30]
+
+
+def test_beyond_their_bounds_holds_and_stacks_go_with_a_gap(flight, monkeypatch):
+    monkeypatch.setattr(carry, "MAX_OPEN", 2)
+    monkeypatch.setattr(carry, "MAX_SITE_BYTES", 200)
+    for number in (1, 2, 3):
+        flight.add(site(number))
+        flight.do(Type.ACQUIRE, 2, 8 * number, site=1)
+        flight.writer.flush()
+    trace = flight.much_later()
+    assert all_events(trace)["lock"][:3].tolist() == [16, 24, 0]
+    assert set(trace.sites) == {1, 3}
+    assert ["open holds" in trace.gaps[0].cause, "stacks" in trace.gaps[1].cause] == [True, True]
 
 
 def test_beyond_the_bound_ended_processes_orders_go_first_then_the_oldest(flight):

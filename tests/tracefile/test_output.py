@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-
 from gilscope.tracefile import output
 from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
+
 from tests.tracefile import made_up
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
