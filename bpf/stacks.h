@@ -1,0 +1,266 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Stacks are paid for once. An event carries a site: a hash of where the thread is. Only when a site
+ * is new do we copy the registers and the stack and walk the Python frames. Names go out with them,
+ * since the process may be dead by the time the recorder reads the ring.
+ */
+#pragma once
+
+#define SHALLOW_FRAMES 3
+#define DEEP_FRAMES 12
+#define FRAME_POINTERS 4
+
+INLINE void mark_seen(u64 key)
+{
+	struct seen once = { 1, 0 };
+
+	put_seen(&key, &once);
+}
+
+INLINE u64 hash_python(struct target *target, struct step *step, u64 tstate, u64 hash)
+{
+	struct layout *layout = &target->layout;
+	u64 frame = top_frame(layout, tstate);
+
+#pragma nounroll
+	for (int i = 0; i < DEEP_FRAMES && load_frame(target, step, frame); i++) {
+		hash = mix_frame(layout, step, hash);
+		if (i == SHALLOW_FRAMES - 1 && !(step->todo & TODO_DEEP))
+			break;
+		frame = frame_field(step, layout->frame_previous);
+	}
+	return hash;
+}
+
+/*
+ * Unoptimized C++ reaches a lock through wrappers, so the return address is the same for every caller.
+ * Such code has frame pointers. Optimized code keeps anything in that register: trust only a chain.
+ */
+INLINE u64 hash_callers(struct step *step, u64 hash)
+{
+	u64 low = step->sp, bp = step->bp, link[2];
+
+#pragma nounroll
+	for (int i = 0; i < FRAME_POINTERS && bp - low < PAGE; i++) {
+		if (read_user(link, sizeof(link), bp) || link[0] - bp - 1 >= PAGE || link[1] - bp < (1 << 24))
+			break;
+		hash = mix(hash, link[1]);
+		low = bp;
+		bp = link[0];
+	}
+	return hash;
+}
+
+INLINE u64 site_of(struct here *here, struct step *step)
+{
+	struct thread *thread = here->thread;
+	/* glibc puts a thread's pointer at the top of its stack, so this depth is the same in each thread. */
+	u64 hash = mix(mix(thread->image, thread->pointer - step->sp), step->ip ^ (u64)step->type << 56);
+
+	hash = hash_callers(step, mix(hash, thread->site_hash ^ step->text));
+	step->tstate = own_tstate(here);
+	step->ns_tid = thread->ns_tid;
+	/* With no Python position to tell callers apart, let the lock do it, but only so far. */
+	if (!step->tstate)
+		hash = mix(hash, mix(0, step->request.lock << 16) >> 58);
+	return hash_python(here->target, step, step->tstate, hash) | 1;
+}
+
+INLINE int fill_blob(struct blob *blob, u32 what, u64 key, s64 time, u64 address, u64 size)
+{
+	int failed = read_user(blob + 1, size, address);
+
+	blob->what = what;
+	blob->size = failed ? 0 : size;
+	blob->key = key;
+	blob->time = time;
+	submit(blob, NO_WAKEUP);
+	return !failed;
+}
+
+/* A code object's key, or 0 if the ring had no room for its names. */
+INLINE u64 send_code(struct here *here, u64 code)
+{
+	struct layout *layout = &here->target->layout;
+	u64 name = user64(code + layout->code_qualname), file = user64(code + layout->code_file);
+	u64 table = user64(code + layout->code_line_table), size = user64(table + layout->var_size);
+	u32 first_line = user32(code + layout->code_first_line);
+	/* The address alone won't do: a module's code is freed after its import, and the next takes its place. */
+	u64 key = mix(mix(mix(mix(here->thread->image, code), name ^ (u64)first_line << 48), file), table);
+	struct code *names;
+	struct blob *blob;
+
+	key = mix(key, size ^ user64(file + layout->str_length + 8) /* its hash */) | 1;
+	if (find_seen(&key))
+		return key;
+	PIN(size);
+	if (size <= SMALL_TABLE) {
+		blob = reserve_capture(sizeof(*blob) + SMALL_TABLE);
+		if (!blob)
+			return 0;
+		fill_blob(blob, WHAT_TABLE, key, 0, table + layout->bytes_data, size);
+		FORGET();
+	} else {
+		blob = reserve_capture(sizeof(*blob) + LARGE_TABLE);
+		if (!blob)
+			return 0;
+		PIN(size);
+		fill_blob(blob, WHAT_TABLE, key, 0, table + layout->bytes_data, size > LARGE_TABLE ? LARGE_TABLE : size);
+	}
+	names = reserve_capture(sizeof(*names));
+	if (!names)
+		return 0;
+	names->what = WHAT_CODE;
+	names->first_line = first_line;
+	names->key = key;
+	read_text(layout, &names->name, name);
+	read_text(layout, &names->file, file);
+	submit(names, NO_WAKEUP);
+	mark_seen(key);
+	return key;
+}
+
+/* Page by page, since one read fails whole where the stack ends. False if the ring is full. */
+INLINE int send_stack(struct here *here, struct step *step)
+{
+	u64 address = step->sp;
+
+#pragma nounroll
+	for (int i = 0; i < MAX_PAGES; i++) {
+		struct blob *blob = reserve_capture(sizeof(*blob) + PAGE);
+		u64 size = PAGE - (address & (PAGE - 1));
+
+		if (!blob)
+			return 0;
+		if (!fill_blob(blob, WHAT_PAGE, step->request.site, here->now, address, size))
+			break;
+		if (here->thread->pointer - address < size)
+			break;
+		address += size;
+		PIN(address);
+	}
+	return 1;
+}
+
+INLINE u64 bytecode_of(struct layout *layout, struct step *step, u64 code)
+{
+	if (layout->code_bytecode < 0)
+		return 0;
+	if (layout->frame_tlbc < 0)
+		return code + layout->code_bytecode;
+	/* Free-threaded 3.14 gives threads their own copies, in a _PyCodeArray: a size, then pointers. */
+	return user64(user64(code + layout->code_tlbc) + 8 + 8 * (u64)(u32)frame_field(step, layout->frame_tlbc));
+}
+
+/* False if the ring is full. */
+INLINE int walk_frames(struct here *here, struct step *step, struct capture *capture)
+{
+	struct layout *layout = &here->target->layout;
+
+	step->outer_frame = 0;
+	step->hash = here->thread->image;
+	capture->depth = 0;
+	capture->cut = top_frame(layout, step->tstate); /* the frame to come, so 0 at the end of a whole walk */
+#pragma nounroll
+	for (u64 i = 0; i < MAX_FRAMES; i++) {
+		struct frame *frame = &capture->frames[i];
+		u64 code;
+
+		FORGET();
+		if (!load_frame(here->target, step, capture->cut))
+			break;
+		if (i < DEEP_FRAMES)
+			step->hash = mix_frame(layout, step, step->hash);
+		capture->depth = i + 1;
+		frame->address = capture->cut;
+		frame->code = 0;
+		frame->entry = 1;
+		capture->cut = frame_field(step, layout->frame_previous);
+		FORGET();
+		if (layout->frame_owner >= 0) {
+			if ((u8)frame_field(step, layout->frame_owner) >= FIRST_ENTRY_OWNER)
+				continue;
+			frame->entry = 0;
+		} else if (layout->frame_is_entry >= 0) {
+			frame->entry = (u8)frame_field(step, layout->frame_is_entry);
+		}
+		FORGET();
+		code = frame_code(layout, step);
+		step->outer_frame = frame->address;
+		step->outer_code = code;
+		frame->instruction = frame_field(step, layout->frame_instruction) - bytecode_of(layout, step, code);
+		FORGET();
+		if (!step->request.site)
+			continue;
+		frame->code = send_code(here, step->outer_code);
+		if (!frame->code)
+			return 0;
+	}
+	return 1;
+}
+
+INLINE void describe_step(struct layout *layout, struct step *step, struct capture *capture)
+{
+	u64 section = layout->tstate_section >= 0 && step->tstate ? user64(step->tstate + layout->tstate_section) : 0;
+
+	for (int i = 0; i < MAX_SECTIONS; i++) {
+		section &= ~3ULL;
+		capture->sections[i] = section;
+		section = section ? user64(section) : 0; /* _cs_prev */
+	}
+	capture->type = step->type;
+	capture->kind = step->request.kind;
+	capture->ns_tid = step->ns_tid;
+	capture->futex_op = step->futex_op;
+	capture->futex_value = step->futex_value;
+	capture->text.width = 0;
+	FORGET();
+	if (step->type == TYPE_GIL_ENABLED) {
+		read_text(layout, &capture->text, step->text);
+	} else if (step->type == TYPE_THROW) {
+		capture->text.width = 1;
+		capture->text.size = read_user_string(capture->text.data, TEXT_SIZE, step->text) - 1;
+	}
+}
+
+/* Sends the stack of step->tstate. A site is marked as seen only once the ring has all of it. */
+INLINE void send_capture(struct here *here, struct step *step)
+{
+	struct layout *layout = &here->target->layout;
+	struct capture *capture;
+	u64 name;
+
+	if (step->todo & TODO_NATIVE && !send_stack(here, step))
+		goto full;
+	capture = reserve_capture(sizeof(*capture));
+	if (!capture)
+		goto full;
+	if (!walk_frames(here, step, capture)) {
+		discard(capture, NO_WAKEUP);
+		goto full;
+	}
+	FORGET();
+	capture->what = WHAT_CAPTURE;
+	capture->image = here->thread->image;
+	capture->time = here->now;
+	capture->sp = 0;
+	if (step->todo & TODO_NATIVE) {
+		capture->sp = step->sp;
+		read_kernel(capture->registers, 8 * R_COUNT, user_registers(current_task_typed()));
+	} else if (step->request.site) {
+		/* Another thread's frames have moved on since we hashed them: name the site for what we got. */
+		step->request.site = step->hash | 1;
+	}
+	capture->site = step->request.site;
+	describe_step(layout, step, capture);
+	capture->thread_name.width = 0;
+	FORGET();
+	name = step->outer_frame ? thread_name(layout, step->outer_frame, step->outer_code) : 0;
+	if (name)
+		read_text(layout, &capture->thread_name, name);
+	submit(capture, NO_WAKEUP);
+	mark_seen(step->request.site);
+	return;
+full:
+	lose(here->settings, CAUSE_STACK, here->now);
+}

@@ -1,0 +1,1 @@
+"""The BPF machinery: system calls, maps, rings and attachments."""
