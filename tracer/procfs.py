@@ -103,6 +103,12 @@ def start_ticks(pid: int) -> int | None:
     return int(fields[19]) if fields else None
 
 
+def is_running(pid: int) -> bool:
+    """False for a zombie too, unless it has threads that live on."""
+    fields = _stat(f"/proc/{pid}")
+    return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
+
+
 def descendants(pid: int) -> list[int]:
     """Children, their children and so on, parents first. The caller's own process is left out."""
     # /proc/PID/task/TID/children is optional in a kernel, and unreliable while the children run.
