@@ -1,4 +1,4 @@
-"""gil-convoy: a thread gives up the GIL for a short call, and waits a whole switch interval to get it back."""
+"""gil-convoy: a thread gives up the GIL for a short call, and waits a switch interval to get it back."""
 
 from __future__ import annotations
 

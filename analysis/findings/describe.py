@@ -79,13 +79,15 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
             return (
                 f"Don't call Python from the initializer of a static in {taker}, since a second thread waits "
                 "for it without letting go of the GIL. Initialize it when the module is imported, or release "
-                "the GIL around the guard and take it again inside, as pybind11's gil_safe_call_once_and_store "
+                "the GIL around the guard and take it again inside, as pybind11's "
+                "gil_safe_call_once_and_store "
                 "does. Until then, make the first call before other threads start."
             )
         inner = next(s for _, wanted, s in sides if wanted.kind == Kind.GIL)
         return (
             f"Release the GIL before {taker} locks {name} (Py_BEGIN_ALLOW_THREADS, or pybind11's "
-            f"gil_scoped_release), there and wherever else it is locked. Or unlock before {_function_at(run, inner)} "
+            f"gil_scoped_release), there and wherever else it is locked. Or unlock "
+            f"before {_function_at(run, inner)} "
             "needs the GIL. If that code isn't yours, keep these calls apart with one threading.Lock, "
             "which lets go of the GIL while it waits."
         )

@@ -106,7 +106,8 @@ def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
         make_id(KIND, lock_identity(run, lock, site)),
         KIND,
         "error",
-        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which none of its threads can release.",
+        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which none "
+        f"of its threads can release.",
         _ADVICE,
         (lock.name,),
         (*shown, _child(run, wait, site)),

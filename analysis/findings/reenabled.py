@@ -1,4 +1,4 @@
-"""gil-reenabled: a free-threaded CPython turns the GIL on for an extension that doesn't declare it needless."""
+"""gil-reenabled: free-threaded CPython turns the GIL on for an extension that may need it."""
 
 from __future__ import annotations
 

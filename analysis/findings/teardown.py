@@ -28,8 +28,9 @@ _STOP_PYTHON = (
     "from an atexit handler, which runs before finalization."
 )
 _STOP_NATIVE = (
-    "Stop and join this native thread from a handler registered with Python's atexit module, which runs before "
-    "finalization. A static destructor or Py_AtExit is too late, and checking Py_IsFinalizing first still races."
+    "Stop and join this native thread from a handler registered with Python's atexit module, which runs "
+    "before finalization. A static destructor or Py_AtExit is too late, and checking Py_IsFinalizing first "
+    "still races."
 )
 
 
@@ -173,8 +174,10 @@ def _unseen(run: Run, hang: Hang) -> Finding:
         make_id(KIND, lock_identity(run, lock, site)),
         KIND,
         "error",
-        f"The exit hangs: {run.threads[wait.thread].name} waits for {lock_name(lock)}, whose holder, {holder}, "
-        f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't release it during finalization.",
+        f"The exit hangs: {run.threads[wait.thread].name} waits for "
+        f"{lock_name(lock)}, whose holder, {holder}, "
+        f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't "
+        f"release it during finalization.",
         _STOP_PYTHON,
         ("GIL", lock.name),
         tuple(shown),
