@@ -11,7 +11,7 @@ from .targets import SOURCE, Target
 
 @pytest.fixture(autouse=True)
 def fresh_budget(monkeypatch):
-    monkeypatch.setattr(symbolize, "_budget", Budget(seconds=60))
+    monkeypatch.setattr(symbolize, "_program_budget", Budget(seconds=60))
 
 
 @pytest.fixture(scope="session")

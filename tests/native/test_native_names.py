@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -53,6 +54,22 @@ def test_every_line_agrees_with_the_outermost_one_of_addr2line(build, flags):
     ]
     assert len(pairs) > 500
     assert [(line, theirs) for line, theirs in pairs if not line or f"{line[0]}:{line[1]}" != theirs] == []
+
+
+def test_lines_are_read_from_clangs_indexed_forms(tmp_path):
+    pytest.importorskip("ziglang")
+    source = tmp_path / "two.c"
+    source.write_text("""int puts(const char *);
+        static inline void inner(void) { puts("a"); }
+        void first(void) { inner(); puts("b"); }
+        void second(void) { puts("c"); }""")
+    flags = ["-c", "-O1", "-gdwarf-5", "-fPIC", "-ffunction-sections"]
+    run(sys.executable, "-m", "ziglang", "clang", *flags, source, "-o", tmp_path / "two.o")
+    run("gcc", "-shared", tmp_path / "two.o", "-o", tmp_path / "two.so")
+    binary = Binary.open(tmp_path / "two.so")
+    table = LineTable(binary.image, Budget(60))
+    for name, line in (("first", 3), ("second", 4)):
+        assert {table.at(at) for at in binary.function_at(binary.exported(name))} == {(str(source), line)}
 
 
 def test_lines_stop_when_their_budget_is_spent(build):

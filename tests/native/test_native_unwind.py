@@ -20,7 +20,7 @@ def assert_same_as_backtrace(target, frames):
     assert [frame.pc for frame in frames[-len(expected) :]] == expected
 
 
-@pytest.mark.parametrize("way", ["plain", "alloca", "realigned", "noreturn", "thread", "signal"])
+@pytest.mark.parametrize("way", ["plain", "alloca", "realigned", "noreturn", "thread", "orphan", "signal"])
 def test_a_stack_without_frame_pointers_is_whole_and_agrees_with_libgcc(build, start, way):
     target = start(build(), way)
     frames, cut = target.unwind()

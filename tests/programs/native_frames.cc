@@ -78,6 +78,7 @@ int main(int argc, char** argv) {
   if (is("realigned")) shop::realigned(argc * 100, 1, 2, 3, 4, 5, argc);
   if (is("noreturn")) shop::ends_in_a_call();
   if (is("thread")) std::thread(shop::guarded).join();
+  if (is("orphan")) std::thread([main = pthread_self()] { pthread_join(main, nullptr), shop::guarded(); }).detach(), pthread_exit(nullptr);
   if (is("signal")) signal(SIGUSR1, [](int) { shop::guarded(); sink = 3; }), raise(SIGUSR1);
   if (is("busy")) shop::guarded(), shop::busy();
   if (is("iterating")) dl_iterate_phdr([](dl_phdr_info*, size_t, void*) { return shop::wait_here(), 1; }, nullptr);

@@ -19,9 +19,9 @@ class OverBudget(BadBinary):
 
 
 class Budget:
-    """Lines are a nicety. They get a burst of CPU time, then a tenth of the time that passes."""
+    """Lines are a nicety. They get a burst of CPU time, then a twentieth of the time that passes."""
 
-    def __init__(self, seconds: float = 1.0, memory: int = 40 << 20) -> None:
+    def __init__(self, seconds: float = 1.0, memory: int = 24 << 20) -> None:
         self.memory = memory  # left for decompressed sections
         self._burst = self._left = seconds
         self._filled = monotonic()
@@ -29,7 +29,7 @@ class Budget:
 
     def begin(self) -> None:
         now = monotonic()
-        self._left = min(self._burst, self._left + (now - self._filled) / 10)
+        self._left = min(self._burst, self._left + (now - self._filled) / 20)
         self._filled, self._charged = now, thread_time()
 
     def charge(self) -> None:

@@ -77,7 +77,7 @@ _demangler = _Demangler()
 atexit.register(_demangler.stop)
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=1024)
 def demangle(name: str) -> str:
     """The full name, without the suffix of a compiler's clone. What can't be demangled stays as it is."""
     if len(name) > MAX_NAME:

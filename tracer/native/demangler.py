@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-MAX_ANSWER = 1 << 16
+_MAX_ANSWER = 16 << 10
 _MAX_MEMORY = 96 << 20
 _MAX_CPU_SECONDS = 0.1
 _NOBODY = 65534
@@ -57,7 +57,9 @@ def main() -> None:
             answer = (demangle(line[:-1].decode()) or "").encode()
         except ValueError:
             answer = b""
-        sys.stdout.buffer.write(answer[:MAX_ANSWER].replace(b"\n", b" ") + b"\n")
+        if len(answer) > _MAX_ANSWER:
+            answer = answer[:_MAX_ANSWER] + b"..."
+        sys.stdout.buffer.write(answer.replace(b"\n", b" ") + b"\n")
         sys.stdout.buffer.flush()
 
 

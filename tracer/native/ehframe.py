@@ -12,9 +12,10 @@ from .cursor import Cursor
 from .files import BadBinary
 from .image import PT_GNU_EH_FRAME, Image
 
-_MAX_RECORD = 1 << 18
+_MAX_RECORD = 1 << 16  # the longest in libtorch_cpu has 7 KB
 _MAX_FUNCTIONS = 4_000_000
 _MAX_SCANNED = 200_000
+_MAX_CIE = 1024
 _MAX_CIES = 64
 _DATAREL_SDATA4 = 0x3B  # the only table encoding that linkers write and libgcc searches
 
@@ -132,8 +133,10 @@ class FrameTable:
 
 def _parse_cie(cursor: Cursor) -> Cie:
     identifier, version, letters = cursor.unsigned(4), cursor.byte(), cursor.string()
-    if identifier or version not in (1, 3) or letters[:1] not in (b"", b"z") or len(cursor.data) > 1024:
+    if identifier or version not in (1, 3) or letters[:1] not in (b"", b"z") or len(letters) > 8:
         raise BadBinary("Unknown kind of CIE.")
+    if len(cursor.data) > _MAX_CIE:
+        raise BadBinary("A CIE is too long.")
     code_factor, data_factor = cursor.uleb(), cursor.sleb()
     return_register = cursor.byte() if version == 1 else cursor.uleb()
     encoding = 0

@@ -22,6 +22,8 @@ __all__ = ["BadBinary", "Binary", "Section", "Segment", "Symbol"]
 
 _DT_NEEDED, _DT_PLTRELSZ, _DT_RELA, _DT_RELASZ, _DT_SONAME, _DT_JMPREL = 1, 2, 7, 8, 14, 23
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_MAX_RELOCATION_BYTES = 24 << 20
+_MAX_LIBRARY_NAME = 1024
 _MAX_IMPORTS = 200_000
 _MAX_IMPORT_NAMES = 32 << 20
 _open: WeakValueDictionary[tuple[int, ...], Binary] = WeakValueDictionary()
@@ -71,7 +73,8 @@ class Binary:
 
     @cached_property
     def needed(self) -> list[str]:
-        return [dynamic_name(self.image, at) for tag, at in self.image.dynamic_entries if tag == _DT_NEEDED]
+        names = (at for tag, at in self.image.dynamic_entries if tag == _DT_NEEDED)
+        return [dynamic_name(self.image, at)[:_MAX_LIBRARY_NAME] for at in names]
 
     @cached_property
     def soname(self) -> str | None:
@@ -121,7 +124,7 @@ class Binary:
         dynamic = self.image.dynamic
         tables = []
         for start, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
-            data = self.read(dynamic.get(start, -1), dynamic.get(size, 0))
+            data = self.read(dynamic.get(start, -1), min(dynamic.get(size, 0), _MAX_RELOCATION_BYTES))
             tables.append(np.frombuffer(data, _RELOCATION, len(data) // _RELOCATION.itemsize))
         return np.concatenate(tables)
 

@@ -20,7 +20,7 @@ from .files import BadBinary
 from .image import Image, records
 from .units import AT_COMP_DIR, AT_STMT_LIST, Unit, read_value
 
-_MAX_PROGRAM = 4 << 20
+_MAX_PROGRAM = 1 << 20  # about a second's work. Link-time optimization can make one unit of a whole program.
 _MAX_ROWS = 500_000  # of 16 bytes: for one table, and for all that are kept of one file
 _MAX_FILES = 8192
 _LIMIT = 1 << 32

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ...tracefile.errors import TargetError
@@ -90,7 +91,7 @@ class ProcessFiles:
         with suppress(OSError):
             return self.open_mapped(mapping.start, mapping.end)
         # Only the inode is compared: overlayfs and btrfs give stat another device than they give /proc.
-        for opener in (lambda: self.root.open(mapping.path), lambda: open_regular("exe", self._task.fd)):
+        for opener in (partial(self.root.open, mapping.path), partial(open_regular, "exe", self._task.fd)):
             with suppress(OSError):
                 fd = opener()
                 if os.fstat(fd).st_ino == mapping.inode:

@@ -182,7 +182,9 @@ class AddressSpace:
         module = rows[row][1] if row >= 0 and address < rows[row][0] else None
         if time is None or (module and module.since <= time):
             return module
-        known = [m for m in self._past if time < m.until and any(address in span for span in m.spans)]
+        known = [
+            m for m in self._past if time < m.until and any(s.start <= address < s.stop for s in m.spans)
+        ]
         if loaded := [m for m in known if m.since <= time]:
             return max(loaded, key=lambda m: m.since)
         first = min([*known, module] if module else known, key=lambda m: m.since, default=None)
@@ -191,7 +193,7 @@ class AddressSpace:
     def name_static(self, address: int, time: int | None = None) -> str | None:
         """A name for data that belongs to a binary. None for the heap and for stacks."""
         module = self.module_at(address, time)
-        return name_data(module.binary, module.root, address - module.bias) if module else None
+        return name_data(module.binary, module.root, int(address) - module.bias) if module else None
 
     def static_ranges(self) -> NDArray[np.uint64]:
         """Sorted rows of (start, end) that hold all writable static data.

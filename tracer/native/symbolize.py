@@ -14,7 +14,9 @@ from .procfs import Root
 from .unwind import NativeFrame
 
 _MAX_FRAMES = 16384
-_budget = Budget()
+_MAX_KEPT_TEXT = 4096
+# Apart, so that libpython and libc can't use up the time for the lines that the user can change.
+_program_budget, _runtime_budget = Budget(seconds=1.0), Budget(seconds=0.4)
 _line_tables: WeakKeyDictionary[Binary, LineTable] = WeakKeyDictionary()
 _frames: dict[tuple[Binary, int, Owner], Frame] = {}
 
@@ -29,8 +31,8 @@ def describe(frame: NativeFrame, owner: Owner) -> Frame:
         if len(_frames) >= _MAX_FRAMES:
             _frames.clear()
         symbol = symbol_at(binary, module.root, address)
-        file, line = _line_table(binary, module.root).at(address) or (None, None)
-        known = _frames[binary, address, owner] = Frame(
+        file, line = _line_table(binary, module.root, owner).at(address) or (None, None)
+        known = Frame(
             demangle(symbol.name) if symbol else "",
             file,
             line,
@@ -40,11 +42,14 @@ def describe(frame: NativeFrame, owner: Owner) -> Frame:
             owner=owner,
             cleanup=frame.cleanup,
         )
+        if len(known.function) + len(file or "") <= _MAX_KEPT_TEXT:
+            _frames[binary, address, owner] = known
     return known
 
 
-def _line_table(binary: Binary, root: Root) -> LineTable:
+def _line_table(binary: Binary, root: Root, owner: Owner) -> LineTable:
     if binary not in _line_tables:
         source = binary if binary.section(".debug_line") else debug_file(binary, root) or binary
-        _line_tables[binary] = LineTable(source.image, _budget)
+        budget = _program_budget if owner is Owner.PROGRAM else _runtime_budget
+        _line_tables[binary] = LineTable(source.image, budget)
     return _line_tables[binary]

@@ -18,7 +18,7 @@ _OBJECT, _FUNC, _IFUNC = 1, 2, 10
 _ENTRY = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
-_MAX_SYMBOLS = 3_000_000  # libtorch_cpu has 530,000
+_MAX_SYMBOLS = 2_000_000  # libtorch_cpu has 530,000
 _MAX_STRINGS = 1 << 30
 _MAX_CHAIN = 1024
 _MAX_ALIASES = 32

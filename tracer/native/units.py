@@ -36,7 +36,7 @@ _SIZES = {
     }.items()
     for form in forms
 }
-_MAX_UNIT = 16 << 20
+_MAX_UNIT = 4 << 20
 _MAX_ABBREVIATIONS = 1 << 18
 _MAX_RANGES = 1 << 16
 _MAX_ATTRIBUTES = 64

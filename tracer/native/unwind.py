@@ -149,7 +149,7 @@ def unwind(
         if not pc and returned:
             # arm64's ABI ends the chain with zeros in both x29 and x30. Elsewhere a zero is damage.
             return frames, cpu.link is None or registers.get(cpu.fp) != 0
-        if count % 32 == 31 and thread_time() > deadline:
+        if count % 16 == 15 and thread_time() > deadline:
             break
     return frames, True
 
