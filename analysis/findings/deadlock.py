@@ -8,7 +8,7 @@ from ...tracefile.events import Kind
 from .. import stacks
 from ..model import Held, Run, Waiting
 from ..text import counted, listed
-from .describe import GUARDS, cycle_advice, evidence, lock_identity, lock_name, place
+from .describe import GUARDS, cycle_advice, evidence, holder_name, lock_identity, lock_name, place
 from .finding import Edge, Evidence, Finding, make_id
 from .hangs import Hang, Shape, blocked
 
@@ -91,7 +91,7 @@ def _single(run: Run, hang: Hang) -> Finding:
         summary = f"{waiter} waits for {name}, and the process has no other thread that could release it."
         advice = f"Either this thread took it before, or one that has ended did. {release}"
     else:
-        holder = f"thread {wait.holder_tid}" if wait.holder is None else run.threads[wait.holder].name
+        holder = holder_name(run, wait)
         summary = f"{waiter} waits for {name}, whose holder, {holder}, has ended."
         advice = (
             release if lock.kind != Kind.GIL else "Pair each PyGILState_Ensure with a PyGILState_Release."

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...tracefile.events import Kind
 from ...tracefile.records import Frame
 from .. import stacks
-from ..model import Lock, Run
+from ..model import Lock, Run, Waiting
 from ..text import shorten
 from .finding import Evidence
 
@@ -25,6 +25,12 @@ def lock_name(lock: Lock) -> str:
     if lock.name.startswith(prefix):
         return f"the guard of {shorten(lock.name.removeprefix(prefix))}"
     return shorten(lock.name)
+
+
+def holder_name(run: Run, wait: Waiting) -> str:
+    if wait.holder is not None:
+        return run.threads[wait.holder].name
+    return f"thread {wait.holder_tid}" if wait.holder_tid else "an unknown thread"
 
 
 def lock_identity(run: Run, lock: Lock, site: int) -> str:

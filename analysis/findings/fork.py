@@ -13,8 +13,8 @@ from .hangs import Hang, Shape
 
 KIND = "fork-with-lock-held"
 _ADVICE = (
-    'Start the child without fork (subprocess, or multiprocessing\'s "spawn" or "forkserver"), or fork before '
-    "other threads start. If the lock is yours, take it around the fork with os.register_at_fork or "
+    'Start the child without fork (subprocess, or multiprocessing\'s "spawn" or "forkserver"), or fork '
+    "before other threads start. If the lock is yours, take it around the fork with os.register_at_fork or "
     "pthread_atfork."
 )
 
@@ -106,8 +106,7 @@ def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
         make_id(KIND, lock_identity(run, lock, site)),
         KIND,
         "error",
-        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which none "
-        f"of its threads can release.",
+        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which nothing there can release.",
         _ADVICE,
         (lock.name,),
         (*shown, _child(run, wait, site)),

@@ -28,7 +28,7 @@ class Shape(Enum):
 class Hang:
     shape: Shape
     waits: tuple[Waiting, ...]  # in a cycle, each waits for the next one's thread
-    snapshot: Snapshot  # the one that confirmed it
+    snapshot: Snapshot  # of those that show it, the one with the most stacks
     time: int  # when it formed, or else when it was first seen
 
     def state(self, thread: int) -> ThreadState:
@@ -37,6 +37,7 @@ class Hang:
 
 def find_hangs(run: Run) -> list[Hang]:
     first_seen: dict[Hashable, int] = {}
+    richest: dict[Hashable, tuple[int, Snapshot]] = {}
     hangs: dict[Hashable, Hang] = {}
     for snapshot in run.snapshots:
         progress = {state.thread: state.switches for state in snapshot.threads}
@@ -49,11 +50,26 @@ def find_hangs(run: Run) -> list[Hang]:
                 changes.get(w.lock) if g else progress[w.thread] for w, g in zip(waits, gil, strict=True)
             ]
             seen = first_seen.setdefault((who, tuple(moved)), snapshot.time)
-            if seen < snapshot.time and who not in hangs:
+            # A recorder takes stacks in some snapshots only.
+            stacks = sum(bool(s.site) for s in snapshot.threads if any(s.thread == w.thread for w in waits))
+            if who not in richest or stacks > richest[who][0]:
+                richest[who] = stacks, snapshot
+            if seen < snapshot.time:
                 since = [wait.since for wait in waits if wait.since is not None]
                 formed = max(since) if len(since) == len(waits) else seen
-                hangs[who] = Hang(shape, waits, snapshot, formed)
-    return list(hangs.values())
+                hangs[who] = Hang(shape, waits, richest[who][1], formed)
+    return [hang for hang in hangs.values() if not _was_signal(run, hang)]
+
+
+def _was_signal(run: Run, hang: Hang) -> bool:
+    """Any thread may release a plain lock. If one did and the program went on, this was no hang."""
+    if not any(run.locks[wait.lock].signal for wait in hang.waits):
+        return False
+    process = run.processes[hang.snapshot.process]
+    if process.exit is not None:
+        return process.exit == 0  # else Ctrl-C or a timeout may have ended the wait
+    last = blocked(run, next(s for s in reversed(run.snapshots) if s.process == process.id))
+    return any(wait.thread not in last or last[wait.thread].lock != wait.lock for wait in hang.waits)
 
 
 def blocked(run: Run, snapshot: Snapshot) -> dict[int, Waiting]:

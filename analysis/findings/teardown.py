@@ -13,7 +13,7 @@ from ...tracefile.records import Frame, Owner
 from .. import stacks
 from ..model import Mark, Run, ThreadState, Waiting
 from .crash import Crash, crash_evidence
-from .describe import evidence, lock_identity, lock_name
+from .describe import evidence, holder_name, lock_identity, lock_name
 from .finding import Finding, Severity, make_id
 from .hangs import Hang, Shape
 
@@ -164,7 +164,7 @@ def _unseen(run: Run, hang: Hang) -> Finding:
     """From snapshots alone, as in a dump."""
     wait = hang.waits[0]
     lock, site = run.locks[wait.lock], hang.state(wait.thread).site
-    holder = f"thread {wait.holder_tid}" if wait.holder is None else run.threads[wait.holder].name
+    holder = holder_name(run, wait)
     shown = [evidence(run, wait.thread, f"waits for {lock_name(lock)}", site, hang.time)]
     if hang.shape == Shape.PARKED and wait.holder is not None:
         shown.append(

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...tracefile.events import Flag, Kind
 from ...tracefile.records import Owner
-from ..model import Lock, Run, Thread
+from ..model import Lock, Run, State, Thread
 from ..stacks import in_import
 from .describe import GUARDS, PYTHON_LOCKS, lock_name
 from .finding import SEVERITIES, Severity
@@ -43,6 +43,7 @@ class Judge:
         held, lock = locks[order.held], locks[order.lock]
         return (
             (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED),
+            self._holds_unseen(order),
             (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
             0 if _is_fixed(held) and held.kind not in GUARDS else order.held_site,
             0 if _is_fixed(lock) else order.site,
@@ -55,6 +56,7 @@ class Judge:
             return None
         locks = [self._run.locks[side.held] for side in sides]
         doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._machinery, sides)]
+        doubts.append(self._unseen_gate(sides))
         doubts += [self._identity(asker, holder) for asker, holder in joints]
         if len({side.thread for side in sides}) == 1:
             doubts.append(self._one_thread(sides[0].thread, locks))
@@ -86,6 +88,30 @@ class Judge:
                 "info", "Each side held the GIL from its first lock to its second, which keeps them apart."
             )
         return None
+
+    def _unseen_gate(self, sides: Sequence[Order]) -> Verdict | None:
+        unseen = [self._holds_unseen(side) for side in sides]
+        others = [len(side.gates) > (self._run.locks[side.held].kind != Kind.GIL) for side in sides]
+        if not any(unseen) or sum(a or b for a, b in zip(unseen, others, strict=True)) < 2:
+            return None
+        return Verdict("warning", "One side had a lock from before the watching began, which may be a gate.")
+
+    def _holds_unseen(self, order: Order) -> bool:
+        return any(start <= order.time <= end for start, end in self._unseen.get(order.thread, ()))
+
+    @cached_property
+    def _unseen(self) -> dict[int, list[tuple[int, int]]]:
+        """By thread, the holds of which only the release was seen. They start where the watching did."""
+        run = self._run
+        starts = [window.start for window in run.coverage] + [g.end + d for g in run.gaps for d in (0, 1)]
+        holds = defaultdict(list)
+        for batch in run.intervals():
+            lone = batch[(batch["state"] == State.HOLD_LOCK) & (batch["site"] == 0)]
+            for thread, start, end in lone[np.isin(lone["start"], starts)][
+                ["thread", "start", "end"]
+            ].tolist():
+                holds[thread].append((start, end))
+        return holds
 
     def _guard(self, side: Order) -> Verdict | None:
         if self._run.locks[side.held].kind not in GUARDS or self.exposed(side):

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from ...tracefile.events import Kind
 from .. import stacks
 from ..findings import Finding
-from ..findings.describe import lock_name
+from ..findings.describe import holder_name, lock_name
 from ..model import Process, Run, Snapshot, ThreadState
 from ..text import counted, duration, listed
 from .page import Page
@@ -90,7 +90,7 @@ def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapsh
     ]
     if unread:
         names = listed(dict.fromkeys(run.threads[wait.thread].name for wait in unread), 3)
-        text = f"No lock cycle was found, but one can't be ruled out: the holder can't be read for {names}."
+        text = f"A lock cycle can't be ruled out: the holder can't be read for the wait of {names}."
     elif any(len(history[snapshot.process]) < 2 for snapshot in last):
         text = "It takes two snapshots to show a lock cycle, and there is only one."
     else:
@@ -118,7 +118,7 @@ def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
             holder = "itself" if wait.holder == state.thread else run.threads[wait.holder].name
             text += f", held by {holder}" + " (inferred from stacks)" * wait.inferred
         elif wait.holder_tid is not None:
-            text += f", held by thread {wait.holder_tid}, which is gone"
+            text += f", held by {holder_name(run, wait)}, which is gone"
         elif lock.kind != Kind.GIL:
             text += ", whose holder can't be read"
     elif state.state == "syscall":

@@ -57,10 +57,9 @@ def coverage(run: Run) -> Iterator[str]:
         yield f"The events of the first {duration(run.start)} were not kept."
     futexes = [lock for lock in run.locks if lock.kind == Kind.FUTEX and lock.contended and not lock.signal]
     if futexes:
+        others = counted(sum(max(lock.folded, 1) for lock in futexes), "other futex", "other futexes")
         yield (
-            f"Threads waited on "
-            f"{counted(sum(max(lock.folded, 1) for lock in futexes), 'other futex', 'other futexes')}"
-            " (as in Rust, absl or malloc). Holds of such locks can't be seen, so "
+            f"Threads waited on {others}, as in Rust, absl or malloc. Holds of such locks can't be seen, so "
             "they were not checked for order."
         )
     lengths: Counter[str] = Counter()
@@ -79,7 +78,8 @@ def caveats(run: Run) -> Iterator[str]:
         yield "The trace is incomplete: it was cut short or damaged."
     yield from run.warnings[:_LISTED]
     if run.lost_events:
-        yield f"{counted(run.lost_events, 'event was', 'events were')} lost. Nothing is inferred across those gaps."
+        lost = counted(run.lost_events, "event was", "events were")
+        yield f"{lost} lost. Nothing is inferred across those gaps."
     problems: dict[str, list[str]] = {}
     for process in run.processes:
         if process.problem:

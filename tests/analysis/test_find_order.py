@@ -4,7 +4,7 @@ import time
 
 import pytest
 from gilscope.analysis.findings import find_all
-from gilscope.tracefile.events import Flag, Kind
+from gilscope.tracefile.events import Flag, Kind, Type
 from gilscope.tracefile.records import Frame, Owner
 
 from tests.analysis.history import GIL, MS, History, Lock
@@ -111,6 +111,16 @@ def test_an_unbroken_gil_is_a_gate_for_native_locks(kind, gil_since, expected):
     assert severities(h) == [expected]
 
 
+@pytest.mark.parametrize(("released", "expected"), [(MS // 2, "error"), (2 * MS, "warning")])
+def test_a_lock_taken_before_the_watching_began_may_be_a_gate(released, expected):
+    h, one, two = two_threads()
+    a, b, gate = h.lock("a"), h.lock("b"), h.lock("gate")
+    both_orders(h, one, two, a, b)
+    h.event(Type.RELEASE, released, one, gate)
+    h.order(2 * MS, two, gate, a)
+    assert severities(h) == [expected]
+
+
 def test_two_readers_do_not_block_each_other():
     h, one, two = two_threads()
     table = h.lock("table", Kind.RWLOCK)
@@ -127,7 +137,7 @@ def test_a_lock_that_another_thread_releases_is_a_signal_and_gives_no_edge():
     both_orders(h, one, two, a, b, **PROVEN)
     assert severities(h) == ["error"]
     h.hold(one, a, 3 * MS)
-    h.event(2, 4 * MS, two, a, flags=Flag.SIGNAL)
+    h.event(Type.RELEASE, 4 * MS, two, a, flags=Flag.SIGNAL)
     assert severities(h) == []
 
 
