@@ -17,6 +17,7 @@ from ..tracefile.recording import Table
 from ..tracefile.records import Coverage, Gap, Header, Level, Site
 
 NOBODY = -1  # in an array, where a dataclass has None
+NO_FLAGS = Flag(0)
 
 
 class State(IntEnum):
@@ -35,7 +36,7 @@ INTERVAL = np.dtype(
         ("start", "<i8"),
         ("end", "<i8"),
         ("thread", "<i4"),
-        ("lock", "<i4"),  # NOBODY for an idle wait on something that is not in Run.locks
+        ("lock", "<i4"),  # NOBODY, rarely, for a folded lock whose row can't be told
         ("site", "<i4"),  # where it waited or took the lock; for a GIL hold, a stack sampled during it
         ("holder", "<i4"),  # of a wait: the thread that held the lock when it began, or NOBODY
         ("state", "u1"),
@@ -190,7 +191,7 @@ class Mark:
     site: int = 0
     lock: int | None = None
     arg: int = 0  # as in tracefile's Type; 0 for a FORK
-    flags: Flag = Flag(0)
+    flags: Flag = NO_FLAGS
     held: tuple[Held, ...] = ()  # by this thread, the first time; never the GIL (see flags) or signals
     others: tuple[Held, ...] = ()  # for a FORK: by the process's other threads, likewise
     children: list[int] = field(default_factory=list)  # for a FORK: the processes that it made
@@ -313,7 +314,7 @@ class Run:
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:
-        """Batches of INTERVAL that overlap the stretch, uncut and unordered. Each call reads the events again."""
+        """Batches of INTERVAL that overlap the stretch, uncut and unordered, from a new pass."""
         return self.replay(self.start if start is None else start, self.duration_ns if end is None else end)
 
     def lock_at(self, process: int, key: int) -> Lock | None:

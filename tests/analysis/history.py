@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-
 from gilscope.tracefile.events import EVENT, ORDER, Flag, Kind, Type
 from gilscope.tracefile.recording import Recording
 from gilscope.tracefile.records import Coverage, End, Frame, Header, Level, LockName, Process, Site, Thread
@@ -105,7 +104,7 @@ class History:
         self.orders.append(tuple(row.get(name, 0) for name in ORDER.names))
 
     def recording(self, end=None, cuts=()):
-        """Covered throughout at its level, unless a Coverage was added. Batches end at the indexes in `cuts`."""
+        """Covered throughout at its level, unless a Coverage was added. `cuts` are the batches' borders."""
         events = np.array(sorted(self.events, key=lambda event: event[0]), EVENT)
         if end is None:
             times = [row[0] for row in self.events + self.orders]

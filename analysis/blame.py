@@ -1,0 +1,319 @@
+"""Gives every nanosecond of each wait to the holder of that moment and its stack, to hand-off, or to nobody.
+
+A wait is settled once its lock's history up to its end can't change: at the lock's next release.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..tracefile.events import Flag, Kind, Type
+from .model import NOBODY
+from .timeline.holds import HOLD
+from .timeline.rows import (
+    NEVER,
+    Array,
+    Rows,
+    Tally,
+    classes,
+    expand,
+    following,
+    has,
+    overlaps,
+    repeats,
+    search,
+    sums,
+    time_order,
+)
+from .timeline.stalls import Stalls
+from .timeline.stream import Step, Timeline
+from .timeline.windows import HOLD_LEVEL
+
+HANDOFF = -2  # as a `holder`, where NOBODY means unknown
+BACKLOG = 1 << 18  # with more rows unsettled, all is settled as if the trace ended here
+SAMPLE_PERIOD_NS = 1_000_000  # a waiter takes no sample if another has just done so
+
+# `since` and `until` bound the whole hold; `during` says that `site` was seen in it, not at its start.
+_PART = "lock thread start end site during since until"
+_WAIT = "lock thread start end told"
+# A thread's stack at one time. One that is `sampled` is the present stack; any other is an event's site.
+_SIGHTING = "thread time site lock sampled"
+
+
+class Blamer:
+    def __init__(self, timeline: Timeline, stalls: Stalls) -> None:
+        self._timeline, self._locks, self._stalls = timeline, timeline.locks, stalls
+        self._waits = Rows.empty(_WAIT)
+        self._holds = Rows.empty(HOLD)
+        self._sightings = Rows.empty(_SIGHTING)
+        self._settled = np.empty(0, np.int64)  # for each thread, how far its present wait is blamed
+        self.reset(0)
+
+    def reset(self, start: int) -> None:
+        self.tally = Tally("lock waiter holder site during")
+        self._start = start
+
+    @property
+    def busy(self) -> list[Array]:
+        return [self._waits.lock, self._holds.lock, self._sightings.lock]
+
+    def add(self, step: Step, away_since: Array, everything: bool) -> None:
+        """`away_since` is for each event, if it takes the GIL and has a site, when its thread dropped it."""
+        locks = self._locks
+        self._settled = np.pad(self._settled, (0, len(self._timeline.cast.threads) - len(self._settled)))
+        waits = self._waits + self._unsettled(step.waits)
+        going = self._unsettled(step.open_waits)
+        earliest = _earliest(len(locks), (waits.lock, waits.start), (going.lock, going.start))
+        holds = self._needed(self._holds + step.holds, earliest)
+        self._sightings += self._sighted(step, away_since, holds, waits + going)
+
+        frontier = self._frontier(step)
+        if everything or len(self._waits) + len(self._holds) + len(self._sightings) > BACKLOG:
+            self._settle(waits + going, holds + step.open_holds, step.now)
+            self._settled[going.thread] = going.start = going.end
+            self._waits = Rows.empty(_WAIT)
+            self._sightings = self._sightings[self._sightings.time >= step.now - SAMPLE_PERIOD_NS]
+        else:
+            ready = waits.end <= frontier.take(waits.lock)
+            self._settle(waits[ready], holds, step.now)
+            self._waits = waits[~ready]
+
+        waits = self._waits + going
+        earliest = _earliest(len(locks), (waits.lock, waits.start))
+        self._holds = self._needed(holds, earliest)
+        holds, named, seen = self._holds + step.open_holds, waits[waits.told >= 0], self._sightings
+        by_thread = _earliest(len(self._settled), (holds.thread, holds.start), (named.told, named.start))
+        by_lock = np.minimum(earliest, frontier)
+        keep_from = np.minimum(by_thread[seen.thread], np.where(seen.sampled, by_lock[seen.lock], NEVER))
+        self._sightings = seen[seen.time >= keep_from - SAMPLE_PERIOD_NS]
+
+    def _unsettled(self, pieces: Rows) -> Rows:
+        waits = pieces.only(_WAIT)[~self._locks.signal.take(pieces.lock)]
+        waits.start = np.maximum(np.maximum(waits.start, self._start), self._settled.take(waits.thread))
+        waits.end = np.maximum(waits.end, waits.start)
+        return waits
+
+    def _needed(self, holds: Rows, earliest: Array) -> Rows:
+        needed = holds.end > earliest.take(holds.lock)
+        np.maximum.at(self._locks.freed, holds.lock[~needed], holds.end[~needed])
+        return holds[needed]
+
+    def _frontier(self, step: Step) -> Array:
+        """For each lock, the time up to which its holds are known."""
+        locks, windows = self._locks, self._timeline.windows
+        if not len(windows.last):
+            return np.full(len(locks), step.now)
+        stretch = windows.find(locks.process, HOLD_LEVEL.take(locks.kind), np.full(len(locks), step.now))
+        frontier = np.minimum(np.maximum(locks.released, windows.start.take(stretch)), step.now)
+        readers = step.open_holds[has(step.open_holds.flags, Flag.SHARED)]
+        np.minimum.at(frontier, readers.lock, readers.start)
+        frontier[locks.signal] = step.now
+        return frontier
+
+    def _sighted(self, step: Step, away_since: Array, holds: Rows, waits: Rows) -> Rows:
+        cast, events = self._timeline.cast, step.events
+        samples = events[(events.type == int(Type.SAMPLE)) & (events.site != 0)]
+        samples.thread = cast.by_native_ids(cast.process[samples.thread], samples.arg)
+        origin = cast.recording.header.start
+        stacks = [
+            (cast.threads[state.thread], snapshot.time - origin, cast.site(state.site), 0)
+            for snapshot in step.snapshots
+            for state in snapshot.threads
+            if state.site and state.thread in cast.threads
+        ]
+        table = np.array(stacks, np.int64).reshape(-1, 4)
+        seen = Rows(thread=table[:, 0], time=table[:, 1], site=table[:, 2], lock=table[:, 3])
+        seen += samples[samples.thread >= 0]
+        sampled = len(seen)
+
+        holding = np.zeros(len(self._settled), bool)
+        for rows, thread in (
+            (holds, holds.thread),
+            (step.open_holds, step.open_holds.thread),
+            (waits, waits.told),
+        ):
+            holding[thread[(self._locks.kind.take(rows.lock) != int(Kind.GIL)) & (thread >= 0)]] = True
+        if holding.any():
+            # The site of a wait, or of taking the GIL back, holds for a stretch: it is put at both ends.
+            sited = holding.take(events.thread) & (events.site != 0) & (events.type != int(Type.SAMPLE))
+            seen += events[sited]
+            returns = sited & (away_since >= 0)
+            dropped, woken = events[returns], step.waits[holding[step.waits.thread] & (step.waits.site != 0)]
+            dropped.time, woken.time = away_since[returns], woken.end
+            seen = seen + dropped + woken
+        seen.sampled = np.arange(len(seen)) < sampled
+        return seen
+
+    def _settle(self, waits: Rows, holds: Rows, now: int) -> None:
+        waits = waits[waits.end > waits.start]
+        if not len(waits):
+            return
+        wanted = np.zeros(len(self._locks), bool)
+        wanted[waits.lock] = True
+        holds = holds[wanted.take(holds.lock)]
+        holds = holds[time_order(holds.lock, holds.start)]
+        holds.since, holds.until = holds.start, holds.end
+        parts = self._by_stack(holds[holds.end > holds.start], 0).only(_PART)
+        if (repeats(parts.lock)[1:] & (parts.start[1:] < parts.end[:-1])).any():
+            parts = _shared_out(parts, waits)
+        self._blame_holders(waits, parts)
+
+        free, unseen = self._between(holds, np.flatnonzero(wanted), now)
+        nobody = np.zeros(len(waits), np.int64)
+        handoff = _time_in(free, waits.lock, waits.end) - _time_in(free, waits.lock, waits.start)
+        self.tally.add(
+            lock=waits.lock,
+            waiter=waits.thread,
+            holder=nobody + HANDOFF,
+            site=nobody,
+            during=nobody,
+            value=handoff,
+        )
+        for i, _, start, end in overlaps(waits, unseen):
+            self._blame_named(waits[i], start, end)
+
+    def _blame_holders(self, waits: Rows, parts: Rows) -> None:
+        waiter, waiters = classes(waits.lock, waits.thread)
+        holder, holders = classes(parts.thread, parts.site, parts.during)
+        size = len(waiters) * len(holders)
+        for i, j, start, end in overlaps(waits, parts):
+            pair = waiter.take(i) * len(holders) + holder.take(j)
+            if size <= 4 * len(pair):
+                value = sums(pair, end - start, size)
+                pair = np.flatnonzero(value)
+                value = value[pair]
+            else:
+                value = end - start
+            wait, part = waiters[pair // len(holders)], holders[pair % len(holders)]
+            self.tally.add(
+                lock=waits.lock[wait],
+                waiter=waits.thread[wait],
+                holder=parts.thread[part],
+                site=parts.site[part],
+                during=parts.during[part],
+                value=value,
+            )
+        long = parts[self._stalls.is_long(parts.lock, parts.until - parts.since)]
+        for i, j, start, end in overlaps(waits, long):
+            kept = long[j]
+            kept.waiter, kept.start, kept.end = waits.thread[i], start, end
+            self._stalls.add_long_holds(kept)
+
+    def _blame_named(self, waits: Rows, start: Array, end: Array) -> None:
+        """Where no hold was seen, the holder is the one that the WAIT named, or else a sample."""
+        holder = waits.told
+        samples = self._sightings[(self._sightings.sampled != 0) & (self._sightings.lock > 0)]
+        if len(samples):
+            samples = samples[time_order(samples.lock, samples.time)]
+            near = samples[
+                search(samples.lock, samples.time, waits.lock, start, "left").clip(max=len(samples) - 1)
+            ]
+            hit = (
+                (near.lock == waits.lock)
+                & (start <= near.time)
+                & (near.time < end)
+                & (near.thread != waits.thread)
+            )
+            holder = np.where(hit & (holder == NOBODY), near.thread, holder)
+        holds = Rows(lock=waits.lock, thread=holder, start=start, end=end, since=start, until=end)
+        holds.waiter, holds.site = waits.thread, np.zeros(len(waits), np.int64)
+        parts = self._by_stack(holds[end > start], SAMPLE_PERIOD_NS)
+        self.tally.add(
+            lock=parts.lock,
+            waiter=parts.waiter,
+            holder=parts.thread,
+            site=parts.site,
+            during=parts.during,
+            value=parts.end - parts.start,
+        )
+        long = self._stalls.is_long(parts.lock, parts.until - parts.since) & (parts.thread >= 0)
+        self._stalls.add_long_holds(parts[long])
+
+    def _by_stack(self, holds: Rows, lead: int) -> Rows:
+        """Cuts holds midway between the sightings of their holders, from `lead` before they start."""
+        holds.during = np.zeros(len(holds), np.int64)
+        gil = self._locks.kind.take(holds.lock) == int(Kind.GIL)
+        found = Rows.empty("hold time site")
+        for seen, which in (self._sightings[self._sightings.sampled != 0], gil), (self._sightings, ~gil):
+            if not len(seen) or not len(index := np.flatnonzero(which & (holds.thread >= 0))):
+                continue
+            seen = seen[time_order(seen.thread, seen.time)]
+            thread = holds.thread.take(index)
+            i, j = expand(
+                search(seen.thread, seen.time, thread, holds.start.take(index) - lead, "left"),
+                search(seen.thread, seen.time, thread, holds.end.take(index), "right"),
+            )
+            seen = seen[j]
+            seen.hold = i = index[i]
+            inside = (holds.start[i] < seen.time) & (seen.time < holds.end[i]) & (seen.lock != holds.lock[i])
+            found += seen[inside | (seen.sampled != 0)]
+        if not len(found):
+            return holds
+        found = found[np.argsort(found.hold, kind="stable")]
+        counts = np.bincount(found.hold, minlength=len(holds))
+        index = np.repeat(np.arange(len(holds)), np.maximum(counts, 1))
+        parts = holds[index]
+        at = np.flatnonzero(counts.take(index))
+        parts.site[at], parts.during[at] = found.site, 1
+        later = np.flatnonzero(repeats(found.hold))
+        middle = np.maximum((found.time[later - 1] + found.time[later]) // 2, parts.start[at[later]])
+        parts.start[at[later]] = parts.end[at[later] - 1] = middle
+        return parts[parts.end > parts.start]
+
+    def _between(self, holds: Rows, locks: Array, now: int) -> tuple[Rows, Rows]:
+        """The times when `locks` were seen to be free, and those when nothing is known of them."""
+        freed = self._locks.freed[locks]
+        marks = Rows(lock=locks, start=freed, end=freed) + holds
+        marks = marks[time_order(marks.lock, marks.start)]
+        heads = np.flatnonzero(~repeats(marks.lock))
+        if (repeats(marks.lock)[1:] & (marks.end[1:] < marks.end[:-1])).any():
+            for head, stop in zip(heads.tolist(), following(heads, len(marks)).tolist(), strict=True):
+                np.maximum.accumulate(marks.end[head:stop], out=marks.end[head:stop])
+        until = following(marks.start, now)
+        until[heads[1:] - 1] = now
+        windows = self._timeline.windows
+        level = HOLD_LEVEL.take(self._locks.kind.take(marks.lock))
+        limit = windows.end.take(windows.find(self._locks.process.take(marks.lock), level, marks.end))
+        limit = np.maximum(np.minimum(limit, until), marks.end)
+        free = Rows(lock=marks.lock, start=marks.end, end=limit)
+        unseen = Rows(lock=locks, start=np.full(len(locks), -1), end=marks.start[heads])
+        unseen += Rows(lock=marks.lock, start=limit, end=until)[limit < until]
+        unseen = unseen[unseen.end > unseen.start]
+        return free, unseen[time_order(unseen.lock, unseen.start)]
+
+
+def _earliest(size: int, *pairs: tuple[Array, Array]) -> Array:
+    result = np.full(size, NEVER)
+    for index, time in pairs:
+        np.minimum.at(result, index, time)
+    return result
+
+
+def _time_in(spans: Rows, lock: Array, time: Array) -> Array:
+    """The running total of `spans`, which have a row for every lock, at each (lock, time)."""
+    lengths = spans.end - spans.start
+    at = np.maximum(
+        search(spans.lock, spans.start, lock, time, "right") - 1, np.searchsorted(spans.lock, lock)
+    )
+    result: Array = (np.cumsum(lengths) - lengths).take(at) + np.clip(
+        time - spans.start.take(at), 0, lengths.take(at)
+    )
+    return result
+
+
+def _shared_out(parts: Rows, waits: Rows) -> Rows:
+    """Makes readers' holds disjoint: between any two events, each gets an equal slice."""
+    edges = Rows.empty("lock time")
+    for rows in parts, waits:
+        edges = edges + Rows(lock=rows.lock, time=rows.start) + Rows(lock=rows.lock, time=rows.end)
+    edges = edges[time_order(edges.lock, edges.time)]
+    edges = edges[~repeats(edges.lock, edges.time)]
+    part, edge = expand(
+        *(search(edges.lock, edges.time, parts.lock, t, "left") for t in (parts.start, parts.end))
+    )
+    order = np.argsort(edge, kind="stable")
+    slices, edge = parts[part[order]], edge[order]
+    rank, readers = np.arange(len(edge)) - np.searchsorted(edge, edge), np.bincount(edge)[edge]
+    start, length = edges.time[edge], edges.time[edge + 1] - edges.time[edge]
+    slices.start, slices.end = start + length * rank // readers, start + length * (rank + 1) // readers
+    return slices[slices.end > slices.start]

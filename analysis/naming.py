@@ -1,0 +1,91 @@
+"""What locks and processes are called, and which of a holder's stacks are one piece of work."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+
+from ..tracefile.events import ADDRESS_MASK, Kind
+from ..tracefile.records import Frame, Owner, Site
+from .model import Process
+from .stacks import culprit, function, location
+
+_NOUNS = {
+    Kind.MUTEX: "mutex",
+    Kind.RWLOCK: "rwlock",
+    Kind.PY_LOCK: "Lock",
+    Kind.PY_RLOCK: "RLock",
+    Kind.PY_THREAD: "PyThread lock",
+    Kind.PY_MUTEX: "PyMutex",
+    Kind.GUARD: "static guard",
+    Kind.ONCE: "pthread_once",
+    Kind.FUTEX: "futex",
+}
+_ONE_OF_A_KIND = {Kind.IDLE: "idle waits", Kind.WORLD: "stop-the-world"}
+_PYTHON_LOCKS = Kind.PY_LOCK, Kind.PY_RLOCK
+
+
+def gil_name(number: int) -> str:
+    """The first is the main interpreter's."""
+    return "GIL" if number == 1 else f"GIL {number}"
+
+
+def lock_name(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], folded: int) -> str:
+    """`sites` are where it was first waited for and first taken."""
+    if kind in _ONE_OF_A_KIND:
+        return _ONE_OF_A_KIND[kind]
+    # A site's variable is the Python lock taken there, not a native lock taken on the way.
+    python = kind in (*_PYTHON_LOCKS, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.FUTEX)
+    name = symbol or next((site.variable for site in sites if site.variable and python), None)
+    if not name:
+        noun = _NOUNS.get(kind, "lock")
+        frame = next((_telling_frame(kind, site.frames) for site in sites if site.frames), None)
+        if frame is None:
+            name = f"{noun} at {key & ADDRESS_MASK:#x}" if key else noun
+        elif frame.python and frame.file:
+            name = f"{noun} at {location(frame)}"
+        else:
+            name = f"{noun} in {function(frame)}"
+    return f"{name} ({folded:,} locks)" if folded else name
+
+
+def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
+    if kind in _PYTHON_LOCKS:
+        return culprit([frame for frame in frames if frame.python] or frames)
+    return culprit(frames)
+
+
+def label_processes(processes: Sequence[Process]) -> None:
+    """Gives each process the shortest label that tells it from the others."""
+    hosts = len({process.host for process in processes})
+    images = Counter((process.host, process.pid) for process in processes)
+    for process in processes:
+        label = f"pid {process.pid}" + (f" on {process.host}" if hosts > 1 else "")
+        if process.execed and images[process.host, process.pid] > 1:
+            label += " before exec"
+        process.label = label if process.rank is None else f"rank {process.rank} ({label})"
+
+
+def merge_stacks(sites: Mapping[int, Site], weights: Mapping[int, int]) -> dict[int, int]:
+    """Maps each sampled site to the one that stands for it, so that one long native call is one row.
+
+    Samples are one piece of work if they have the same Python frames, and those called the same function
+    of an extension. The heaviest stands for them all, and for the samples that have no native frames.
+    """
+    works: dict[tuple[Hashable, Hashable], list[int]] = {}
+    bare: dict[int, Hashable] = {}
+    for number in sorted(sites, key=lambda number: -weights[number]):
+        frames = sites[number].frames
+        python = tuple((frame.function, frame.file, frame.line) for frame in frames if frame.python)
+        if len(python) == len(frames):
+            bare[number] = python
+            continue
+        inner = next((index for index, frame in enumerate(frames) if frame.python), None)
+        own = [frame for frame in frames[:inner] if frame.owner == Owner.PROGRAM]
+        called = own[-1:] if python else own
+        works.setdefault((python, tuple(f.function or f.library for f in called)), []).append(number)
+    merged = {number: members[0] for members in works.values() for number in members}
+    heaviest: dict[Hashable, int] = {}
+    for (frames_key, _), members in sorted(works.items(), key=lambda work: -sum(weights[n] for n in work[1])):
+        heaviest.setdefault(frames_key, members[0])
+    return merged | {number: heaviest.setdefault(key, number) for number, key in bare.items()}

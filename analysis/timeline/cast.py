@@ -1,0 +1,82 @@
+"""Dense numbers for a recording's processes, threads and sites, so that they can index arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...tracefile.events import Kind
+from ...tracefile.recording import Recording
+from ..model import NOBODY
+from .rows import NEVER, Array, classes
+
+
+def _grown(column: Array, size: int, fill: int) -> Array:
+    return np.concatenate((column, np.full(size - len(column), fill, np.int64)))
+
+
+class Cast:
+    """Numbers are given in order of appearance and never change. Site 0 is no site."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.processes: dict[int, int] = {}
+        self.threads: dict[int, int] = {}
+        self.sites: dict[int, int] = {0: 0}
+        self.process = np.empty(0, np.int64)  # of each thread, like the next four
+        self.born = np.empty(0, np.int64)
+        self.exited = np.empty(0, np.int64)
+        self.gil = np.empty(0, np.int64)  # the one that it last took
+        self.active = np.empty(0, np.int64)  # 1 if it made an event in an earlier batch
+        self._native: dict[tuple[int, int], int] = {}
+        self._native_ids: list[tuple[int, int]] = []
+
+    def refresh(self) -> None:
+        """Takes in the records that have come since the last call."""
+        for process in self.recording.processes:
+            self.processes.setdefault(process, len(self.processes))
+        for thread in self.recording.threads.values():
+            if thread.id not in self.threads and thread.process in self.processes:
+                native = self.processes[thread.process], thread.ns_tid
+                self.threads[thread.id] = len(self.threads)
+                self._native.setdefault(native, self.threads[thread.id])
+                self._native_ids.append(native)
+        self.process = np.array([process for process, _ in self._native_ids], np.int64)
+        self.born = _grown(self.born, len(self.threads), -1)
+        self.exited = _grown(self.exited, len(self.threads), NEVER)
+        self.active = _grown(self.active, len(self.threads), 0)
+        self.gil = _grown(self.gil, len(self.threads), NOBODY)
+
+    def number_threads(self, ids: Array) -> Array:
+        """NOBODY for a thread without a record."""
+        number, first = classes(ids)
+        return np.array([self.threads.get(thread, NOBODY) for thread in ids[first].tolist()], np.int64)[
+            number
+        ]
+
+    def number_sites(self, ids: Array) -> Array:
+        result = np.zeros(len(ids), np.int64)
+        sited = np.flatnonzero(ids)
+        ids = ids[sited]
+        number, first = classes(ids)
+        result[sited] = np.array([self.site(site) for site in ids[first].tolist()], np.int64)[number]
+        return result
+
+    def site(self, site: int) -> int:
+        return self.sites.setdefault(site, len(self.sites))
+
+    def primitives(self, ids: Array) -> Array:
+        number, first = classes(ids)
+        sites = [self.recording.sites.get(site) for site in ids[first].tolist()]
+        return np.array([site.primitive if site else Kind.NONE for site in sites], np.uint8)[number]
+
+    def started(self, thread: int, time: int) -> None:
+        self.born[thread] = time
+        self._native[self._native_ids[thread]] = thread  # the kernel reuses native ids
+
+    def by_native_id(self, process: int, native_id: int | None) -> int:
+        return self._native.get((process, native_id), NOBODY) if native_id else NOBODY
+
+    def by_native_ids(self, process: Array, native_id: Array) -> Array:
+        number, first = classes(native_id, process)
+        pairs = zip(process[first].tolist(), native_id[first].tolist(), strict=True)
+        return np.array([self.by_native_id(*pair) for pair in pairs], np.int64)[number]

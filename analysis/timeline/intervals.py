@@ -1,0 +1,104 @@
+"""A second pass over a recording's events that gives its holds and waits as INTERVAL rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tracefile.events import Kind, Type
+from ...tracefile.recording import Table
+from ..model import INTERVAL, NOBODY, State
+from .rows import Array, Rows, repeats, search, stable_order
+from .stream import Step, Timeline, rebatched
+
+
+@dataclass(frozen=True, slots=True)
+class Numbering:
+    """From a timeline's numbers and times to a Run's."""
+
+    shift: int
+    processes: int  # the id of its first process
+    threads: int
+    locks: Array  # by slot
+    sites: Array
+
+
+def replay(
+    first: Timeline, ids: Numbering, merged: dict[int, int], kept_from: int, start: int, end: int
+) -> Iterator[Table]:
+    """`first` is the timeline that the Run was made from, and `start` and `end` are in the Run's time."""
+    start, end = start - ids.shift, end - ids.shift
+    timeline = Timeline(first.recording)
+    timeline.cast.sites = dict(first.cast.sites)
+    timeline.refresh()
+    stands_for = np.arange(len(ids.sites))
+    stands_for[list(merged)] = list(merged.values())
+    samples = Rows.empty("thread time site")
+    for step, everything in _steps(timeline, first.now):
+        samples = _with_samples(samples, timeline, step)
+        holds = step.holds + step.open_holds if everything else step.holds
+        waits = step.waits + step.open_waits if everything else step.waits
+        waits = waits.only("lock thread since end site holder")[waits.last]
+        waits.start = waits.since
+        holds = holds.only("lock thread start end site")
+        holds.holder = np.full(len(holds), NOBODY)
+        rows = holds + waits
+        rows.waiting = np.arange(len(rows)) >= len(holds)
+        rows = rows[(rows.end >= max(start, kept_from)) & (rows.start <= end)]
+        if len(rows):
+            rows.lock, slots = timeline.table.heirs_in(first.table, rows.lock), rows.lock
+            rows.kind = timeline.locks.kind.take(slots)
+            rows.signal = first.locks.signal.take(rows.lock) | timeline.locks.signal.take(slots)
+            rows.start = np.maximum(rows.start, kept_from)
+            _give_samples(rows, samples, stands_for)
+            yield _table(rows[rows.waiting | ~rows.signal], ids)
+        if step.now > end and (step.open_holds.start > end).all() and (step.open_waits.since > end).all():
+            return
+        if timeline.table.crowded:
+            timeline.fold([])
+
+
+def _steps(timeline: Timeline, until: int) -> Iterator[tuple[Step, bool]]:
+    for batch in rebatched(timeline.recording.events()):
+        yield timeline.step(batch), False
+    yield timeline.step(until=until), True
+
+
+def _with_samples(earlier: Rows, timeline: Timeline, step: Step) -> Rows:
+    """Each thread's last sample so far, and this step's, by thread."""
+    cast = timeline.cast
+    fresh = step.events[(step.events.type == int(Type.SAMPLE)) & (step.events.site != 0)]
+    fresh.thread = cast.by_native_ids(cast.process[fresh.thread], fresh.arg)
+    samples = earlier[~np.roll(repeats(earlier.thread), -1)] + fresh[fresh.thread >= 0]
+    return samples[stable_order(samples.thread)]
+
+
+def _give_samples(rows: Rows, samples: Rows, stands_for: Array) -> None:
+    if not len(samples):
+        return
+    holds = np.flatnonzero(~rows.waiting & (rows.kind == int(Kind.GIL)))
+    last = samples[search(samples.thread, samples.time, rows.thread[holds], rows.end[holds], "right") - 1]
+    hit = (
+        (last.thread == rows.thread[holds])
+        & (rows.start[holds] <= last.time)
+        & (last.time <= rows.end[holds])
+    )
+    rows.site = rows.site.copy()
+    rows.site[holds[hit]] = stands_for[last.site[hit]]
+
+
+def _table(rows: Rows, ids: Numbering) -> Table:
+    table = np.empty(len(rows), INTERVAL)
+    table["start"], table["end"] = rows.start + ids.shift, rows.end + ids.shift
+    table["thread"] = rows.thread + ids.threads
+    table["lock"], table["site"] = ids.locks.take(rows.lock), ids.sites.take(rows.site)
+    table["holder"] = np.where((rows.holder < 0) | rows.signal, NOBODY, rows.holder + ids.threads)
+    gil, world = rows.kind == int(Kind.GIL), rows.kind == int(Kind.WORLD)
+    table["state"] = np.select(
+        [rows.signal, rows.waiting & gil, rows.waiting, gil, world],
+        [State.IDLE, State.WAIT_GIL, State.WAIT_LOCK, State.HOLD_GIL, State.WORLD_STOPPED],
+        State.HOLD_LOCK,
+    )
+    return table
