@@ -20,7 +20,7 @@ _MACHINES = {
     "arm64": (["-machine", "virt", "-cpu", "max,pauth-impdef=on,sve=off"], "ttyAMA0"),
 }
 _SLOWDOWN = "20"
-_LOAD_ONLY_SECONDS = 900
+_LOAD_ONLY_SECONDS = 1800
 
 
 def main(arch, arguments):
@@ -29,8 +29,8 @@ def main(arch, arguments):
     timeout = None
     if arguments[:1] == ["--run"]:
         command = arguments[1:]
-    elif arguments == ["--load-only"]:
-        command, timeout = [python, "-m", "tests.vm.load"], _LOAD_ONLY_SECONDS
+    elif arguments[:1] == ["--load-only"]:
+        command, timeout = [python, "-m", "tests.vm.load", *arguments[1:]], _LOAD_ONLY_SECONDS
     else:
         command = [
             python,

@@ -1,4 +1,4 @@
-"""Loads the probes with each engine. On a refusal, it shows what the verifier said."""
+"""Loads the probes with each engine, or with those named. On a refusal, it shows what the verifier said."""
 
 import platform
 import sys
@@ -9,7 +9,7 @@ from gilscope.tracer.engines import ENGINES
 from gilscope.tracer.kernel.loaded import Kernel
 
 refused = False
-for engine in ENGINES:
+for engine in sys.argv[1:] or ENGINES:
     label, start = f"{engine} on {platform.release()}", time.monotonic()
     try:
         with Kernel(engine):
