@@ -25,7 +25,7 @@ _CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:acquire|acquire_lock|__enter__)\
 _WITH = re.compile(r"\s*with\b\s*\(?(.*?)\)?\s*:")
 _ITEM = re.compile(rf"\s*({_DOTTED})(?:\s+as\s+\w+)?\s*")
 _BLOCK = re.compile(r"(\s*)(class|def|async def)\s+(\w+)")
-_GLOBAL = re.compile(r"^([^\W\d]\w*)[ \t]*(?::[^=\n]*)?=(?!=)", re.M)
+_GLOBAL = re.compile(r"^(\w[\w, ]*)(?::[^=\n]*)?=(?!=)", re.M)
 
 # What threading.py puts between a program and its lock: Condition's methods, and the Python RLock.
 _WRAPPERS = {"__enter__", "_acquire_restore", "_is_owned", "acquire"}
@@ -34,7 +34,7 @@ _WRAPPERS = {"__enter__", "_acquire_restore", "_is_owned", "acquire"}
 class _Source:
     def __init__(self, path: PurePosixPath, text: str) -> None:
         self.lines = text.split("\n")
-        self.globals = set(_GLOBAL.findall(text))
+        self.globals = {name.strip() for names in _GLOBAL.findall(text) for name in names.split(",")}
         module = path.parent.name if path.stem == "__init__" else path.stem
         self.prefix = f"{module}." if module.isidentifier() else ""
 
