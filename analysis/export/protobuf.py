@@ -1,0 +1,35 @@
+"""The few pieces of protobuf's wire format that a Perfetto trace needs.
+
+The generated classes would cost every user two more packages, and are slower than joining bytes.
+"""
+
+from __future__ import annotations
+
+_VARINT, _FIXED64, _LENGTH = 0, 1, 2
+
+
+def varint(value: int) -> bytes:
+    """Seven bits a byte, the lowest first. `value` must not be negative."""
+    digits = bytearray()
+    while value > 0x7F:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def number(field: int, value: int) -> bytes:
+    return varint(field << 3 | _VARINT) + varint(value)
+
+
+def fixed64(field: int, value: int) -> bytes:
+    return varint(field << 3 | _FIXED64) + value.to_bytes(8, "little")
+
+
+def message(field: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    return varint(field << 3 | _LENGTH) + varint(len(body)) + body
+
+
+def string(field: int, value: str) -> bytes:
+    return message(field, value.encode(errors="backslashreplace"))

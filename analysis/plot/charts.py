@@ -1,0 +1,142 @@
+"""The charts under the lanes: GIL utilization and waiters over time, and the distribution of waits."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
+
+from ...tracefile.records import Level
+from ..model import Run, State
+from ..text import counted, duration
+from .bins import Floats
+from .legend import FAINT, RULE, STATES, WAITS
+from .measure import WAIT_EDGES, Measures, cover
+from .sheet import LEFT, PIXELS, Sheet, time_axis
+
+HEIGHT = 480
+_STEP = 6  # pixels to a point over time
+_LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#56b4e9")
+
+
+def draw_charts(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
+    _utilization(sheet, top, run, measures)
+    _waiters(sheet, top + 115, run, measures)
+    _distribution(sheet, top + 285, measures)
+
+
+def _coarse(values: Floats) -> Floats:
+    return np.asarray(values.reshape(-1, _STEP).mean(axis=1))
+
+
+def _over_time(sheet: Sheet, top: int, title: str, measures: Measures) -> tuple[Axes, Floats]:
+    axes = sheet.panel(top, 95)
+    time_axis(axes, measures.start, measures.end)
+    axes.grid(axis="y", color=RULE, linewidth=0.5)
+    axes.set_axisbelow(True)
+    sheet.write(16, top + 8, title, 190, weight="bold")
+    return axes, np.linspace(measures.start, measures.end, PIXELS // _STEP + 1)
+
+
+def _while_watched(run: Run, measures: Measures, process: int, level: Level, values: Floats) -> Floats:
+    """`values` averaged over the watched time only; NaN, which isn't drawn, where there was too little."""
+    lost = [(gap.start, gap.end) for gap in run.gaps if gap.lost and gap.process == process]
+    seen = _coarse(
+        np.maximum(0, measures.covered[process, level] - cover(lost, PIXELS, measures.start, measures.end))
+    )
+    return np.where(seen > 0.01, _coarse(values) / np.maximum(seen, 0.01), np.nan)
+
+
+def _utilization(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
+    axes, edges = _over_time(sheet, top, "GIL held", measures)
+    axes.set_ylim(0, 1.04)
+    axes.set_yticks([0, 0.5, 1])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.tick_params(labelbottom=False)
+    lines = {
+        process: np.minimum(1, _while_watched(run, measures, process, Level.GIL, totals[State.HOLD_GIL]))
+        for process, totals in zip(measures.processes, measures.totals, strict=True)
+        if totals[State.HOLD_GIL].any()
+    }
+    if not lines:
+        looked = any(measures.covered[process, Level.GIL].any() for process in measures.processes)
+        why = "No thread held a GIL." if looked else "Not measured: this needs --level gil or --level locks."
+        sheet.write(LEFT + PIXELS / 2, top + 25, why, PIXELS, color=FAINT, ha="center")
+    named = len(lines) <= len(_LINES)
+    for number, (process, shares) in enumerate(lines.items()):
+        color = _LINES[number if named else 0]
+        axes.stairs(shares, edges, baseline=None, color=color, linewidth=1.1, alpha=1 if named else 0.4)
+        if len(lines) == 1:
+            axes.stairs(np.nan_to_num(shares), edges, fill=True, color=color, alpha=0.2)
+        elif named:
+            sheet.write(16, top + 26 + 14 * number, run.processes[process].label, 185, 7, color=color)
+    if not named:
+        sheet.write(16, top + 26, "a line for each process", 185, 7.5, color=FAINT)
+
+
+def _waiters(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
+    axes, edges = _over_time(sheet, top, "Threads waiting", measures)
+    below = np.zeros(len(edges) - 1)
+    for state in WAITS:
+        above = below + sum(
+            np.nan_to_num(_while_watched(run, measures, process, Level.WAITS, totals[state]))
+            for process, totals in zip(measures.processes, measures.totals, strict=True)
+        )
+        axes.stairs(above, edges, baseline=below, fill=True, color=STATES[state].color)
+        below = above
+    axes.set_ylim(0, max(1, below.max()) * 1.04)
+    axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+
+
+def _distribution(sheet: Sheet, top: int, measures: Measures) -> None:
+    """By number and by total time, since a few long waits may cost more than a million short ones."""
+    sheet.write(16, top - 14, "Waits by length", 190, weight="bold")
+    used = np.flatnonzero(sum(measures.wait_counts.values(), np.zeros(len(WAIT_EDGES) - 1)))
+    if not len(used):
+        sheet.write(LEFT, top - 14, "No thread was seen to wait.", PIXELS, color=FAINT)
+        return
+    for row, state in enumerate(WAITS):
+        words = counted(
+            int(measures.wait_counts[state].sum()), "GIL wait" if state == State.WAIT_GIL else "lock wait"
+        )
+        sheet.write(16, top + 8 + 36 * row, words, 170, 8, color=FAINT)
+        sheet.write(
+            16,
+            top + 23 + 36 * row,
+            f"{duration(measures.wait_totals[state].sum())} in all",
+            170,
+            8,
+            color=FAINT,
+        )
+    decades = range(used[0] // 6, used[-1] // 6 + 2)
+    width = PIXELS // 2 - 45
+    for left, title, values in (
+        (LEFT, "how many", measures.wait_counts),
+        (LEFT + PIXELS - width, "how long they took together", measures.wait_totals),
+    ):
+        axes = sheet.panel(top, 150, left, width)
+        sheet.write(left, top - 14, title, width, 8.5, color=FAINT)
+        for half, state in enumerate(WAITS):
+            ratio = (WAIT_EDGES[1] / WAIT_EDGES[0]) ** 0.45
+            lefts = WAIT_EDGES[used] * ratio**half
+            axes.bar(lefts, values[state][used], lefts * (ratio - 1), align="edge", color=STATES[state].color)
+        axes.set_xscale("log")
+        axes.set_xlim(10.0 ** decades[0], 10.0 ** decades[-1])
+        axes.set_xticks([10.0**d for d in decades], [_round_duration(10.0**d) for d in decades])
+        if values is measures.wait_counts:
+            axes.set_yscale("log")
+            axes.set_ylim(0.5, max(10, 1.5 * max(counts.max() for counts in values.values())))
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: f"{count:,.0f}"))
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda ns, _: _round_duration(ns)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_minor_locator(NullLocator())
+
+
+def _round_duration(ns: float) -> str:
+    """For a tick, which is round in seconds but not in minutes."""
+    for size, unit in ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns")):
+        if ns >= size:
+            return f"{ns / size:,.7g} {unit}"
+    return "0"

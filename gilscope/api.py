@@ -1,0 +1,151 @@
+"""The Python API: load, record or dump a trace, and read it as DataFrames, findings and a figure."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .analysis import plot
+from .analysis.export import export
+from .analysis.findings import Finding
+from .analysis.report import Report, build, render, to_json
+from .analysis.text import counted, duration
+from .tracefile.errors import GilscopeError
+from .tracefile.reader import open_trace
+from .tracefile.records import Level
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class Trace:
+    """One or more traces on one clock. Get one from `load`, `record` or `dump`."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def __repr__(self) -> str:
+        run = self._report.run
+        counts = f"{counted(len(run.threads), 'thread')}, {counted(len(self.findings), 'finding')}"
+        return f"<Trace of {duration(run.duration_ns)}: {counts}{'' if self.complete else ', incomplete'}>"
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The worst first."""
+        return self._report.findings
+
+    @property
+    def complete(self) -> bool:
+        """False if a trace was cut short or damaged."""
+        return self._report.run.complete
+
+    @property
+    def lost_events(self) -> int:
+        return self._report.run.lost_events
+
+    @cached_property
+    def intervals(self) -> DataFrame:
+        """Every hold and wait, in order of start. The only table that grows with the number of events."""
+        import pandas as pd
+
+        from .analysis.export import tables
+
+        return pd.concat(tables.intervals(self._report.run)).sort_values(
+            "start_ns", kind="stable", ignore_index=True
+        )
+
+    @cached_property
+    def threads(self) -> DataFrame:
+        from .analysis.export import tables
+
+        return tables.threads(self._report.run)
+
+    @cached_property
+    def locks(self) -> DataFrame:
+        from .analysis.export import tables
+
+        return tables.locks(self._report.run)
+
+    @cached_property
+    def blame(self) -> DataFrame:
+        """Who made whom wait, the greatest first."""
+        from .analysis.export import tables
+
+        return tables.blame(self._report.run)
+
+    def plot(
+        self, start: float | None = None, end: float | None = None, threads: Sequence[str] | None = None
+    ) -> Figure:
+        """`start` and `end` are seconds into the trace. `threads` are names, globs or thread ids."""
+        return plot.figure(self._report, start, end, threads)
+
+    def report(self, *, full_stacks: bool = False) -> str:
+        """What `gilscope report` prints."""
+        return render(self._report, full_stacks=full_stacks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `gilscope report --json` prints."""
+        return to_json(self._report)
+
+    def export(
+        self, format: Literal["html", "perfetto", "parquet", "folded"], path: str | os.PathLike[str]
+    ) -> None:
+        export(self._report, format, Path(path))
+
+
+def load(*paths: str | os.PathLike[str]) -> Trace:
+    """Several traces are lined up by wall clock."""
+    if not paths:
+        raise GilscopeError("No trace was named.", 'Give one or more paths: gilscope.load("run.gilscope").')
+    return Trace(build([open_trace(path) for path in paths]))
+
+
+def record(
+    command: Sequence[str | os.PathLike[str]] | None = None,
+    *,
+    pids: Sequence[int] = (),
+    output: str | os.PathLike[str] | None = None,
+    level: Literal["waits", "gil", "locks"] = "locks",
+    duration: float | None = None,
+    max_overhead: float | None = None,
+    keep_last: float | None = None,
+    throws: bool = False,
+    engine: Literal["auto", "libbpf", "bcc"] = "auto",
+) -> Trace:
+    """As `gilscope record`: runs `command` or attaches to `pids`. Without `output`, no file is left."""
+    from .session import record_to_file
+    from .tracer.options import Options
+
+    if isinstance(command, str | os.PathLike):
+        raise GilscopeError("The command must be a list of words.", 'For example: ["python", "train.py"].')
+    if bool(command) == bool(pids):
+        raise GilscopeError("Give either a command or pids.", "A command is launched; pids are attached to.")
+    if level not in ("waits", "gil", "locks"):
+        raise GilscopeError(f"There is no level {level!r}.", "Choose waits, gil or locks.")
+    options = Options(
+        command=[os.fspath(word) for word in command or ()],
+        pids=tuple(pids),
+        level=Level[level.upper()],
+        max_overhead=max_overhead,
+        duration=duration,
+        keep_last=keep_last,
+        throws=throws,
+        engine=engine,
+    )
+    # An open trace holds its file, so the folder can go at once.
+    with tempfile.TemporaryDirectory(prefix="gilscope-") as folder:
+        path = Path(folder, "run.gilscope") if output is None else Path(output)
+        record_to_file(options, path)
+        return load(path)
+
+
+def dump(pid: int) -> Trace:
+    """As `gilscope dump`: what a process and its descendants are doing now, without stopping them."""
+    from . import session
+
+    return Trace(build([session.dump([pid])]))
