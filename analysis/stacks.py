@@ -6,9 +6,10 @@ Every stack here is innermost first. Labels are untrusted text: see text.safe.
 from __future__ import annotations
 
 import re
+from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ..tracefile.records import Frame, Owner
 from .text import clip, counted, shorten
@@ -16,6 +17,13 @@ from .text import clip, counted, shorten
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
 _STDLIB = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
+_DISPATCH = re.compile(r"(?i)PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_|_import_")
+_SLEEP = re.compile(r"sem_\w*wait|pthread_cond_|futex")
+# Plumbing that tells what is going on, wherever it is in a stack.
+_LANDMARK = re.compile(
+    r"take_gil|PyGILState_(Ensure|Release)|Py_FinalizeEx|gc_collect_main|(__)?pthread_exit|exit|abort"
+    r"|std::terminate|dlopen"
+)
 _STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
 
 
@@ -41,7 +49,7 @@ def function(frame: Frame, *, full: bool = False) -> str:
 
 def location(frame: Frame, *, full: bool = False) -> str:
     """File and line if known, else the library."""
-    if not frame.file:
+    if not frame.file or (frame.owner == Owner.SYSTEM and frame.library and not full):
         return (frame.library or "") if frame.function else ""
     parts = frame.file.split("/")
     file = frame.file if full else "/".join(parts[-2 if parts[-1].startswith("__") else -1 :])
@@ -108,16 +116,12 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     call has some. The program's own frames are only ever left out as a Folded.
     """
     own = [index for index, frame in enumerate(frames) if not is_plumbing(frame)]
-    # What the program called says what it is doing: PyEval_RestoreThread, pthread_mutex_lock.
-    inner = [i for i in range(own[0] if own else len(frames)) if frames[i].function]
-    called = [list(run)[-1] for _, run in groupby(inner, lambda i: (frames[i].owner, frames[i].python))]
-    called = [index for index in called if not _is_dispatch(frames[index])]
-    if own and frames[own[0]].python:
-        called += [i for i in inner if frames[i].owner == Owner.INTERPRETER and not _is_dispatch(frames[i])][
-            -1:
-        ]
+    landmarks = [i for i, f in enumerate(frames) if not f.python and _LANDMARK.fullmatch(shorten(f.function))]
+    # Nested imports of modules that have no frame of their own in between are one line.
     imports = [i for i, frame in enumerate(frames) if in_import(frame) and frame.function == "_find_and_load"]
-    candidates = sorted({*own, *called, *imports, *keep}) if own else list(range(len(frames)))
+    imports = list({bisect(own, index): index for index in imports}.values())
+    inner = _called(frames[: own[0]]) if own else range(len(frames))
+    candidates = sorted({*own, *inner, *landmarks, *imports, *keep})
     shown = _choose(frames, candidates, limit) | set(keep)
     lines: list[Frame | Folded] = []
     for visible, run in groupby(candidates, shown.__contains__):
@@ -126,13 +130,26 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     return lines
 
 
+def callee(frames: Sequence[Frame]) -> Frame | None:
+    """The C function that the innermost Python frame called."""
+    native = [frame for frame in takewhile(lambda frame: not frame.python, frames) if frame.function]
+    return next((f for f in reversed(native) if f.owner != Owner.SYSTEM and not _is_dispatch(f)), None)
+
+
+def _called(frames: Sequence[Frame]) -> list[int]:
+    """Of the plumbing that the program is in, the way into each part: time_sleep, pthread_mutex_lock."""
+    named = [i for i, frame in enumerate(frames) if frame.function and not _is_dispatch(frame)]
+    runs = groupby(named, lambda i: (frames[i].owner, frames[i].python))
+    entries = [list(run)[-1] for (_, python), run in runs if not python]
+    # How the interpreter sleeps is its own business, and would pass for a wait of the program's.
+    if len(entries) > 1 and frames[entries[1]].owner == Owner.INTERPRETER:
+        return entries[bool(_SLEEP.search(frames[entries[0]].function)) :]
+    return entries
+
+
 def _is_dispatch(frame: Frame) -> bool:
     """Whether the frame only passes a call on, as the evaluation loop and the call protocol do."""
-    return frame.owner == Owner.INTERPRETER and bool(
-        re.search(
-            r"(?i)_?PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_", frame.function
-        )
-    )
+    return frame.owner == Owner.INTERPRETER and bool(_DISPATCH.search(frame.function))
 
 
 def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:

@@ -56,10 +56,12 @@ def find_crashes(run: Run) -> list[Crash]:
 
 def crash_evidence(run: Run, crash: Crash, side: int = 0) -> Iterator[Evidence]:
     if mark := crash.delivery:
+        # For an abort, the innermost frame is only libc raising the signal.
+        fault = run.sites[mark.site].frames[: crash.signal != "SIGABRT"]
         for held in mark.held:
             role = f"took {lock_name(run.locks[held.lock])}"
             yield evidence(run, mark.thread, role, held.site, held.since, side)
-        yield evidence(run, mark.thread, f"got {crash.signal}", mark.site, crash.time, side)
+        yield evidence(run, mark.thread, f"got {crash.signal}", mark.site, crash.time, side, also=fault)
 
 
 def find(run: Run, crashes: Iterable[Crash]) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from ...tracefile.events import Kind
@@ -19,6 +20,8 @@ def lock_name(lock: Lock) -> str:
     """The lock as a sentence names it."""
     if lock.kind == Kind.GIL:
         return f"the {lock.name}" if lock.name.startswith("GIL") else lock.name
+    if not lock.static and (made_up := re.fullmatch(r"([\w ]+?) (in|at) (.+)", lock.name)):
+        return f"the {made_up[1]} {'of' if made_up[2] == 'in' else 'at'} {made_up[3]}"
     if not lock.static or "::" not in lock.name:
         return lock.name
     prefix = "guard variable for "
@@ -70,6 +73,8 @@ def evidence(
     marked = {next((i for i, f in enumerate(frames) if f.function == name), -1) for name in names} - {-1}
     if culprit := stacks.culprit(frames):
         marked.add(frames.index(culprit))
+        if culprit.python and (caller := stacks.python_caller(frames)):
+            marked.add(frames.index(caller))
     cut = run.sites[site].cut
     return Evidence(who.process, thread, who.tid, who.name, role, frames, cut, time, side, (*sorted(marked),))
 
@@ -79,30 +84,37 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
     for held, lock, site in sides:
         if held.kind != Kind.GIL:
             continue
-        name = lock_name(lock)
         taker = _function_at(run, site)
         if lock.kind in GUARDS:
             return (
-                f"Don't call Python from the initializer of a static in {taker}, since a second thread waits "
-                "for it without letting go of the GIL. Initialize it when the module is imported, or release "
-                "the GIL around the guard and take it again inside, as pybind11's "
-                "gil_safe_call_once_and_store "
+                f"Don't call Python from the one-time initializer in {taker}, since a second thread waits "
+                "for it without letting go of the GIL. Run it when the module is imported, or release the "
+                "GIL around the guard and take it again inside, as pybind11's gil_safe_call_once_and_store "
                 "does. Until then, make the first call before other threads start."
             )
-        inner = next(s for _, wanted, s in sides if wanted.kind == Kind.GIL)
+        what = lock_name(lock) if lock.static else "this lock"
+        inner = _function_at(run, next(site for _, wanted, site in sides if wanted.kind == Kind.GIL))
         return (
-            f"Release the GIL before {taker} locks {name} (Py_BEGIN_ALLOW_THREADS, or pybind11's "
-            f"gil_scoped_release), there and wherever else it is locked. Or unlock "
-            f"before {_function_at(run, inner)} "
-            "needs the GIL. If that code isn't yours, keep these calls apart with one threading.Lock, "
-            "which lets go of the GIL while it waits."
+            f"Release the GIL before {taker} takes {what} (Py_BEGIN_ALLOW_THREADS, or pybind11's "
+            f"gil_scoped_release), and wherever else it is taken. Or unlock before {inner} needs the GIL. "
+            "If that code isn't yours, keep these calls apart with one threading.Lock, which lets go of the "
+            "GIL while it waits."
         )
-    held, lock, site = sides[-1]
+    # The side to change is the one where the user's own code runs nearest to the request.
+    held, lock, site = min(reversed(sides), key=lambda side: _depth_of_caller(run, side[2]))
     first, second = lock_name(lock), lock_name(held)
+    frames = run.sites[site].frames
+    asker = (stacks.python_caller(frames) if lock.kind in PYTHON_LOCKS else None) or stacks.culprit(frames)
     return (
-        f"Take these locks in one order everywhere. For example, let go of {second} before "
-        f"{place(run, site)} asks for {first}, or take {first} first on that path too."
+        f"Take these locks in one order everywhere. For example, don't hold {second} where "
+        f"{stacks.label(asker) if asker else 'the code'} needs {first}, or take {first} first on that path."
     )
+
+
+def _depth_of_caller(run: Run, site: int) -> int:
+    python = [frame for frame in run.sites[site].frames if frame.python]
+    caller = stacks.python_caller(python)
+    return python.index(caller) if caller else 0
 
 
 def _function_at(run: Run, site: int) -> str:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...tracefile.events import ADDRESS_MASK, Flag, Kind, Type
-from ..model import Held, Mark, Run, Waiting
-from .describe import evidence, lock_identity, lock_name
+from .. import stacks
+from ..model import Held, Mark, Run, ThreadState, Waiting
+from .describe import PYTHON_LOCKS, evidence, lock_identity, lock_name
 from .finding import Evidence, Finding, Severity, make_id
 from .hangs import Hang, Shape
 
@@ -100,8 +101,13 @@ def _seen(run: Run, fork: Mark, held: Held, victim: tuple[Waiting, int] | None, 
 def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
     lock, child = run.locks[wait.lock], run.process_of(wait.thread)
     shown = [evidence(run, fork.thread, "forked", fork.site, fork.time, 1)] if fork else []
-    holders = [t for t in run.threads if t.process == child.parent and t.ns_tid == wait.holder_tid]
     note = "The hold itself was not seen. Most likely another thread of the parent had the lock at the fork."
+    if suspect := _suspect(run, wait, site):
+        role = "is in the same function in the parent, so it may have been the holder"
+        shown.append(evidence(run, suspect.thread, role, suspect.site))
+    for thread in run.threads:
+        if (thread.process, thread.ns_tid) == (child.parent, wait.holder_tid):
+            note = f"The lock names the parent's thread {thread.name} as its holder."
     return Finding(
         make_id(KIND, lock_identity(run, lock, site)),
         KIND,
@@ -112,9 +118,24 @@ def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
         (*shown, _child(run, wait, site)),
         fork.time if fork else wait.since,
         (child.id,),
-        notes=(f"The lock names the parent's thread {holders[0].name} as its holder." if holders else note,),
+        notes=(note,),
         lock_ids=(lock.id,),
     )
+
+
+def _suspect(run: Run, wait: Waiting, site: int) -> ThreadState | None:
+    """The one thread of the parent that is still inside the C function in which the child waits."""
+    parent = run.process_of(wait.thread).parent
+    last = next((snapshot for snapshot in reversed(run.snapshots) if snapshot.process == parent), None)
+    called = stacks.callee(run.sites[site].frames)
+    if last is None or called is None or run.locks[wait.lock].kind in PYTHON_LOCKS:
+        return None
+    inside = [
+        state
+        for state in last.threads
+        if state.state != "idle" and any(f.function == called.function for f in run.sites[state.site].frames)
+    ]
+    return inside[0] if len(inside) == 1 else None
 
 
 def _child(run: Run, wait: Waiting, site: int) -> Evidence:

@@ -73,12 +73,17 @@ def _was_signal(run: Run, hang: Hang) -> bool:
 
 
 def blocked(run: Run, snapshot: Snapshot) -> dict[int, Waiting]:
-    """By thread, the waits that only a lock's holder can end."""
+    """By thread, the waits that only a lock's holder can end.
+
+    The snapshot's own word counts, not Waiting.idle: a thread that waits for itself makes its lock look
+    like a signal.
+    """
     return {
         state.thread: wait
         for state in snapshot.threads
         if (wait := state.waits_for)
-        and not (wait.timed or wait.idle)
+        and state.state != "idle"
+        and not wait.timed
         and run.locks[wait.lock].kind not in _NOT_LOCKS
     }
 

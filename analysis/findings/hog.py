@@ -72,7 +72,11 @@ def _standing(run: Run, snapshots: Sequence[Snapshot], explained: set[int]) -> I
             if waiting - {gil.holder}:
                 times.append(snapshot.time)
                 waiters |= waiting - {gil.holder}
-        state = next((state for state in snapshots[-1].threads if state.thread == gil.holder), None)
+        # A recorder takes stacks in some snapshots only.
+        states = [
+            t for s in reversed(snapshots) if gil in s.gils for t in s.threads if t.thread == gil.holder
+        ]
+        state = max(states, key=lambda state: bool(state.site), default=None)
         if not times or times[-1] - times[0] < _threshold(run.process_of(gil.holder)):
             continue
         if state is None or state.state == "stopped":

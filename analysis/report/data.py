@@ -122,7 +122,7 @@ def _process(process: Process) -> Json:
 
 
 def _thread(run: Run, thread: Thread, state: ThreadState | None) -> Json:
-    wait = state.waits_for if state and state.waits_for and not state.waits_for.idle else None
+    wait = state.waits_for if state and state.state != "idle" else None
     return _fields(
         thread,
         "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns idle_ns",

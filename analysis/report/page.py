@@ -44,9 +44,9 @@ class Page:
 
     def prose(self, text: str, style: str = "", *, indent: int = 2, lead: tuple[str, str] = ("", "")) -> None:
         width = self.width - indent
-        lines = textwrap.wrap(lead[0] + safe(text), width, break_long_words=False, break_on_hyphens=False)
+        lines = textwrap.wrap(safe(lead[0] + text), width, break_long_words=False, break_on_hyphens=False)
         for number, line in enumerate(lines):
-            start = 0 if number else len(lead[0])
+            start = 0 if number else len(safe(lead[0]))
             self.line((line[:start], lead[1]), (line[start:], style), indent=indent)
 
     def table(self, head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
@@ -78,7 +78,7 @@ class Page:
         full = self.full_stacks
         lines = list(frames) if full else stacks.fold(frames, limit, marked)
         names = [stacks.function(line, full=full) if isinstance(line, Frame) else "" for line in lines]
-        column = min(max(map(len, names)), 48)
+        column = min(max(map(len, names)), 56)
         for line, name in zip(reversed(lines), reversed(names), strict=True):
             if isinstance(line, stacks.Folded):
                 self.line((f"… {line}", "dim"), indent=6)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from ...tracefile.events import Kind
 from .. import stacks
 from ..findings import Finding
-from ..findings.describe import holder_name, lock_name
+from ..findings.describe import lock_name
 from ..model import Process, Run, Snapshot, ThreadState
 from ..text import counted, duration, listed
 from .page import Page
@@ -18,51 +18,46 @@ STILL_NS = 1_000_000_000
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 
 
-def write_threads(page: Page, run: Run, findings: Sequence[Finding]) -> None:
-    """`findings` includes the suppressed ones: a hang that they explain is still a lock cycle."""
-    by_process: dict[int, list[Snapshot]] = defaultdict(list)
+def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed: Sequence[Finding]) -> None:
+    history: dict[int, list[Snapshot]] = defaultdict(list)
     for snapshot in run.snapshots:
-        by_process[snapshot.process].append(snapshot)
-    stuck = {thread for finding in findings if _is_hang(finding) for thread in finding.threads}
-    hung = {p for finding in findings if _is_hang(finding) for p in finding.processes}
-    last = []
-    for number, snapshots in sorted(by_process.items()):
+        history[snapshot.process].append(snapshot)
+    hung = {p for finding in (*findings, *suppressed) if _is_hang(finding) for p in finding.processes}
+    last = {}
+    for number, snapshots in sorted(history.items()):
         process = run.processes[number]
         dump = run.headers[process.trace].level is None
         if dump or (process.exit != 0 and not process.execed and (number in hung or _still(snapshots))):
-            last.append(snapshots[-1])
-    if not last:
-        return
-    page.heading("Threads" if all(header.level is None for header in run.headers) else "Threads at the end")
-    if not hung:
-        page.prose(_no_cycle(run, last, by_process))
+            last[number] = snapshots[-1]
+    shown = {(e.thread_id, e.stack) for finding in findings if _is_hang(finding) for e in finding.evidence}
     groups: dict[Hashable, list[ThreadState]] = defaultdict(list)
-    for snapshot in last:
+    above = False
+    for snapshot in last.values():
         for state in snapshot.threads:
             frames = run.sites[state.site].frames
-            shape = tuple((f.function or f.offset, f.file, f.line if f.python else 0) for f in frames)
-            groups[shape, _doing(run, snapshot, state), state.thread in stuck].append(state)
-    snapshots_of = {snapshot.process: snapshot for snapshot in last}
-    ranked = sorted(groups.values(), key=lambda group: _importance(run, group, stuck))
-    for number, group in enumerate(ranked):
+            if (state.thread, frames) in shown:
+                above = True
+                continue
+            shape = tuple((f.function or f.library, f.file, f.line if f.python else 0) for f in frames)
+            groups[shape, _doing(run, snapshot, state)].append(state)
+    if not groups:
+        return
+    dump = all(header.level is None for header in run.headers)
+    page.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
+    if not hung:
+        page.prose(_no_cycle(run, list(last.values()), history))
+        page.gap()
+    for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
         state = group[0]
         site = run.sites[state.site]
-        doing = _doing(run, snapshots_of[run.threads[state.thread].process], state)
-        title = (_who(run, group), "bold"), (f" ({_where(run, group)})", "dim"), f": {doing}"
-        brief = number >= GROUPS or state.thread in stuck or not site.frames
-        if brief and not page.full_stacks:
-            if number in (0, GROUPS) or (ranked[number - 1][0].thread not in stuck and number < GROUPS):
-                page.gap()
-            at = (
-                " (see above)"
-                if state.thread in stuck
-                else f" in {stacks.place(site.frames)}" * bool(site.frames)
-            )
-            page.line(*title, at, indent=2)
-        else:
-            page.gap()
-            page.line(*title, indent=2)
+        text = f" ({_where(run, group)}): {_doing(run, last[run.threads[state.thread].process], state)}"
+        lead = _who(run, group), "bold"
+        if site.frames and (number < GROUPS or page.full_stacks):
+            page.prose(text, lead=lead)
             page.stack(site.frames, cut=site.cut, limit=5 if _is_background(run, group) else 10)
+            page.gap()
+        else:
+            page.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
 
 
 def _is_hang(finding: Finding) -> bool:
@@ -84,7 +79,7 @@ def _still(snapshots: Sequence[Snapshot]) -> bool:
 
 def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapshot]]) -> str:
     states = [state for snapshot in last for state in snapshot.threads]
-    waits = [s.waits_for for s in states if s.state == "waiting" and s.waits_for and not s.waits_for.idle]
+    waits = [s.waits_for for s in states if s.state == "waiting" and s.waits_for]
     unread = [
         w for w in waits if w.holder_tid is None and w.holder is None and run.locks[w.lock].kind != Kind.GIL
     ]
@@ -102,7 +97,7 @@ def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapsh
     if any(state.state == "stopped" for state in states):
         return f"{text} Some threads are stopped, by a signal or a debugger."
     if waits:
-        return f"{text} Follow each wait below to the thread that holds the lock, and see what that one is doing."
+        return f"{text} Follow each wait below to the lock's holder, and see what that one is doing."
     return (
         f"{text} Every thread is idle or in a system call. If the job is stuck, it waits for something that "
         "doesn't come, such as a peer in a collective, data on a socket, a child or an event."
@@ -111,22 +106,20 @@ def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapsh
 
 def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
     wait = state.waits_for
-    if state.state == "waiting" and wait and not wait.idle:
+    if state.state == "waiting" and wait:
         lock = run.locks[wait.lock]
         text = f"waits for {lock_name(lock)}" + " with a timeout" * wait.timed
         if wait.holder is not None:
             holder = "itself" if wait.holder == state.thread else run.threads[wait.holder].name
             text += f", held by {holder}" + " (inferred from stacks)" * wait.inferred
         elif wait.holder_tid is not None:
-            text += f", held by {holder_name(run, wait)}, which is gone"
+            text += ", whose holder is gone"
         elif lock.kind != Kind.GIL:
             text += ", whose holder can't be read"
     elif state.state == "syscall":
         text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
     else:
-        text = {"parked": "parked by Python at exit", "waiting": "idle" if wait else "waiting"}.get(
-            state.state, state.state
-        )
+        text = "parked by Python at exit" if state.state == "parked" else state.state
     held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
     names = dict.fromkeys(lock_name(run.locks[lock]) for lock in held if not run.locks[lock].signal)
     return f"{text}; holds {listed(names)}" if names else text
@@ -138,11 +131,11 @@ def _is_background(run: Run, group: Sequence[ThreadState]) -> bool:
     return not main and group[0].state in ("idle", "syscall")
 
 
-def _importance(run: Run, group: Sequence[ThreadState], stuck: set[int]) -> tuple[bool, bool, bool, int, int]:
+def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, int, int]:
     state = group[0]
     python = any(frame.python for frame in run.sites[state.site].frames)
     order = _STATES.index(state.state) if state.state in _STATES else len(_STATES)
-    return state.thread not in stuck, _is_background(run, group), not python, order, len(group)
+    return _is_background(run, group), not python, order, len(group)
 
 
 def _who(run: Run, group: Sequence[ThreadState]) -> str:

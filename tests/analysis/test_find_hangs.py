@@ -82,6 +82,15 @@ def test_a_wait_for_oneself_or_for_nobody_is_a_deadlock(holder, words):
     assert words in finding.summary
 
 
+def test_a_recorded_wait_for_ones_own_plain_lock_is_a_deadlock_though_it_looks_like_a_signal():
+    h = History()
+    main, lock = h.thread("main"), h.lock(kind=Kind.PY_LOCK)
+    h.hold(main, lock, 1 * MS)
+    h.wait(main, lock, 2 * MS, holder=main, flags=Flag.SIGNAL)
+    twice(h, waiting(h, main, lock, main))
+    assert found(h) == [("deadlock", "error")]
+
+
 def test_an_inferred_holder_is_said_to_be_inferred():
     h = History(None)
     one, two = h.thread("one"), h.thread("two")
@@ -130,6 +139,25 @@ def test_a_child_that_waits_for_nobody_is_a_fork_finding_though_no_hold_was_seen
     process = h.process(parent=1)
     twice(h, waiting(h, h.thread("child", process), h.lock(kind=Kind.PY_THREAD), None), process=process)
     assert found(h) == [("fork-with-lock-held", "error")]
+
+
+def test_a_dump_points_at_the_parents_thread_that_is_in_the_function_where_the_child_waits():
+    h = History(None)
+    process = h.process(parent=1)
+    child, chatter = h.thread("child", process), h.thread("chatter")
+    stuck = waiting(h, child, h.lock(kind=Kind.PY_THREAD), None, h.site("buffered_write", "f app.py:1"))
+    twice(h, stuck, process=process)
+    twice(h, ThreadState(chatter, "syscall", h.site("write", "buffered_write", "chat app.py:2")))
+    assert [e.thread for e in find_all(h.run())[0].evidence] == ["chatter", "child"]
+
+
+@pytest.mark.parametrize(("status", "expected"), [(0, []), (1, [("deadlock", "error")])])
+def test_a_wait_for_ones_own_lock_that_another_thread_ended_was_no_deadlock(status, expected):
+    h = History(exit=status, end=4 * S)
+    main, other, lock = h.thread("main"), h.thread("other"), h.lock(kind=Kind.PY_LOCK)
+    twice(h, waiting(h, main, lock, main), ThreadState(other, "syscall"))
+    h.event(Type.RELEASE, 3 * S, other, lock, flags=Flag.SIGNAL)
+    assert found(h, 4 * S) == expected
 
 
 def late_thread(*frames, flags=0, fate=Teardown.ENDED, **process):

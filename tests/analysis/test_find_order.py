@@ -36,7 +36,7 @@ def test_the_gil_and_a_static_mutex_in_both_orders_are_an_error_with_each_sides_
     assert [(e.thread, e.stack[0].function) for e in finding.evidence] == [
         ("two", "ask_a"), ("one", "take_a"), ("one", "ask_b"),
     ]  # fmt: skip
-    assert "Release the GIL before ask_a locks cache_mutex" in finding.advice
+    assert "Release the GIL before ask_a takes cache_mutex" in finding.advice
 
 
 def test_either_edge_alone_is_healthy():

@@ -105,7 +105,7 @@ def test_names_stay_text_on_a_terminal_and_in_json():
 
 def test_a_dump_puts_the_deadlock_first_and_then_says_who_waits_for_whom():
     shown = words(gil_deadlock()[0])
-    assert shown.index("ERROR deadlock") < shown.index("What to change") < shown.index("Threads")
+    assert shown.index("ERROR deadlock") < shown.index("What to change") < shown.index("The other threads")
     assert "bystander (tid 1003): waits for the GIL, held by worker" in shown
 
 
