@@ -141,7 +141,7 @@ class Hold:
 class Wait:
     lock: int  # an address, without a tag
     kind: Kind
-    holder: int | None = None  # a native id, perhaps of a thread that is gone; None if unknown
+    holder: int | None = None  # a native id, perhaps of a thread that is gone (0 if lost); None if unknown
     inferred: bool = False  # the holder was worked out from stacks, not read from the lock or seen
     timed: bool = False  # it has a timeout. Never set for the GIL, whose waiters only poll.
     since: int | None = None

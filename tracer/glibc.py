@@ -10,12 +10,13 @@ import struct
 from dataclasses import dataclass
 
 from ..tracefile.errors import UnsupportedError
+from .native.cpu import ARM64, CPU
 from .native.elf import Binary
 from .native.space import AddressSpace, Module
-from .references import ARM64, thread_pointer_offset
+from .references import thread_pointer_offset
 
 # These are ABI, by way of the static initializers.
-MUTEX_SIZE = 48 if ARM64 else 40
+MUTEX_SIZE = 48 if CPU is ARM64 else 40
 COND_SIZE = 48
 MUTEX_OWNER = 8
 RWLOCK_WRITER = 24
@@ -25,7 +26,7 @@ KEYS_IN_PTHREAD = 32  # later keys are in blocks on the heap
 LIBRARIES = ("libc.so.6", "libpthread.so.0")
 
 # struct pthread's `tid` and `specific`, which have not moved since 2.17.
-_TID, _SPECIFIC = (0xD0, 0x310) if ARM64 else (0x2D0, 0x510)
+_TID, _SPECIFIC = (0xD0, 0x310) if CPU is ARM64 else (0x2D0, 0x510)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ def _field(binary: Binary, name: str, usual: int) -> int:
 
 def _pthread_offset(libc: Binary) -> int:
     """On x86-64 the thread pointer is the struct's address. On arm64 it is the struct's end."""
-    if not ARM64:
+    if libc.image.cpu is not ARM64:
         return 0
     address = libc.exported("pthread_self")
     offset = None if address is None else thread_pointer_offset(libc, address)

@@ -6,15 +6,13 @@ Stripped binaries keep some facts nowhere else. All addresses are the ELF file's
 from __future__ import annotations
 
 import functools
-import platform
 import re
 from collections.abc import Iterator
 
 import capstone
 
+from .native.cpu import ARM64
 from .native.elf import Binary
-
-ARM64 = platform.machine() == "aarch64"
 
 _LONGEST = 1 << 18  # the eval loop is below 100 KB
 _NUMBER = r"(0x[0-9a-f]+|\d+)"
@@ -27,8 +25,8 @@ _ARM_OFFSET = re.compile(rf"#{_NUMBER}(, lsl #12)?")
 
 
 @functools.cache
-def _disassembler() -> capstone.Cs:
-    if ARM64:
+def _disassembler(arm64: bool) -> capstone.Cs:
+    if arm64:
         return capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
     return capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
 
@@ -39,7 +37,8 @@ def _instructions(binary: Binary, address: int) -> Iterator[tuple[int, str, str]
     if function is None:
         return
     code = binary.read(function.start, min(len(function), _LONGEST))
-    for start, size, mnemonic, operands in _disassembler().disasm_lite(code, function.start):
+    disassembler = _disassembler(binary.image.cpu is ARM64)
+    for start, size, mnemonic, operands in disassembler.disasm_lite(code, function.start):
         yield start + size, mnemonic, operands
 
 
@@ -80,6 +79,7 @@ def thread_pointer_offset(binary: Binary, address: int) -> int | None:
         if mnemonic == "mrs":
             offset = 0
         elif offset is not None and mnemonic in ("add", "sub", "ldr") and "sp" not in operands:
-            if match := _ARM_OFFSET.search(operands):
-                offset += (int(match[1], 0) << (12 if match[2] else 0)) * (-1 if mnemonic == "sub" else 1)
+            match = _ARM_OFFSET.search(operands)
+            step = int(match[1], 0) << (12 if match[2] else 0) if match else 0
+            offset += -step if mnemonic == "sub" else step
     return offset

@@ -88,7 +88,13 @@ MEMBERS = {
 # These exist in some builds where the layout has no use for them.
 MAY_BE_LEFT_OUT = {"tstate_section", "frame_owner", "type_dict_offset", "type_cached_keys"}
 # No struct has these. Reading threads' names proves them.
-NO_MEMBER = {"object_dict_before", "object_values_before", "object_inline_values", "values_items", "str_kind_shift"}
+NO_MEMBER = {
+    "object_dict_before",
+    "object_values_before",
+    "object_inline_values",
+    "values_items",
+    "str_kind_shift",
+}
 
 
 def offsets_by_gdb(path):
@@ -104,9 +110,11 @@ def offsets_by_gdb(path):
 
 @pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
 def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
-    with running(python_for(build), "-c", "print('ready', flush=True); input()") as process:
-        with target_of(process.pid) as target:
-            interpreter = target.interpreter
+    with (
+        running(python_for(build), "-c", "print('ready', flush=True); input()") as process,
+        target_of(process.pid) as target,
+    ):
+        interpreter = target.interpreter
     table = layout_for(interpreter.version, interpreter.free_threaded)
     assert interpreter.layout == table
     assert set(asdict(table)) == set(MEMBERS) | NO_MEMBER
@@ -116,6 +124,8 @@ def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
     assert ours == {name: at for name, at in found.items() if name in ours or name not in MAY_BE_LEFT_OUT}
 
 
-@pytest.mark.parametrize(("version", "free_threaded"), [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False)])
+@pytest.mark.parametrize(
+    ("version", "free_threaded"), [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False)]
+)
 def test_other_versions_have_no_layout(version, free_threaded):
     assert layout_for(version, free_threaded) is None

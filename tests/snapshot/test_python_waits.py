@@ -47,7 +47,9 @@ def test_python_frames_lie_between_the_native_ones_in_call_order(view):
 
 
 def test_the_eval_loop_gives_way_to_the_python_frames_that_it_runs(view):
-    natives = [f for site in view.recording.sites.values() for f in site.frames if f.owner is Owner.INTERPRETER]
+    natives = [
+        f for site in view.recording.sites.values() for f in site.frames if f.owner is Owner.INTERPRETER
+    ]
     assert natives
     assert not [frame for frame in natives if "EvalFrameDefault" in frame.function]
 
@@ -60,7 +62,12 @@ def test_rlocks_name_their_owners(view):
 
 def test_a_plain_locks_holder_is_inferred_from_its_with_block(view):
     holders = {name: view.holder(name) for name in ("forwards", "backwards", "twice", "wants-kept")}
-    assert holders == {"forwards": "backwards", "backwards": "forwards", "twice": "twice", "wants-kept": "lender"}
+    assert holders == {
+        "forwards": "backwards",
+        "backwards": "forwards",
+        "twice": "twice",
+        "wants-kept": "lender",
+    }
     assert {(view.wait(name).kind, view.wait(name).inferred) for name in holders} == {(Kind.PY_LOCK, True)}
 
 
@@ -82,7 +89,9 @@ def test_the_probes_holds_name_a_holder_that_no_lock_records(target, view):
 
 
 def test_only_a_wait_with_a_timeout_is_timed(view):
-    assert [name for name, state in view.states.items() if state.waits_for and state.waits_for.timed] == ["patient"]
+    assert [name for name, state in view.states.items() if state.waits_for and state.waits_for.timed] == [
+        "patient"
+    ]
 
 
 def test_an_rlock_whose_owner_has_ended_says_so(view):
@@ -96,7 +105,16 @@ def test_a_buffered_file_names_the_thread_that_is_writing_it(view):
 
 def test_waiting_to_be_signalled_is_idle(view):
     idle = {name for name, state in view.states.items() if state.state == "idle"}
-    assert idle == {"event", "queue", "simple-queue", "semaphore", "shared-semaphore", "join", "pool_0", "lender"}
+    assert idle == {
+        "event",
+        "queue",
+        "simple-queue",
+        "semaphore",
+        "shared-semaphore",
+        "join",
+        "pool_0",
+        "lender",
+    }
 
 
 def test_locks_are_named_by_their_variables(target, view):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...tracefile.errors import UnsupportedError
 from ..glibc import Glibc, find_glibc
@@ -126,13 +127,12 @@ def _refuse_other_pythons(space: AddressSpace, modules: list[Module]) -> None:
         if module.binary.section(".PyRuntime") is not None:
             raise _refusal(f"a CPython that is linked into {module.binary.name} without its symbols")
     try:
-        with open(f"/proc/{space.pid}/exe", "rb") as program:  # noqa: PTH123
+        with Path(f"/proc/{space.pid}/exe").open("rb") as program:
             narrow = program.read(5) == b"\x7fELF\x01"
-        with open(f"/proc/{space.pid}/maps", "rb") as maps:  # noqa: PTH123
-            python = narrow and re.search(rb"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$", maps.read(), re.M)
+        maps = Path(f"/proc/{space.pid}/maps").read_bytes() if narrow else b""
     except OSError:
         return
-    if python:
+    if re.search(rb"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$", maps, re.M):
         raise _refusal("a 32-bit Python")
 
 

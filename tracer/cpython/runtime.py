@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 
+from .. import procfs
 from ..capture import PythonFrame
 from ..glibc import COND_SIZE, MUTEX_SIZE
 from ..native.memory import Memory, Unreadable
@@ -63,17 +67,41 @@ class Runtime:
         return tid if (tid := int32(raw, 0)) > 0 else None
 
     def _thread_of(self, state: int) -> int | None:
-        return self.native_id(self.pointer(state + self.layout.tstate_thread_id))
+        layout = self.layout
+        if layout.cframe_frame != ABSENT and self._interpreters[-1:] != [
+            self.pointer(state + layout.tstate_interp)
+        ]:
+            # To 3.12, any thread that runs a subinterpreter borrows the state that its creator made. The
+            # cframe lies on the borrower's stack, which ends at its struct pthread. The main thread's
+            # stack lies above them all.
+            cframe = self.pointer(state + layout.tstate_frame)
+            if self.pointer(cframe + layout.cframe_frame):
+                above = bisect_right(self._pthreads, cframe)
+                if above < len(self._pthreads):
+                    return self.native_id(self._pthreads[above])
+                main = procfs.task(self.memory.pid, self.memory.pid)
+                return main.ns_tid if main else None
+        return self.native_id(self.pointer(state + layout.tstate_thread_id))
+
+    @cached_property
+    def _states(self) -> list[int]:
+        layout = self.layout
+        lists = (
+            self._chain(at + layout.interp_threads, layout.tstate_next, _MAX_THREADS)
+            for at in self._interpreters
+        )
+        return list(islice(chain.from_iterable(lists), _MAX_THREADS))
+
+    @cached_property
+    def _pthreads(self) -> list[int]:
+        return sorted(self.pointer(state + self.layout.tstate_thread_id) for state in self._states)
 
     def thread_states(self) -> dict[int, list[int]]:
         """By native id. A thread has one for each interpreter that it is in, the newest first."""
         found: dict[int, list[int]] = {}
-        room = _MAX_THREADS
-        for interpreter in self._interpreters:
-            for state in self._chain(interpreter + self.layout.interp_threads, self.layout.tstate_next, room):
-                room -= 1
-                if (thread := self._thread_of(state)) is not None:
-                    found.setdefault(thread, []).append(state)
+        for state in self._states:
+            if (thread := self._thread_of(state)) is not None:
+                found.setdefault(thread, []).append(state)
         return found
 
     def gils(self) -> list[Gil]:

@@ -107,6 +107,10 @@ class Waits:
             return Wait(address, lock.kind, runtime.native_id(lock.owner) or GONE)
         if holders := self._in_section.get(address):
             return Wait(address, lock.kind, min(holders) if len(holders) == 1 else None)
+        if lock.kind is Kind.PY_MUTEX and address % 8 == 0:
+            # A _PyRecursiveMutex, such as the import lock, is a PyMutex and then its owner's pthread_t.
+            owner = runtime.native_id(runtime.pointer(address + 8))
+            return _inferred(Wait(address, lock.kind), self._alive.intersection([owner]))
         return _inferred(Wait(address, lock.kind), self._in_with.get(address, ()))
 
     @cached_property

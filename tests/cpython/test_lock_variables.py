@@ -1,0 +1,49 @@
+"""Naming a lock by the line that takes it."""
+
+import os
+
+import pytest
+from gilscope.tracer.capture import Code, PythonFrame
+from gilscope.tracer.cpython.variables import Variables
+from gilscope.tracer.native.space import AddressSpace
+
+
+def name_at(path, line):
+    with AddressSpace(os.getpid()) as space:
+        space.refresh()
+        return Variables(9).name([PythonFrame(Code("f", str(path), line, b""), 0, 0, True)], space)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("with self.lock:", "Outer.lock"),
+        ("with self.pool._mutex as held:  # with other:", "Outer.pool._mutex"),
+        ("with (_lock):", "package._lock"),
+        ("if not _lock.acquire(timeout=1): pass", "package._lock"),
+        ("with verrou_é: pass", "verrou_é"),
+        ("with self.locks['secret']:", None),
+        ("with open('secret.acquire()'):", None),
+        ("get().lock.acquire()", None),
+        ("with first, second:", None),
+        ("print('with secret:', \"secret.acquire()\")", None),
+        ("work()  # secret.acquire()", None),
+    ],
+)
+def test_only_a_plain_dotted_name_becomes_a_locks_name(tmp_path, line, name):
+    path = tmp_path / "package" / "__init__.py"
+    path.parent.mkdir()
+    head = "_lock: Lock = Lock()\nclass Outer:\n  class Inner:\n    pass\n"
+    head += "  def method(self):\n    def nested():\n"
+    path.write_text(f"{head}      {line}\n", encoding="utf-8")
+    assert name_at(path, 7) == name
+
+
+def test_only_regular_python_files_are_read(tmp_path):
+    for name in ("good.py", "notes.txt"):
+        (tmp_path / name).write_text("with lock:")
+    os.mkfifo(tmp_path / "fifo.py")
+    (tmp_path / "folder.py").mkdir()
+    assert (name_at(tmp_path / "good.py", 1), name_at(tmp_path / "good.py", 2)) == ("lock", None)
+    for name in ("notes.txt", "fifo.py", "folder.py", "missing.py", "nul\0.py"):
+        assert name_at(tmp_path / name, 1) is None
