@@ -50,6 +50,11 @@ def find_glibc(space: AddressSpace) -> Glibc:
     # From 2.34, libpthread is an empty shell.
     modules = (libc, libpthread) if libpthread and libpthread.binary.exported("pthread_create") else (libc,)
     threads = modules[-1].binary
+    if not threads.exported("pthread_create"):
+        raise UnsupportedError(
+            "This Python's glibc keeps its locks in libpthread, which is not loaded.",
+            "Link the program with -pthread.",
+        )
     # The first block of keys lies just before `specific`, the array that points to it.
     first_block = _field(threads, "specific", _SPECIFIC) - KEYS_IN_PTHREAD * KEY_SIZE
     return Glibc(modules, _pthread_offset(libc.binary), _field(threads, "tid", _TID), first_block + 8)
