@@ -192,7 +192,10 @@ INLINE void on_result(struct here *here, u32 hint, u64 result, u64 argument)
 	switch (thread->wanted_op) {
 	case OP_LOCK_ACQUIRE:
 	case OP_RLOCK_ACQUIRE:
-		success = hint & HINT_IN_ARGUMENT ? argument != 0 : result == here->target->true_address;
+		if (hint & HINT_IN_ARGUMENT)
+			success = argument != 0;
+		else /* One that blocks fails only by an exception. _acquire_restore returns None. */
+			success = thread->wanted.flags & FLAG_TRY ? result == here->target->true_address : result != 0;
 		break;
 	case OP_GUARD_ACQUIRE: /* 0 if another thread has run the initializer meanwhile */
 	case OP_PYTHREAD_ACQUIRE:

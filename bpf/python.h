@@ -88,14 +88,15 @@ INLINE void read_text(struct layout *layout, struct text *text, u64 string)
 	u64 ascii = state >> 4 & 1;
 
 	PIN(ascii);
+	string += layout->str_compact_data - ascii * (layout->str_compact_data - layout->str_ascii_data);
+	/* A subclass of str is not compact, and keeps its characters elsewhere: width 0. */
+	text->width = (state & 7) * (state >> 3 & 1);
 	PIN(size);
 	if (size > TEXT_SIZE)
 		size = TEXT_SIZE;
-	/* A subclass of str is not compact, and keeps its characters elsewhere: width 0. */
-	text->width = (state & 7) * (state >> 3 & 1);
+	PIN(size);
 	text->size = size;
-	read_user(text->data, size,
-		  string + layout->str_compact_data - ascii * (layout->str_compact_data - layout->str_ascii_data));
+	read_user(text->data, size, string);
 }
 
 /* Whether the running function is one of threading.py's that use a plain Lock as a signal. */

@@ -66,14 +66,25 @@ INLINE u64 site_of(struct here *here, struct step *step)
 	return hash_python(here->target, step, step->tstate, hash) | 1;
 }
 
-INLINE int fill_blob(struct blob *blob, u32 what, u64 key, s64 time, u64 address, u64 size)
+/* Negative if the ring is full, and 0 if the memory can't be read. `room` must be a constant. */
+INLINE int send_blob(u32 what, u64 key, s64 time, u64 address, u64 size, u64 room)
 {
-	int failed = read_user(blob + 1, size, address);
+	struct blob *blob = reserve_capture(sizeof(*blob) + room);
+	int failed;
 
+	if (!blob)
+		return -1;
 	blob->what = what;
-	blob->size = failed ? 0 : size;
 	blob->key = key;
 	blob->time = time;
+	PIN(size);
+	if (size > room)
+		size = room;
+	PIN(size);
+	blob->size = size;
+	failed = read_user(blob + 1, size, address);
+	if (failed)
+		blob->size = 0;
 	submit(blob, NO_WAKEUP);
 	return !failed;
 }
@@ -88,25 +99,15 @@ INLINE u64 send_code(struct here *here, u64 code)
 	/* The address alone won't do: a module's code is freed after its import, and the next takes its place. */
 	u64 key = mix(mix(mix(mix(here->thread->image, code), name ^ (u64)first_line << 48), file), table);
 	struct code *names;
-	struct blob *blob;
 
 	key = mix(key, size ^ user64(file + layout->str_length + 8) /* its hash */) | 1;
 	if (find_seen(&key))
 		return key;
-	PIN(size);
-	if (size <= SMALL_TABLE) {
-		blob = reserve_capture(sizeof(*blob) + SMALL_TABLE);
-		if (!blob)
-			return 0;
-		fill_blob(blob, WHAT_TABLE, key, 0, table + layout->bytes_data, size);
-		FORGET();
-	} else {
-		blob = reserve_capture(sizeof(*blob) + LARGE_TABLE);
-		if (!blob)
-			return 0;
-		PIN(size);
-		fill_blob(blob, WHAT_TABLE, key, 0, table + layout->bytes_data, size > LARGE_TABLE ? LARGE_TABLE : size);
-	}
+	table += layout->bytes_data;
+	if ((size <= SMALL_TABLE ? send_blob(WHAT_TABLE, key, 0, table, size, SMALL_TABLE) :
+				   send_blob(WHAT_TABLE, key, 0, table, size, LARGE_TABLE)) < 0)
+		return 0;
+	FORGET();
 	names = reserve_capture(sizeof(*names));
 	if (!names)
 		return 0;
@@ -127,14 +128,12 @@ INLINE int send_stack(struct here *here, struct step *step)
 
 #pragma nounroll
 	for (int i = 0; i < MAX_PAGES; i++) {
-		struct blob *blob = reserve_capture(sizeof(*blob) + PAGE);
 		u64 size = PAGE - (address & (PAGE - 1));
+		int sent = send_blob(WHAT_PAGE, step->request.site, here->now, address, size, PAGE);
 
-		if (!blob)
+		if (sent < 0)
 			return 0;
-		if (!fill_blob(blob, WHAT_PAGE, step->request.site, here->now, address, size))
-			break;
-		if (here->thread->pointer - address < size)
+		if (!sent || here->thread->pointer - address < size)
 			break;
 		address += size;
 		PIN(address);

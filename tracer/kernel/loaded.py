@@ -7,6 +7,7 @@ import fcntl
 import os
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from ...tracefile.errors import HostError
 from .. import engines, host
@@ -51,7 +52,7 @@ class Kernel(ExitStack):
         self.processes = self._map("processes", "process")
         self.targets = self._map("targets", "target")
         self.threads = self._map("threads", "thread")
-        self.locks = self._map("locks", "lock")
+        self._locks = self._map("locks", "lock")
         self.losses = self._map("losses", "loss")
         self._settings_map = self._map("settings", "settings")
         self._timers: list[int] = []
@@ -79,6 +80,10 @@ class Kernel(ExitStack):
     def attach_tracepoints(self) -> list[int]:
         """The caller closes them."""
         return [syscalls.attach_tracepoint(self.programs[f"on_{name}"], name) for name in TRACEPOINTS]
+
+    def lock(self, image: int, address: int) -> Any:
+        """Its `struct lock`, or None."""
+        return self._locks.get(abi.struct("lock_key")(address, image))
 
     def acknowledge(self, cause: int, count: int) -> None:
         self._settings.acknowledged[cause] = count

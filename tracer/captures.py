@@ -1,0 +1,136 @@
+"""Puts together the stacks that the kernel sends in pieces, and gives them names as time allows."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import time
+from collections import OrderedDict, deque
+from typing import Any
+
+import zstandard
+
+from ..tracefile.events import Kind, Type
+from ..tracefile.recording import Sink
+from .capture import Capture, Code, PythonFrame
+from .kernel import abi
+from .kernel.loaded import Kernel
+from .native.cpu import CPU
+from .stacks import resolve
+from .tree import Tree
+
+_Capture, _Code = abi.struct("capture"), abi.struct("code")
+_BLOB = struct.Struct("=IIQq")
+_FRAME = struct.Struct("=QQiI")
+_FRAMES_AT = _Capture.frames.offset
+_PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+_MAX_QUEUED = 32 << 20  # bytes; beyond that they wait in the ring, and the kernel tries again later
+# Twice what the kernel remembers having sent, so that it sends again what we have dropped.
+_MAX_CODES = 1 << 18
+_PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
+
+
+class Captures:
+    def __init__(self, kernel: Kernel, tree: Tree, sink: Sink) -> None:
+        self.idle_sites: set[int] = set()  # of waits that only their stack shows to be idle
+        self._tree, self._sink = tree, sink
+        self._ring = kernel.ring("captures")
+        self._pages: dict[tuple[int, int], list[bytes]] = {}
+        self._tables: dict[int, bytes] = {}
+        self._codes: OrderedDict[int, Code] = OrderedDict()
+        self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
+        self._rare: deque[tuple[bytes, bytes]] = deque()
+        self._queued = self._resolved = 0  # bytes, each counted by one thread
+        self._compress = zstandard.ZstdCompressor(-1).compress
+        self._decompress = zstandard.ZstdDecompressor().decompress
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue) + len(self._rare) or self._ring.backlog()
+
+    def drain(self) -> None:
+        """Runs in the thread that empties the rings."""
+        if self._queued - self._resolved > _MAX_QUEUED:
+            return
+        for raw in self._ring.drain():
+            what, size, key, when = _BLOB.unpack_from(raw)
+            if what == _PAGE:
+                self._pages.setdefault((key, when), []).append(bytes(raw[_BLOB.size : _BLOB.size + size]))
+            elif what == _TABLE:
+                self._tables[key] = bytes(raw[_BLOB.size : _BLOB.size + size])
+            elif what == _CODE:
+                self._add_code(_Code.from_buffer_copy(raw))
+            else:
+                self._add_capture(raw)
+        while len(self._pages) > 1024:  # their captures didn't fit in the ring
+            del self._pages[next(iter(self._pages))]
+
+    def _add_code(self, raw: Any) -> None:
+        table = self._tables.pop(raw.key, None)
+        name, file = _text(raw.name), _text(raw.file)
+        if table is not None and name is not None:
+            self._codes[raw.key] = Code(name, file or "", raw.first_line, table)
+            self._codes.move_to_end(raw.key)
+        if len(self._codes) > _MAX_CODES:
+            self._codes.popitem(last=False)
+
+    def _add_capture(self, raw: memoryview) -> None:
+        head = _Capture.from_buffer_copy(raw)
+        stack = self._compress(b"".join(self._pages.pop((head.site, head.time), ())))
+        record = bytes(raw[: _FRAMES_AT + head.depth * _FRAME.size])
+        self._queued += len(record) + len(stack)
+        # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
+        rare = head.type not in (Type.ACQUIRE, Type.SAMPLE) or not head.site
+        (self._rare if rare else self._queue).append((record, stack))
+
+    def resolve_until(self, deadline: int) -> None:
+        for queue in (self._rare, self._queue):
+            while queue and (now := time.monotonic_ns()) < deadline:
+                record, stack = queue[0]
+                head = _Capture.from_buffer_copy(record.ljust(ctypes.sizeof(_Capture), b"\0"))
+                if head.time > self._tree.noted_until:
+                    self._tree.read_notes()  # for its process, its thread and its libraries
+                frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
+                if now - head.time < _PATIENCE and any(f[0] and f[0] not in self._codes for f in frames):
+                    break
+                queue.popleft()
+                self._resolved += len(record) + len(stack)
+                self._resolve(head, frames, stack)
+
+    def _resolve(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
+        image = self._tree.image(head.image, head.time)
+        if frames and (tid := image.by_native_id.get(head.ns_tid)):
+            thread = image.threads[tid]
+            self._tree.update_thread(image, thread, python=True, name=_text(head.thread_name) or thread.name)
+        if not head.site:
+            return
+        waits = head.type == Type.WAIT
+        capture = Capture(
+            site=head.site,
+            time=head.time,
+            type=Type(head.type),
+            kind=Kind(head.kind),
+            registers=CPU.from_pt_regs(bytes(head.registers)) if head.sp else {},
+            stack_start=head.sp,
+            stack=self._decompress(stack),
+            frames=[
+                PythonFrame(self._codes.get(key), instruction, address, bool(entry))
+                for key, address, instruction, entry in frames
+            ],
+            cut=bool(head.cut),
+            futex_op=head.futex_op if waits else None,
+            futex_value=head.futex_value if waits else 0,
+            sections=tuple(filter(None, head.sections)),
+            text=_text(head.text),
+        )
+        site = resolve(capture, image.space, image.interpreter)
+        if site.primitive == Kind.IDLE:
+            self.idle_sites.add(site.id)
+        self._sink.add(site)
+
+
+def _text(raw: Any) -> str | None:
+    if raw.width not in _ENCODINGS:
+        return None
+    return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")

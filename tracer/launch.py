@@ -1,0 +1,196 @@
+"""Starts a command, and holds each of its programs at the start until we know whether it is Python.
+
+ptrace is used only that far: an interpreter is let go before its first instruction of Python, and its
+children are never held. If we die, the kernel lets go of them all, and they run on.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pwd
+import queue
+import signal
+import struct
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..tracefile.errors import HostError, TargetError
+from ..tracefile.output import invoking_user
+from . import procfs
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.ptrace.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
+_LIBC.ptrace.restype = ctypes.c_long
+
+_CONT, _DETACH, _SYSCALL, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 17, 24, 0x4206, 0x4208, 0x420E
+# TRACESYSGOOD, so that no stop can turn into a SIGTRAP if we die; and TRACEFORK, VFORK, CLONE and EXEC.
+_OPTIONS = 0x1F
+_EVENT_EXEC, _EVENT_STOP = 4, 128
+_SYSCALL_STOP = signal.SIGTRAP | 0x80
+_STOPS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_OWN_TRACEES = 0x40000000 | 0x20000000  # __WALL | __WNOTHREAD
+_AT_BASE = 7
+_MAX_LOADER_STOPS = 20_000  # musl's loader is its libc too, so a program never leaves it
+
+
+class Launch:
+    """The command waits, unstarted, until `start`."""
+
+    def __init__(self, command: Sequence[str], ignored_signals: Sequence[int]) -> None:
+        self.loading: set[int] = set()  # pids that we still hold
+        self.loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # each waits for an `answer`
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when `loaded` has grown
+        self._command = command
+        self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._status: int | None = None
+        self._pythons: set[int] = set()
+        self._closed = False
+        self._thread: threading.Thread | None = None
+        user = _User()
+        wait, self._go = os.pipe()
+        self._failure, report = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                os.close(self._go)
+                # Python ignores these two, and exec would pass that on.
+                for number in (signal.SIGPIPE, signal.SIGXFSZ, *ignored_signals):
+                    signal.signal(number, signal.SIG_IGN if number in ignored_signals else signal.SIG_DFL)
+                if os.read(wait, 1):
+                    user.execute(command)
+            except OSError as error:
+                os.write(report, struct.pack("i", error.errno))
+            finally:
+                os._exit(127)
+        os.close(wait)
+        os.close(report)
+
+    def start(self) -> None:
+        seized: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.loading.add(self.pid)
+        self._thread = threading.Thread(target=self._trace, args=(seized,), name="launch", daemon=True)
+        self._thread.start()
+        if error := seized.get():
+            raise HostError(
+                f"gilscope may not hold the command at its start: {os.strerror(error)}.",
+                "It needs CAP_SYS_PTRACE for that. Or start the command yourself, and attach with -p.",
+            )
+        os.write(self._go, b"!")
+        if failure := os.read(self._failure, 4):
+            raise TargetError(
+                f"Can't run {self._command[0]}: {os.strerror(struct.unpack('i', failure)[0])}.",
+                'Check the name. sudo resets PATH: give the full path, or use sudo env "PATH=$PATH" ...',
+            )
+
+    def answer(self, is_python: bool) -> None:
+        self._answers.put(is_python)
+
+    def let_go(self, pid: int) -> None:
+        """Of a program that loaded Python later on. Each of its threads is let go at its next stop."""
+        self._pythons.add(pid)
+
+    def abandon(self) -> None:
+        """Holds nothing any more."""
+        self._closed = True
+        self._answers.put(True)
+
+    def close(self) -> int:
+        """The command's exit code, or minus its signal. It must have ended, or been killed."""
+        self.abandon()
+        os.close(self._go)
+        os.close(self._failure)
+        if self._thread:
+            self._thread.join(0.2)  # it stays on for any tracee that outlived a SIGKILL
+        with suppress(ChildProcessError):
+            self._status = os.waitpid(self.pid, 0)[1] if self._status is None else self._status
+        if not (self._thread and self._thread.is_alive()):
+            os.close(self.fd)
+        return os.waitstatus_to_exitcode(self._status or 0)
+
+    # A tracee belongs to the thread that seized it, so all that follows runs in one.
+
+    def _trace(self, seized: queue.SimpleQueue[int]) -> None:
+        failed = _LIBC.ptrace(_SEIZE, self.pid, None, _OPTIONS)
+        seized.put(ctypes.get_errno() if failed else 0)
+        loaders: dict[int, tuple[range | None, int]] = {}  # the loader's code, and the stops so far
+        with suppress(ChildProcessError):
+            while True:
+                tid, status = os.waitpid(-1, _OWN_TRACEES)
+                if os.WIFSTOPPED(status):
+                    request, pass_on = self._resumption(tid, status, loaders)
+                    _LIBC.ptrace(request, tid, None, pass_on)
+                    continue
+                loaders.pop(tid, None)
+                self.loading.discard(tid)
+                if tid == self.pid:
+                    self._status = status
+
+    def _resumption(
+        self, tid: int, status: int, loaders: dict[int, tuple[range | None, int]]
+    ) -> tuple[int, int]:
+        stop, event = os.WSTOPSIG(status), status >> 16
+        pass_on = 0 if event or stop == _SYSCALL_STOP else stop
+        if self._closed or (self._pythons and (t := procfs.task(tid, tid)) and t.pid in self._pythons):
+            return _DETACH, pass_on
+        if event == _EVENT_STOP and stop in _STOPS:
+            return _LISTEN, 0
+        if event == _EVENT_EXEC:
+            self.loading.add(tid)
+            loaders[tid] = None, 0
+        elif stop == _SYSCALL_STOP and tid in loaders:
+            # The first system call from outside the loader comes before main, with every library mapped.
+            pc, (loader, stops) = _program_counter(tid), loaders[tid]
+            loader = _loader_code(tid, pc) if loader is None else loader
+            loaders[tid] = loader, stops + 1
+            if pc not in loader or stops > _MAX_LOADER_STOPS:
+                del loaders[tid]
+                return _DETACH if self._is_python(tid) else _CONT, 0
+        return _SYSCALL if tid in loaders else _CONT, pass_on
+
+    def _is_python(self, pid: int) -> bool:
+        self.loaded.put(pid)
+        os.eventfd_write(self.fd, 1)
+        is_python = self._answers.get()
+        self.loading.discard(pid)
+        return is_python
+
+
+def _program_counter(tid: int) -> int:
+    info = ctypes.create_string_buffer(16)
+    _LIBC.ptrace(_GET_SYSCALL_INFO, tid, len(info), info)
+    return int.from_bytes(info.raw[8:], "little")
+
+
+def _loader_code(pid: int, entry: int) -> range:
+    """Empty for a static program."""
+    with suppress(OSError, struct.error):
+        if dict(struct.iter_unpack("QQ", Path(f"/proc/{pid}/auxv").read_bytes())).get(_AT_BASE):
+            for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
+                mapping = range(*(int(end, 16) for end in line.split()[0].split(b"-")))
+                if entry in mapping:
+                    return mapping
+    return range(0)
+
+
+class _User:
+    """Who the command runs as: under sudo, the caller. Looked up before the fork, where it is safe to."""
+
+    def __init__(self) -> None:
+        self._ids = invoking_user()
+        self._groups: list[int] = []
+        self._environment = dict(os.environ)
+        if self._ids:
+            with suppress(KeyError):
+                entry = pwd.getpwuid(self._ids[0])
+                self._groups = os.getgrouplist(entry.pw_name, self._ids[1])
+                self._environment |= {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
+
+    def execute(self, command: Sequence[str]) -> None:
+        if self._ids:
+            os.setgroups(self._groups)
+            os.setgid(self._ids[1])
+            os.setuid(self._ids[0])
+        os.execvpe(command[0], list(command), self._environment)

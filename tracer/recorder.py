@@ -1,0 +1,267 @@
+"""A recording: loads the probes, starts or attaches to the processes, and moves what they do into a Sink."""
+
+from __future__ import annotations
+
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import TracebackType
+
+from ..tracefile.errors import GilscopeError, TargetError
+from ..tracefile.events import Type
+from ..tracefile.recording import Sink
+from ..tracefile.records import Header
+from . import host, procfs
+from .captures import Captures
+from .engines.base import SIZES
+from .forks import Forks
+from .governor import Governor
+from .kernel.loaded import Kernel
+from .kernel.uprobes import Uprobes
+from .launch import Launch
+from .options import Options
+from .streams import Streams
+from .tree import Image, Tree
+from .watch import Watch
+
+_DRAIN_EVERY = 20_000_000
+_SETTLE_EVERY = 0.005
+_RELEASE_EVERY = 50_000_000
+_TIDY_EVERY = 400_000_000
+_SLICE = 4_000_000  # of naming stacks, before looking for new processes again
+_LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
+_GRACE = 0.4  # seconds from SIGTERM to SIGKILL
+
+
+class Recorder:
+    """A context manager. Call `step` until it returns False, or until you have seen enough."""
+
+    def __init__(self, options: Options, make_sink: Callable[[Header], Sink]) -> None:
+        self.options = options
+        self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
+        self.ended_command = False  # it was still running, and we ended it
+        self._make_sink = make_sink
+        self._stack = ExitStack()
+        self._launch: Launch | None = None
+        self._stopping = threading.Event()
+        self._failure: BaseException | None = None
+        self._started = False
+        self._next_release = self._next_tidy = 0
+
+    @property
+    def ready(self) -> bool:
+        """Whether an interpreter has its probes."""
+        return self._started and self._tree.probed > 0
+
+    @property
+    def events(self) -> int:
+        return self._streams.events
+
+    @property
+    def lost(self) -> int:
+        return self._streams.lost
+
+    @property
+    def snapshots(self) -> int:
+        return self._watch.snapshots
+
+    def __enter__(self) -> Recorder:
+        with ExitStack() as stack:
+            self._start(stack)
+            self._stack, self._started = stack.pop_all(), True
+        return self
+
+    def _start(self, stack: ExitStack) -> None:
+        options = self.options
+        host.check_host()
+        pids = list(dict.fromkeys(map(procfs.check_readable, options.pids)))
+        if os.getpid() in pids:
+            raise TargetError("gilscope can't record its own process.", "Run it from another.")
+        if options.command:
+            self._launch = Launch(options.command, options.ignored_signals)  # before we open anything
+            stack.callback(self._reap, self._launch)
+        _make_room(stack)
+        kernel = self._kernel = stack.enter_context(Kernel(options.engine, {**SIZES, **options.sizes}))
+        uprobes = Uprobes(kernel)
+        stack.callback(uprobes.close)
+        stack.callback(uprobes.detach, kernel.attach_tracepoints())
+        self._governor = Governor(uprobes, options.overhead_limit)
+        self.header = procfs.new_header(
+            options.level, max_overhead=options.overhead_limit, throws=options.throws, engine=kernel.engine
+        )
+        sink = self._make_sink(self.header)
+        tree = self._tree = Tree(kernel, uprobes, self._governor, options, sink)
+        self._streams, self._captures = Streams(kernel, tree, sink), Captures(kernel, tree, sink)
+        self._watch, self._forks = Watch(kernel, tree, self._captures, sink), Forks(kernel, tree)
+        self._pump = threading.Thread(target=self._run_pump, name="pump", daemon=True)
+        self._pump.start()
+        stack.callback(self._stop_probing)
+        self._poll = select.poll()
+        self._poll.register(tree.fd, select.POLLIN)
+        if self._launch:
+            stack.callback(self._end_command, self._launch)
+            stack.callback(self._stop_probing)
+            self._poll.register(self._launch.fd, select.POLLIN)
+            tree.held = self._launch.loading
+            tree.adopt(self._launch.pid)
+            self._launch.start()
+        else:
+            self._attach(pids)
+
+    def _attach(self, pids: list[int]) -> None:
+        tree = self._tree
+        for root in pids:
+            # The kernel brings in whatever a process forks once it is adopted, so none slips through.
+            queue, family = [root], {root}
+            while queue:
+                for pid in queue:
+                    tree.adopt(pid, tree.living.get(procfs.parent(pid) or 0))
+                queue = [pid for pid in procfs.descendants(root) if pid not in family]
+                family.update(queue)
+                queue = [pid for pid in queue if not self._kernel.processes.get(pid)]
+            tree.read_notes()
+            images = [image for image in tree.images.values() if image.pid in family]
+            for image in images:
+                tree.inspect(image)
+                if image.probing:
+                    self._watch.adopt(image)
+            if not any(image.probing for image in images):
+                raise _refusal(root, images)
+
+    def step(self) -> bool:
+        """Waits at most about 50 ms. False once the processes are gone."""
+        tree, now = self._tree, time.monotonic_ns()
+        if self._failure:
+            raise self._failure
+        busy = self._captures.backlog
+        self._poll.poll(1 if busy else max(0, self._next_release - now) / 1e6)
+        tree.read_notes()
+        if self._launch:
+            self._answer(self._launch)
+        if (now := time.monotonic_ns()) >= self._next_release:
+            self._next_release = now + _RELEASE_EVERY
+            self._watch.see(self._streams.release())
+            for child, lock, kind in self._forks.see(self._streams.upcoming()):
+                self._streams.insert(child, Type.REINIT, lock, kind)
+            self._watch.look(self._streams.released)
+        if now >= self._next_tidy:
+            self._next_tidy = now + _TIDY_EVERY
+            self._tidy(now)
+        self._captures.resolve_until(time.monotonic_ns() + _SLICE)
+        return bool(tree.living)
+
+    def _answer(self, launch: Launch) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(launch.fd)
+        while not launch.loaded.empty():
+            pid = launch.loaded.get()
+            self._tree.read_notes()
+            if image := self._tree.living.get(pid):
+                image.listed = False
+                self._tree.inspect(image)
+                if image.error and pid == launch.pid:
+                    raise image.error  # before it has run any Python
+            launch.answer(bool(image and (image.interpreter or image.error)))
+        for image in self._tree.living.values():
+            if image.probing:
+                launch.let_go(image.pid)
+
+    def _tidy(self, now: int) -> None:
+        self._tree.check_lives()
+        for image in self._tree.living.values():
+            self._tree.write_coverage(image, self._streams.released)
+        if not self._captures.backlog:
+            self._tree.forget_ended(now - _LINGER)
+            self._streams.forget_threads(now - _LINGER)
+
+    def _run_pump(self) -> None:
+        drained = 0
+        try:
+            while not self._stopping.wait(_SETTLE_EVERY if self._governor.active else _DRAIN_EVERY / 1e9):
+                self._governor.settle()
+                if (now := time.monotonic_ns()) - drained >= _DRAIN_EVERY:
+                    drained = now
+                    self._streams.drain()
+                    self._captures.drain()
+        except BaseException as error:  # for `step` to raise
+            self._failure = error
+
+    def _stop_probing(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._pump.join()
+            self._tree.stop(time.monotonic_ns())
+
+    def finish(self, progress: Callable[[int], None] | None = None) -> int:
+        """Takes the probes off, and writes what is left. Returns the time at which the recording ended."""
+        self._watch.last_look()
+        self._stop_probing()
+        end = time.monotonic_ns()
+        self._streams.drain()
+        self._streams.release(everything=True)
+        self._captures.drain()
+        while backlog := self._captures.backlog:
+            if progress:
+                progress(backlog)
+            self._captures.resolve_until(time.monotonic_ns() + _RELEASE_EVERY)
+            self._captures.drain()
+        if not self.ready:
+            name = self.options.command[0]
+            raise self._tree.error or TargetError(
+                f"{name} ran no Python, so there was nothing to record.",
+                "Give a command that starts a CPython interpreter.",
+            )
+        return max(end, self._streams.released)
+
+    def _end_command(self, launch: Launch) -> None:
+        """The kernel's list has the orphans too, which are no longer its descendants."""
+        self.ended_command = procfs.is_running(launch.pid)
+        launch.abandon()
+        deadline = time.monotonic() + _GRACE
+        warned: set[Image] = set()
+        while True:
+            self._tree.check_lives()
+            late = time.monotonic() > deadline
+            if not self._tree.living or time.monotonic() > deadline + 5:
+                return
+            for image in self._tree.living.values():
+                if late or image not in warned:
+                    warned.add(image)
+                    with suppress(ProcessLookupError):
+                        os.kill(image.pid, signal.SIGKILL if late else signal.SIGTERM)
+            self._poll.poll(10)
+
+    def _reap(self, launch: Launch) -> None:
+        self.exit_code = launch.close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._stack.close()
+
+
+def _refusal(root: int, images: list[Image]) -> GilscopeError:
+    if error := next((image.error for image in images if image.error), None):
+        return error
+    if not procfs.is_running(root):
+        return TargetError(
+            f"Process {root} ended before it could be traced.", "Launch it with: record -- ..."
+        )
+    return TargetError(
+        f"Process {root} runs no Python, and no descendant does.", "Look for the PID with: pgrep -af python"
+    )
+
+
+def _make_room(stack: ExitStack) -> None:
+    """Each binary and, on older kernels, each probe takes a descriptor. And the pump must get its turn."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(0.001)
