@@ -74,7 +74,7 @@ class Blamer:
             self._waits = Rows.empty(_WAIT)
             self._sightings = self._sightings[self._sightings.time >= step.now - SAMPLE_PERIOD_NS]
         else:
-            ready = waits.end <= frontier.take(waits.lock)
+            ready = waits.end <= frontier[waits.lock]
             self._settle(waits[ready], holds, step.now)
             self._waits = waits[~ready]
 
@@ -88,13 +88,13 @@ class Blamer:
         self._sightings = seen[seen.time >= keep_from - SAMPLE_PERIOD_NS]
 
     def _unsettled(self, pieces: Rows) -> Rows:
-        waits = pieces.only(_WAIT)[~self._locks.signal.take(pieces.lock)]
-        waits.start = np.maximum(np.maximum(waits.start, self._start), self._settled.take(waits.thread))
+        waits = pieces.only(_WAIT)[~self._locks.signal[pieces.lock]]
+        waits.start = np.maximum(np.maximum(waits.start, self._start), self._settled[waits.thread])
         waits.end = np.maximum(waits.end, waits.start)
         return waits
 
     def _needed(self, holds: Rows, earliest: Array) -> Rows:
-        needed = holds.end > earliest.take(holds.lock)
+        needed = holds.end > earliest[holds.lock]
         np.maximum.at(self._locks.freed, holds.lock[~needed], holds.end[~needed])
         return holds[needed]
 
@@ -104,7 +104,7 @@ class Blamer:
         if not len(windows.last):
             return np.full(len(locks), step.now)
         stretch = windows.find(locks.process, HOLD_LEVEL.take(locks.kind), np.full(len(locks), step.now))
-        frontier = np.minimum(np.maximum(locks.released, windows.start.take(stretch)), step.now)
+        frontier: Array = np.minimum(np.maximum(locks.released, windows.start[stretch]), step.now)
         readers = step.open_holds[has(step.open_holds.flags, Flag.SHARED)]
         np.minimum.at(frontier, readers.lock, readers.start)
         frontier[locks.signal] = step.now
@@ -132,10 +132,10 @@ class Blamer:
             (step.open_holds, step.open_holds.thread),
             (waits, waits.told),
         ):
-            holding[thread[(self._locks.kind.take(rows.lock) != int(Kind.GIL)) & (thread >= 0)]] = True
+            holding[thread[(self._locks.kind[rows.lock] != int(Kind.GIL)) & (thread >= 0)]] = True
         if holding.any():
             # The site of a wait, or of taking the GIL back, holds for a stretch: it is put at both ends.
-            sited = holding.take(events.thread) & (events.site != 0) & (events.type != int(Type.SAMPLE))
+            sited = holding[events.thread] & (events.site != 0) & (events.type != int(Type.SAMPLE))
             seen += events[sited]
             returns = sited & (away_since >= 0)
             dropped, woken = events[returns], step.waits[holding[step.waits.thread] & (step.waits.site != 0)]
@@ -150,7 +150,7 @@ class Blamer:
             return
         wanted = np.zeros(len(self._locks), bool)
         wanted[waits.lock] = True
-        holds = holds[wanted.take(holds.lock)]
+        holds = holds[wanted[holds.lock]]
         holds = holds[time_order(holds.lock, holds.start)]
         holds.since, holds.until = holds.start, holds.end
         parts = self._by_stack(holds[holds.end > holds.start], 0).only(_PART)
@@ -160,7 +160,7 @@ class Blamer:
 
         free, unseen = self._between(holds, np.flatnonzero(wanted), now)
         nobody = np.zeros(len(waits), np.int64)
-        handoff = _time_in(free, waits.lock, waits.end) - _time_in(free, waits.lock, waits.start)
+        handoff = _time_in(free, waits)
         self.tally.add(
             lock=waits.lock,
             waiter=waits.thread,
@@ -177,7 +177,7 @@ class Blamer:
         holder, holders = classes(parts.thread, parts.site, parts.during)
         size = len(waiters) * len(holders)
         for i, j, start, end in overlaps(waits, parts):
-            pair = waiter.take(i) * len(holders) + holder.take(j)
+            pair = waiter[i] * len(holders) + holder[j]
             if size <= 4 * len(pair):
                 value = sums(pair, end - start, size)
                 pair = np.flatnonzero(value)
@@ -232,16 +232,16 @@ class Blamer:
     def _by_stack(self, holds: Rows, lead: int) -> Rows:
         """Cuts holds midway between the sightings of their holders, from `lead` before they start."""
         holds.during = np.zeros(len(holds), np.int64)
-        gil = self._locks.kind.take(holds.lock) == int(Kind.GIL)
+        gil = self._locks.kind[holds.lock] == int(Kind.GIL)
         found = Rows.empty("hold time site")
         for seen, which in (self._sightings[self._sightings.sampled != 0], gil), (self._sightings, ~gil):
             if not len(seen) or not len(index := np.flatnonzero(which & (holds.thread >= 0))):
                 continue
             seen = seen[time_order(seen.thread, seen.time)]
-            thread = holds.thread.take(index)
+            thread = holds.thread[index]
             i, j = expand(
-                search(seen.thread, seen.time, thread, holds.start.take(index) - lead, "left"),
-                search(seen.thread, seen.time, thread, holds.end.take(index), "right"),
+                search(seen.thread, seen.time, thread, holds.start[index] - lead, "left"),
+                search(seen.thread, seen.time, thread, holds.end[index], "right"),
             )
             seen = seen[j]
             seen.hold = i = index[i]
@@ -253,7 +253,7 @@ class Blamer:
         counts = np.bincount(found.hold, minlength=len(holds))
         index = np.repeat(np.arange(len(holds)), np.maximum(counts, 1))
         parts = holds[index]
-        at = np.flatnonzero(counts.take(index))
+        at = np.flatnonzero(counts[index])
         parts.site[at], parts.during[at] = found.site, 1
         later = np.flatnonzero(repeats(found.hold))
         middle = np.maximum((found.time[later - 1] + found.time[later]) // 2, parts.start[at[later]])
@@ -272,8 +272,8 @@ class Blamer:
         until = following(marks.start, now)
         until[heads[1:] - 1] = now
         windows = self._timeline.windows
-        level = HOLD_LEVEL.take(self._locks.kind.take(marks.lock))
-        limit = windows.end.take(windows.find(self._locks.process.take(marks.lock), level, marks.end))
+        level = HOLD_LEVEL.take(self._locks.kind)[marks.lock]
+        limit = windows.end[windows.find(self._locks.process[marks.lock], level, marks.end)]
         limit = np.maximum(np.minimum(limit, until), marks.end)
         free = Rows(lock=marks.lock, start=marks.end, end=limit)
         unseen = Rows(lock=locks, start=np.full(len(locks), -1), end=marks.start[heads])
@@ -289,16 +289,18 @@ def _earliest(size: int, *pairs: tuple[Array, Array]) -> Array:
     return result
 
 
-def _time_in(spans: Rows, lock: Array, time: Array) -> Array:
-    """The running total of `spans`, which have a row for every lock, at each (lock, time)."""
+def _time_in(spans: Rows, waits: Rows) -> Array:
+    """How much of each wait lies in `spans`, which are sorted, disjoint, and have a row for its lock."""
     lengths = spans.end - spans.start
-    at = np.maximum(
-        search(spans.lock, spans.start, lock, time, "right") - 1, np.searchsorted(spans.lock, lock)
-    )
-    result: Array = (np.cumsum(lengths) - lengths).take(at) + np.clip(
-        time - spans.start.take(at), 0, lengths.take(at)
-    )
-    return result
+    earlier = np.cumsum(lengths) - lengths
+    first = np.searchsorted(spans.lock, np.arange(spans.lock[-1] + 1))[waits.lock]
+
+    def running_total(time: Array) -> Array:
+        at = np.maximum(search(spans.lock, spans.start, waits.lock, time, "right") - 1, first)
+        result: Array = earlier[at] + np.minimum(np.maximum(time - spans.start[at], 0), lengths[at])
+        return result
+
+    return running_total(waits.end) - running_total(waits.start)
 
 
 def _shared_out(parts: Rows, waits: Rows) -> Rows:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
 from ..tracefile.recording import Recording, Table
 from ..tracefile.records import Header, Site
 from .model import Run
@@ -48,6 +50,8 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
 class Live(Recording):
     """A Sink that analyzes events as they come and keeps none, so that its memory stays flat."""
 
+    LAG_NS = 100_000_000  # events reach a Sink later than records, since they are first put in order
+
     def __init__(self, header: Header) -> None:
         super().__init__(header)
         self._analysis = Analysis(self)
@@ -64,21 +68,27 @@ class Live(Recording):
 
         Marks, order rows and each process's last few snapshots stay. There are no intervals.
         """
-        until = _length(self)
-        self._catch_up()
-        last = self._analysis.settle(until)
+        last = self._analysis.settle(self._catch_up())
         run = Run([], self.header.wall_start, last.now, self._analysis.figures.start, sites=[Site(0, ())])
         Summary(run, self._analysis, last, 0)
         self._analysis.reset(last.now)
         return _sorted(run)
 
-    def _catch_up(self) -> None:
-        timeline = self._analysis.timeline
+    def _catch_up(self) -> int:
+        """Analyzes up to the time for which it is known what was watched, and returns that time."""
+        timeline, until = self._analysis.timeline, _length(self) - (0 if self.end else self.LAG_NS)
         timeline.refresh()
         self.snapshots, timeline.snapshots_taken = [], 0
         batches, self._events, self._waiting = self._events, [], 0
         for batch in rebatched(batches):
-            self._analysis.feed(batch)
+            known = (
+                len(batch) if self.end else np.searchsorted(batch["time"], self.header.start + until, "right")
+            )
+            if known:
+                self._analysis.feed(batch[:known])
+            if known < len(batch):
+                self._events.append(batch[known:])
+        return until
 
 
 def _length(recording: Recording) -> int:

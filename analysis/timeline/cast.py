@@ -48,14 +48,18 @@ class Cast:
 
     def number_threads(self, ids: Array) -> Array:
         """NOBODY for a thread without a record."""
-        number, first = classes(ids)
-        return np.array([self.threads.get(thread, NOBODY) for thread in ids[first].tolist()], np.int64)[
-            number
-        ]
+        ids = ids.astype(np.int64)
+        low, high = int(ids.min(initial=NEVER)), int(ids.max(initial=0))
+        if 0 <= high - low < len(ids) // 16:
+            number, distinct = ids - low, np.arange(low, high + 1)
+        else:
+            number, first = classes(ids)
+            distinct = ids[first]
+        return np.array([self.threads.get(thread, NOBODY) for thread in distinct.tolist()], np.int64)[number]
 
     def number_sites(self, ids: Array) -> Array:
         result = np.zeros(len(ids), np.int64)
-        sited = np.flatnonzero(ids)
+        sited = np.flatnonzero(ids != 0)
         ids = ids[sited]
         number, first = classes(ids)
         result[sited] = np.array([self.site(site) for site in ids[first].tolist()], np.int64)[number]

@@ -51,12 +51,10 @@ class Figures:
         holds = step.holds + step.open_holds if everything else step.holds
         length = self._lengths(holds)
         np.add.at(locks.held, holds.lock, length)
-        threads.gil_hold_ns += sums(
-            holds.thread, length * (locks.kind.take(holds.lock) == int(Kind.GIL)), count
-        )
+        threads.gil_hold_ns += sums(holds.thread, length * (locks.kind[holds.lock] == int(Kind.GIL)), count)
 
         waits = step.waits + step.open_waits if everything else step.waits
-        signal = locks.signal.take(waits.lock)
+        signal = locks.signal[waits.lock]
         idle = waits[signal]
         self.idle.add(lock=idle.lock, thread=idle.thread, value=self._lengths(idle))
         requests = waits.only("lock site holder_site since end")[
@@ -75,14 +73,14 @@ class Figures:
 
     def _add_wanted(self, step: Step) -> None:
         waits = step.waits.only("lock start end") + step.open_waits
-        waits = waits[self._locks.kind.take(waits.lock) == int(Kind.GIL)]
+        waits = waits[self._locks.kind[waits.lock] == int(Kind.GIL)]
         if not len(waits):
             return
         # With starts and ends each sorted, the i-th pair covers the same time as the waits do.
         floor = max(self.start, step.before)
         order = time_order(waits.lock, waits.start)
-        lock, start = waits.lock.take(order), np.maximum(waits.start.take(order), floor)
-        end = np.maximum(waits.end.take(time_order(waits.lock, waits.end)), floor)
+        lock, start = waits.lock[order], np.maximum(waits.start[order], floor)
+        end = np.maximum(waits.end[time_order(waits.lock, waits.end)], floor)
         start = np.where(repeats(lock), np.maximum(start, np.roll(end, 1)), start)
         heads = np.flatnonzero(~repeats(lock))
         self.wanted.add(lock=lock[heads], value=np.add.reduceat(end - start, heads))

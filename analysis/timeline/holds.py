@@ -28,20 +28,20 @@ class Holds:
         """The holds that have ended, by lock and then by end, and those that go on, cut at `now`."""
         locks = self._locks
         rows = self.carried + self._relevant(events)
-        rows = rows[~locks.signal.take(rows.lock)]
-        level = HOLD_LEVEL.take(locks.kind.take(rows.lock))
-        rows.stretch = windows.find(locks.process.take(rows.lock), level, rows.time)
+        rows = rows[~locks.signal[rows.lock]]
+        level = HOLD_LEVEL.take(locks.kind)[rows.lock]
+        rows.stretch = windows.find(locks.process[rows.lock], level, rows.time)
         rows = rows[rows.stretch >= 0]
         place = stable_order(rows.lock, rows.thread)
         rows = rows[place]
         runs = self._runs(rows, windows)
 
-        ending = rows.type.take(runs.last)
+        ending = rows.type[runs.last]
         by_time = np.full(len(rows), -1)
         over = np.flatnonzero((ending == int(Type.RELEASE)) | ((ending == int(Type.THREAD_EXIT)) & runs.seen))
-        by_time[place.take(runs.last.take(over))] = over
+        by_time[place[runs.last[over]]] = over
         over = by_time[by_time >= 0]
-        ended = runs.only(HOLD)[over.take(stable_order(runs.lock.take(over)))]
+        ended = runs.only(HOLD)[over[stable_order(runs.lock[over])]]
         self._start_after_releases(ended)
 
         unended = runs[~among(ending, Type.RELEASE, Type.THREAD_EXIT)]
@@ -62,7 +62,7 @@ class Holds:
         """A thread's exit is given the lock of its GIL, which it releases."""
         wanted = among(events.type, Type.ACQUIRE, Type.RELEASE)
         if len(takes := np.flatnonzero((events.type == int(Type.ACQUIRE)) & (events.kind == int(Kind.GIL)))):
-            self._cast.gil[events.thread.take(takes)] = events.lock.take(takes)
+            self._cast.gil[events.thread[takes]] = events.lock[takes]
         wanted |= among(events.type, Type.WAIT, Type.WOKEN) & (events.kind != int(Kind.GIL))
         wanted &= HOLD_LEVEL.take(events.kind) > 0
         exits = np.flatnonzero(events.type == int(Type.THREAD_EXIT))
@@ -87,23 +87,21 @@ class Holds:
         last = following(first, len(rows)) - 1
         acquires = rows.type == int(Type.ACQUIRE)
         where = np.append(np.flatnonzero(acquires), (len(rows), len(rows)))
-        before = np.cumsum(acquires).take(first) - acquires.take(first)
-        acquire, again = np.minimum(where.take(before), last), where.take(before + 1)
-        seen = acquires.take(acquire)
-        flags = rows.flags.take(acquire)
+        before = np.cumsum(acquires)[first] - acquires[first]
+        acquire, again = np.minimum(where[before], last), where[before + 1]
+        seen = acquires[acquire]
+        flags = rows.flags[acquire]
         # A Python lock's ACQUIRE comes only once the thread has the GIL back, but it had the lock on waking.
-        prior = np.maximum(acquire - closes.take(acquire) - seen, first)
-        woke = (rows.type.take(prior) == int(Type.WOKEN)) & ~has(rows.flags.take(prior), Flag.TIMED_OUT)
+        prior = np.maximum(acquire - closes[acquire] - seen, first)
+        woke = (rows.type[prior] == int(Type.WOKEN)) & ~has(rows.flags[prior], Flag.TIMED_OUT)
         asked = np.where(woke, prior, acquire)
-        asked = np.where(
-            seen & has(flags, Flag.PENDING), np.minimum(again - 1, last - closes.take(last)), asked
-        )
+        asked = np.where(seen & has(flags, Flag.PENDING), np.minimum(again - 1, last - closes[last]), asked)
         return Rows(
-            lock=rows.lock.take(first),
-            thread=rows.thread.take(first),
-            start=np.where(seen | woke, rows.time.take(asked), windows.start.take(rows.stretch.take(first))),
-            end=rows.time.take(last),
-            site=rows.site.take(acquire) * seen,
+            lock=rows.lock[first],
+            thread=rows.thread[first],
+            start=np.where(seen | woke, rows.time[asked], windows.start[rows.stretch[first]]),
+            end=rows.time[last],
+            site=rows.site[acquire] * seen,
             flags=flags,
             seen=seen,
             acquire=acquire,
@@ -114,7 +112,7 @@ class Holds:
 
     def _start_after_releases(self, ended: Rows) -> None:
         same = repeats(ended.lock)
-        bound = np.where(same, np.roll(ended.end, 1), self._locks.released.take(ended.lock))
+        bound = np.where(same, np.roll(ended.end, 1), self._locks.released[ended.lock])
         shared = has(ended.flags, Flag.SHARED)
         if shared.any():
             writer = np.maximum.accumulate(np.where(shared, -1, np.arange(len(ended))))
@@ -154,7 +152,7 @@ class Holds:
         held = runs[runs.seen]
         woken = runs.last[~runs.seen & (rows.type[runs.last] == Type.WOKEN)]
         keep = np.concatenate((held.acquire, held.asked, held.again[held.again <= held.last], woken))
-        self.carried = rows.only(_EVENT)[np.unique(keep)]
+        self.carried = rows.only(_EVENT)[np.bincount(keep, minlength=len(rows)) > 0]
 
 
 def _last_end(ended: Rows, runs: Rows, earlier: Array) -> Array:

@@ -49,8 +49,8 @@ def replay(
         rows = rows[(rows.end >= max(start, kept_from)) & (rows.start <= end)]
         if len(rows):
             rows.lock, slots = timeline.table.heirs_in(first.table, rows.lock), rows.lock
-            rows.kind = timeline.locks.kind.take(slots)
-            rows.signal = first.locks.signal.take(rows.lock) | timeline.locks.signal.take(slots)
+            rows.kind = timeline.locks.kind[slots]
+            rows.signal = first.locks.signal[rows.lock] | timeline.locks.signal[slots]
             rows.start = np.maximum(rows.start, kept_from)
             _give_samples(rows, samples, stands_for)
             yield _table(rows[rows.waiting | ~rows.signal], ids)
@@ -93,7 +93,7 @@ def _table(rows: Rows, ids: Numbering) -> Table:
     table = np.empty(len(rows), INTERVAL)
     table["start"], table["end"] = rows.start + ids.shift, rows.end + ids.shift
     table["thread"] = rows.thread + ids.threads
-    table["lock"], table["site"] = ids.locks.take(rows.lock), ids.sites.take(rows.site)
+    table["lock"], table["site"] = ids.locks[rows.lock], ids.sites[rows.site]
     table["holder"] = np.where((rows.holder < 0) | rows.signal, NOBODY, rows.holder + ids.threads)
     gil, world = rows.kind == int(Kind.GIL), rows.kind == int(Kind.WORLD)
     table["state"] = np.select(

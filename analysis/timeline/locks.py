@@ -68,7 +68,7 @@ class LockTable:
             row = first[new]
             locks.process[fresh], locks.key[fresh], locks.kind[fresh] = process[row], key[row], kind[row]
         locks.born[slots] = np.minimum(locks.born[slots], time[first])
-        result = slots.take(number)
+        result = slots[number]
         if (locks.kind[slots] == Kind.FUTEX).any():
             better = (locks.kind[result] == Kind.FUTEX) & (kind != Kind.FUTEX) & (kind != Kind.NONE)
             locks.kind[result[better]] = kind[better]
@@ -92,15 +92,13 @@ class LockTable:
 
     def note_users(self, lock: Array, thread: Array) -> None:
         locks = self.columns
-        if len(new := np.flatnonzero(locks.user.take(lock) == NOBODY)):
+        if len(new := np.flatnonzero(locks.user[lock] == NOBODY)):
             locks.user[lock[new]] = thread[new]
-        locks.several[lock[locks.user.take(lock) != thread]] = True
+        locks.several[lock[locks.user[lock] != thread]] = True
 
     @staticmethod
     def note_sites(column: Array, lock: Array, site: Array) -> None:
-        new = np.flatnonzero((column.take(lock) == 0) & (site != 0))[
-            ::-1
-        ]  # of equal indexes, the last is stored
+        new = np.flatnonzero((column[lock] == 0) & (site != 0))[::-1]  # of equal indexes, the last is stored
         column[lock[new]] = site[new]
 
     def site(self, slots: Array) -> Array:

@@ -16,7 +16,7 @@ Array = npt.NDArray[Any]
 
 NEVER = 1 << 62
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-_PAIRS_AT_ONCE = 1 << 18
+_PAIRS_AT_ONCE = 1 << 16
 
 
 class Rows:
@@ -43,7 +43,7 @@ class Rows:
             if index.all():
                 return Rows(**vars(self))
             index = np.flatnonzero(index)
-        return Rows(**{name: column.take(index) for name, column in vars(self).items()})
+        return Rows(**{name: column[index] for name, column in vars(self).items()})
 
     def __add__(self, other: Rows) -> Rows:
         if not len(other):
@@ -94,6 +94,8 @@ def stable_order(*keys: Array) -> Array:
     for minor in keys[1:]:
         key = key * (int(minor.max(initial=0)) + 1) + minor
     top = int(key.max(initial=0))
+    if top == key.min(initial=top):
+        return np.arange(len(key))
     order = np.argsort(key.astype(np.uint8 if top < 256 else np.uint16), kind="stable")
     for shift in range(16, top.bit_length(), 16):
         order = order[np.argsort((key[order] >> shift).astype(np.uint16), kind="stable")]
@@ -114,8 +116,13 @@ def search(keys: Array, times: Array, key: Array, time: Array, side: Literal["le
     low, high = int(time.min()) - 1, int(time.max()) + 1
     span = high - low + 1
     if span * (max(int(keys[-1]), int(key.max())) + 1) < NEVER:
-        return np.searchsorted(keys * span + np.clip(times, low, high), key * span + time, side)
-    return np.searchsorted(keys + 1j * times, key + 1j * time, side)  # complex numbers sort as pairs
+        if keys[0] == keys[-1] == key.min() == key.max():
+            return np.searchsorted(times, time, side)
+        pairs, wanted = keys * span + np.clip(times, low, high), key * span + time
+    else:
+        pairs, wanted = keys + 1j * times, key + 1j * time  # complex numbers sort as pairs
+    result: Array = np.searchsorted(pairs, wanted, side)
+    return result
 
 
 def expand(first: Array, stop: Array) -> tuple[Array, Array]:
@@ -144,29 +151,39 @@ def classes(*columns: Array) -> tuple[Array, Array]:
 
     Hashing is several times faster than np.unique's sort. Rows are told apart by 64 bits.
     """
-    mixed = columns[0].astype(np.uint64) * _MIX
+    mixed = np.multiply(columns[0], _MIX, dtype=np.uint64, casting="unsafe")
     for column in columns[1:]:
         mixed ^= mixed >> np.uint64(29)
-        mixed += column.astype(np.uint64)
+        np.add(mixed, column, out=mixed, dtype=np.uint64, casting="unsafe")
         mixed *= _MIX
-    everyone = np.arange(len(mixed))
-    leader, left, hashes = everyone, everyone, mixed
+    # Most tables have few distinct rows, so the first try is with buckets that fit in the cache.
+    bucket, table = _buckets(mixed, 12)
+    first = np.sort(table[table >= 0])
+    number, owner = np.empty(len(table), np.int64), np.empty(len(table), np.uint64)
+    number[bucket[first]], owner[bucket[first]] = np.arange(len(first)), mixed[first]
+    left = np.flatnonzero(owner[bucket] != mixed)
+    if not len(left):
+        return number[bucket], first
+    leader, hashes = table[bucket], mixed[left]
     while len(left):
-        bits = len(left).bit_length() + 1
-        bucket = (hashes >> np.uint64(64 - bits)).view(np.int64)
-        table = np.empty(1 << bits, np.int64)
-        table[bucket[::-1]] = left[::-1]
-        found = table.take(bucket)
-        if left is everyone:
-            leader = found
-        else:
-            leader[left] = found
-        clashed = np.flatnonzero(mixed.take(found) != mixed.take(left))
-        left, hashes = left[clashed], hashes[clashed] * _MIX
-    first = np.flatnonzero(leader == everyone)
+        hashes *= _MIX
+        bucket, table = _buckets(hashes, len(left).bit_length() + 1)
+        found = table[bucket]
+        leader[left] = left[found]
+        clashed = np.flatnonzero(hashes[found] != hashes)
+        left, hashes = left[clashed], hashes[clashed]
+    first = np.flatnonzero(leader == np.arange(len(mixed)))
     number = np.empty(len(mixed), np.int64)
     number[first] = np.arange(len(first))
-    return number.take(leader), first
+    return number[leader], first
+
+
+def _buckets(hashes: Array, bits: int) -> tuple[Array, Array]:
+    """Each row's bucket, and each bucket's first row or -1."""
+    bucket = (hashes >> np.uint64(64 - bits)).view(np.int64)
+    table = np.full(1 << bits, -1)
+    table[bucket[::-1]] = np.arange(len(hashes) - 1, -1, -1)  # of equal indexes, the last is stored
+    return bucket, table
 
 
 def sums(index: Array, values: Array, size: int) -> Array:

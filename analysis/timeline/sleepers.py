@@ -13,7 +13,7 @@ from ...tracefile.events import Flag, Kind, Type
 from ...tracefile.records import Level, Snapshot, ThreadState, Wait
 from .cast import Cast
 from .locks import LockTable
-from .rows import NEVER, Rows, among, has
+from .rows import NEVER, Rows, among, classes, has
 from .windows import Windows
 
 ASSUMED = 1 << 19  # a bit of `flags`, after those of waits.py
@@ -61,8 +61,9 @@ class Sleepers:
         asleep = {thread: sleeper for thread, sleeper in self._sleepers.items() if sleeper.woke is None}
         if not asleep:
             return events
-        own = events[~among(events.type, Type.SAMPLE, Type.FINALIZE) & np.isin(events.thread, list(asleep))]
-        own = own[np.unique(own.thread, return_index=True)[1]]
+        watched = np.bincount(list(asleep), minlength=len(self._cast.threads)) > 0
+        own = events[~among(events.type, Type.SAMPLE, Type.FINALIZE) & watched[events.thread]]
+        own = own[classes(own.thread)[1]]
         firsts = {thread: rest for thread, *rest in own.tuples("thread time type lock")}
         made = []
         for thread, sleeper in asleep.items():

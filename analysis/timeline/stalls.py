@@ -47,18 +47,18 @@ class Stalls:
         self.convoys: dict[tuple[int, int, int], Convoy] = {}
 
     def add(self, step: Step, everything: bool) -> Array:
-        """Returns for each event, if it takes the GIL and has a site, when its thread had dropped it; else -1."""
+        """Returns, for each sited take of the GIL, when its thread had dropped it; -1 for other events."""
         recording, events = self._timeline.recording, step.events
         intervals = [
             recording.processes[process].switch_interval for process in self._timeline.cast.processes
         ]
         self._interval = np.array(intervals, np.int64).clip(1, NEVER // 16)
         waits = step.waits + step.open_waits if everything else step.waits
-        gil = self._locks.kind.take(waits.lock) == int(Kind.GIL)
+        gil = self._locks.kind[waits.lock] == int(Kind.GIL)
         long = waits.last & (5 * (waits.end - waits.since) >= 4 * self._switch_interval(waits.lock))
         self._add_blocked(waits[long & ~gil & has(waits.flags, Flag.HOLDS_GIL)], step)
 
-        holds = step.holds.only("thread start end")[self._locks.kind.take(step.holds.lock) == int(Kind.GIL)]
+        holds = step.holds.only("thread start end")[self._locks.kind[step.holds.lock] == int(Kind.GIL)]
         holds = _by_thread(self._last_hold + holds)
         slow = step.waits[(long & gil)[: len(step.waits)]]
         polls = _by_thread(self._last_poll + slow[has(slow.flags, POLLED)])
@@ -73,7 +73,7 @@ class Stalls:
         return away_since
 
     def is_long(self, lock: Array, length: Array) -> Array:
-        gil = self._locks.kind.take(lock) == int(Kind.GIL)
+        gil = self._locks.kind[lock] == int(Kind.GIL)
         result: Array = gil & (length >= LONG_HOLD * self._switch_interval(lock))
         return result
 
@@ -100,7 +100,7 @@ class Stalls:
             episode.waited[waiter] += value
 
     def long_holds(self, step: Step, merged: dict[int, int]) -> list[LongHold]:
-        """Call it once, after the last step before a reset. `merged` maps sites to those that stand for them."""
+        """Call it once before each reset. `merged` maps sites to those that stand for them."""
         self._merged, earlier, self._long_holds = merged, self._long_holds, {}
         for holds in earlier.values():
             self._count(holds)
@@ -134,7 +134,7 @@ class Stalls:
                 row.longest_ns, row.time = holds.longest_ns, holds.time
 
     def _switch_interval(self, lock: Array) -> Array:
-        result: Array = self._interval.take(self._locks.process.take(lock))
+        result: Array = self._interval[self._locks.process[lock]]
         return result
 
     def _add_blocked(self, sleeps: Rows, step: Step) -> None:

@@ -57,6 +57,9 @@ class Timeline:
     """Times are from the recording's start, threads and sites are the Cast's numbers, and locks are slots."""
 
     def __init__(self, recording: Recording) -> None:
+        # glibc gives freed arrays back to the kernel, and each batch then faults them in again, until it
+        # has seen a block this large freed (M_MMAP_THRESHOLD in mallopt(3)).
+        np.empty(31 << 20, np.uint8)
         self.recording = recording
         self.cast = Cast(recording)
         self.table = LockTable()
@@ -129,7 +132,7 @@ class Timeline:
         needed = ((key != 0) & ~((events.type == int(Type.WOKEN)) & (kind == int(Kind.FUTEX)))) | idle
         needed[waits] = True
         key[idle] = 0
-        named = Rows(process=self.cast.process.take(thread), key=key, kind=kind, time=events.time)[needed]
+        named = Rows(process=self.cast.process[thread], key=key, kind=kind, time=events.time)[needed]
         events.lock = np.zeros(len(events), np.int64)
         events.lock[needed] = self.table.number(named.process, named.key, named.kind, named.time)
 
@@ -152,9 +155,9 @@ class Timeline:
 
     def _with_holders(self, events: Rows, holds: Rows, open_holds: Rows) -> Rows:
         """The WAITs, each with the holder that it names, else the one that the holds show."""
-        waits = events[events.type == int(Type.WAIT)]
+        waits = events.only("time thread lock site kind flags arg")[events.type == int(Type.WAIT)]
         waits.since = waits.time
-        waits.told = self.cast.by_native_ids(self.cast.process.take(waits.thread), waits.arg)
+        waits.told = self.cast.by_native_ids(self.cast.process[waits.thread], waits.arg)
         waits.told[waits.told == waits.thread] = NOBODY
         waits.holder, waits.holder_site = waits.told.copy(), np.zeros(len(waits), np.int64)
         asking = np.flatnonzero((waits.told == NOBODY) | (waits.kind != int(Kind.GIL)))

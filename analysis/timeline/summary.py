@@ -34,7 +34,7 @@ from ..naming import gil_name, lock_name, merge_stacks
 from .analysis import Analysis
 from .figures import bin_middle
 from .intervals import Numbering
-from .rows import NEVER, Array, Rows, Tally, sums
+from .rows import NEVER, Array, Rows, Tally, repeats, sums
 from .stream import Step
 from .windows import HOLD_LEVEL
 
@@ -206,7 +206,8 @@ class Summary:
         rows = tally.rows()
         rows = rows[~self._locks.signal[rows.lock]]
         order = np.argsort(rows.lock, kind="stable")
-        slots, heads = np.unique(rows.lock[order], return_index=True)
+        heads = np.flatnonzero(~repeats(rows.lock[order]))
+        slots = rows.lock[order[heads]]
         return [
             (slot, rows[own]) for slot, own in zip(slots.tolist(), np.split(order, heads[1:]), strict=False)
         ]

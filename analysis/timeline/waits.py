@@ -45,22 +45,22 @@ class Waits:
         index = np.arange(len(calls))
         request = np.maximum.accumulate(np.where(joined, 0, index))
         polls = np.cumsum(calls.timed_out)
-        polled = polls - polls.take(request) + calls.timed_out.take(request) > 0
+        polled = polls - polls[request] + calls.timed_out[request] > 0
         forced = calls.joins & ~calls.timed_out & ~has(calls.flags, GOES_ON | POLLED | Flag.TRY)
-        opening = calls.flags.take(request) & (GOES_ON | POLLED | FORCED | int(Flag.HOLDS_GIL))
+        opening = calls.flags[request] & (GOES_ON | POLLED | FORCED | int(Flag.HOLDS_GIL))
 
         first = np.flatnonzero(~(joined & repeats(calls.told)))
         final = following(first, len(calls)) - 1
         pieces = calls.only(_WAIT)[first]
-        pieces.flags = pieces.flags | opening.take(first) | joined.take(first) * GOES_ON
-        pieces.flags |= polled.take(final) * POLLED | forced.take(request).take(first) * FORCED
+        pieces.flags = pieces.flags | opening[first] | joined[first] * GOES_ON
+        pieces.flags |= polled[final] * POLLED | forced[request][first] * FORCED
         for name in "since", "holder", "holder_site":
-            setattr(pieces, name, getattr(calls, name).take(request.take(first)))
-        pieces.site = np.where(pieces.site, pieces.site, calls.site.take(request.take(first)))
-        pieces.start, pieces.end = pieces.time, calls.end.take(final)
-        pieces.last, pieces.blocked = ~calls.joins.take(final), calls.blocked.take(final)
+            setattr(pieces, name, getattr(calls, name)[request[first]])
+        pieces.site = np.where(pieces.site, pieces.site, calls.site[request[first]])
+        pieces.start, pieces.end = pieces.time, calls.end[final]
+        pieces.last, pieces.blocked = ~calls.joins[final], calls.blocked[final]
 
-        undecided = calls.undecided.take(final)
+        undecided = calls.undecided[final]
         going = pieces[undecided]
         self.carried = going.only(_WAIT)
         woken = calls[np.flatnonzero(calls.undecided & ~calls.blocked)]
@@ -82,9 +82,9 @@ class Waits:
         rows = self.carried.only("time thread lock flags")
         rows.type = np.full(len(rows), Type.WAIT, np.uint8)
         rows += self._woken
-        rows += events.only("time thread lock type flags")[wanted & asking.take(events.thread)]
+        rows += events.only("time thread lock type flags")[wanted & asking[events.thread]]
         order = stable_order(rows.thread)
-        at = np.flatnonzero(rows.type.take(order) == int(Type.WAIT))
+        at = np.flatnonzero(rows.type[order] == int(Type.WAIT))
         calls = calls[stable_order(calls.thread)]
 
         def later(steps: int) -> Rows:
@@ -95,17 +95,17 @@ class Waits:
             return found
 
         ending, after = later(1), later(2)
-        process = self._cast.process.take(calls.thread)
-        limit = windows.end.take(windows.find(process, Level.WAITS, calls.time))
+        process = self._cast.process[calls.thread]
+        limit = windows.end[windows.find(process, Level.WAITS, calls.time)]
         woken = (ending.type == int(Type.WOKEN)) & (ending.time <= limit)
         calls.timed_out = woken & has(ending.flags, Flag.TIMED_OUT)
         calls.blocked = among(ending.type, 0, Type.THREAD_EXIT) & (np.minimum(ending.time, now) <= limit)
-        calls.end = np.minimum(np.minimum(ending.time, limit), np.minimum(windows.last.take(process), now))
+        calls.end = np.minimum(np.minimum(ending.time, limit), np.minimum(windows.last[process], now))
 
         # Where takes are seen, a request lasts until its ACQUIRE. Elsewhere only a GIL waiter's timeout
         # shows that it has not got the lock.
         gil = calls.kind == int(Kind.GIL)
-        watched = windows.end.take(windows.find(process, HOLD_LEVEL.take(calls.kind), calls.end))
+        watched = windows.end[windows.find(process, HOLD_LEVEL.take(calls.kind), calls.end)]
         retries = np.where(gil, calls.timed_out, ~calls.timed_out & (watched >= 0))
         patience = np.where(retries, calls.end + RETRY_NS, -1)
         patience = np.minimum(

@@ -90,7 +90,7 @@ class Windows:
                 self._passed(self._all, np.full_like(self._all, t)) for t in (time.min(), time.max())
             )
             if (early == late).all():
-                result: Array = np.where(early & 1, early >> 1, -1).take(track)
+                result: Array = np.where(early & 1, early >> 1, -1)[track]
                 return result
         passed = self._passed(track, time)
         return np.where(passed & 1, passed >> 1, -1)

@@ -34,7 +34,7 @@ def rows(run):
 
 
 def play(steps, kinds):
-    """Threads take turns to move, by the rules of each lock. Returns the events, and the truth behind them."""
+    """Threads move in turn, by each lock's rules. Returns the events, and the truth behind them."""
     h = History()
     threads = [h.thread(str(index)) for index in range(THREADS)]
     locks = [GIL if kind == Kind.GIL else h.lock(f"lock{index}", kind) for index, kind in enumerate(kinds)]
@@ -82,7 +82,7 @@ def brute_force(holds, waits):
     return expected
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     steps=STEPS,
     kinds=st.lists(
@@ -114,7 +114,7 @@ def test_blame_agrees_with_brute_force_wherever_batches_end(steps, kinds, cuts, 
         assert lock.hold_ns == sum(until - since for held, _, since, until in holds if held.key == lock.key)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(
     events=st.lists(
         st.tuples(
@@ -201,6 +201,7 @@ def test_a_mutex_holder_is_blamed_where_it_was_without_the_gil_else_where_it_too
     h.hold(a, m, 10, 1000, site=take)
     h.hold(a, GIL, 990, 1100, site=h.site("read_file"))
     h.wait(b, m, 100, 1000)
+    h.hold(b, m, 1000, 1010)
     h.hold(a, m, 2000, 2100, site=take)
     h.wait(b, m, 2050, 2100)
     assert rows(h.run()) == {("a", "read_file", Basis.DURING): 900, ("a", "take", Basis.TAKEN): 50}

@@ -318,7 +318,7 @@ def test_live_readings_show_a_hold_that_goes_on_and_keep_no_events():
     readings = []
     for end in S, 2 * S:
         for window in recording.coverage.values():
-            live.add(replace(window, end=end))
+            live.add(replace(window, end=end + Live.LAG_NS))
         run = live.read()
         readings.append(
             (run.start, run.threads[0].gil_hold_ns, [(row.cause, row.wait_ns) for row in run.blame])
