@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from ..tracefile.events import ADDRESS_MASK, Kind
 from ..tracefile.records import Frame, Owner, Site
 from .model import Process
-from .stacks import culprit, function, location
+from .stacks import culprit, function, is_plumbing, location
 
 _NOUNS = {
     Kind.MUTEX: "mutex",
@@ -23,6 +24,7 @@ _NOUNS = {
 }
 _ONE_OF_A_KIND = {Kind.IDLE: "idle waits", Kind.WORLD: "stop-the-world"}
 _PYTHON_LOCKS = Kind.PY_LOCK, Kind.PY_RLOCK
+_LOCKING = re.compile(r"_?Py(Thread_|\w*Mutex_|ParkingLot_|Semaphore_)")
 
 
 def gil_name(number: int) -> str:
@@ -52,7 +54,13 @@ def lock_name(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], f
 def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
     if kind in _PYTHON_LOCKS:
         return culprit([frame for frame in frames if frame.python] or frames)
-    return culprit(frames)
+    frame = culprit(frames)
+    if frame and is_plumbing(frame):
+        users = (
+            f for f in frames if f.function and f.owner != Owner.SYSTEM and not _LOCKING.match(f.function)
+        )
+        return next(users, frame)
+    return frame
 
 
 def label_processes(processes: Sequence[Process]) -> None:

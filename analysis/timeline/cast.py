@@ -55,7 +55,9 @@ class Cast:
         else:
             number, first = classes(ids)
             distinct = ids[first]
-        return np.array([self.threads.get(thread, NOBODY) for thread in distinct.tolist()], np.int64)[number]
+        numbers = [self.threads.get(thread, NOBODY) for thread in distinct.tolist()]
+        result: Array = np.array(numbers, np.int64)[number]
+        return result
 
     def number_sites(self, ids: Array) -> Array:
         result = np.zeros(len(ids), np.int64)

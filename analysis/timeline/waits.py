@@ -46,7 +46,7 @@ class Waits:
         request = np.maximum.accumulate(np.where(joined, 0, index))
         polls = np.cumsum(calls.timed_out)
         polled = polls - polls[request] + calls.timed_out[request] > 0
-        forced = calls.joins & ~calls.timed_out & ~has(calls.flags, GOES_ON | POLLED | Flag.TRY)
+        forced = calls.joins & calls.woken & ~calls.timed_out & ~has(calls.flags, GOES_ON | POLLED | Flag.TRY)
         opening = calls.flags[request] & (GOES_ON | POLLED | FORCED | int(Flag.HOLDS_GIL))
 
         first = np.flatnonzero(~(joined & repeats(calls.told)))
@@ -97,7 +97,7 @@ class Waits:
         ending, after = later(1), later(2)
         process = self._cast.process[calls.thread]
         limit = windows.end[windows.find(process, Level.WAITS, calls.time)]
-        woken = (ending.type == int(Type.WOKEN)) & (ending.time <= limit)
+        calls.woken = woken = (ending.type == int(Type.WOKEN)) & (ending.time <= limit)
         calls.timed_out = woken & has(ending.flags, Flag.TIMED_OUT)
         calls.blocked = among(ending.type, 0, Type.THREAD_EXIT) & (np.minimum(ending.time, now) <= limit)
         calls.end = np.minimum(np.minimum(ending.time, limit), np.minimum(windows.last[process], now))

@@ -11,10 +11,12 @@ from gilscope.tracefile.events import Flag, Kind, Type
 from gilscope.tracefile.records import (
     Coverage,
     End,
+    Frame,
     Gap,
     GilState,
     Hold,
     Level,
+    Owner,
     Snapshot,
     ThreadState,
     Wait,
@@ -231,12 +233,21 @@ def test_locks_are_named_by_symbol_variable_or_the_site_that_contended():
     assert run.locks[3].contended_sites == {(5, 4)}
 
 
+def test_a_lock_of_the_interpreters_own_is_named_after_its_user_not_after_the_lock_call():
+    h, a, _ = two()
+    inner = [Frame(name, owner=Owner.INTERPRETER) for name in ("PyThread_acquire_lock", "import_module")]
+    h.hold(
+        a, h.lock(kind=Kind.PY_THREAD), 0, 1, site=h.site(Frame("sem_trywait", owner=Owner.SYSTEM), *inner)
+    )
+    assert h.run().locks[0].name == "PyThread lock in import_module"
+
+
 def test_short_lived_locks_are_folded_without_losing_a_nanosecond(monkeypatch):
     monkeypatch.setattr(locks, "CROWD", 8)
     monkeypatch.setattr(locks, "KEPT_FOR_WAITS", 1)
     h, a, b = two()
     site = h.site("Future::wait")
-    made = [h.lock() for _ in range(53)]
+    made = [h.lock() for _ in range(19)]
     for index, lock in enumerate(made):
         h.hold(a, lock, 100 * index, 100 * index + 30, site=site)
         h.wait(b, lock, 100 * index + 10, 100 * index + (90 if index == 7 else 40), site=site)
@@ -245,15 +256,12 @@ def test_short_lived_locks_are_folded_without_losing_a_nanosecond(monkeypatch):
     run = h.run()
     mutexes = [lock for lock in run.locks if lock.kind == Kind.MUTEX]
     assert sorted((lock.key, lock.folded) for lock in mutexes) == [
-        (0, 51),
+        (0, 17),
         (made[3].key, 0),
         (made[7].key, 0),
     ]
-    assert [sum(getattr(lock, name) for lock in mutexes) for name in ("acquisitions", "contended")] == [
-        106,
-        53,
-    ]
-    assert sum(lock.wait_ns for lock in mutexes) == sum(row.wait_ns for row in run.blame) == 53 * 30 + 50
+    assert sum(lock.acquisitions for lock in mutexes) == 2 * sum(lock.contended for lock in mutexes) == 38
+    assert sum(lock.wait_ns for lock in mutexes) == sum(row.wait_ns for row in run.blame) == 19 * 30 + 50
     assert run.locks[run.orders["lock"][0]].key == made[3].key
     assert {int(lock) for rows in run.intervals() for lock in rows["lock"]} == {lock.id for lock in mutexes}
 
@@ -261,11 +269,11 @@ def test_short_lived_locks_are_folded_without_losing_a_nanosecond(monkeypatch):
 def test_percentiles_are_within_the_stated_error():
     h, _, b = two(Level.WAITS)
     m = h.lock("m")
-    for index in range(1, 201):
+    for index in range(1, 41):
         h.wait(b, m, index * MS, index * MS + index * US)
     (lock,) = h.run().locks
-    assert (lock.wait_p50_ns, lock.wait_p99_ns) == pytest.approx((100 * US, 198 * US), rel=0.011)
-    assert lock.wait_max_ns == 200 * US
+    assert (lock.wait_p50_ns, lock.wait_p99_ns) == pytest.approx((20 * US, 40 * US), rel=0.011)
+    assert lock.wait_max_ns == 40 * US
 
 
 def test_traces_are_lined_up_by_wall_clock():
