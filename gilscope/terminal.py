@@ -13,6 +13,14 @@ from contextlib import contextmanager, suppress
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
+def terminal_size() -> tuple[int, int]:
+    """Columns and rows, from the terminal itself: an inherited COLUMNS goes stale at a resize."""
+    with suppress(OSError):
+        if all(size := os.get_terminal_size(sys.stdout.fileno())):
+            return size.columns, size.lines
+    return 80, 24
+
+
 @contextmanager
 def ending_signals() -> Iterator[list[int]]:
     """Yields a list that gains each signal which would have ended the program without its cleanup."""

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from rich.console import Console
+from rich.control import Control
 from rich.text import Text
 
 from .analysis.findings import Finding, find_all
@@ -17,16 +18,17 @@ from .analysis.report.findings import STYLES
 from .analysis.report.page import Page
 from .analysis.run import Live
 from .analysis.text import clip, counted, percent
-from .terminal import ending_signals, single_keys
-from .tracefile.records import Header, Level
+from .terminal import ending_signals, single_keys, terminal_size
+from .tracefile.records import End, Header, Level
 from .tracer.options import Options
+from .tracer.recorder import Recorder
 
 PERIOD = 1.0  # seconds
 MAX_FINDINGS = 100
 SORTS: dict[str, Callable[[Thread], int]] = {
-    "waits for GIL": lambda thread: thread.gil_wait_ns or 0,
-    "holds GIL": lambda thread: thread.gil_hold_ns or 0,
-    "waits for locks": lambda thread: thread.lock_wait_ns or 0,
+    "GIL wait": lambda thread: thread.gil_wait_ns or 0,
+    "GIL hold": lambda thread: thread.gil_hold_ns or 0,
+    "lock wait": lambda thread: thread.lock_wait_ns or 0,
 }
 _PLAIN_THREADS = 20
 
@@ -165,8 +167,6 @@ def _write_contention(page: _Lines, run: Run, limit: int) -> None:
 
 def run(options: Options) -> int:
     """Until `q`, a signal, `options.duration`, or the end of the processes. Returns the exit status."""
-    from .tracer.recorder import Recorder
-
     console, view, sinks = Console(), View(), list[Live]()
     interactive = console.is_terminal and not console.is_dumb_terminal
 
@@ -200,9 +200,11 @@ def run(options: Options) -> int:
             if stale:
                 refresh(recorder.lost)
                 due = time.monotonic() + PERIOD
-            if screen and (stale or keys or size != console.size):
-                size = console.size
+            if screen and (stale or keys or size != terminal_size()):
+                size = console.size = terminal_size()
+                console.control(Control.home())
                 screen.update(view.screen(console))
+        sinks[0].add(End(recorder.finish(), "top ended"))
     refresh(recorder.lost)  # a crash or a teardown bug shows only in the last events
     if interactive:
         for seen_in, finding in view.findings.values():

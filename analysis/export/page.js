@@ -165,7 +165,7 @@ function drawLane(pen, lane, top) {
     if (!isWait(lane.states[i])) continue;
     if (room > 90 && left >= written) {
       pen.fillStyle = look.ink;
-      pen.fillText(fit(pen, activity(lane, i), room - 8), left + 4, top + 8);
+      pen.fillText(fit(pen, activity(lane, i), room - 8), left + 4, top + (ROW > 20 ? 9 : 7));
       written = left + room;
     } else if (room < 1 && lane.lengths[i] >= data.longWait) {
       pen.fillStyle = look.color;
@@ -209,17 +209,18 @@ function drawAxis() {
     pen.fillRect(toX(time), AXIS_HEIGHT - 18, 1, 18);
     pen.fillText(moment(time, step), toX(time) + 4, AXIS_HEIGHT - 9);
   }
-  let free = 0;
+  const taken = [];
   for (const mark of data.marks) {
     const x = toX(mark.time);
-    if (mark.time < view.start || mark.time > view.end || x < free) continue;
+    if (mark.time < view.start || mark.time > view.end) continue;
     const size = pen.measureText(mark.label).width + 10;
     const left = Math.min(x, axis.clientWidth - size);
+    if (taken.some(([from, to]) => left < to && left + size > from)) continue;
     pen.fillStyle = mark.color;
     pen.fillRect(left, 2, size, 18);
     pen.fillStyle = "#fff";
     pen.fillText(mark.label, left + 5, 12);
-    free = left + size;
+    taken.push([left, left + size]);
   }
 }
 
@@ -408,7 +409,7 @@ for (const button of document.querySelectorAll("[data-time]")) {
   button.onclick = () => {
     const time = Number(button.dataset.time);
     show(time - TOTAL / 20, time + TOTAL / 20);
-    reveal(data.lanes.find((lane) => lane.id === Number(button.dataset.thread)));
+    reveal(data.lanes.find((lane) => lane.id === Number(button.dataset.thread)) ?? data.lanes[0]);
   };
 }
 
@@ -445,7 +446,13 @@ canvas.onkeydown = (event) => {
   const keys = { w: () => zoom(0.7), s: () => zoom(1 / 0.7), a: () => pan(-0.15), d: () => pan(0.15) };
   if (!event.ctrlKey && !event.metaKey) keys[event.key]?.();
 };
+const processes = Object.values(data.processes);
+const absent = new Set([
+  ...["LOST", "UNSEEN"].filter((sort) => !processes.some((p) => p[sort].length)).map((sort) => data.looks[sort]),
+  Object.keys(data.pauses).length ? null : data.states[WORLD_STOPPED],
+]);
 for (const look of [...Object.values(data.states), ...Object.values(data.looks)]) {
+  if (absent.has(look)) continue;
   const swatch = element("i", "");
   const stripes = (angle) => `repeating-linear-gradient(${angle}deg, ${look.color} 0 1px, transparent 1px 4px)`;
   const hatches = new Map([[data.looks.LOST, [45, -45]], [data.looks.UNSEEN, [-45]]]).get(look);

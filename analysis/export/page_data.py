@@ -18,7 +18,7 @@ from ..plot import legend
 from ..plot.bins import Floats, Longest
 from ..plot.lanes import choose_lanes, distinct_names, markers, process_title
 from ..plot.measure import LaneBins, watched
-from ..text import clip, counted, safe
+from ..text import clip, safe
 from .markup import Line, stack_lines
 
 MAX_INTERVALS = 60_000  # of waits, and as many again of the rest
@@ -53,7 +53,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     kept = kept[np.argsort(kept["start"], kind="stable")]
     names = distinct_names(run.threads)
     processes = dict.fromkeys(thread.process for thread in lanes)
-    pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist()) & set(sites)
+    pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist())
     data = {
         "origin": run.start,
         "end": run.duration_ns,
@@ -85,7 +85,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     notes = []
     if simplified:
         notes.append(
-            f"Simplified: the {len(kept):,} longest of {counted(waits.seen + others.seen, 'interval')} are exact."
+            f"Simplified: the {len(kept):,} longest of {waits.seen + others.seen:,} intervals are exact."
             " The others are drawn as averages and can't be clicked. A Perfetto export has them."
         )
     if len(lanes) < len(run.threads):

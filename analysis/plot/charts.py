@@ -95,7 +95,8 @@ def _distribution(sheet: Sheet, top: int, measures: Measures) -> None:
     if not len(used):
         sheet.write(LEFT, top - 14, "No thread was seen to wait.", PIXELS, color=FAINT)
         return
-    for row, state in enumerate(WAITS):
+    seen = [state for state in WAITS if measures.wait_counts[state].any()]
+    for row, state in enumerate(seen):
         words = counted(
             int(measures.wait_counts[state].sum()), "GIL wait" if state == State.WAIT_GIL else "lock wait"
         )
@@ -116,8 +117,8 @@ def _distribution(sheet: Sheet, top: int, measures: Measures) -> None:
     ):
         axes = sheet.panel(top, 150, left, width)
         sheet.write(left, top - 14, title, width, 8.5, color=FAINT)
-        for half, state in enumerate(WAITS):
-            ratio = (WAIT_EDGES[1] / WAIT_EDGES[0]) ** 0.45
+        for half, state in enumerate(seen):
+            ratio = (WAIT_EDGES[1] / WAIT_EDGES[0]) ** (0.9 / len(seen))
             lefts = WAIT_EDGES[used] * ratio**half
             axes.bar(lefts, values[state][used], lefts * (ratio - 1), align="edge", color=STATES[state].color)
         axes.set_xscale("log")

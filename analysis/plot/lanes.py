@@ -97,7 +97,7 @@ def process_title(run: Run, process: int) -> str:
 
 
 def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
-    """Findings by their number in the report, and each process's finalization, in order of time."""
+    """Errors and warnings by number, then each process's finalization: the weightiest first."""
     found = [
         Marker(
             finding.time,
@@ -111,12 +111,11 @@ def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
         for number, finding in enumerate(findings, 1)
         if finding.time is not None and finding.severity != "info"
     ]
-    found += [
+    return found + [
         Marker(mark.time, "finalization", INK, (run.threads[mark.thread].process,))
         for mark in run.marks
         if mark.type == Type.FINALIZE
     ]
-    return sorted(found, key=lambda marker: marker.time)
 
 
 def caveats(run: Run) -> list[str]:

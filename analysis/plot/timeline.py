@@ -99,7 +99,8 @@ class Timeline:
         measures = self._measures
         strip = max(2, self._lane_height // 7)
         body = self._lane_height - strip - max(1, self._lane_height // 8)
-        shares = np.maximum(shares, floors * 2 / body)
+        # Among 200 threads, even a busy one holds the GIL for far less than a row of pixels.
+        shares = np.maximum(shares, np.maximum(floors * 2, (shares > 0) * 0.5) / body)
         # A thread that sleeps on a lock with the GIL held is in two states at once: they share the height.
         shares[list(BODY)] /= np.maximum(1, shares[list(BODY)].sum(axis=0))
         alive = cover([(thread.start, thread.end)], PIXELS, measures.start, measures.end)
@@ -183,17 +184,20 @@ class Timeline:
                     sheet.write(x, top + y + 4, f"longest: {words}", 500, 7.5, ha=side, bbox=box)
 
     def flags(self, markers: Sequence[Marker]) -> list[tuple[Marker, float, int | None]]:
-        """The markers in view, each with its flag's left edge and row. A crowded one gets no flag."""
-        free = [-np.inf] * _FLAG_ROWS
+        """The markers in view, each with its flag's left edge and row. Crowded or repeated, it has no row."""
         placed: list[tuple[Marker, float, int | None]] = []
         for marker in markers:
             shown = any(process in self._extents for process in marker.processes)
             if shown and self._measures.start <= marker.time <= self._measures.end:
                 size = text_width(marker.label, 8) + 14
                 left = min(self._x(marker.time), WIDTH - LEFT - size)
-                row = next((row for row in range(_FLAG_ROWS) if free[row] <= left), None)
-                if row is not None:
-                    free[row] = left + size
+                near = {
+                    row: other.label
+                    for other, x, row in placed
+                    if row is not None and left - text_width(other.label, 8) - 14 < x < left + size
+                }
+                free = [row for row in range(_FLAG_ROWS) if row not in near]
+                row = free[0] if free and marker.label not in near.values() else None
                 placed.append((marker, left, row))
         return placed
 

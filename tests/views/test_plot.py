@@ -108,6 +108,12 @@ def test_ranks_on_two_hosts_are_labelled():
     assert all(name in said for name in ("rank 0", "rank 1", "node0", "node1"))
 
 
+def test_many_finalizations_do_not_crowd_out_a_finding():
+    report = scenes.report_of(*(scenes.contended(rank=rank) for rank in range(5)))
+    said = words(plot.figure(report))
+    assert (said.count("finalization"), said.count("1 lock-order-inversion")) == (1, 1)
+
+
 def test_a_range_and_a_thread_narrow_the_plot():
     figure = plot.figure(scenes.report_of(scenes.contended()), 0.5, 0.9, ["work*"])
     assert figure.axes[0].get_xlim() == (500 * MS, 900 * MS)
