@@ -238,7 +238,7 @@ class LongHold:
     time: int  # when that began
     cost_ns: int  # all the waiting during these holds
     waiters: set[int] = field(default_factory=set)
-    ongoing: bool = False  # one had not ended when the trace did
+    ongoing: bool = False  # one had not ended when the trace or its thread did
 
 
 LONG_HOLD = 3

@@ -108,7 +108,8 @@ class Stalls:
         ends = set(blocked.tuples("lock end"))
         for (lock, thread), episodes in self._episodes.items():
             for episode in episodes:
-                self._sum_up(lock, thread, episode, (lock, episode.until) in ends)
+                killed = bool(self._timeline.cast.exited[thread] == episode.until)
+                self._sum_up(lock, thread, episode, killed or (lock, episode.until) in ends)
         return list(self._long_holds.values())
 
     def _sum_up(self, lock: int, thread: int, episode: _Episode, ongoing: bool) -> None:

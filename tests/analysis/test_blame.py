@@ -250,3 +250,14 @@ def test_a_convoy_is_a_long_wait_after_a_short_time_away(batches, level, work):
     h.hold(a, GIL, time, time + 1)
     expected = [] if work == 5 * MS else [(0, 1, 7 if level is Level.GIL else 6)]
     assert [(row.waiter, row.holder, row.count) for row in h.run().convoys] == expected
+
+
+@pytest.mark.parametrize(("ending", "ongoing"), [(Type.THREAD_EXIT, True), (Type.RELEASE, False)])
+def test_a_long_hold_that_only_the_holders_death_ended_is_ongoing(ending, ongoing):
+    h = History()
+    a, b = h.thread("a"), h.thread("b")
+    h.hold(a, GIL, 0)
+    h.wait(b, GIL, MS)
+    h.event(ending, 90 * MS, a, GIL)
+    h.event(Type.THREAD_EXIT, 91 * MS, b)
+    assert [hold.ongoing for hold in h.run().long_holds] == [ongoing]
