@@ -41,7 +41,7 @@ def find_glibc(space: AddressSpace) -> Glibc:
     by_name = {module.binary.soname: module for module in reversed(space.modules)}
     libc, libpthread = (by_name.get(name) for name in LIBRARIES)
     if libc is None:
-        musl = any("musl" in f"{module.binary.name} {module.binary.soname}" for module in space.modules)
+        musl = any("musl" in f"{module.binary.path} {module.binary.soname}" for module in space.modules)
         raise UnsupportedError(
             f"This Python runs on {'musl' if musl else 'a statically linked or unknown C library'}, "
             "whose locks gilscope can't read.",

@@ -21,6 +21,7 @@ BUILDS = [(minor, False) for minor in range(8, 16)] + [(13, True), (14, True)]
 TYPES = [b"str", b"bytes", b"int", b"dict", b"code", b"_thread.lock", b"_thread.RLock", b"_io.BufferedWriter"]
 TYPES += [b"builtin_function_or_method", b"method_descriptor"]
 WORDS = 2048
+RATION = 1 << 17
 
 
 @functools.cache
@@ -57,11 +58,12 @@ def exercise(data):
         own, version=(3, minor, 1), free_threaded=free_threaded, layout=layout, runtime=base
     )
 
-    runtime = Runtime(memory, interpreter)
-    objects = runtime.objects
+    runtime = Runtime(memory, interpreter, RATION)
     runtime.thread_states(), runtime.gils(), runtime.thread_names()
     code = Code("wait", "threading.py", 1, data)
-    for address in range(base, base + 128, 8):
+    for address in range(base, base + 32, 8):
+        runtime = Runtime(memory, interpreter, RATION)
+        objects = runtime.objects
         frames, _ = runtime.frames(address)
         assert len(frames) <= MAX_FRAMES
         frame = PythonFrame(code, data[1], address, False)

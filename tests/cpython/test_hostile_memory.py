@@ -1,8 +1,12 @@
 """The readers of CPython's memory and tables, on garbage."""
 
+import ctypes
+import os
 import random
 
 import pytest
+from gilscope.tracer.cpython.objects import Rationed
+from gilscope.tracer.native.memory import Memory
 
 from tests.cpython.hostile import BUILDS, exercise
 
@@ -10,5 +14,12 @@ from tests.cpython.hostile import BUILDS, exercise
 @pytest.mark.parametrize("build", range(len(BUILDS)))
 def test_no_memory_makes_a_reader_raise_or_pass_its_bounds(build):
     generator = random.Random(build)
-    for _ in range(15):
+    for _ in range(25):
         exercise(bytes([build]) + generator.randbytes(generator.choice([2, 6, 24, 600])))
+
+
+def test_reading_ends_with_its_ration():
+    text = ctypes.create_string_buffer(b"x" * 1000)
+    with Memory(os.getpid()) as memory:
+        rationed = Rationed(memory, 2500)
+        assert [len(rationed.read_upto(ctypes.addressof(text), 1000)) for _ in range(4)] == [1000, 1000, 0, 0]

@@ -41,8 +41,10 @@ def test_a_running_holder_of_the_gil_has_its_python_frames(name):
 @pytest.mark.parametrize("name", BUILDS)
 def test_a_process_that_changes_under_the_reader_is_read_all_the_same(name):
     with busy(python_for(name), "churning") as (_, target):
+        names = {"MainThread", "churn-0", "churn-1", "churn-2"}
+        until(target, lambda view: names <= set(view.threads))  # start() returns before threading lists it
         views = [View(target) for _ in range(5)]
-    assert all({"MainThread", "churn-0", "churn-1", "churn-2"} <= set(view.threads) for view in views)
+    assert all(names <= set(view.threads) for view in views)
     assert any("churn" in [frame.function for frame in view.python("churn-0")] for view in views)
 
 

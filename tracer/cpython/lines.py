@@ -21,8 +21,10 @@ class Location(NamedTuple):
 
 # co_lnotab has no end of its own, so one that was cut can't be told from a whole one.
 _OPEN_END = 1 << 32
+_SMALL_TABLE = 2048
 
 
+@functools.lru_cache(maxsize=8192)
 def line_of(code: Code, instruction: int, minor: int) -> int | None:
     """`instruction` is as in PythonFrame."""
     if instruction < 0:  # the frame has not started
@@ -39,15 +41,20 @@ def locations_back_from(code: Code, instruction: int, minor: int) -> tuple[Locat
 
 
 def _find(code: Code, instruction: int, minor: int) -> tuple[tuple[Location, ...], int]:
-    locations = _decode(code.line_table, code.first_line, minor)
+    decode = _decode_small if len(code.line_table) <= _SMALL_TABLE else _decode_large
+    locations = decode(code.line_table, code.first_line, minor)
     offset = instruction * 2 if minor == 10 else instruction  # only 3.10 counts in instructions
     return locations, bisect_right(locations, offset, key=lambda location: location.end)
 
 
-@functools.lru_cache(maxsize=1024)
 def _decode(table: bytes, first_line: int, minor: int) -> tuple[Location, ...]:
     decoder = _decode_3_8 if minor < 10 else _decode_3_10 if minor == 10 else _decode_3_11
     return tuple(decoder(table, first_line))
+
+
+# Decoded, a table is some fifty times as large.
+_decode_small = functools.lru_cache(maxsize=1024)(_decode)
+_decode_large = functools.lru_cache(maxsize=16)(_decode)
 
 
 def _pairs(table: bytes) -> Iterator[tuple[int, int]]:

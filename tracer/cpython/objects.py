@@ -14,9 +14,10 @@ from ..native.memory import Memory, Unreadable
 from .layout import ABSENT, Layout
 
 MAX_STRING = 1024  # characters
-MAX_TABLE = 1 << 20
+MAX_TABLE = 1 << 18
 MAX_ITEMS = 1 << 16
 _MAX_BASES = 8
+_COST_OF_READ = 32  # in bytes of a ration
 
 _INLINE_VALUES, _MANAGED_DICT = 1 << 2, 1 << 4  # in tp_flags
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -32,6 +33,19 @@ def int32(raw: bytes, offset: int) -> int:
 
 def words(raw: bytes) -> tuple[int, ...]:
     return struct.unpack_from(f"<{len(raw) // 8}Q", raw)
+
+
+class Rationed(Memory):
+    """A view that becomes unreadable after so much reading. Bounded walks within bounded walks multiply."""
+
+    def __init__(self, memory: Memory, ration: int) -> None:
+        self.pid = memory.pid
+        self._memory = memory
+        self._left = ration
+
+    def read_upto(self, address: int, size: int) -> bytes:
+        self._left -= size + _COST_OF_READ
+        return self._memory.read_upto(address, size) if self._left >= 0 else b""
 
 
 class Objects:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
+from typing import TypeVar
 
 from .. import procfs
 from ..capture import PythonFrame
@@ -15,15 +16,18 @@ from ..glibc import COND_SIZE, MUTEX_SIZE
 from ..native.memory import Memory, Unreadable
 from .interpreter import Interpreter
 from .layout import ABSENT
-from .objects import Objects, int32, word
+from .objects import Objects, Rationed, int32, word
 
 MAX_FRAMES = 1024
+_RATION = 128 << 20  # bytes: about a million frames
 _MAX_INTERPRETERS = 1024
 _MAX_THREADS = 1 << 15
 _MAX_SECTIONS = 64
 _OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRETER
 _TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
 _INACTIVE, _TWO_MUTEXES = 1, 2
+_TRIES = 6
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +42,11 @@ class Gil:
 class Runtime:
     """For one snapshot only."""
 
-    def __init__(self, memory: Memory, interpreter: Interpreter) -> None:
-        self.memory = memory
+    def __init__(self, memory: Memory, interpreter: Interpreter, ration: int = _RATION) -> None:
+        self.memory = Rationed(memory, ration)
         self.interpreter = interpreter
         self.layout = layout = interpreter.layout
-        self.objects = Objects(memory, layout)
+        self.objects = Objects(self.memory, layout)
         head = interpreter.runtime + layout.runtime_interpreters
         self._interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
 
@@ -85,6 +89,9 @@ class Runtime:
 
     @cached_property
     def _states(self) -> list[int]:
+        return _steady(self._walk_states)
+
+    def _walk_states(self) -> list[int]:
         layout = self.layout
         lists = (
             self._chain(at + layout.interp_threads, layout.tstate_next, _MAX_THREADS)
@@ -132,7 +139,8 @@ class Runtime:
             with suppress(Unreadable):
                 modules = objects.items(self.pointer(interpreter + layout.interp_modules))
                 namespace = self.pointer(objects.look_up(modules, "threading") + layout.module_dict)
-                for ident, thread in objects.items(objects.look_up(objects.items(namespace), "_active")):
+                active = objects.look_up(objects.items(namespace), "_active")
+                for ident, thread in _steady(partial(objects.items, active)):
                     with suppress(Unreadable):
                         if (native := self.native_id(objects.unsigned(ident))) is not None:
                             names[native] = objects.string(
@@ -180,3 +188,14 @@ class Runtime:
             if link & _TWO_MUTEXES:
                 yield self.pointer(section + 16)
             link = self.pointer(section)
+
+
+def _steady(read: Callable[[], list[_T]]) -> list[_T]:
+    """Reads until two readings agree. A thread that starts or ends frees what the reader is in."""
+    last: list[_T] = []
+    for _ in range(_TRIES):
+        with suppress(Unreadable):
+            before, last = last, read()
+            if last and last == before:
+                break
+    return last
