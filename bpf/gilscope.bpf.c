@@ -49,6 +49,7 @@ INLINE long delete_process(u32 *key) { return processes.delete(key); }
 INLINE long delete_target(u32 *key) { return targets.delete(key); }
 INLINE long delete_thread(u32 *key) { return threads.delete(key); }
 INLINE long delete_lock(struct lock_key *key) { return locks.delete(key); }
+INLINE long delete_seen(u64 *key) { return seen.delete(key); }
 INLINE void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
 INLINE void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
 INLINE void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
@@ -101,6 +102,7 @@ INLINE long delete_process(u32 *key) { return map_delete(&processes, key); }
 INLINE long delete_target(u32 *key) { return map_delete(&targets, key); }
 INLINE long delete_thread(u32 *key) { return map_delete(&threads, key); }
 INLINE long delete_lock(struct lock_key *key) { return map_delete(&locks, key); }
+INLINE long delete_seen(u64 *key) { return map_delete(&seen, key); }
 INLINE void *reserve_event(void) { return ring_reserve(&events, sizeof(struct event), 0); }
 INLINE void *reserve_note(void) { return ring_reserve(&notes, sizeof(struct note), 0); }
 INLINE void *reserve_capture(u64 size) { return ring_reserve(&captures, size, 0); }

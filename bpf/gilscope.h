@@ -8,6 +8,7 @@
 
 #define MAX_HELD 48
 #define MAX_FRAMES 256
+#define MAX_NEW_CODES 64
 #define MAX_PAGES 16
 #define MAX_SECTIONS 4
 #define PAGE 4096
@@ -154,6 +155,11 @@ struct frame {
 	u32 entry;
 };
 
+struct new_code {
+	u64 address;
+	u64 key;
+};
+
 struct capture {
 	u32 what;
 	u32 image;
@@ -172,6 +178,8 @@ struct capture {
 	struct text thread_name;
 	struct text text;
 	struct frame frames[MAX_FRAMES];
+	u64 new_count; /* from here on, only the probes' working space */
+	struct new_code new_codes[MAX_NEW_CODES];
 };
 
 /* ---- What the task iterator writes ---- */

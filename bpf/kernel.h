@@ -72,6 +72,15 @@ INLINE u64 return_address(u64 *registers, u64 entry_sp)
 #endif
 }
 
+/* 1 if the top bit is set, else 0, without a branch: in a long loop, older verifiers pay dearly for each. */
+INLINE u64 sign_of(u64 value)
+{
+	PIN(value);
+	value >>= 63;
+	PIN(value);
+	return value;
+}
+
 INLINE u64 mix(u64 hash, u64 value)
 {
 	hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;

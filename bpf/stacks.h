@@ -89,36 +89,64 @@ INLINE int send_blob(u32 what, u64 key, s64 time, u64 address, u64 size, u64 roo
 	return !failed;
 }
 
-/* A code object's key, or 0 if the ring had no room for its names. */
-INLINE u64 send_code(struct here *here, u64 code)
+/* The address alone won't do: a module's code is freed after its import, and the next takes its place. */
+INLINE u64 code_key(struct here *here, u64 code)
 {
 	struct layout *layout = &here->target->layout;
-	u64 name = user64(code + layout->code_qualname), file = user64(code + layout->code_file);
-	u64 table = user64(code + layout->code_line_table), size = user64(table + layout->var_size);
-	u32 first_line = user32(code + layout->code_first_line);
-	/* The address alone won't do: a module's code is freed after its import, and the next takes its place. */
-	u64 key = mix(mix(mix(mix(here->thread->image, code), name ^ (u64)first_line << 48), file), table);
+	u64 key = mix(here->thread->image, code), field;
+
+	key = mix(key, user64(code + layout->code_qualname));
+	key = mix(key, user32(code + layout->code_first_line));
+	field = user64(code + layout->code_line_table);
+	key = mix(key, field ^ user64(field + layout->var_size) << 48);
+	field = user64(code + layout->code_file);
+	return mix(key, field ^ user64(field + layout->str_length + 8) /* its hash */) | 1;
+}
+
+/* False if the ring is full. */
+INLINE int send_code(struct layout *layout, struct new_code *code)
+{
+	u64 table = user64(code->address + layout->code_line_table), size = user64(table + layout->var_size);
 	struct code *names;
 
-	key = mix(key, size ^ user64(file + layout->str_length + 8) /* its hash */) | 1;
-	if (find_seen(&key))
-		return key;
 	table += layout->bytes_data;
-	if ((size <= SMALL_TABLE ? send_blob(WHAT_TABLE, key, 0, table, size, SMALL_TABLE) :
-				   send_blob(WHAT_TABLE, key, 0, table, size, LARGE_TABLE)) < 0)
+	if ((size <= SMALL_TABLE ? send_blob(WHAT_TABLE, code->key, 0, table, size, SMALL_TABLE) :
+				   send_blob(WHAT_TABLE, code->key, 0, table, size, LARGE_TABLE)) < 0)
 		return 0;
 	FORGET();
 	names = reserve_capture(sizeof(*names));
 	if (!names)
 		return 0;
 	names->what = WHAT_CODE;
-	names->first_line = first_line;
-	names->key = key;
-	read_text(layout, &names->name, name);
-	read_text(layout, &names->file, file);
+	names->first_line = user32(code->address + layout->code_first_line);
+	names->key = code->key;
+	read_text(layout, &names->name, user64(code->address + layout->code_qualname));
+	read_text(layout, &names->file, user64(code->address + layout->code_file));
 	submit(names, NO_WAKEUP);
-	mark_seen(key);
-	return key;
+	return 1;
+}
+
+/* False if any had no room. */
+INLINE int send_codes(struct layout *layout, struct step *step, struct capture *capture)
+{
+	step->arg = 1;
+#pragma nounroll
+	for (int i = 0; i < MAX_NEW_CODES; i++) {
+		u64 index, key;
+
+		FORGET();
+		index = --capture->new_count;
+		PIN(index);
+		if (index >= MAX_NEW_CODES)
+			break;
+		if (send_code(layout, &capture->new_codes[index]))
+			continue;
+		key = capture->new_codes[index].key;
+		delete_seen(&key);
+		step->arg = 0;
+	}
+	FORGET();
+	return step->arg;
 }
 
 /* Page by page, since one read fails whole where the stack ends. False if the ring is full. */
@@ -141,29 +169,32 @@ INLINE int send_stack(struct here *here, struct step *step)
 	return 1;
 }
 
+INLINE u64 present(s64 offset)
+{
+	return sign_of(~offset);
+}
+
 INLINE u64 bytecode_of(struct layout *layout, struct step *step, u64 code)
 {
-	if (layout->code_bytecode < 0)
-		return 0;
 	if (layout->frame_tlbc < 0)
-		return code + layout->code_bytecode;
+		return present(layout->code_bytecode) * (code + layout->code_bytecode);
 	/* Free-threaded 3.14 gives threads their own copies, in a _PyCodeArray: a size, then pointers. */
 	return user64(user64(code + layout->code_tlbc) + 8 + 8 * (u64)(u32)frame_field(step, layout->frame_tlbc));
 }
 
-/* False if the ring is full. */
-INLINE int walk_frames(struct here *here, struct step *step, struct capture *capture)
+/* Fills in the frames, and lists the code objects that the recorder has not had yet. */
+INLINE void walk_frames(struct here *here, struct step *step, struct capture *capture)
 {
 	struct layout *layout = &here->target->layout;
 
 	step->outer_frame = 0;
 	step->hash = here->thread->image;
-	capture->depth = 0;
+	capture->depth = capture->new_count = 0;
 	capture->cut = top_frame(layout, step->tstate); /* the frame to come, so 0 at the end of a whole walk */
 #pragma nounroll
 	for (u64 i = 0; i < MAX_FRAMES; i++) {
 		struct frame *frame = &capture->frames[i];
-		u64 code;
+		u64 key, slot;
 
 		FORGET();
 		if (!load_frame(here->target, step, capture->cut))
@@ -175,27 +206,32 @@ INLINE int walk_frames(struct here *here, struct step *step, struct capture *cap
 		frame->code = 0;
 		frame->entry = 1;
 		capture->cut = frame_field(step, layout->frame_previous);
-		FORGET();
-		if (layout->frame_owner >= 0) {
-			if ((u8)frame_field(step, layout->frame_owner) >= FIRST_ENTRY_OWNER)
-				continue;
-			frame->entry = 0;
-		} else if (layout->frame_is_entry >= 0) {
-			frame->entry = (u8)frame_field(step, layout->frame_is_entry);
-		}
-		FORGET();
-		code = frame_code(layout, step);
-		step->outer_frame = frame->address;
-		step->outer_code = code;
-		frame->instruction = frame_field(step, layout->frame_instruction) - bytecode_of(layout, step, code);
-		FORGET();
-		if (!step->request.site)
+		if (present(layout->frame_owner) * (u8)frame_field(step, layout->frame_owner) >= FIRST_ENTRY_OWNER)
 			continue;
-		frame->code = send_code(here, step->outer_code);
-		if (!frame->code)
-			return 0;
+		/* Before 3.11, every frame is an entry. */
+		frame->entry = present(layout->frame_is_entry) * (u8)frame_field(step, layout->frame_is_entry) +
+			       1 - present(layout->code_bytecode);
+		step->outer_frame = frame->address;
+		step->outer_code = frame_code(layout, step);
+		frame->code = code_key(here, step->outer_code);
+		FORGET();
+		frame->instruction = frame_field(step, layout->frame_instruction) -
+				     bytecode_of(layout, step, step->outer_code);
+		FORGET();
+		key = frame->code;
+		if (find_seen(&key))
+			continue;
+		/* The names of any more than this go out with a later stack. */
+		slot = capture->new_count;
+		PIN(slot);
+		if (slot >= MAX_NEW_CODES)
+			continue;
+		capture->new_codes[slot].address = step->outer_code;
+		capture->new_codes[slot].key = frame->code;
+		capture->new_count = slot + 1;
+		mark_seen(frame->code);
 	}
-	return 1;
+	FORGET();
 }
 
 INLINE void describe_step(struct layout *layout, struct step *step, struct capture *capture)
@@ -234,7 +270,8 @@ INLINE void send_capture(struct here *here, struct step *step)
 	capture = reserve_capture(sizeof(*capture));
 	if (!capture)
 		goto full;
-	if (!walk_frames(here, step, capture)) {
+	walk_frames(here, step, capture);
+	if (!send_codes(layout, step, capture)) {
 		discard(capture, NO_WAKEUP);
 		goto full;
 	}

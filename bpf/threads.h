@@ -150,13 +150,10 @@ INLINE void emit_for(struct here *here, u32 tid, u32 type, u32 kind, u64 lock, u
 	submit(event, NO_WAKEUP);
 }
 
-/* FLAG_HOLDS_GIL or 0, without a branch: the verifier would follow both sides to the end. */
+/* FLAG_HOLDS_GIL or 0. */
 INLINE u32 gil_flag(struct thread *thread)
 {
-	u64 negated = -thread->order.gil.lock;
-
-	PIN(negated);
-	return negated >> 63;
+	return sign_of(-thread->order.gil.lock);
 }
 
 INLINE void emit(struct here *here, u32 type, u32 kind, u64 lock, u32 flags)
