@@ -17,8 +17,10 @@ from .text import clip, counted, shorten
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
 _STDLIB = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
-_DISPATCH = re.compile(r"(?i)PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_|_import_")
-_SLEEP = re.compile(r"sem_\w*wait|pthread_cond_|futex")
+_DISPATCH = re.compile(
+    r"(?i)PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_|_import_|LevelObject"
+)
+_SLEEP = re.compile(r"sem_\w*wait|pthread_cond_|futex|pthread_mutex_unlock")
 # Plumbing that tells what is going on, wherever it is in a stack.
 _LANDMARK = re.compile(
     r"take_gil|PyGILState_(Ensure|Release)|Py_FinalizeEx|gc_collect_main|(__)?pthread_exit|exit|abort"
@@ -94,7 +96,7 @@ def place(frames: Sequence[Frame]) -> str:
     inner, caller = culprit(frames), python_caller(frames)
     if inner is None:
         return "an unknown place"
-    if caller is None or caller is inner:
+    if caller is None or caller is inner or inner.function == "<module>":
         return label(inner)
     return f"{function(inner)}, called from {label(caller)}"
 
@@ -126,7 +128,7 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     lines: list[Frame | Folded] = []
     for visible, run in groupby(candidates, shown.__contains__):
         group = [frames[index] for index in run]
-        lines += group if visible or (len(group) == 1 and group[0].function) else [Folded(tuple(group))]
+        lines += group if visible or len(group) == 1 else [Folded(tuple(group))]
     return lines
 
 
@@ -155,11 +157,11 @@ def _is_dispatch(frame: Frame) -> bool:
 def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:
     """Spend `limit` lines on both ends of the innermost native run, then on Python, then on the rest."""
     runs = [list(run) for _, run in groupby(candidates, lambda i: (frames[i].python, frames[i].library))]
-    # One unnamed frame says which library it is; more of them say nothing.
-    named = [[i for i in run if frames[i].function] or run[:1] for run in runs]
+    # Frames without names say only which library they are in, and one line does that.
+    named = [[i for i in run if frames[i].function] or run[: len(run) == 1] for run in runs]
     flat = [index for run in named for index in run]
     python = [index for index in flat if frames[index].python]
-    entries = [run[-1] for run in named if not frames[run[-1]].python]
+    entries = [run[-1] for run in named if run and not frames[run[-1]].python]
     first = flat.index(python[0]) if python else len(flat)
     user = python_caller(frames)
     caller = [index for index in python if frames[index] is user][:1]

@@ -19,23 +19,30 @@ FLOOR_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than
 def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
     """Leaves out the holds that one of `hung`, or a wait for a lock, already explains."""
     stuck = {thread for finding in hung for thread in finding.threads}
-    ongoing = set()
+    traced_until: dict[int, int] = {}
     for hold in run.long_holds:
-        if hold.longest_ns < _threshold(run.process_of(hold.thread)) or (
-            hold.ongoing and hold.thread in stuck
-        ):
+        end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
+        hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
+        if hold.longest_ns < _threshold(run.process_of(hold.thread)) or hangs:
             continue
-        if hold.ongoing:
-            ongoing.add(hold.thread)
+        traced_until[hold.thread] = max(end, traced_until.get(hold.thread, 0))
         if not _was_blocked(run, hold):
             yield _traced(run, hold)
     for process in run.processes:
         snapshots = [snapshot for snapshot in run.snapshots if snapshot.process == process.id]
-        yield from _standing(run, snapshots, stuck | ongoing)
+        for finding in _standing(run, snapshots, stuck):
+            if traced_until.get(finding.threads[0], -1) < (finding.time or 0):
+                yield finding
 
 
 def _threshold(process: Process) -> int:
     return max(INTERVALS * process.switch_interval, FLOOR_NS)
+
+
+def _seen_waiting(run: Run, hold: LongHold, end: int) -> bool:
+    """Whether a snapshot during the hold shows the holder waiting: a kill may have ended it since."""
+    during = (snapshot for snapshot in run.snapshots if hold.time <= snapshot.time <= end)
+    return any(s.thread == hold.thread and s.waits_for for snapshot in during for s in snapshot.threads)
 
 
 def _was_blocked(run: Run, hold: LongHold) -> bool:
@@ -120,9 +127,9 @@ def _advice(frames: Sequence[Frame]) -> str:
         )
     if inner and not inner[0].python:
         return (
-            f"Release the GIL around the part of {stacks.function(stacks.culprit(frames) or inner[0])} that "
-            "touches no Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`). If that "
-            "code isn't yours, give it less at a time, or call it in another process."
+            f"Give {stacks.function(stacks.callee(frames) or inner[0])} less at a time, or call it in "
+            "another process. If it is your own code, release the GIL around the part that touches no "
+            "Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`)."
         )
     return (
         "Python changes threads only between bytecodes, and this is one long call into C. Give it less at a "

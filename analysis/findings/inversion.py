@@ -121,6 +121,14 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
         names = {lock: f"{name} #{number}" for number, (lock, name) in enumerate(names.items(), 1)}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
     clauses = [f"{edge.thread} asked for {edge.wanted} while holding {edge.held}" for edge in edges]
+    shown = [item for number, side in enumerate(sides) for item in _evidence(run, side, number)]
+    if len(sides) == 2 and (sides[0].thread, sides[0].site) == (sides[1].thread, sides[1].held_site):
+        held, wanted = edges[0].held, edges[0].wanted
+        clauses = [
+            f"{edges[0].thread} took {wanted} while holding {held}",
+            f"asked for {held} again under it",
+        ]
+        shown = [shown[0], replace(shown[-1], side=0)] if locks[0].kind == Kind.GIL else shown
     ending = ", which can deadlock." if verdict.severity != "info" else "."
     return Finding(
         key,
@@ -129,7 +137,7 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
         (", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
         cycle_advice(run, [(run.locks[s.held], run.locks[s.lock], s.site) for s in sides]),
         tuple(lock.name for lock in locks),
-        tuple(item for number, side in enumerate(sides) for item in _evidence(run, side, number)),
+        tuple(shown),
         max(side.time for side in sides),
         (locks[0].process,),
         edges,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 
 from ...tracefile.events import Type
@@ -27,7 +28,8 @@ def find(run: Run) -> Iterator[Finding]:
         opener = None if index is None else site.frames[index]
         name = stacks.function(opener) if opener else "an unknown function"
         inside = site.frames[:index]
-        cause = stacks.place(inside or site.frames)
+        called = stacks.callee(inside) if all(map(stacks.is_plumbing, inside)) else None
+        cause = stacks.function(called) if called else stacks.place(inside or site.frames)
         intruded = (mark.thread, mark.lock) in entered
         locks = [] if mark.lock is None else [run.locks[mark.lock]]
         outermost = next((frame for frame in reversed(inside) if frame.python), None)
@@ -54,4 +56,6 @@ def find(run: Run) -> Iterator[Finding]:
 
 
 def _is_extension(frame: Frame) -> bool:
-    return not frame.python and frame.owner == Owner.PROGRAM
+    """Most builds have the standard library's modules as shared objects. Those don't count."""
+    module = (frame.library or "").partition(".")[0]
+    return not frame.python and frame.owner == Owner.PROGRAM and module not in sys.stdlib_module_names

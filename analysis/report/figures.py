@@ -13,6 +13,7 @@ from ..model import Basis, Cause, Lock, Process, Run, Thread
 from ..text import counted, duration, listed, percent
 from .page import Page
 from .pauses import pauses
+from .watched import several
 
 THREADS = 12
 PROCESSES = 4  # with more, there is one row for each process
@@ -46,7 +47,7 @@ def write_gil(page: Page, run: Run) -> None:
         _more(page, len(processes) - ROWS, "process", "processes")
         processes = processes[:1]
     for process in processes:
-        page.heading(f"The GIL in {process.label}" if len(run.processes) > 1 else "The GIL")
+        page.heading(f"The GIL in {process.label}" if several(run) else "The GIL")
         page.prose(_gil_sentence(run, process))
         if not _without_gil(run, process):
             _thread_table(page, process, threads[process.id])
@@ -231,8 +232,8 @@ def write_pauses(page: Page, run: Run) -> None:
 
 
 def _lock(run: Run, lock: Lock) -> str:
-    name = lock_name(lock) + (f" ({counted(lock.folded, 'lock')})" if lock.folded > 1 else "")
-    return f"{name} in {run.processes[lock.process].label}" if len(run.processes) > 1 else name
+    name = lock_name(lock).removeprefix("the ")
+    return f"{name} in {run.processes[lock.process].label}" if several(run) else name
 
 
 def _more(page: Page, number: int, noun: str, plural: str = "") -> None:

@@ -10,6 +10,7 @@ from ..findings import Evidence, Finding
 from ..model import Run
 from ..text import clip, counted, duration
 from .page import Page
+from .watched import several
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "info": "dim"}
 IN_FULL = 8  # warnings beyond this many take one line each
@@ -48,7 +49,7 @@ def _briefly(page: Page, findings: Sequence[Finding], limit: int) -> None:
 
 def write_finding(page: Page, run: Run, finding: Finding) -> None:
     facts = [f"id {finding.id}"]
-    if len(run.processes) > 1 and finding.processes:
+    if several(run) and finding.processes:
         shown = finding.evidence[0].process if finding.evidence else finding.processes[0]
         facts.append(f"in {clip(run.processes[shown].label, 50)}")
     if finding.time is not None and finding.time > 0 and any(header.level for header in run.headers):

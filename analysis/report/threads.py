@@ -12,9 +12,11 @@ from ..findings.describe import lock_name
 from ..model import Process, Run, Snapshot, ThreadState
 from ..text import counted, duration, listed
 from .page import Page
+from .watched import several
 
 GROUPS = 25  # of threads with equal stacks, shown with their stacks
 STILL_NS = 1_000_000_000
+_WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 
 
@@ -119,7 +121,7 @@ def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
     elif state.state == "syscall":
         text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
     else:
-        text = "parked by Python at exit" if state.state == "parked" else state.state
+        text = _WORDS.get(state.state, state.state)
     held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
     names = dict.fromkeys(lock_name(run.locks[lock]) for lock in held if not run.locks[lock].signal)
     return f"{text}; holds {listed(names)}" if names else text
@@ -131,11 +133,17 @@ def _is_background(run: Run, group: Sequence[ThreadState]) -> bool:
     return not main and group[0].state in ("idle", "syscall")
 
 
-def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, int, int]:
+def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, bool, int, int]:
     state = group[0]
     python = any(frame.python for frame in run.sites[state.site].frames)
     order = _STATES.index(state.state) if state.state in _STATES else len(_STATES)
-    return _is_background(run, group), not python, order, len(group)
+    return (
+        _is_background(run, group),
+        not python,
+        run.process_of(state.thread).rank is None,
+        order,
+        len(group),
+    )
 
 
 def _who(run: Run, group: Sequence[ThreadState]) -> str:
@@ -148,8 +156,12 @@ def _where(run: Run, group: Sequence[ThreadState]) -> str:
         {run.threads[s.thread].process: run.process_of(s.thread) for s in group}.values()
     )
     parts = [f"tid{'s' * (len(group) > 1)} {listed((str(run.threads[s.thread].tid) for s in group), 3)}"]
-    if len(run.processes) > 1:
-        parts = [*parts[: len(group) == 1], listed((process.label for process in processes), 3)]
+    if several(run):
+        own_tid = len(group) == 1 and run.threads[group[0].thread].tid != processes[0].pid
+        labels = (process.label.replace(" (", ", ").rstrip(")") for process in processes)
+        ranks = [str(process.rank) for process in processes if process.rank is not None]
+        everywhere = f"ranks {listed(ranks, 8)}" if len(ranks) == len(processes) > 1 else listed(labels, 3)
+        parts = [*parts[:own_tid], everywhere]
     wait = group[0].waits_for
     if len(group) == 1 and wait and wait.since is not None and run.locks[wait.lock].kind != Kind.GIL:
         parts.append(f"for {duration(processes[0].end - wait.since)}")

@@ -18,6 +18,11 @@ _SEES = {
 _LISTED = 5
 
 
+def several(run: Run) -> bool:
+    """Whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
+    return sum(bool(process.python or process.problem) for process in run.processes) > 1
+
+
 def subject(run: Run) -> str:
     """Who was watched, in a few words."""
     python = [process for process in run.processes if process.python] or run.processes
@@ -41,16 +46,19 @@ def coverage(run: Run) -> Iterator[str]:
         )
         return
     processes = [process for process in run.processes if process.python] or run.processes
-    lived = sum(max(process.end - max(process.start, run.start), 0) for process in processes)
+    spans: dict[int, list[int]] = {process.id: [] for process in processes}
+    for window in run.coverage:
+        spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
+    lengths = [max(times) - min(times) for times in spans.values() if times]
     seen, missed = [], []
     for level, what in _SEES.items():
         covered = sum(process.covered_ns[level] for process in processes)
         if not covered:
             missed.append(what)
         else:
-            share = covered / max(lived, covered)
-            seen.append(f"{what} {'throughout' if share > 0.99 else f'{percent(share)} of the time'}")
-    yield f"Over {duration(run.duration_ns - run.start)}: {'; '.join(seen) or 'nothing'}."
+            share = covered / max(sum(lengths), covered)
+            seen.append(f"{what} {'throughout' if share >= 0.98 else f'{percent(share)} of the time'}")
+    yield f"Over {duration(max(lengths, default=0))}: {'; '.join(seen) or 'nothing'}."
     if missed:
         yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
     if run.start > 0:
@@ -62,11 +70,11 @@ def coverage(run: Run) -> Iterator[str]:
             f"Threads waited on {others}, as in Rust, absl or malloc. Holds of such locks can't be seen, so "
             "they were not checked for order."
         )
-    lengths: Counter[str] = Counter()
+    missing: Counter[str] = Counter()
     for gap in run.gaps:
-        lengths[gap.cause] += gap.end - gap.start
+        missing[gap.cause] += gap.end - gap.start
     causes = Counter(gap.cause for gap in run.gaps)
-    for cause, length in lengths.most_common(_LISTED):
+    for cause, length in missing.most_common(_LISTED):
         yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
     if len(causes) > _LISTED:
         yield f"Gaps of {len(causes) - _LISTED:,} more causes are in --json."

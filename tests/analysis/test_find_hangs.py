@@ -51,6 +51,13 @@ def test_a_cycle_seen_twice_is_one_deadlock_and_no_hog():
     assert finding.notes == ("It also blocks 1 more thread: bystander.",)
 
 
+def test_a_deadlock_that_a_kill_ended_absorbs_the_long_hold_of_the_gil():
+    h, main, worker, _ = gil_deadlock(level=3)
+    h.hold(worker, GIL, 0, 3 * S)
+    h.wait(main, GIL, MS, 3 * S, holder=worker)
+    assert found(h, 4 * S) == [("deadlock", "error")]
+
+
 def test_a_deadlock_absorbs_the_inversion_of_its_locks():
     h, main, worker, mutex = gil_deadlock(level=3)
     h.order(1, worker, GIL, mutex)

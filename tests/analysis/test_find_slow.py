@@ -69,11 +69,18 @@ def test_a_convoy_needs_short_calls(away, expected):
     assert [finding.kind for finding in find_all(h.run())] == expected
 
 
-@pytest.mark.parametrize(("owner", "expected"), [(Owner.PROGRAM, "warning"), (Owner.INTERPRETER, "info")])
-def test_a_suspended_section_is_a_warning_in_an_extension(owner, expected):
+@pytest.mark.parametrize(
+    ("library", "owner", "expected"),
+    [
+        ("cache.so", Owner.PROGRAM, "warning"),
+        ("_random.cpython-314t.so", Owner.PROGRAM, "info"),
+        ("python", Owner.INTERPRETER, "info"),
+    ],
+)
+def test_a_suspended_section_is_a_warning_in_an_extension(library, owner, expected):
     h = History(free_threaded=True)
     main, lock = h.thread("main"), h.lock(kind=7)
-    site = h.site("__del__ app.py:4", Frame("cache_clear", library="cache.so", owner=owner), sections=(1,))
+    site = h.site("__del__ app.py:4", Frame("cache_clear", library=library, owner=owner), sections=(1,))
     h.event(Type.SUSPEND, 1 * MS, main, lock, site)
     h.event(Type.RESUME, 2 * MS, main, lock, arg=1)
     [finding] = find_all(h.run())

@@ -127,7 +127,7 @@ def test_a_dump_does_not_rule_out_a_cycle_where_a_holder_cannot_be_read():
 def test_a_busy_process_is_said_to_be_limited_by_the_gil_and_the_code_is_blamed():
     shown = words(busy())
     assert "This process is limited by the GIL: it was held 100% of the time" in shown
-    assert "the GIL 200 1.00 s" in shown
+    assert "GIL 200 1.00 s" in shown
     assert "1.00 s 100% crunch (app.py:3)" in shown
 
 
