@@ -72,7 +72,7 @@ def cycle(edges: Sequence[Edge]) -> Markup:
     across, down = 300 + 25 * len(edges), 90 if len(edges) < 3 else 42 * len(edges)
     angles = [math.pi + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]
     centres = [(round(across * math.cos(angle)), round(down * math.sin(angle))) for angle in angles]
-    labels = [clip(safe(name), 36) for _, name in nodes]
+    labels = [clip(safe(name), 60 if len(edges) == 2 and sort == "lock" else 36) for sort, name in nodes]
     halves = [(len(label) * 4 + 16, 16) for label in labels]
     parts = []
     for index, ((sort, name), (x, y)) in enumerate(zip(nodes, centres, strict=True)):

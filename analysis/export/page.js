@@ -35,7 +35,8 @@ const rows = data.lanes.flatMap((lane, index) =>
     : [{ heading: data.processes[lane.process].title }, { lane }],
 );
 
-const width = () => Math.max(1, canvas.clientWidth - GUTTER);
+let drawnWidth = 0; // reading clientWidth for each interval would be most of a frame's time
+const width = () => Math.max(1, drawnWidth - GUTTER);
 const toX = (time) => GUTTER + ((time - view.start) / (view.end - view.start)) * width();
 const toTime = (x) => view.start + ((x - GUTTER) / width()) * (view.end - view.start);
 
@@ -244,6 +245,7 @@ function draw() {
   const height = Math.min(full, Math.floor(window.innerHeight * 0.6));
   byId("extent").style.height = `${full}px`;
   const pen = prepare(canvas, height);
+  drawnWidth = canvas.clientWidth;
   drawAxis();
   rows.forEach(({ heading, lane }, index) => {
     const top = index * ROW - scroller.scrollTop;
@@ -375,11 +377,12 @@ function select(span) {
     const basis = { [HOLD_GIL]: "Seen during this hold:", [HOLD_LOCK]: "It took the lock here:" };
     const sides = [
       side(lane.name, activity(lane, index), lane.sites[index], basis[lane.states[index]] ?? "It was here:"),
-      ...holders.slice(0, 3).map((h) => side(data.threads[h.thread], h.role, h.site, h.basis)),
+      ...holders.slice(0, 2).map((h) => side(data.threads[h.thread], h.role, h.site, h.basis)),
     ];
-    if (holders.length > 3) sides.push(element("p", "side faint", `${holders.length - 3} more held it for less.`));
     if (wait && !holders.length) sides.push(element("p", "side faint", "No holder was seen during this wait."));
     parts.push(element("div", "sides", ...sides));
+    const others = holders.slice(2).map((holder) => `${data.threads[holder.thread]} ${holder.role}`);
+    if (others.length) parts.push(element("p", "faint", `${others.join("; ")}.`));
   }
   byId("detail").replaceChildren(...parts);
   redraw();

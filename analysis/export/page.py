@@ -26,7 +26,8 @@ _MAX_EVIDENCE = 12
 def page(report: Report) -> str:
     run, findings = report.run, report.findings
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
-    title = f"gilscope: {listed(dict.fromkeys(process.name for process in run.processes), 3)}"
+    programs = [process for process in run.processes if process.python] or run.processes
+    title = f"gilscope: {listed(dict.fromkeys(process.name for process in programs), 3)}"
     body = [tag("h1", title), tag("p.faint", _facts(run))]
     body += [tag("p.notice", note) for note in watched.caveats(run)]
     body += [tag("h2", "Findings"), *_findings(report)]
@@ -62,7 +63,7 @@ def _facts(run: Run) -> str:
         f"{began:%Y-%m-%d %H:%M:%S} UTC",
         listed(dict.fromkeys(header.host for header in run.headers)),
         listed(pythons),
-        counted(len(run.processes), "process", "processes"),
+        counted(len({(p.trace, p.pid) for p in run.processes}), "process", "processes"),
         counted(len(run.threads), "thread"),
         duration(run.duration_ns - run.start) if has_timeline(run) else "",
     ]

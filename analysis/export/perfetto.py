@@ -58,6 +58,7 @@ class _Writer:
         self._ids = count(1)
         self._intern = cache(self._intern_anew)
         self._describe = cache(self._describe_anew)
+        self._label = cache(stacks.label)
         self._rows: dict[tuple[int, str], list[list[int]]] = {}  # [track, end of its last slice]
         self._processes: list[int] = []
         self._threads: list[int] = []
@@ -129,7 +130,7 @@ class _Writer:
         if holder != NOBODY:
             parts.append(self._annotation("holder", self._run.threads[holder].name))
         if frames := self._run.sites[site].frames:
-            parts.append(self._annotation("stack", *map(stacks.label, frames)))
+            parts.append(self._annotation("stack", *map(self._label, frames)))
         return b"".join(parts)
 
     def _name(self, name: str) -> bytes:

@@ -110,7 +110,7 @@ class Timeline:
         layers = [(STATES[state], shares[state]) for state in BODY]
         layers[-1:-1] = [(UNWATCHED, unwatched), (OFF_GIL, rest - unwatched)]
         below = [(STATES[state], shares[state]) for state in STRIP]
-        self.looks |= {look for look, share in (*layers, *below) if share.max() > 1e-6}
+        self.looks |= {look for look, share in (*layers, *below) if share.max() > 0.01}
         return np.concatenate([_stack(layers, body), _stack(below, strip)])
 
     def _shade_gaps(self, axes: Axes) -> None:
