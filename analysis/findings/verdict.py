@@ -65,7 +65,9 @@ class Judge:
     def exposed(self, guard: Order) -> bool:
         """Whether a second thread could have reached a one-time guard while its initializer ran."""
         others = self._python_threads[self._run.threads[guard.thread].process]
-        return not self.importing(guard.held_site) and any(
+        if not self._run.sites[guard.held_site].frames or self.importing(guard.held_site):
+            return False
+        return any(
             other.id != guard.thread and other.start <= guard.time and other.end >= guard.held_since
             for other in others
         )
@@ -117,7 +119,7 @@ class Judge:
         if self._run.locks[side.held].kind not in GUARDS or self.exposed(side):
             return None
         return Verdict(
-            "info", "The initializer ran once, inside an import or with no other Python thread alive."
+            "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
         )
 
     def _machinery(self, side: Order) -> Verdict | None:

@@ -195,6 +195,12 @@ def test_a_guard_matters_only_where_a_second_thread_could_reach_it(outer, compan
     assert severities(h) == expected
 
 
+def test_a_guard_whose_stack_is_missing_is_not_taken_to_be_outside_an_import():
+    h, one, _ = two_threads()
+    h.order(MS, one, h.lock("once", Kind.ONCE), h.lock("m"), 0, h.site(IMPORT), held_flags=Flag.HOLDS_GIL)
+    assert severities(h) == []
+
+
 def test_the_locks_of_importlib_and_of_the_loader_are_no_error():
     h, one, two = two_threads()
     loader = Frame("_dl_open", library="ld-linux-x86-64.so.2", owner=Owner.SYSTEM)
