@@ -53,6 +53,7 @@ INLINE long delete_seen(u64 *key) { return seen.delete(key); }
 INLINE void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
 INLINE void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
 INLINE void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
+INLINE u64 query_captures(u64 what) { return captures.ringbuf_query(what); }
 INLINE long output_order(void *order, u64 size) { return orders.ringbuf_output(order, size, NO_WAKEUP); }
 
 #else
@@ -85,6 +86,7 @@ HELPER(2, long, map_put, void *, void *, void *, u64);
 HELPER(3, long, map_delete, void *, void *);
 HELPER(130, long, ring_output, void *, void *, u64, u64);
 HELPER(131, void *, ring_reserve, void *, u64, u64);
+HELPER(134, u64, ring_query, void *, u64);
 
 INLINE struct settings *find_settings(u32 *key) { return map_find(&settings, key); }
 INLINE struct loss *find_loss(u32 *key) { return map_find(&losses, key); }
@@ -106,6 +108,7 @@ INLINE long delete_seen(u64 *key) { return map_delete(&seen, key); }
 INLINE void *reserve_event(void) { return ring_reserve(&events, sizeof(struct event), 0); }
 INLINE void *reserve_note(void) { return ring_reserve(&notes, sizeof(struct note), 0); }
 INLINE void *reserve_capture(u64 size) { return ring_reserve(&captures, size, 0); }
+INLINE u64 query_captures(u64 what) { return ring_query(&captures, what); }
 INLINE long output_order(void *order, u64 size) { return ring_output(&orders, order, size, NO_WAKEUP); }
 
 #endif

@@ -297,6 +297,7 @@ struct lock {
 struct seen {
 	u32 count;
 	u32 tid; /* the only thread that made it, or 0 */
+	u64 site; /* the latest of its variants */
 };
 
 /* What a hit has asked of finish(). It lives in a map, where the verifier doesn't track it. */

@@ -8,6 +8,12 @@
 #define INLINE static inline __attribute__((always_inline))
 /* Makes the compiler forget what is in memory, so that paths join again and the verifier can prune. */
 #define FORGET() asm volatile("" ::: "memory")
+/*
+ * Makes the verifier save its state here too, which it does only every few jumps; it then removes them.
+ * Older verifiers can't join two paths once each has reserved a ring's record, so join before that.
+ */
+#define JOIN() asm volatile(JUMPS JUMPS JUMPS ::: "memory")
+#define JUMPS "goto +0; goto +0; goto +0;"
 /* Makes the compiler test and use the same register, which is how the verifier learns its bounds. */
 #define PIN(value) asm volatile("" : "+r"(value))
 

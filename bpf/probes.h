@@ -78,7 +78,7 @@ INLINE void finish(struct here *here, const int may_sample)
 		return;
 	if (step->todo & TODO_SITE) {
 		request->site = site_of(here, step);
-		if (!find_seen(&request->site))
+		if (!find_seen(&request->site) && is_news(here, step))
 			step->todo |= TODO_CAPTURE | TODO_NATIVE;
 	}
 	FORGET();
@@ -320,7 +320,7 @@ INLINE void wait_for_lock(struct here *here, u64 address, int timed)
 	struct mutex_state mutex;
 
 	request->lock = tagged(address, lock);
-	if (address - thread->cond < COND_SIZE && step->futex_op == FUTEX_OP_WAIT_BITSET) {
+	if (address - thread->cond < COND_SIZE && (step->futex_op & FUTEX_OP_MASK) == FUTEX_OP_WAIT_BITSET) {
 		request->lock = thread->cond;
 		request->kind = KIND_IDLE;
 		/* The wake-up was not for this thread, so it never asked for its mutex. */
@@ -386,7 +386,7 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 	if (!enter_target(&here))
 		return 0;
 	step = &here.thread->step;
-	step->futex_op = op;
+	step->futex_op = saved[R_ARG1];
 	step->futex_value = saved[R_ARG2];
 	enter_window(&here);
 	locate_step(step, registers);

@@ -6,9 +6,12 @@
  */
 #pragma once
 
+#define NEAR_FRAMES 2
 #define SHALLOW_FRAMES 3
 #define DEEP_FRAMES 12
 #define FRAME_POINTERS 4
+#define VARIANTS 4
+#define FEW_PAGES 2
 
 INLINE void mark_seen(u64 key)
 {
@@ -25,6 +28,8 @@ INLINE u64 hash_python(struct target *target, struct step *step, u64 tstate, u64
 #pragma nounroll
 	for (int i = 0; i < DEEP_FRAMES && load_frame(target, step, frame); i++) {
 		hash = mix_frame(layout, step, hash);
+		if (i < NEAR_FRAMES)
+			step->hash = mix_frame(layout, step, step->hash);
 		if (i == SHALLOW_FRAMES - 1 && !(step->todo & TODO_DEEP))
 			break;
 		frame = frame_field(step, layout->frame_previous);
@@ -58,12 +63,44 @@ INLINE u64 site_of(struct here *here, struct step *step)
 	u64 hash = mix(mix(thread->image, thread->pointer - step->sp), step->ip ^ (u64)step->type << 56);
 
 	hash = hash_callers(step, mix(hash, thread->site_hash ^ step->text));
+	step->hash = 0;
 	step->tstate = own_tstate(here);
 	step->ns_tid = thread->ns_tid;
 	/* With no Python position to tell callers apart, let the lock do it, but only so far. */
 	if (!step->tstate)
 		hash = mix(hash, mix(0, step->request.lock << 16) >> 58);
 	return hash_python(here->target, step, step->tstate, hash) | 1;
+}
+
+/*
+ * Whether a new site is worth its stack. Imports take the same few locks at tens of thousands of depths.
+ * So after a few stacks of one thread taking one lock at one instruction, on one Python line and with
+ * the same locks held, the last of them stands for the rest.
+ */
+INLINE int is_news(struct here *here, struct step *step)
+{
+	struct hold *request = &step->request;
+	struct seen *seen, first = { 1, 0, request->site };
+	u64 key = mix(mix(step->hash, step->ip), here->thread->site_hash ^ here->thread->tid);
+
+	if (step->type != TYPE_ACQUIRE || request->kind == KIND_WORLD)
+		return 1;
+	/* A Python lock is told by its line. A native one may share its line with any other. */
+	if (request->kind < KIND_PY_LOCK || request->kind > KIND_PY_THREAD)
+		key = mix(key, request->lock << 16);
+	seen = find_seen(&key);
+	if (!seen) {
+		put_seen(&key, &first);
+		return 1;
+	}
+	key = seen->site;
+	if (seen->count >= VARIANTS && find_seen(&key)) {
+		request->site = key;
+		return 0;
+	}
+	seen->count++;
+	seen->site = request->site;
+	return 1;
 }
 
 /* Negative if the ring is full, and 0 if the memory can't be read. `room` must be a constant. */
@@ -149,11 +186,28 @@ INLINE int send_codes(struct layout *layout, struct step *step, struct capture *
 	return step->arg;
 }
 
+/*
+ * Plain acquires are most of the stacks, and most of them come again. As the ring fills, they get
+ * shorter and then stop, which leaves room for what happens once: a crash, a fork, a wait that never ends.
+ */
+INLINE u64 pages_to_spare(struct step *step)
+{
+	u64 used = query_captures(0 /* BPF_RB_AVAIL_DATA */), quarter = query_captures(1 /* BPF_RB_RING_SIZE */) / 4;
+
+	if (step->type != TYPE_ACQUIRE || step->request.kind == KIND_GIL || used < quarter)
+		return MAX_PAGES;
+	return used < 3 * quarter ? FEW_PAGES : 0;
+}
+
 /* Page by page, since one read fails whole where the stack ends. False if the ring is full. */
 INLINE int send_stack(struct here *here, struct step *step)
 {
 	u64 address = step->sp;
 
+	step->arg = pages_to_spare(step);
+	JOIN();
+	if (!step->arg)
+		return 0;
 #pragma nounroll
 	for (int i = 0; i < MAX_PAGES; i++) {
 		u64 size = PAGE - (address & (PAGE - 1));
@@ -161,7 +215,7 @@ INLINE int send_stack(struct here *here, struct step *step)
 
 		if (sent < 0)
 			return 0;
-		if (!sent || here->thread->pointer - address < size)
+		if (!sent || here->thread->pointer - address < size || !--step->arg)
 			break;
 		address += size;
 		PIN(address);
@@ -267,6 +321,7 @@ INLINE void send_capture(struct here *here, struct step *step)
 
 	if (step->todo & TODO_NATIVE && !send_stack(here, step))
 		goto full;
+	JOIN();
 	capture = reserve_capture(sizeof(*capture));
 	if (!capture)
 		goto full;

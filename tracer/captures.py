@@ -25,7 +25,9 @@ _FRAME = struct.Struct("=QQiI")
 _FRAMES_AT = _Capture.frames.offset
 _PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-_MAX_QUEUED = 32 << 20  # bytes; beyond that they wait in the ring, and the kernel tries again later
+_MAX_QUEUED = 24 << 20  # bytes; beyond that one is dropped, and the kernel sends it again when it recurs
+# With so many waiting, only the inner part of a plain acquire's stack is kept: naming costs by the frame.
+_FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
 # Twice what the kernel remembers having sent, so that it sends again what we have dropped.
 _MAX_CODES = 1 << 18
 _PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
@@ -34,7 +36,7 @@ _PATIENCE = 50_000_000  # for a code object that lies behind another thread's un
 class Captures:
     def __init__(self, kernel: Kernel, tree: Tree, sink: Sink) -> None:
         self.idle_sites: set[int] = set()  # of waits that only their stack shows to be idle
-        self._tree, self._sink = tree, sink
+        self._kernel, self._tree, self._sink = kernel, tree, sink
         self._ring = kernel.ring("captures")
         self._pages: dict[tuple[int, int], list[bytes]] = {}
         self._tables: dict[int, bytes] = {}
@@ -51,8 +53,6 @@ class Captures:
 
     def drain(self) -> None:
         """Runs in the thread that empties the rings."""
-        if self._queued - self._resolved > _MAX_QUEUED:
-            return
         for raw in self._ring.drain():
             what, size, key, when = _BLOB.unpack_from(raw)
             if what == _PAGE:
@@ -77,12 +77,18 @@ class Captures:
 
     def _add_capture(self, raw: memoryview) -> None:
         head = _Capture.from_buffer_copy(raw)
-        stack = self._compress(b"".join(self._pages.pop((head.site, head.time), ())))
-        record = bytes(raw[: _FRAMES_AT + head.depth * _FRAME.size])
-        self._queued += len(record) + len(stack)
+        stack = b"".join(self._pages.pop((head.site, head.time), ()))
         # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
-        rare = head.type not in (Type.ACQUIRE, Type.SAMPLE) or not head.site
-        (self._rare if rare else self._queue).append((record, stack))
+        routine = head.site and head.type == Type.ACQUIRE and head.kind != Kind.GIL
+        if self._queued - self._resolved > (_MAX_QUEUED if routine else 2 * _MAX_QUEUED):
+            self._kernel.forget_site(head.site)
+            return
+        if routine and len(self._queue) > _FLOOD:
+            stack = stack[:_SHORT_STACK]
+            head.depth, head.cut = min(head.depth, _SHORT_DEPTH), head.cut or head.depth > _SHORT_DEPTH
+        record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
+        self._queued += len(record) + len(stack)
+        (self._queue if routine else self._rare).append((record, stack))
 
     def resolve_until(self, deadline: int) -> None:
         for queue in (self._rare, self._queue):

@@ -45,10 +45,6 @@ class Governor:
         if self._rate:
             self._accounts[probing] = _Account(self._rate * _PERIOD, time.monotonic_ns())
 
-    @property
-    def active(self) -> bool:
-        return bool(self._accounts)
-
     def settle(self) -> None:
         """To be called every few milliseconds."""
         full = self._rate * _PERIOD

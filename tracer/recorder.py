@@ -183,12 +183,12 @@ class Recorder:
     def _run_pump(self) -> None:
         drained = 0
         try:
-            while not self._stopping.wait(_SETTLE_EVERY if self._governor.active else _DRAIN_EVERY / 1e9):
+            while not self._stopping.wait(_SETTLE_EVERY):
                 self._governor.settle()
+                self._captures.drain()  # an import can fill their ring in a few hundredths of a second
                 if (now := time.monotonic_ns()) - drained >= _DRAIN_EVERY:
                     drained = now
                     self._streams.drain()
-                    self._captures.drain()
         except BaseException as error:  # for `step` to raise
             self._failure = error
 

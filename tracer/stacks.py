@@ -6,13 +6,14 @@ Only files are read, so the process may be long dead.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from ..tracefile.events import Kind, Type
 from ..tracefile.records import Frame, Owner, Site
-from .capture import Capture, PythonFrame
+from .capture import Capture, Code, PythonFrame
 from .cpython.interpreter import Interpreter
 from .cpython.layout import ABSENT
 from .cpython.lines import line_of
@@ -98,7 +99,7 @@ def _runs(frames: Sequence[PythonFrame], interpreter: Interpreter) -> list[tuple
     run: list[Frame] = []
     for frame in frames:
         if not (marked and frame.entry):
-            run += _python(frame, interpreter.version[1])
+            run += _python(frame.code, frame.instruction, interpreter.version[1])
         if frame.entry and (run or not marked):
             runs.append((frame.address, run))
             run = []
@@ -131,12 +132,13 @@ def _is_eval(native: NativeFrame, interpreter: Interpreter) -> bool:
     return known[start]
 
 
-def _python(frame: PythonFrame, minor: int) -> Iterator[Frame]:
-    code = frame.code
+@lru_cache(maxsize=16384)
+def _python(code: Code | None, instruction: int, minor: int) -> tuple[Frame, ...]:
     if code is None:
-        yield Frame("", python=True)
-    elif (code.name, code.file) != ("__init__", "__init__"):  # from 3.13, a shim that checks its result
-        yield Frame(code.name, code.file, line_of(code, frame.instruction, minor), python=True)
+        return (Frame("", python=True),)
+    if (code.name, code.file) == ("__init__", "__init__"):  # from 3.13, a shim that checks its result
+        return ()
+    return (Frame(code.name, code.file, line_of(code, instruction, minor), python=True),)
 
 
 def _native(native: NativeFrame, interpreter: Interpreter | None) -> Frame:

@@ -85,6 +85,10 @@ class Kernel(ExitStack):
         """Its `struct lock`, or None."""
         return self._locks.get(abi.struct("lock_key")(address, image))
 
+    def forget_site(self, site: int) -> None:
+        """So that its stack is sent again."""
+        self._map("seen", "seen").delete(ctypes.c_uint64(site))
+
     def acknowledge(self, cause: int, count: int) -> None:
         self._settings.acknowledged[cause] = count
         self._settings_map.put(0, self._settings)
