@@ -234,9 +234,14 @@ INLINE int handle_uprobe(u64 *registers)
 	struct here here;
 	struct step *step;
 
-	if (!enter_thread(&here) || !enter_target(&here))
+	if (!enter_thread(&here))
 		return 0;
 	count_hit(here.thread, 1 + cookie.fields.stepped * (STEPPED_WEIGHT - 1));
+	/* Half of all hits, in most programs. The GIL's unlocks tell us all that we need. */
+	if (cookie.fields.op == OP_MUTEX_LOCK && registers[R_ARG0] - here.thread->near_gil < GIL_END)
+		return 0;
+	if (!enter_target(&here))
+		return 0;
 	/* Probes of a window that has closed, of the image before an exec, or of a vfork's parent. */
 	if (cookie.fields.token != here.target->window && cookie.fields.token != here.target->attachment)
 		return 0;
@@ -358,17 +363,20 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 {
 	struct here here;
 	struct step *step;
-	u64 first, saved[R_ARGUMENTS];
+	u64 first, saved[R_WANTED];
 	u32 op;
 
 	if (number != SYS_FUTEX && number != SYS_OPENAT && number != SYS_MMAP && number != SYS_SIGACTION &&
 	    number != SYS_PAUSE)
 		return 0;
-	if (!enter_thread(&here))
-		return 0;
 	read_kernel(saved, sizeof(saved), registers);
 	first = saved[R_ARG0];
 	op = saved[R_ARG1] & FUTEX_OP_MASK;
+	if (number == SYS_FUTEX && op != FUTEX_OP_WAIT && op != FUTEX_OP_WAIT_BITSET && op != FUTEX_OP_LOCK_PI &&
+	    op != FUTEX_OP_LOCK_PI2)
+		return 0;
+	if (!enter_thread(&here))
+		return 0;
 	switch (number) {
 	case SYS_OPENAT:
 		here.thread->opened = saved[R_ARG1];
@@ -379,17 +387,20 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 			here.thread->map_offset = saved[R_SYS5];
 		}
 		return 0;
-	case SYS_FUTEX:
-		if (op != FUTEX_OP_WAIT && op != FUTEX_OP_WAIT_BITSET && op != FUTEX_OP_LOCK_PI && op != FUTEX_OP_LOCK_PI2)
-			return 0;
 	}
 	if (!enter_target(&here))
 		return 0;
 	step = &here.thread->step;
 	step->futex_op = saved[R_ARG1];
 	step->futex_value = saved[R_ARG2];
-	enter_window(&here);
+#if defined(GILSCOPE_x86_64)
+	step->ip = saved[R_IP];
+	step->sp = saved[R_SP];
+	step->bp = saved[R_BP];
+#else
 	locate_step(step, registers);
+#endif
+	enter_window(&here);
 	FORGET();
 	if (number == SYS_FUTEX) {
 		if (inside_gil(&here, first))

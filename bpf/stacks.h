@@ -62,7 +62,9 @@ INLINE u64 site_of(struct here *here, struct step *step)
 	/* glibc puts a thread's pointer at the top of its stack, so this depth is the same in each thread. */
 	u64 hash = mix(mix(thread->image, thread->pointer - step->sp), step->ip ^ (u64)step->type << 56);
 
-	hash = hash_callers(step, mix(hash, thread->site_hash ^ step->text));
+	hash = mix(hash, thread->site_hash ^ step->text);
+	if (step->request.kind != KIND_GIL)
+		hash = hash_callers(step, hash);
 	step->hash = 0;
 	step->tstate = own_tstate(here);
 	step->ns_tid = thread->ns_tid;

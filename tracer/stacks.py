@@ -62,6 +62,9 @@ def merge(
     opened: dict[int, int] = {}
     runs = _runs(capture.frames, interpreter) if interpreter else []
     had_python = bool(runs)
+    # Reading libpython's and libc's DWARF takes half a second from the target's machine, and reports
+    # fold those frames. So only a snapshot (which has no site yet) and a crash get their lines.
+    thorough = not capture.site or capture.type in (Type.SIGNAL, Type.TEARDOWN)
     for native in natives:
         first = len(frames)
         if interpreter and (count := _runs_within(native, runs, interpreter)):
@@ -73,7 +76,7 @@ def merge(
             cut = True
             break
         if len(frames) == first:
-            frames.append(_native(native, interpreter))
+            frames.append(_native(native, interpreter, thorough))
         opened |= {section: first for section in capture.sections if _spans(native, section)}
     frames += [frame for _, run in runs for frame in run]
 
@@ -141,14 +144,14 @@ def _python(code: Code | None, instruction: int, minor: int) -> tuple[Frame, ...
     return (Frame(code.name, code.file, line_of(code, instruction, minor), python=True),)
 
 
-def _native(native: NativeFrame, interpreter: Interpreter | None) -> Frame:
+def _native(native: NativeFrame, interpreter: Interpreter | None, thorough: bool) -> Frame:
     if interpreter and is_in(native, interpreter):
-        frame = describe(native, Owner.INTERPRETER)
+        frame = describe(native, Owner.INTERPRETER, thorough)
         # CPython is C. This is a program that has linked it in.
         return replace(frame, owner=Owner.PROGRAM) if "::" in frame.function else frame
     if native.module is None or not _SYSTEM.fullmatch(native.module.binary.soname or ""):
         return describe(native, Owner.PROGRAM)
-    frame = describe(native, Owner.SYSTEM)
+    frame = describe(native, Owner.SYSTEM, thorough)
     if not frame.function and (known := libc_function(native)):
         return replace(frame, function=known.name)
     return frame

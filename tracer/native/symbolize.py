@@ -18,20 +18,20 @@ _MAX_KEPT_TEXT = 4096
 # Apart, so that libpython and libc can't use up the time for the lines that the user can change.
 _program_budget, _runtime_budget = Budget(seconds=1.0), Budget(seconds=0.4)
 _line_tables: WeakKeyDictionary[Binary, LineTable] = WeakKeyDictionary()
-_frames: dict[tuple[Binary, int, Owner], Frame] = {}
+_frames: dict[tuple[Binary, int, Owner, bool], Frame] = {}
 
 
-def describe(frame: NativeFrame, owner: Owner) -> Frame:
+def describe(frame: NativeFrame, owner: Owner, with_line: bool = True) -> Frame:
     module = frame.module
     if module is None:
         return Frame("", owner=owner)  # generated code, or a file that we could not open
     binary, address = module.binary, frame.address
-    known = _frames.get((binary, address, owner))
+    known = _frames.get((binary, address, owner, with_line))
     if known is None:
         if len(_frames) >= _MAX_FRAMES:
             _frames.clear()
         symbol = symbol_at(binary, module.root, address)
-        file, line = _line_table(binary, module.root, owner).at(address) or (None, None)
+        file, line = (with_line and _line_table(binary, module.root, owner).at(address)) or (None, None)
         known = Frame(
             demangle(symbol.name) if symbol else "",
             file,
@@ -43,7 +43,7 @@ def describe(frame: NativeFrame, owner: Owner) -> Frame:
             cleanup=frame.cleanup,
         )
         if len(known.function) + len(file or "") <= _MAX_KEPT_TEXT:
-            _frames[binary, address, owner] = known
+            _frames[binary, address, owner, with_line] = known
     return known
 
 
