@@ -25,7 +25,7 @@ PROGRAMS = {
 
 # Entries of maps, and bytes of rings, which must be powers of two.
 RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}
-SIZES = {"processes": 8192, "targets": 4096, "threads": 16384, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
+SIZES = {"processes": 8192, "targets": 4096, "threads": 12288, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
 MAPS = ("settings", "losses", *SIZES)
 
 
