@@ -18,6 +18,21 @@ INLINE void note_about(struct here *here, u32 what, u32 image, u64 task, u32 arg
 	submit(note, wakeup);
 }
 
+/* In place of a path, the note has the thread's name from `threading`. */
+INLINE void note_thread(struct here *here, u64 task)
+{
+	u64 name = started_thread_name(here);
+	struct note *note = start_note(here, WHAT_THREAD, here->thread->image, task);
+
+	_Static_assert(sizeof(struct text) <= sizeof(note->path), "a name must fit in a note");
+	if (!note)
+		return;
+	note->arg = name != 0;
+	if (name)
+		read_text(&here->target->layout, (struct text *)note->path, name);
+	submit(note, NO_WAKEUP);
+}
+
 INLINE int handle_fork(u64 parent, u64 child)
 {
 	struct here here;
@@ -32,7 +47,7 @@ INLINE int handle_fork(u64 parent, u64 child)
 	if (pid == here.thread->pid) {
 		if (!enter_target(&here))
 			return 0;
-		note_about(&here, WHAT_THREAD, here.thread->image, child, 0, NO_WAKEUP);
+		note_thread(&here, child);
 		emit_for(&here, visible_id(here.settings, child), TYPE_THREAD_START, KIND_NONE, 0, 0, 0, 0);
 		return 0;
 	}

@@ -99,28 +99,31 @@ INLINE void read_text(struct layout *layout, struct text *text, u64 string)
 	read_user(text->data, size, string);
 }
 
+INLINE int is_from_threading(struct layout *layout, u64 code)
+{
+	u64 file = user64(code + layout->code_file);
+	u64 end = file + user64(file + layout->str_length);
+
+	return ascii_word(layout, end - 12) == WORD("threadin");
+}
+
 /* Whether the running function is one of threading.py's that use a plain Lock as a signal. */
 INLINE int in_threading_wait(struct here *here)
 {
 	struct layout *layout = &here->target->layout;
 	u64 code = user64(top_frame(layout, own_tstate(here)) + layout->frame_code) & ~3ULL;
 	u64 name = ascii_word(layout, user64(code + layout->code_name));
-	u64 file, end;
 
 	if (name << 24 != WORD("wait\0\0\0\0") << 24 && name != WORD("_set_tst") && name != WORD("_wait_fo"))
 		return 0;
-	file = user64(code + layout->code_file);
-	end = file + user64(file + layout->str_length);
-	return ascii_word(layout, end - 12) == WORD("threadin");
+	return is_from_threading(layout, code);
 }
 
-/* The `_name` of the Thread whose _bootstrap is `frame`, or 0. */
-INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
+/* `self._name` in a method's frame, or 0. */
+INLINE u64 name_of_self(struct layout *layout, u64 frame)
 {
 	u64 self, type, dict, keys, values, entry, stride;
 
-	if (ascii_word(layout, user64(code + layout->code_name)) != WORD("_bootstr"))
-		return 0;
 	self = user64(frame + layout->frame_locals) & ~3ULL;
 	type = user64(self + layout->object_type);
 	if (layout->type_dict_offset >= 0)
@@ -152,4 +155,22 @@ INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
 		if (ascii_word(layout, user64(entry)) << 16 == WORD("_name\0\0\0") << 16)
 			return user64(values ? values + layout->values_items + 8 * i : entry + 8);
 	return 0;
+}
+
+/* Of the Thread whose _bootstrap is `frame`, or 0. */
+INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
+{
+	return ascii_word(layout, user64(code + layout->code_name)) == WORD("_bootstr") ? name_of_self(layout, frame) : 0;
+}
+
+/* Of the Thread that this thread is starting, or 0. A brief one may never hit a probe while it has frames. */
+INLINE u64 started_thread_name(struct here *here)
+{
+	struct layout *layout = &here->target->layout;
+	u64 frame = top_frame(layout, own_tstate(here));
+	u64 code = user64(frame + layout->frame_code) & ~3ULL;
+
+	if (ascii_word(layout, user64(code + layout->code_name)) << 16 != WORD("start\0\0\0") << 16)
+		return 0;
+	return is_from_threading(layout, code) ? name_of_self(layout, frame) : 0;
 }

@@ -23,7 +23,8 @@ from .options import Options
 from .probes import plan
 from .probing import Probing
 
-_Note = abi.struct("note")
+_Note, _Text = abi.struct("note"), abi.struct("text")
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _WHAT = {value: name for name, value in abi.CONSTANTS.items() if name.startswith("WHAT_")}
 
 
@@ -262,7 +263,10 @@ class Tree:
 
     def _noted(self, image: Image, what: str, note: Any) -> None:
         if what == "WHAT_THREAD":
-            self.thread(image, note.tid, note.ns_tid, _text(note.name))
+            thread = self.thread(image, note.tid, note.ns_tid, _text(note.name))
+            if note.arg:
+                name = python_text(_Text.from_buffer_copy(note, _Note.path.offset))
+                self.update_thread(image, thread, python=True, name=thread.name or name)
         elif what == "WHAT_THREAD_END":
             thread = self.thread(image, note.tid, note.ns_tid)
             self.update_thread(image, thread, native_name=_text(note.name))
@@ -315,3 +319,10 @@ class Tree:
 
 def _text(name: bytes) -> str:
     return name.decode(errors="replace")
+
+
+def python_text(raw: Any) -> str | None:
+    """A `struct text`, or None if it is no string that the BPF program could read."""
+    if raw.width not in _ENCODINGS:
+        return None
+    return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")
