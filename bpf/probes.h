@@ -367,7 +367,7 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 	u32 op;
 
 	if (number != SYS_FUTEX && number != SYS_OPENAT && number != SYS_MMAP && number != SYS_SIGACTION &&
-	    number != SYS_PAUSE)
+	    number != SYS_PAUSE && number != SYS_GETTID)
 		return 0;
 	read_kernel(saved, sizeof(saved), registers);
 	first = saved[R_ARG0];
@@ -407,6 +407,9 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 			wait_for_gil(&here, first, saved[R_SYS3] != 0);
 		else
 			wait_for_lock(&here, parked_on(&here, first), saved[R_SYS3] != 0);
+	} else if (number == SYS_GETTID) {
+		/* A new Thread asks for its native id at once, and may never wait or let go of the GIL. */
+		step->todo = TODO_NAME;
 	} else if (finalizing(&here) /* which puts the signal handlers back early on */ && number == SYS_PAUSE) {
 #if defined(GILSCOPE_aarch64)
 		if (saved[R_ARG1] || saved[R_ARG2])
