@@ -21,6 +21,7 @@ typedef long long s64;
 #define BPF_LICENSE Dual MIT/GPL
 #define PROGRAM(section)
 
+BPF_RINGBUF_OUTPUT(captures, SIZE_captures / PAGE_SIZE_HERE);
 BPF_ARRAY(settings, struct settings, 1);
 BPF_ARRAY(losses, struct loss, CAUSES);
 BPF_HASH(processes, u32, struct process, SIZE_processes);
@@ -31,7 +32,6 @@ BPF_TABLE("lru_hash", u64, struct seen, seen, SIZE_seen);
 BPF_RINGBUF_OUTPUT(events, SIZE_events / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(orders, SIZE_orders / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(notes, SIZE_notes / PAGE_SIZE_HERE);
-BPF_RINGBUF_OUTPUT(captures, SIZE_captures / PAGE_SIZE_HERE);
 
 INLINE struct settings *find_settings(u32 *key) { return settings.lookup(key); }
 INLINE struct loss *find_loss(u32 *key) { return losses.lookup(key); }
@@ -53,7 +53,8 @@ INLINE long delete_seen(u64 *key) { return seen.delete(key); }
 INLINE void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
 INLINE void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
 INLINE void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
-INLINE u64 query_captures(u64 what) { return captures.ringbuf_query(what); }
+/* BCC 0.26 has no method for this. Until it loads them, it numbers maps -1, -2 and so on. */
+INLINE u64 query_captures(u64 what) { return ring_query((void *)bpf_pseudo_fd(1, -1), what); }
 INLINE long output_order(void *order, u64 size) { return orders.ringbuf_output(order, size, NO_WAKEUP); }
 
 #else
@@ -86,7 +87,6 @@ HELPER(2, long, map_put, void *, void *, void *, u64);
 HELPER(3, long, map_delete, void *, void *);
 HELPER(130, long, ring_output, void *, void *, u64, u64);
 HELPER(131, void *, ring_reserve, void *, u64, u64);
-HELPER(134, u64, ring_query, void *, u64);
 
 INLINE struct settings *find_settings(u32 *key) { return map_find(&settings, key); }
 INLINE struct loss *find_loss(u32 *key) { return map_find(&losses, key); }

@@ -28,6 +28,7 @@ HELPER(114, long, read_user_string, void *, u32, u64);
 HELPER(127, long, write_sequence, void *, void *, u32);
 HELPER(132, void, submit, void *, u64);
 HELPER(133, void, discard, void *, u64);
+HELPER(134, u64, ring_query, void *, u64);
 HELPER(158, void *, current_task_typed, void);
 HELPER(174, u64, attach_cookie, void *);
 HELPER(175, u64, user_registers, void *);

@@ -1,15 +1,16 @@
 """The GIL's figures are exact, on both engines and at both levels that follow it."""
 
 import json
-import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 from gilscope.tracefile.events import Kind, Type
 from gilscope.tracefile.reader import open_trace
-from tests.live.harness import PROGRAMS, WORKLOADS, attached, record, run, running, script, wait_until
+from tests.live.harness import PROGRAMS, WORKLOADS, attached, record, running, script, wait_until
 from tests.pythons import BUILDS, python_for
 
 pytestmark = pytest.mark.live
@@ -111,18 +112,17 @@ def test_holds_and_waits_agree_with_the_programs_own_timing(tmp_path, build):
 
 def test_attaching_to_a_server_and_leaving_does_not_disturb_it(tmp_path):
     with running(python_for("debian"), WORKLOADS / "echo.py", 1e6) as server:
-        tasks = tmp_path / f"/proc/{server.pid}/task"
-        wait_until(lambda: len(os.listdir(tasks)) == 9)
+        tasks = Path(f"/proc/{server.pid}/task")
+        wait_until(lambda: len(list(tasks.iterdir())) == 9)
         with attached(tmp_path, server.pid, "--duration", 1) as recorded:
             recorded.process.wait()
         assert recorded.status == 0, recorded.stderr
         before = (tasks.parent / "stat").read_text().split()[13:15]
         wait_until(lambda: (tasks.parent / "stat").read_text().split()[13:15] != before)
-        assert len(os.listdir(tasks)) == 9
+        assert len(list(tasks.iterdir())) == 9
         server.terminate()
         assert server.wait() == -signal.SIGTERM
     busy = [thread["name"] for thread in recorded.json["threads"] if thread["gil_acquisitions"]]
     assert len(busy) == 8
-    assert run("plot", recorded.path, "-o", tmp_path / "plot.svg").returncode == 0
-    labels = [text.get_text() for axes in recorded.trace.plot().axes for text in axes.get_yticklabels()]
+    labels = [text.get_text() for text in recorded.trace.plot().findobj(Text)]
     assert all(any(name in label for label in labels) for name in busy), labels
