@@ -17,14 +17,13 @@ from .kernel import abi
 from .kernel.loaded import Kernel
 from .native.cpu import CPU
 from .stacks import resolve
-from .tree import Tree
+from .tree import Tree, python_text
 
 _Capture, _Code = abi.struct("capture"), abi.struct("code")
 _BLOB = struct.Struct("=IIQq")
 _FRAME = struct.Struct("=QQiI")
 _FRAMES_AT = _Capture.frames.offset
 _PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
-_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _MAX_QUEUED = 24 << 20  # bytes; beyond that one is dropped, and the kernel sends it again when it recurs
 # With so many waiting, only the inner part of a plain acquire's stack is kept: naming costs by the frame.
 _FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
@@ -68,7 +67,7 @@ class Captures:
 
     def _add_code(self, raw: Any) -> None:
         table = self._tables.pop(raw.key, None)
-        name, file = _text(raw.name), _text(raw.file)
+        name, file = python_text(raw.name), python_text(raw.file)
         if table is not None and name is not None:
             self._codes[raw.key] = Code(name, file or "", raw.first_line, table)
             self._codes.move_to_end(raw.key)
@@ -108,7 +107,9 @@ class Captures:
         image = self._tree.image(head.image, head.time)
         if frames and (tid := image.by_native_id.get(head.ns_tid)):
             thread = image.threads[tid]
-            self._tree.update_thread(image, thread, python=True, name=_text(head.thread_name) or thread.name)
+            self._tree.update_thread(
+                image, thread, python=True, name=python_text(head.thread_name) or thread.name
+            )
         if not head.site:
             return
         waits = head.type == Type.WAIT
@@ -128,15 +129,9 @@ class Captures:
             futex_op=head.futex_op if waits else None,
             futex_value=head.futex_value if waits else 0,
             sections=tuple(filter(None, head.sections)),
-            text=_text(head.text),
+            text=python_text(head.text),
         )
         site = resolve(capture, image.space, image.interpreter)
         if site.primitive == Kind.IDLE:
             self.idle_sites.add(site.id)
         self._sink.add(site)
-
-
-def _text(raw: Any) -> str | None:
-    if raw.width not in _ENCODINGS:
-        return None
-    return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")
