@@ -260,6 +260,7 @@ struct target {
 	u64 true_address;
 	u64 text_start;
 	u64 text_end;
+	u64 tls_index; /* if not 0, tstate_slot counts from what __tls_get_addr returns for this */
 	s32 tstate_slot;
 	s32 pthread_offset;
 	s32 tid_offset;

@@ -30,6 +30,7 @@ _SYSTEM = re.compile(
     r"(lib(c|pthread|dl|rt|m|stdc\+\+|gcc_s|c\+\+|c\+\+abi|unwind)|ld-linux[\w-]*|linux-vdso)(-[0-9a-f]+)?\.so.*"
 )
 _EVAL = "_PyEval_EvalFrameDefault"
+_GIL_PROBE = re.compile(r"pthread_(mutex_unlock|cond_signal)")  # where a take is seen, which is not news
 _PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
 
 _evaluates: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
@@ -38,6 +39,9 @@ _variables: WeakKeyDictionary[Interpreter, Variables] = WeakKeyDictionary()
 
 def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | None) -> Site:
     natives, cut = native_frames(capture, space)
+    takes_gil = capture.type is Type.TEARDOWN or (capture.type, capture.kind) == (Type.ACQUIRE, Kind.GIL)
+    if takes_gil and natives and _GIL_PROBE.search(describe(natives[0], Owner.SYSTEM, False).function):
+        natives = natives[1:]
     waits = capture.type is Type.WAIT
     primitive = classify(capture, natives, interpreter) if waits else Kind.NONE
     return merge(capture, natives, cut, primitive, space, interpreter)
