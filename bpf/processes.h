@@ -18,21 +18,6 @@ INLINE void note_about(struct here *here, u32 what, u32 image, u64 task, u32 arg
 	submit(note, wakeup);
 }
 
-/* In place of a path, the note has the thread's name from `threading`. */
-INLINE void note_thread(struct here *here, u64 task)
-{
-	u64 name = started_thread_name(here);
-	struct note *note = start_note(here, WHAT_THREAD, here->thread->image, task);
-
-	_Static_assert(sizeof(struct text) <= sizeof(note->path), "a name must fit in a note");
-	if (!note)
-		return;
-	note->arg = name != 0;
-	if (name)
-		read_text(&here->target->layout, (struct text *)note->path, name);
-	submit(note, NO_WAKEUP);
-}
-
 INLINE int handle_fork(u64 parent, u64 child)
 {
 	struct here here;
@@ -47,7 +32,7 @@ INLINE int handle_fork(u64 parent, u64 child)
 	if (pid == here.thread->pid) {
 		if (!enter_target(&here))
 			return 0;
-		note_thread(&here, child);
+		note_about(&here, WHAT_THREAD, here.thread->image, child, 0, NO_WAKEUP);
 		emit_for(&here, visible_id(here.settings, child), TYPE_THREAD_START, KIND_NONE, 0, 0, 0, 0);
 		return 0;
 	}
@@ -102,11 +87,23 @@ INLINE int handle_exec(u64 task)
 	return 0;
 }
 
+/* Whether the thread ends by its own exit call, and not with its process or by another's exec. */
+INLINE int exits_alone(void)
+{
+	u32 number = kernel32(user_registers(current_task_typed()) + 8 * R_NUMBER);
+
+#if defined(GILSCOPE_x86_64)
+	return number == 60;
+#else
+	return number == 93;
+#endif
+}
+
 INLINE int handle_exit(u64 task)
 {
 	struct here here;
 	u64 signal;
-	u32 pid, tid, image, status;
+	u32 pid, tid, image, status, others;
 
 	if (!enter_thread(&here))
 		return 0;
@@ -114,13 +111,14 @@ INLINE int handle_exit(u64 task)
 	pid = here.thread->pid;
 	tid = here.thread->tid;
 	image = here.thread->image;
+	signal = kernel64(task + here.settings->task_signal);
+	others = kernel32(signal + here.settings->signal_live);
 	if (enter_target(&here)) {
 		emit(&here, TYPE_THREAD_EXIT, KIND_NONE, 0, 0);
-		note_about(&here, WHAT_THREAD_END, image, task, 0, NO_WAKEUP);
+		note_about(&here, WHAT_THREAD_END, image, task, others && exits_alone(), NO_WAKEUP);
 	}
 	delete_thread(&tid);
-	signal = kernel64(task + here.settings->task_signal);
-	if (kernel32(signal + here.settings->signal_live))
+	if (others)
 		return 0;
 	status = kernel32(signal + here.settings->signal_group_exit_code) ?: kernel32(task + here.settings->task_exit_code);
 	note_about(&here, WHAT_EXIT, image, task, status, WAKEUP);

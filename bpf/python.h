@@ -16,12 +16,20 @@ INLINE u64 pthread_self(struct here *here)
 	return here->thread->pointer + here->target->pthread_offset;
 }
 
+/* __tls_get_addr on x86-64: the thread's vector of blocks follows its pointer. `index` is a module and an offset. */
+INLINE u64 tls_address(struct here *here, u64 index)
+{
+	return user64(user64(here->thread->pointer + 8) + 16 * user64(index)) + user64(index + 8);
+}
+
 /* PyGILState_GetThisThreadState(). At teardown it may point to freed memory. */
 INLINE u64 bound_tstate(struct here *here)
 {
 	struct target *target = here->target;
 	u64 key = 0;
 
+	if (target->tls_index)
+		return user64(tls_address(here, target->tls_index) + target->tstate_slot);
 	if (!target->tstate_slot)
 		return here->thread->tstate;
 	if (target->layout.runtime_tss_key >= 0)
@@ -99,31 +107,28 @@ INLINE void read_text(struct layout *layout, struct text *text, u64 string)
 	read_user(text->data, size, string);
 }
 
-INLINE int is_from_threading(struct layout *layout, u64 code)
-{
-	u64 file = user64(code + layout->code_file);
-	u64 end = file + user64(file + layout->str_length);
-
-	return ascii_word(layout, end - 12) == WORD("threadin");
-}
-
 /* Whether the running function is one of threading.py's that use a plain Lock as a signal. */
 INLINE int in_threading_wait(struct here *here)
 {
 	struct layout *layout = &here->target->layout;
 	u64 code = user64(top_frame(layout, own_tstate(here)) + layout->frame_code) & ~3ULL;
 	u64 name = ascii_word(layout, user64(code + layout->code_name));
+	u64 file, end;
 
 	if (name << 24 != WORD("wait\0\0\0\0") << 24 && name != WORD("_set_tst") && name != WORD("_wait_fo"))
 		return 0;
-	return is_from_threading(layout, code);
+	file = user64(code + layout->code_file);
+	end = file + user64(file + layout->str_length);
+	return ascii_word(layout, end - 12) == WORD("threadin");
 }
 
-/* `self._name` in a method's frame, or 0. */
-INLINE u64 name_of_self(struct layout *layout, u64 frame)
+/* The `_name` of the Thread whose _bootstrap is `frame`, or 0. */
+INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
 {
 	u64 self, type, dict, keys, values, entry, stride;
 
+	if (ascii_word(layout, user64(code + layout->code_name)) != WORD("_bootstr"))
+		return 0;
 	self = user64(frame + layout->frame_locals) & ~3ULL;
 	type = user64(self + layout->object_type);
 	if (layout->type_dict_offset >= 0)
@@ -155,22 +160,4 @@ INLINE u64 name_of_self(struct layout *layout, u64 frame)
 		if (ascii_word(layout, user64(entry)) << 16 == WORD("_name\0\0\0") << 16)
 			return user64(values ? values + layout->values_items + 8 * i : entry + 8);
 	return 0;
-}
-
-/* Of the Thread whose _bootstrap is `frame`, or 0. */
-INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
-{
-	return ascii_word(layout, user64(code + layout->code_name)) == WORD("_bootstr") ? name_of_self(layout, frame) : 0;
-}
-
-/* Of the Thread that this thread is starting, or 0. A brief one may never hit a probe while it has frames. */
-INLINE u64 started_thread_name(struct here *here)
-{
-	struct layout *layout = &here->target->layout;
-	u64 frame = top_frame(layout, own_tstate(here));
-	u64 code = user64(frame + layout->frame_code) & ~3ULL;
-
-	if (ascii_word(layout, user64(code + layout->code_name)) << 16 != WORD("start\0\0\0") << 16)
-		return 0;
-	return is_from_threading(layout, code) ? name_of_self(layout, frame) : 0;
 }

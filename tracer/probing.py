@@ -48,6 +48,7 @@ class Probing:
         self._opened: int | None = None
         self._closed_windows: list[Coverage] = []
         self._ended = False
+        self._windows_wanted = options.level != Level.WAITS
         self._add_plan(interpreter.module.binary, lambda level: plan.python_probes(interpreter, level))
         for module in interpreter.libc.modules:
             self._add_libc(module.binary, interpreter)
@@ -92,7 +93,7 @@ class Probing:
 
     def open_window(self) -> None:
         with self._lock:
-            if self.is_open or self._ended or self._options.level == Level.WAITS:
+            if self.is_open or self._ended or not self._windows_wanted:
                 return
             token = self._uprobes.token()
             self._window_links = self._attach(self._windowed, token)
@@ -110,6 +111,10 @@ class Probing:
             self._opened = None
             self._uprobes.detach(reversed(self._window_links))  # the hottest are the last in a plan
             self._window_links = []
+
+    def give_up_windows(self, end: int) -> None:
+        self._windows_wanted = False
+        self.close_window(end)
 
     def end(self, end: int) -> None:
         self._ended = True
@@ -173,6 +178,7 @@ def _describe(interpreter: Interpreter) -> Any:
         true_address=interpreter.true_address,
         text_start=interpreter.module.start,
         text_end=interpreter.module.end,
+        tls_index=interpreter.tls_index,
         tstate_slot=interpreter.tstate_slot,
         pthread_offset=interpreter.libc.pthread_offset,
         tid_offset=interpreter.libc.tid_offset,

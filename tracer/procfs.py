@@ -109,6 +109,11 @@ def is_running(pid: int) -> bool:
     return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
 
 
+def outlives_main_thread(pid: int) -> bool:
+    fields = _stat(f"/proc/{pid}")
+    return bool(fields) and fields[0] == b"Z" and int(fields[17]) > 1
+
+
 def descendants(pid: int) -> list[int]:
     """Children, their children and so on, parents first. The caller's own process is left out."""
     # /proc/PID/task/TID/children is optional in a kernel, and unreliable while the children run.

@@ -21,6 +21,7 @@ _TARGET = re.compile(rf"(?:^|#){_NUMBER}$")
 _RIP_RELATIVE = re.compile(rf"\[rip ([+-]) {_NUMBER}\]")
 _IMMEDIATE = re.compile(rf", #?{_NUMBER}$")
 _FS_RELATIVE = re.compile(r"fs:\[(0x[0-9a-f]+)\]")
+_FROM_RESULT = re.compile(rf"rax, qword ptr \[rax(?: \+ {_NUMBER})?\]")
 _ARM_OFFSET = re.compile(rf"#{_NUMBER}(, lsl #12)?")
 
 
@@ -83,3 +84,17 @@ def thread_pointer_offset(binary: Binary, address: int) -> int | None:
             step = int(match[1], 0) << (12 if match[2] else 0) if match else 0
             offset += -step if mnemonic == "sub" else step
     return offset
+
+
+def dynamic_thread_local(binary: Binary, address: int) -> tuple[int, int] | None:
+    """For an x86-64 function that only returns a library's thread-local word: the tls_index that it passes
+    to __tls_get_addr, and the word's distance from the result. None for any other."""
+    index, called = None, False
+    for end, mnemonic, operands in _instructions(binary, address):
+        if mnemonic == "lea" and operands.startswith("rdi") and (match := _RIP_RELATIVE.search(operands)):
+            index = end + int(match[1] + match[2], 0)
+        elif mnemonic == "call":
+            called = True
+        elif index and called and mnemonic == "mov" and (match := _FROM_RESULT.fullmatch(operands)):
+            return index, int(match[1] or "0", 0)
+    return None

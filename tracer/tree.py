@@ -23,7 +23,7 @@ from .options import Options
 from .probes import plan
 from .probing import Probing
 
-_Note, _Text = abi.struct("note"), abi.struct("text")
+_Note = abi.struct("note")
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _WHAT = {value: name for name, value in abi.CONSTANTS.items() if name.startswith("WHAT_")}
 
@@ -114,6 +114,8 @@ class Tree:
         except GilscopeError as error:
             image.error = error if procfs.is_running(image.pid) else image.error
         self.update(image, problem=image.error.cause if image.error else None)
+        if image.probing and self._uprobes.multi and procfs.outlives_main_thread(image.pid):
+            self._outlive_main_thread(image, image.probing, image.record.start)
 
     def _describe(self, image: Image, interpreter: Interpreter) -> None:
         self.update(
@@ -186,6 +188,19 @@ class Tree:
             if (process := self._kernel.processes.get(image.pid)) and process.image == image.key:
                 self._kernel.processes.delete(image.pid)
             self._finish(image, time.monotonic_ns())
+
+    def recover(self) -> None:
+        """Takes in those whose note of a fork or exec was lost. The kernel's map has them all the same."""
+        followed = {pid: self._kernel.processes.get(pid) for pid in self._kernel.processes.numbers()}
+        self.read_notes()
+        for pid, process in followed.items():
+            known = process and self.images.get(process.image)
+            if process and not (known and known.pid) and procfs.is_running(pid):
+                now = time.monotonic_ns()
+                if before := self.living.get(pid):
+                    self._finish(before, now, execed=True)
+                parent = before or self.living.get(procfs.parent(pid) or 0)
+                self._catch_up(self._begin(process.image, pid, now, AddressSpace(pid), parent))
 
     def forget_ended(self, before: int) -> None:
         for image in [i for i in self.images.values() if i.record.end is not None and i.record.end < before]:
@@ -263,16 +278,13 @@ class Tree:
 
     def _noted(self, image: Image, what: str, note: Any) -> None:
         if what == "WHAT_THREAD":
-            thread = self.thread(image, note.tid, note.ns_tid, _text(note.name))
-            if note.arg:
-                name = python_text(_Text.from_buffer_copy(note, _Note.path.offset))
-                self.update_thread(image, thread, python=True, name=thread.name or name)
+            self.thread(image, note.tid, note.ns_tid, _text(note.name))
         elif what == "WHAT_THREAD_END":
             thread = self.thread(image, note.tid, note.ns_tid)
             self.update_thread(image, thread, native_name=_text(note.name))
             image.exits += 1
-            if note.tid == image.pid and not self._uprobes.multi:
-                self._changed.add(image)
+            if note.tid == image.pid and note.arg and image.probing:
+                self._outlive_main_thread(image, image.probing, note.time)
         elif what == "WHAT_EXIT":
             self._finish(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
         else:
@@ -292,21 +304,20 @@ class Tree:
                 self.update(image, problem=error.cause)
 
     def _catch_up(self, image: Image) -> None:
-        if not image.alive:
-            return
-        if image.probing:
-            if procfs.is_running(image.pid):
-                self._move_probes(image, image.probing)
-            return
-        if image.pid in self.held:
+        if image.probing or not image.alive or image.pid in self.held:
             return
         self.inspect(image)
         if image.probing:
             self._gap(image, "probes were being attached", image.record.start)
 
-    def _move_probes(self, image: Image, probing: Probing) -> None:
-        """Perf events fall silent when the thread that they were opened on exits."""
-        start, was_open = time.monotonic_ns(), probing.is_open
+    def _outlive_main_thread(self, image: Image, probing: Probing, start: int) -> None:
+        """Uprobes fall silent when the thread that they were set on exits. A perf event can be opened on
+        another, but uprobe_multi takes only a process's first."""
+        if self._uprobes.multi:
+            probing.give_up_windows(start)
+            self._gap(image, "the main thread has exited, after which only waits can be seen", start)
+            return
+        was_open = probing.is_open
         probing.close_window()
         probing.start()
         if was_open:

@@ -1,14 +1,20 @@
 """Finding the interpreter from the files alone, and refusing the ones that can't be read."""
 
 import ast
+import ctypes
+import os
+import platform
 import struct
 import subprocess
+import threading
 from dataclasses import replace
 
 import pytest
 from gilscope.tracefile.errors import UnsupportedError
 from gilscope.tracer.cpython import debug_offsets
+from gilscope.tracer.cpython.interpreter import thread_local
 from gilscope.tracer.native.memory import Memory
+from gilscope.tracer.native.space import AddressSpace
 
 from tests.pythons import BUILDS, build, python_for
 from tests.snapshot.stuck import running, settled, target_of
@@ -50,6 +56,23 @@ def test_the_interpreter_agrees_with_what_python_says_of_itself(name):
             key = memory.i32(found.runtime + found.layout.runtime_tss_key) if found.version < (3, 15) else 0
             assert memory.i32(pthread + found.libc.tid_offset) == process.pid
             assert memory.u64(pthread - found.libc.pthread_offset + found.tstate_slot + 16 * key) == state
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="arm64's TLS descriptors are not followed")
+def test_a_librarys_thread_local_is_found_in_both_dynamic_models(tmp_path):
+    """As 3.15's thread state must be, where libpython is shared."""
+    source = "__thread long before = 1, own = 1009; long get(void) { return own; } void set(void) { own++; }"
+    for model in ("global-dynamic", "local-dynamic"):
+        flags = "-O2", "-shared", "-fPIC", f"-ftls-model={model}"
+        path = compile_c(tmp_path, source, *flags).rename(tmp_path / f"{model}.so")
+        assert ctypes.CDLL(str(path)).get() == 1009
+        space = AddressSpace(os.getpid())
+        space.refresh(0)
+        (module,) = (each for each in space.modules if each.binary.name == path.name)
+        slot, index = thread_local(module, "get")
+        with Memory(os.getpid()) as memory:
+            block = memory.u64(memory.u64(threading.get_ident() + 8) + 16 * memory.u64(index))
+            assert memory.u64(block + memory.u64(index + 8) + slot) == 1009
 
 
 @pytest.mark.parametrize("name", [build("pyenv-3.9"), build("pyenv-3.13")])

@@ -13,7 +13,7 @@ from ...tracefile.errors import UnsupportedError
 from ..glibc import Glibc, find_glibc
 from ..native.elf import Binary
 from ..native.space import AddressSpace, Module
-from ..references import data_addresses, thread_pointer_offset
+from ..references import data_addresses, dynamic_thread_local, thread_pointer_offset
 from . import debug_offsets
 from .layout import ABSENT, Layout
 from .tables import SUPPORTED, layout_for
@@ -40,6 +40,8 @@ class Interpreter:
     # From the thread pointer to the word that holds the thread's PyThreadState: on 3.15 a TLS variable,
     # before that the data of key 0, to which 16 bytes for each key must be added. 0 if unknown.
     tstate_slot: int
+    # If not 0, that variable is a library's: the slot counts from __tls_get_addr of this address.
+    tls_index: int = 0
 
 
 def find_interpreter(space: AddressSpace) -> Interpreter | None:
@@ -75,13 +77,20 @@ def find_interpreter(space: AddressSpace) -> Interpreter | None:
 
     libc = find_glibc(space)
     if layout.runtime_tss_key != ABSENT:
-        slot = libc.pthread_offset + libc.key_offset
+        slot, index = libc.pthread_offset + libc.key_offset, 0
     else:
-        getter = binary.address_of("PyGILState_GetThisThreadState")
-        slot = (getter and thread_pointer_offset(binary, getter)) or 0
+        slot, index = thread_local(module, "PyGILState_GetThisThreadState")
     return Interpreter(
-        module, version, text, free_threaded, runtime_address, true_address, layout, libc, slot
+        module, version, text, free_threaded, runtime_address, true_address, layout, libc, slot, index
     )
+
+
+def thread_local(module: Module, getter: str) -> tuple[int, int]:
+    """The slot and the tls_index of the variable that this function returns. Zeros if unknown."""
+    address = module.binary.address_of(getter) or 0
+    if dynamic := dynamic_thread_local(module.binary, address):
+        return dynamic[1], module.bias + dynamic[0]
+    return thread_pointer_offset(module.binary, address) or 0, 0
 
 
 def _find_module(modules: list[Module]) -> Module | None:

@@ -82,7 +82,7 @@ class Variables:
         if len(line) > _LONGEST_LINE:
             return None
         candidates = _candidates(_TEXT.sub(lambda text: "?" * len(text[0]), line))
-        if len(candidates) > 1 and frame.code is not None:
+        if len(set(candidates.values())) > 1 and frame.code is not None:
             # `with a, b:` takes the one that was evaluated last, which only columns can tell.
             spans = {(len(line[:a].encode()), len(line[:b].encode())): n for (a, b), n in candidates.items()}
             for location in locations_back_from(frame.code, frame.instruction, self._minor):

@@ -23,8 +23,11 @@ class Mapping(NamedTuple):
 class Root:
     """A process's root and working folder, as last seen."""
 
-    def __init__(self, folder: Descriptor, prefix: str = "", cwd: str = "/") -> None:
+    def __init__(
+        self, folder: Descriptor, prefix: str = "", cwd: str = "/", mounts: Descriptor | None = None
+    ) -> None:
         self._folder = folder
+        self._mounts = mounts  # a namespace's mounts come apart with its last process, unless it is held
         self._prefix = prefix  # under chroot, /proc shows paths from our root, and not from the process's
         self._cwd = self.inside(cwd)
 
@@ -59,7 +62,10 @@ class ProcessFiles:
                 folder = Descriptor(os.open(task, os.O_PATH))
                 os.stat(f"task/{task.name}", dir_fd=self._process.fd)  # still our process's thread
                 root = Descriptor(os.open("root", os.O_PATH, dir_fd=folder.fd))
-                self.root = Root(root, _shown("root", folder.fd).rstrip("/"), _shown("cwd", folder.fd))
+                mounts = Descriptor(os.open("ns/mnt", os.O_RDONLY, dir_fd=folder.fd))
+                self.root = Root(
+                    root, _shown("root", folder.fd).rstrip("/"), _shown("cwd", folder.fd), mounts
+                )
                 self._task = folder
                 return
 
