@@ -1,0 +1,99 @@
+"""Namespaces on either side, and binaries that are no longer where they were mapped from."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from gilscope.tracefile.reader import open_trace
+from gilscope.tracer import procfs
+
+from tests.live.builds import TOUR, check_tour, config
+from tests.live.harness import (
+    GILSCOPE,
+    TIMEOUT,
+    Recorded,
+    attached,
+    dump,
+    findings,
+    functions,
+    read_until,
+    running,
+    tell,
+    threads_of,
+    wait_until,
+)
+from tests.pythons import python_for
+from tests.vm.debian import container_root
+
+pytestmark = pytest.mark.live
+
+UNSHARE = "unshare", "--pid", "--fork", "--kill-child", "--mount"
+ON_CUE = "import runpy, sys; print(flush=True); input(); runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+def tour_on_cue(folder, process, pid=None):
+    """Attaches to a process that runs ON_CUE and has said so."""
+    with attached(folder, pid or process.pid, "--max-overhead", 0) as recorded:
+        tell(process)
+        recorded.stdout = process.stdout.read()
+        recorded.process.wait(TIMEOUT)
+    return recorded
+
+
+def contained(*command):
+    """In a Debian root of its own, where /mnt is the folder of the programs. The host has neither path."""
+    root = container_root()
+    enter = f"""set -e
+        mount --bind {root} {root}; cd {root}; mount --bind -r {TOUR.parent} mnt; mount -t proc proc proc
+        pivot_root . media; exec env -i LANG=C.UTF-8 /usr/bin/python3 -B "$@"
+    """
+    return *UNSHARE, "sh", "-c", enter, "sh", *command
+
+
+@pytest.mark.matrix
+def test_a_target_in_a_container_is_read_exactly_from_the_host(tmp_path):
+    with running(*contained("-c", ON_CUE, "/mnt/tour.py")) as process:
+        read_until(process.stdout, "\n")
+        (pid,) = procfs.descendants(process.pid)
+        recorded = tour_on_cue(tmp_path, process, pid)
+    check_tour(recorded)
+    (main,) = (thread for thread in open_trace(recorded.path).threads.values() if thread.tid == pid)
+    assert (main.name, main.ns_tid) == ("MainThread", 1)
+
+
+@pytest.mark.matrix
+def test_a_deadlock_in_a_container_has_its_holders_though_locks_store_other_ids(tmp_path):
+    with running(*contained("/mnt/cases/sqlite_udf_gil_mutex.py")) as process:
+        wait_until(lambda: [p for p in procfs.descendants(process.pid) if len(procfs.thread_ids(p)) > 1])
+        (dumped,) = wait_until(lambda: findings(dump(process.pid), "error"))
+        with attached(tmp_path, process.pid, "--stop-on", "deadlock") as recorded:
+            recorded.process.wait(TIMEOUT)
+    for finding in (dumped, recorded.finding("deadlock")):
+        assert threads_of(finding) == {"MainThread", "report"}
+        assert "sqlite3_step" in functions(finding)
+
+
+@pytest.mark.parametrize("nested", [(), (*UNSHARE, "--mount-proc")], ids=["beside", "nested"])
+def test_gilscope_works_inside_a_pid_namespace(tmp_path, nested):
+    recorded = Recorded(tmp_path / "inside.gilscope")
+    command = GILSCOPE, "record", "-o", recorded.path, "--", *nested, python_for("debian"), TOUR
+    with running(*UNSHARE, "--mount-proc", *command, stderr=subprocess.PIPE) as process:
+        recorded.stdout, recorded.stderr = process.communicate(timeout=TIMEOUT)
+    recorded.status = process.returncode
+    check_tour(recorded)
+    assert all(each["pid"] < 100 for each in recorded.json["processes"])
+
+
+def test_an_interpreter_deleted_and_a_libc_replaced_since_they_were_mapped_are_read_as_they_were(tmp_path):
+    python = shutil.copy(Path(python_for("debian")).resolve(), tmp_path / "python")
+    mapped = subprocess.check_output(["ldd", python], text=True).split()
+    libc = Path(shutil.copy(next(word for word in mapped if word.endswith("/libc.so.6")), tmp_path))
+    environment = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONHOME": config(python_for("debian"))["prefix"]}
+    with running(python, "-c", ON_CUE, TOUR, env=environment) as process:
+        read_until(process.stdout, "\n")
+        python.unlink()
+        libc.unlink()
+        shutil.copy(shutil.which("true"), libc)
+        assert f"{libc} (deleted)" in Path(f"/proc/{process.pid}/maps").read_text()
+        check_tour(tour_on_cue(tmp_path, process))
