@@ -27,8 +27,8 @@ def run(folder: str | os.PathLike[str]) -> int:
     trace, picture = Path(folder, "demo.gilscope"), Path(folder, "demo.png")
 
     print(f"Recording {safe(str(_PROGRAM))}: busy threads, and a deadlock that doesn't happen.\n", flush=True)
-    # -I keeps the modules beside the program off its path, where they could shadow the standard library's.
-    outcome = record_to_file(Options(command=[sys.executable, "-I", str(_PROGRAM)]), trace, overwrite=True)
+    # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
+    outcome = record_to_file(Options(command=[sys.executable, "-IS", str(_PROGRAM)]), trace, overwrite=True)
     if outcome.exit_code != 0:
         raise GilscopeError(
             f"The demo's program ended with status {outcome.exit_code}.",

@@ -7,6 +7,7 @@ import json
 import sqlite3
 import threading
 import time
+from collections.abc import Callable
 
 ORDER = json.dumps([{"item": f"item-{n}", "cents": 100 + n} for n in range(200)])
 
@@ -41,14 +42,14 @@ def compute_tax(db: sqlite3.Connection) -> None:
     db.execute("select tax(?)", (sum(ledger),)).fetchall()
 
 
-def add_discount_rule(db: sqlite3.Connection) -> None:
+def add_rule(db: sqlite3.Connection, name: str, rule: Callable[[int], int]) -> None:
     """This keeps the GIL while it takes the connection's mutex. During compute_tax, it would hang."""
-    db.create_function("discount", 1, lambda cents: cents // 10)
+    db.create_function(name, 1, rule)
 
 
 def main() -> None:
     db = sqlite3.connect(":memory:", check_same_thread=False)
-    db.create_function("tax", 1, look_up_tax)
+    add_rule(db, "tax", look_up_tax)
 
     clerks = [threading.Thread(target=serve_customers, name=f"clerk-{n}") for n in (1, 2, 3)]
     for clerk in clerks:
@@ -59,7 +60,7 @@ def main() -> None:
     accountant = threading.Thread(target=compute_tax, args=(db,), name="accountant")
     accountant.start()
     accountant.join()
-    add_discount_rule(db)
+    add_rule(db, "discount", lambda cents: cents // 10)
     db.close()
 
 

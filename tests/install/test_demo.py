@@ -15,7 +15,7 @@ def test_the_demo_finds_its_one_bug_and_can_run_again(tmp_path):
     folder = tmp_path / "new/folder"
     for _ in range(2):
         text = subprocess.check_output([GILSCOPE, "demo", "-o", folder], text=True)
-        assert all(word in text for word in ("lock-order-inversion", "add_discount_rule", "compute_tax"))
+        assert all(word in text for word in ("lock-order-inversion", "add_rule", "compute_tax"))
         assert (folder / "demo.png").read_bytes().startswith(b"\x89PNG")
 
     report = json.loads(subprocess.check_output([GILSCOPE, "report", "--json", folder / "demo.gilscope"]))
