@@ -33,8 +33,13 @@ HANDOFF = -2  # as a `holder`, where NOBODY means unknown
 BACKLOG = 1 << 18  # with more rows unsettled, all is settled as if the trace ended here
 SAMPLE_PERIOD_NS = 1_000_000  # a waiter takes no sample if another has just done so
 
-# `since` and `until` bound the whole hold; `during` says that `site` was seen in it, not at its start.
-_PART = "lock thread start end site during since until"
+# Bits of `basis`.
+DURING = 1  # `site` was seen in the hold, not at its start
+SHORT = 2  # a GIL hold of less than a switch interval
+ESTIMATED = 4
+
+# `since` and `until` bound the whole hold.
+_PART = "lock thread start end site basis since until"
 _WAIT = "lock thread start end told"
 # A thread's stack at one time. One that is `sampled` is the present stack; any other is an event's site.
 _SIGHTING = "thread time site lock sampled"
@@ -50,7 +55,7 @@ class Blamer:
         self.reset(0)
 
     def reset(self, start: int) -> None:
-        self.tally = Tally("lock waiter holder site during")
+        self.tally = Tally("lock waiter holder site basis")
         self._start = start
 
     @property
@@ -166,7 +171,7 @@ class Blamer:
             waiter=waits.thread,
             holder=nobody + HANDOFF,
             site=nobody,
-            during=nobody,
+            basis=nobody,
             value=handoff,
         )
         for i, _, start, end in overlaps(waits, unseen):
@@ -174,7 +179,7 @@ class Blamer:
 
     def _blame_holders(self, waits: Rows, parts: Rows) -> None:
         waiter, waiters = classes(waits.lock, waits.thread)
-        holder, holders = classes(parts.thread, parts.site, parts.during)
+        holder, holders = classes(parts.thread, parts.site, parts.basis)
         size = len(waiters) * len(holders)
         for i, j, start, end in overlaps(waits, parts):
             pair = waiter[i] * len(holders) + holder[j]
@@ -190,7 +195,7 @@ class Blamer:
                 waiter=waits.thread[wait],
                 holder=parts.thread[part],
                 site=parts.site[part],
-                during=parts.during[part],
+                basis=parts.basis[part],
                 value=value,
             )
         long = parts[self._stalls.is_long(parts.lock, parts.until - parts.since)]
@@ -223,7 +228,7 @@ class Blamer:
             waiter=parts.waiter,
             holder=parts.thread,
             site=parts.site,
-            during=parts.during,
+            basis=parts.basis | (parts.thread >= 0) * ESTIMATED,
             value=parts.end - parts.start,
         )
         long = self._stalls.is_long(parts.lock, parts.until - parts.since) & (parts.thread >= 0)
@@ -231,7 +236,7 @@ class Blamer:
 
     def _by_stack(self, holds: Rows, lead: int) -> Rows:
         """Cuts holds midway between the sightings of their holders, from `lead` before they start."""
-        holds.during = np.zeros(len(holds), np.int64)
+        holds.basis = self._stalls.is_short(holds.lock, holds.until - holds.since) * SHORT
         gil = self._locks.kind[holds.lock] == int(Kind.GIL)
         found = Rows.empty("hold time site")
         for seen, which in (self._sightings[self._sightings.sampled != 0], gil), (self._sightings, ~gil):
@@ -254,7 +259,8 @@ class Blamer:
         index = np.repeat(np.arange(len(holds)), np.maximum(counts, 1))
         parts = holds[index]
         at = np.flatnonzero(counts[index])
-        parts.site[at], parts.during[at] = found.site, 1
+        parts.site[at] = found.site
+        parts.basis[at] |= DURING
         later = np.flatnonzero(repeats(found.hold))
         middle = np.maximum((found.time[later - 1] + found.time[later]) // 2, parts.start[at[later]])
         parts.start[at[later]] = parts.end[at[later] - 1] = middle

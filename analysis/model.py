@@ -29,6 +29,7 @@ class State(IntEnum):
     WAIT_LOCK = 4
     IDLE = 5  # waiting for a condition, event, queue or join
     WORLD_STOPPED = 6  # `thread` has stopped all the others
+    GILSTATE = 7  # from PyGILState_Ensure to its Release. These nest, overlap the rest, and have no lock.
 
 
 INTERVAL = np.dtype(
@@ -36,7 +37,7 @@ INTERVAL = np.dtype(
         ("start", "<i8"),
         ("end", "<i8"),
         ("thread", "<i4"),
-        ("lock", "<i4"),  # NOBODY, rarely, for a folded lock whose row can't be told
+        ("lock", "<i4"),  # NOBODY for GILSTATE, and rarely for a folded lock whose row can't be told
         ("site", "<i4"),  # where it waited or took the lock; for a GIL hold, a stack sampled during it
         ("holder", "<i4"),  # of a wait: the thread that held the lock when it began, or NOBODY
         ("state", "u1"),
@@ -154,6 +155,9 @@ class Blame:
     site: int  # the holder's stack
     basis: Basis
     wait_ns: int
+    # The hold wasn't watched, so all of a sleep went to whoever held the lock as it began; or the hold
+    # had no sample, and `site` is from the same thread's other short holds.
+    estimated: bool = False
 
 
 @dataclass(frozen=True, slots=True)

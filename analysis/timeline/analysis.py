@@ -8,6 +8,7 @@ from .figures import Figures
 from .marks import Marks
 from .stalls import Stalls
 from .stream import Step, Timeline
+from .windows import kept_from
 
 
 class Analysis:
@@ -18,8 +19,7 @@ class Analysis:
         self.stalls = Stalls(self.timeline)
         self.blamer = Blamer(self.timeline, self.stalls)
         self.marks = Marks(self.timeline)
-        if recording.end and recording.end.kept_from is not None:
-            self.reset(max(0, recording.end.kept_from - recording.header.start))
+        self.reset(kept_from(recording))
 
     def feed(self, batch: Table) -> None:
         self._add(self.timeline.step(batch), everything=False)

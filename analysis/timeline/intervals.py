@@ -10,8 +10,14 @@ import numpy as np
 from ...tracefile.events import Kind, Type
 from ...tracefile.recording import Table
 from ..model import INTERVAL, NOBODY, State
+from .gilstate import GilStates
 from .rows import Array, Rows, repeats, search, stable_order
 from .stream import Step, Timeline, rebatched
+
+# States by Kind.
+_HOLDING, _WAITING = np.full(256, State.HOLD_LOCK, np.uint8), np.full(256, State.WAIT_LOCK, np.uint8)
+_HOLDING[Kind.GIL], _WAITING[Kind.GIL] = State.HOLD_GIL, State.WAIT_GIL
+_HOLDING[Kind.WORLD] = State.WORLD_STOPPED
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +42,12 @@ def replay(
     stands_for = np.arange(len(ids.sites))
     stands_for[list(merged)] = list(merged.values())
     samples = Rows.empty("thread time site")
+    gilstates = GilStates(timeline)
     for step, everything in _steps(timeline, first.now):
+        spans = gilstates.step(step, everything)
+        if len(spans := spans[(spans.end >= max(start, kept_from)) & (spans.start <= end)]):
+            spans.start = np.maximum(spans.start, kept_from)
+            yield _table(spans, ids, State.GILSTATE, NOBODY, NOBODY)
         samples = _with_samples(samples, timeline, step)
         holds = step.holds + step.open_holds if everything else step.holds
         waits = step.waits + step.open_waits if everything else step.waits
@@ -53,8 +64,11 @@ def replay(
             rows.signal = first.locks.signal[rows.lock] | timeline.locks.signal[slots]
             rows.start = np.maximum(rows.start, kept_from)
             _give_samples(rows, samples, stands_for)
-            yield _table(rows[rows.waiting | ~rows.signal], ids)
-        if step.now > end and (step.open_holds.start > end).all() and (step.open_waits.since > end).all():
+            rows = rows[rows.waiting | ~rows.signal]
+            holder = np.where((rows.holder < 0) | rows.signal, NOBODY, rows.holder + ids.threads)
+            yield _table(rows, ids, _states(rows), ids.locks[rows.lock], holder)
+        starts = step.open_holds.start, step.open_waits.since, gilstates.carried.time
+        if step.now > end and all((times > end).all() for times in starts):
             return
         if timeline.table.crowded:
             timeline.fold([])
@@ -89,16 +103,16 @@ def _give_samples(rows: Rows, samples: Rows, stands_for: Array) -> None:
     rows.site[holds[hit]] = stands_for[last.site[hit]]
 
 
-def _table(rows: Rows, ids: Numbering) -> Table:
+def _states(rows: Rows) -> Array:
+    states: Array = np.where(rows.waiting, _WAITING.take(rows.kind), _HOLDING.take(rows.kind))
+    states[rows.signal] = State.IDLE
+    return states
+
+
+def _table(rows: Rows, ids: Numbering, state: Array | int, lock: Array | int, holder: Array | int) -> Table:
     table = np.empty(len(rows), INTERVAL)
     table["start"], table["end"] = rows.start + ids.shift, rows.end + ids.shift
     table["thread"] = rows.thread + ids.threads
-    table["lock"], table["site"] = ids.locks[rows.lock], ids.sites[rows.site]
-    table["holder"] = np.where((rows.holder < 0) | rows.signal, NOBODY, rows.holder + ids.threads)
-    gil, world = rows.kind == int(Kind.GIL), rows.kind == int(Kind.WORLD)
-    table["state"] = np.select(
-        [rows.signal, rows.waiting & gil, rows.waiting, gil, world],
-        [State.IDLE, State.WAIT_GIL, State.WAIT_LOCK, State.HOLD_GIL, State.WORLD_STOPPED],
-        State.HOLD_LOCK,
-    )
+    table["lock"], table["site"] = lock, ids.sites[rows.site]
+    table["holder"], table["state"] = holder, state
     return table

@@ -55,7 +55,7 @@ class Stalls:
         self._interval = np.array(intervals, np.int64).clip(1, NEVER // 16)
         waits = step.waits + step.open_waits if everything else step.waits
         gil = self._locks.kind[waits.lock] == int(Kind.GIL)
-        long = waits.last & (5 * (waits.end - waits.since) >= 4 * self._switch_interval(waits.lock))
+        long = waits.last & (5 * (waits.end - waits.since) >= 4 * self._by_lock[waits.lock])
         self._add_blocked(waits[long & ~gil & has(waits.flags, Flag.HOLDS_GIL)], step)
 
         holds = step.holds.only("thread start end")[self._locks.kind[step.holds.lock] == int(Kind.GIL)]
@@ -72,9 +72,13 @@ class Stalls:
         away_since[back] = _before(holds, events.thread[back], events.time[back]).end
         return away_since
 
+    def is_short(self, lock: Array, length: Array) -> Array:
+        result: Array = length < np.where(self._locks.kind == int(Kind.GIL), self._by_lock, 0)[lock]
+        return result
+
     def is_long(self, lock: Array, length: Array) -> Array:
-        gil = self._locks.kind[lock] == int(Kind.GIL)
-        result: Array = gil & (length >= LONG_HOLD * self._switch_interval(lock))
+        least = np.where(self._locks.kind == int(Kind.GIL), LONG_HOLD * self._by_lock, NEVER)
+        result: Array = length >= least[lock]
         return result
 
     def add_long_holds(self, blamed: Rows) -> None:
@@ -134,15 +138,17 @@ class Stalls:
             if holds.longest_ns > row.longest_ns:
                 row.longest_ns, row.time = holds.longest_ns, holds.time
 
-    def _switch_interval(self, lock: Array) -> Array:
-        result: Array = self._interval[self._locks.process[lock]]
+    @property
+    def _by_lock(self) -> Array:
+        """The switch interval."""
+        result: Array = self._interval.take(self._locks.process) if len(self._interval) else self._locks.process
         return result
 
     def _add_blocked(self, sleeps: Rows, step: Step) -> None:
         # threading's locks drop the GIL before they block.
         sleeps = sleeps[~among(self._locks.kind[sleeps.lock], Kind.PY_LOCK, Kind.PY_RLOCK)]
         sleeps = sleeps[
-            (sleeps.end - sleeps.since > self._switch_interval(sleeps.lock)) & (sleeps.end > self._start)
+            (sleeps.end - sleeps.since > self._by_lock[sleeps.lock]) & (sleeps.end > self._start)
         ]
         if not len(sleeps):
             return
@@ -167,7 +173,7 @@ class Stalls:
                 row.holder, row.holder_site = optional(holder), holder_site
 
     def _add_convoys(self, waits: Rows, holds: Rows, polls: Rows) -> None:
-        interval = self._switch_interval(waits.lock)
+        interval = self._by_lock[waits.lock]
         hold, poll = _before(holds, waits.thread, waits.since), _before(polls, waits.thread, waits.since)
         seen = hold.end >= poll.end
         dropped = np.where(seen, hold.end, poll.end)

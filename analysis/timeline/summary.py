@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ...tracefile.events import ADDRESS_MASK, Kind
 from ...tracefile.records import Level
-from ..blame import HANDOFF
+from ..blame import DURING, ESTIMATED, HANDOFF
 from ..model import (
     EDGE,
     NOBODY,
@@ -33,8 +32,9 @@ from ..model import (
 from ..naming import gil_name, lock_name, merge_stacks
 from .analysis import Analysis
 from .figures import bin_middle
+from .guesses import with_guesses
 from .intervals import Numbering
-from .rows import NEVER, Array, Rows, Tally, repeats, sums
+from .rows import NEVER, Array, Rows, Tally, has, repeats, sums
 from .stream import Step
 from .windows import HOLD_LEVEL
 
@@ -78,9 +78,9 @@ class Summary:
         return ids
 
     def _merged_sites(self) -> dict[int, int]:
-        weights: Counter[int] = Counter()
-        for site, value in self._blame[self._blame.during != 0].tuples("site value"):
-            weights[site] += value
+        sampled = self._blame[has(self._blame.basis, DURING)]
+        totals = sums(sampled.site, sampled.value, len(self.ids.sites))
+        weights = {site: int(totals[site]) for site in dict.fromkeys(sampled.site.tolist())}
         merged = merge_stacks(
             {n: self._run.sites[self.ids.sites[n]] for n in weights if self.ids.sites[n]}, weights
         )
@@ -230,19 +230,29 @@ class Summary:
                 process.gil_contention = min(1.0, waited.get(busiest.id, 0) / covered) if busiest else 0.0
 
     def _add_blame(self) -> None:
-        ids, totals = self.ids, Counter[tuple[int, int, int, int, bool]]()
-        locks, sites = ids.locks.tolist(), ids.sites.tolist()
-        for lock, waiter, holder, site, during, value in self._blame.tuples(
-            "lock waiter holder site during value"
+        ids, rows = self.ids, self._blame.only("lock waiter holder site basis value")
+        stands_for = np.arange(len(ids.sites))
+        stands_for[list(self.merged)] = list(self.merged.values())
+        rows.site = ids.sites[np.where(has(rows.basis, DURING), stands_for[rows.site], rows.site)]
+        rows.basis = np.where(rows.site, rows.basis, rows.basis & ~DURING)
+        rows = with_guesses(rows)
+        totals = Tally("lock waiter holder site during estimated")
+        totals.add(
+            lock=ids.locks[rows.lock],
+            waiter=rows.waiter + ids.threads,
+            holder=rows.holder,
+            site=rows.site,
+            during=has(rows.basis, DURING),
+            estimated=has(rows.basis, ESTIMATED),
+            value=rows.value,
+        )
+        for lock, waiter, holder, site, during, estimated, value in totals.rows().tuples(
+            "lock waiter holder site during estimated value"
         ):
-            site = sites[self.merged[site] if during else site]
-            totals[locks[lock], ids.threads + waiter, holder, site, bool(during and site)] += value
-        for (lock, waiter, holder, site, during), value in totals.items():
             cause = Cause.HELD if holder >= 0 else Cause.HANDOFF if holder == HANDOFF else Cause.UNKNOWN
             basis = Basis.DURING if during else Basis.TAKEN if site else Basis.NONE
-            if value:
-                thread = ids.threads + holder if holder >= 0 else None
-                self._run.blame.append(Blame(lock, waiter, cause, thread, site, basis, value))
+            thread = ids.threads + holder if holder >= 0 else None
+            self._run.blame.append(Blame(lock, waiter, cause, thread, site, basis, value, estimated))
 
     def _add_records(self) -> None:
         run, recording, start = self._run, self._recording, self._start + self.ids.shift

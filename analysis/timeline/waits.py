@@ -97,14 +97,18 @@ class Waits:
         ending, after = later(1), later(2)
         process = self._cast.process[calls.thread]
         limit = windows.end[windows.find(process, Level.WAITS, calls.time)]
+        # While takes are seen, a GIL wait gets no WOKEN, so nothing would end it once they no longer are.
+        # If it goes on, the kernel sends a new WAIT.
+        gil = calls.kind == int(Kind.GIL)
+        window = windows.end[windows.find(process, Level.GIL, calls.time)]
+        limit = np.where(gil & (window >= 0), np.minimum(window, limit), limit)
         calls.woken = woken = (ending.type == int(Type.WOKEN)) & (ending.time <= limit)
         calls.timed_out = woken & has(ending.flags, Flag.TIMED_OUT)
         calls.blocked = among(ending.type, 0, Type.THREAD_EXIT) & (np.minimum(ending.time, now) <= limit)
-        calls.end = np.minimum(np.minimum(ending.time, limit), np.minimum(windows.last[process], now))
+        calls.end = np.minimum(np.minimum(ending.time, limit), now)
 
         # Where takes are seen, a request lasts until its ACQUIRE. Elsewhere only a GIL waiter's timeout
         # shows that it has not got the lock.
-        gil = calls.kind == int(Kind.GIL)
         watched = windows.end[windows.find(process, HOLD_LEVEL.take(calls.kind), calls.end)]
         retries = np.where(gil, calls.timed_out, ~calls.timed_out & (watched >= 0))
         patience = np.where(retries, calls.end + RETRY_NS, -1)
@@ -120,5 +124,8 @@ class Waits:
         calls.undecided = (calls.blocked & (ending.type == 0)) | (
             woken & (after.type == 0) & (now <= patience)
         )
-        calls.end = np.maximum(calls.end, calls.time)
+        # Events go on coming while the probes are taken off, after the watching has ended.
+        last = windows.last[process]
+        calls.end = np.minimum(np.maximum(calls.end, calls.time), last)
+        calls.time, calls.since = np.minimum(calls.time, last), np.minimum(calls.since, last)
         return calls[limit >= 0]

@@ -51,15 +51,24 @@ def _without(spans: list[Span], gaps: list[Span]) -> list[Span]:
     return result
 
 
+def kept_from(recording: Recording) -> int:
+    """Where a flight recorder's figures begin, in the timeline's time. Otherwise 0."""
+    time = recording.kept_from or (recording.end and recording.end.kept_from)
+    return max(0, time - recording.header.start) if time else 0
+
+
 class Windows:
     """`start` and `end` (inclusive) are by stretch. One that lasts as long as the watching ends NEVER."""
 
     def __init__(self, cast: Cast) -> None:
         recording, origin = cast.recording, cast.recording.header.start
         windows: dict[int, list[tuple[Level, int, int]]] = {process: [] for process in cast.processes}
+        cut = kept_from(recording)
         for window in recording.coverage.values():
             if window.process in windows:
-                windows[window.process].append((window.level, window.start - origin, window.end - origin))
+                # A window that a flight recorder clipped also vouches for the events carried over the cut.
+                start = 0 if window.start - origin == cut else window.start - origin
+                windows[window.process].append((window.level, start, window.end - origin))
         losses = [gap for gap in recording.gaps if gap.lost]
         stretches: list[tuple[int, int, int]] = []
         self.last = np.full(len(windows), NEVER, np.int64)  # when each process ceased to be watched
