@@ -136,7 +136,20 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_numpy() -> None:
+    """OpenBLAS starts a spinning thread for each core as it loads. A command must not inherit our setting."""
+    name = "OPENBLAS_NUM_THREADS"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        import numpy  # noqa: F401
+    finally:
+        del os.environ[name]
+        if before is not None:
+            os.environ[name] = before
+
+
 def _dispatch(arguments: argparse.Namespace) -> int:
+    _import_numpy()
     if arguments.name == "record":
         from . import record_command
 

@@ -99,13 +99,19 @@ def dump(arguments: argparse.Namespace) -> int:
 
 def plot(arguments: argparse.Namespace) -> int:
     from .analysis.plot import save
+    from .terminal import interval_progress
 
-    save(load(arguments.files), arguments.output, arguments.start, arguments.end, arguments.threads)
+    loaded = load(arguments.files)
+    with interval_progress(loaded.run, "Drawing"):
+        save(loaded, arguments.output, arguments.start, arguments.end, arguments.threads)
     return 0
 
 
 def export(arguments: argparse.Namespace) -> int:
     from .analysis.export import export
+    from .terminal import interval_progress
 
-    export(load(arguments.files), arguments.format, arguments.output)
+    loaded = load(arguments.files)
+    with interval_progress(loaded.run, "Exporting"):
+        export(loaded, arguments.format, arguments.output)
     return 0

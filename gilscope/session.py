@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .tracefile import output
-from .tracefile.errors import GilscopeError, TraceFileError
+from .tracefile.errors import GilscopeError
 from .tracefile.recording import Recording, Sink, Table
 from .tracefile.records import End, Header, Record
 from .tracefile.writer import TraceWriter
@@ -103,11 +103,7 @@ def _follow(recorder: Recorder, writer: TraceWriter, observer: Observer) -> str:
             return "duration"
         if now - flushed >= _FLUSH_EVERY:
             flushed = now
-            try:
-                writer.flush()
-            except TraceFileError as error:
-                kept = "The recording has ended. What was written so far is kept, and can be read."
-                raise TraceFileError(f"{error.cause} {kept}", error.remedy) from None
+            writer.flush()
         if not recorder.step():
             observer.step(recorder)
             return "exited"

@@ -33,7 +33,8 @@ _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _STOPS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _OWN_TRACEES = 0x40000000 | 0x20000000  # __WALL | __WNOTHREAD
 _AT_BASE = 7
-_MAX_LOADER_STOPS = 20_000  # musl's loader is its libc too, so a program never leaves it
+# Two launches at once could each inherit the other's pipes, and then wait for each other to close them.
+_FORKING = threading.Lock()
 
 
 class Launch:
@@ -49,7 +50,12 @@ class Launch:
         self._pythons: set[int] = set()
         self._closed = False
         self._thread: threading.Thread | None = None
+        self._started = False
         user = _User()
+        with _FORKING:
+            self._fork(user, ignored_signals)
+
+    def _fork(self, user: _User, ignored_signals: Sequence[int]) -> None:
         wait, self._go = os.pipe()
         self._failure, report = os.pipe()
         self.pid = os.fork()
@@ -60,7 +66,7 @@ class Launch:
                 for number in (signal.SIGPIPE, signal.SIGXFSZ, *ignored_signals):
                     signal.signal(number, signal.SIG_IGN if number in ignored_signals else signal.SIG_DFL)
                 if os.read(wait, 1):
-                    user.execute(command)
+                    user.execute(self._command)
             except OSError as error:
                 os.write(report, struct.pack("i", error.errno))
             finally:
@@ -74,11 +80,15 @@ class Launch:
         self._thread = threading.Thread(target=self._trace, args=(seized,), name="launch", daemon=True)
         self._thread.start()
         if error := seized.get():
+            if not procfs.is_running(self.pid):
+                raise TargetError(f"{self._command[0]} was killed before it could start.", "Run it again.")
             raise HostError(
                 f"gilscope may not hold the command at its start: {os.strerror(error)}.",
                 "It needs CAP_SYS_PTRACE for that. Or start the command yourself, and attach with -p.",
             )
-        os.write(self._go, b"!")
+        self._started = True
+        with suppress(BrokenPipeError):  # it has been killed
+            os.write(self._go, b"!")
         if failure := os.read(self._failure, 4):
             raise TargetError(
                 f"Can't run {self._command[0]}: {os.strerror(struct.unpack('i', failure)[0])}.",
@@ -88,34 +98,41 @@ class Launch:
     def answer(self, is_python: bool) -> None:
         self._answers.put(is_python)
 
-    def let_go(self, pid: int) -> None:
-        """Of a program that loaded Python later on. Each of its threads is let go at its next stop."""
-        self._pythons.add(pid)
+    def let_go(self, pids: set[int]) -> None:
+        """Of programs that loaded Python later on. Each of their threads is let go at its next stop."""
+        self._pythons = pids
 
     def abandon(self) -> None:
         """Holds nothing any more."""
         self._closed = True
         self._answers.put(True)
 
-    def close(self) -> int:
-        """The command's exit code, or minus its signal. It must have ended, or been killed."""
+    def close(self, *, ending: bool) -> int | None:
+        """The command's exit code, or minus its signal. Waits only for one that is `ending` or unstarted."""
         self.abandon()
+        if not self._started and procfs.parent(self.pid) == os.getpid():
+            os.kill(self.pid, signal.SIGKILL)  # a fork of our caller's may hold the pipe open
         os.close(self._go)
         os.close(self._failure)
         if self._thread:
             self._thread.join(0.2)  # it stays on for any tracee that outlived a SIGKILL
-        with suppress(ChildProcessError):
-            self._status = os.waitpid(self.pid, 0)[1] if self._status is None else self._status
+        try:
+            while self._status is None and (ending or not self._started):
+                status = os.waitpid(self.pid, 0)[1]
+                self._status = None if os.WIFSTOPPED(status) else status
+        except ChildProcessError:  # the thread was quicker
+            if self._thread:
+                self._thread.join(0.2)
         if not (self._thread and self._thread.is_alive()):
             os.close(self.fd)
-        return os.waitstatus_to_exitcode(self._status or 0)
+        return None if self._status is None else os.waitstatus_to_exitcode(self._status)
 
     # A tracee belongs to the thread that seized it, so all that follows runs in one.
 
     def _trace(self, seized: queue.SimpleQueue[int]) -> None:
         failed = _LIBC.ptrace(_SEIZE, self.pid, None, _OPTIONS)
         seized.put(ctypes.get_errno() if failed else 0)
-        loaders: dict[int, tuple[range | None, int]] = {}  # the loader's code, and the stops so far
+        loaders: dict[int, range | None] = {}  # the loader's code, for those that are still in it
         with suppress(ChildProcessError):
             while True:
                 tid, status = os.waitpid(-1, _OWN_TRACEES)
@@ -129,7 +146,7 @@ class Launch:
                     self._status = status
 
     def _resumption(
-        self, tid: int, status: int, loaders: dict[int, tuple[range | None, int]]
+        self, tid: int, status: int, loaders: dict[int, range | None]
     ) -> tuple[int, int]:
         stop, event = os.WSTOPSIG(status), status >> 16
         pass_on = 0 if event or stop == _SYSCALL_STOP else stop
@@ -139,13 +156,12 @@ class Launch:
             return _LISTEN, 0
         if event == _EVENT_EXEC:
             self.loading.add(tid)
-            loaders[tid] = None, 0
+            loaders[tid] = None
         elif stop == _SYSCALL_STOP and tid in loaders:
             # The first system call from outside the loader comes before main, with every library mapped.
-            pc, (loader, stops) = _program_counter(tid), loaders[tid]
-            loader = _loader_code(tid, pc) if loader is None else loader
-            loaders[tid] = loader, stops + 1
-            if pc not in loader or stops > _MAX_LOADER_STOPS:
+            pc = _program_counter(tid)
+            loader = loaders[tid] = loaders[tid] or _loader_code(tid, pc)
+            if pc not in loader:
                 del loaders[tid]
                 return _DETACH if self._is_python(tid) else _CONT, 0
         return _SYSCALL if tid in loaders else _CONT, pass_on
@@ -165,13 +181,13 @@ def _program_counter(tid: int) -> int:
 
 
 def _loader_code(pid: int, entry: int) -> range:
-    """Empty for a static program."""
+    """Empty for a static program, and for musl, whose loader is its libc too."""
     with suppress(OSError, struct.error):
         if dict(struct.iter_unpack("QQ", Path(f"/proc/{pid}/auxv").read_bytes())).get(_AT_BASE):
             for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
                 mapping = range(*(int(end, 16) for end in line.split()[0].split(b"-")))
                 if entry in mapping:
-                    return mapping
+                    return range(0) if b"musl" in line.rpartition(b"/")[2] else mapping
     return range(0)
 
 

@@ -22,6 +22,7 @@ from .captures import Captures
 from .engines.base import SIZES
 from .forks import Forks
 from .governor import Governor
+from .kernel import syscalls
 from .kernel.loaded import Kernel
 from .kernel.uprobes import Uprobes
 from .launch import Launch
@@ -37,6 +38,7 @@ _TIDY_EVERY = 400_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
 _GRACE = 0.4  # seconds from SIGTERM to SIGKILL
+_PATIENCE = 5  # seconds, for one that even SIGKILL doesn't end
 
 
 class Recorder:
@@ -51,8 +53,8 @@ class Recorder:
         self._launch: Launch | None = None
         self._stopping = threading.Event()
         self._failure: BaseException | None = None
-        self._started = False
-        self._next_release = self._next_tidy = 0
+        self._started = self._command_is_ending = False
+        self._next_release = self._next_tidy = self._recovered = 0
 
     @property
     def ready(self) -> bool:
@@ -80,13 +82,14 @@ class Recorder:
     def _start(self, stack: ExitStack) -> None:
         options = self.options
         host.check_host()
-        pids = list(dict.fromkeys(map(procfs.check_readable, options.pids)))
+        pids = {pid: procfs.start_ticks(pid) for pid in map(procfs.check_readable, options.pids)}
         if os.getpid() in pids:
             raise TargetError("gilscope can't record its own process.", "Run it from another.")
         if options.command:
+            host.check_launching()
             self._launch = Launch(options.command, options.ignored_signals)  # before we open anything
             stack.callback(self._reap, self._launch)
-        _make_room(stack)
+        stack.enter_context(_ROOM)
         kernel = self._kernel = stack.enter_context(Kernel(options.engine, {**SIZES, **options.sizes}))
         uprobes = Uprobes(kernel)
         stack.callback(uprobes.close)
@@ -114,9 +117,11 @@ class Recorder:
         else:
             self._attach(pids)
 
-    def _attach(self, pids: list[int]) -> None:
+    def _attach(self, pids: dict[int, int | None]) -> None:
         tree = self._tree
-        for root in pids:
+        for root, ticks in pids.items():
+            if procfs.start_ticks(root) != ticks:  # the pid may have gone to a stranger while we loaded
+                raise _ended(root)
             # The kernel brings in whatever a process forks once it is adopted, so none slips through.
             queue, family = [root], {root}
             while queue:
@@ -154,7 +159,16 @@ class Recorder:
             self._next_tidy = now + _TIDY_EVERY
             self._tidy(now)
         self._captures.resolve_until(time.monotonic_ns() + _SLICE)
-        return bool(tree.living)
+        return bool(tree.living or self._followed())
+
+    def _followed(self) -> set[int]:
+        """The kernel's map has orphans, and those whose notes were lost. It drops one as its exit begins."""
+        processes = self._kernel.processes
+        pids = processes.numbers()
+        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
+        for pid in gone:
+            processes.delete(pid)
+        return pids - gone
 
     def _answer(self, launch: Launch) -> None:
         with suppress(BlockingIOError):
@@ -168,12 +182,13 @@ class Recorder:
                 if image.error and pid == launch.pid:
                     raise image.error  # before it has run any Python
             launch.answer(bool(image and (image.interpreter or image.error)))
-        for image in self._tree.living.values():
-            if image.probing:
-                launch.let_go(image.pid)
+        launch.let_go({pid for pid, image in self._tree.living.items() if image.probing})
 
     def _tidy(self, now: int) -> None:
         self._tree.check_lives()
+        if self.lost > self._recovered:
+            self._recovered = self.lost
+            self._tree.recover()
         for image in self._tree.living.values():
             self._tree.write_coverage(image, self._streams.released)
         if not self._captures.backlog:
@@ -213,6 +228,10 @@ class Recorder:
             self._captures.drain()
         if not self.ready:
             name = self.options.command[0]
+            if self._tree.living and not self._tree.error:
+                raise TargetError(
+                    f"{name} had run no Python yet when the recording ended.", "Give it more time."
+                )
             raise self._tree.error or TargetError(
                 f"{name} ran no Python, so there was nothing to record.",
                 "Give a command that starts a CPython interpreter.",
@@ -220,25 +239,29 @@ class Recorder:
         return max(end, self._streams.released)
 
     def _end_command(self, launch: Launch) -> None:
-        """The kernel's list has the orphans too, which are no longer its descendants."""
-        self.ended_command = procfs.is_running(launch.pid)
-        launch.abandon()
+        self._tree.check_lives()
+        self.ended_command = launch.pid in self._followed()
         deadline = time.monotonic() + _GRACE
-        warned: set[Image] = set()
-        while True:
-            self._tree.check_lives()
+        warned: set[int] = set()
+        while (pids := self._followed()) and time.monotonic() < deadline + _PATIENCE:
             late = time.monotonic() > deadline
-            if not self._tree.living or time.monotonic() > deadline + 5:
-                return
-            for image in self._tree.living.values():
-                if late or image not in warned:
-                    warned.add(image)
-                    with suppress(ProcessLookupError):
-                        os.kill(image.pid, signal.SIGKILL if late else signal.SIGTERM)
+            for pid in pids if late else pids - warned:
+                self._signal(pid, signal.SIGKILL if late else signal.SIGTERM)
+            warned |= pids
+            launch.abandon()  # only now, so that one that we refused runs no further
             self._poll.poll(10)
+            self._tree.check_lives()
+        self._command_is_ending = launch.pid not in pids
+
+    def _signal(self, pid: int, number: int) -> None:
+        """A pidfd stays with its process, and a pid leaves the map before it can go to a stranger."""
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError), ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(f"/proc/{pid}", os.O_RDONLY))  # it serves as a pidfd
+            if self._kernel.processes.get(pid):
+                syscalls.send_signal(fd, number)
 
     def _reap(self, launch: Launch) -> None:
-        self.exit_code = launch.close()
+        self.exit_code = launch.close(ending=self._command_is_ending)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -246,22 +269,45 @@ class Recorder:
         self._stack.close()
 
 
+def _ended(pid: int) -> GilscopeError:
+    return TargetError(f"Process {pid} ended before it could be traced.", "Launch it with: record -- ...")
+
+
 def _refusal(root: int, images: list[Image]) -> GilscopeError:
     if error := next((image.error for image in images if image.error), None):
         return error
     if not procfs.is_running(root):
-        return TargetError(
-            f"Process {root} ended before it could be traced.", "Launch it with: record -- ..."
-        )
+        return _ended(root)
     return TargetError(
         f"Process {root} runs no Python, and no descendant does.", "Look for the PID with: pgrep -af python"
     )
 
 
-def _make_room(stack: ExitStack) -> None:
-    """Each binary and, on older kernels, each probe takes a descriptor. And the pump must get its turn."""
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
-    stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-    stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-    sys.setswitchinterval(0.001)
+class _Room:
+    """Each binary and, on older kernels, each probe takes a descriptor. And the pump must get its turn.
+
+    These are settings of the whole process, so the last of several recordings puts them back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+                self._interval = sys.getswitchinterval()
+                resource.setrlimit(resource.RLIMIT_NOFILE, (self._limits[1], self._limits[1]))
+                sys.setswitchinterval(0.001)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                resource.setrlimit(resource.RLIMIT_NOFILE, self._limits)
+                sys.setswitchinterval(self._interval)
+
+
+_ROOM = _Room()

@@ -59,6 +59,20 @@ def test_an_unsupported_interpreter_is_refused_by_name(tmp_path, name):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize(
+    ("sizes", "words"),
+    [
+        ("big", "not a JSON object"),
+        ('{"event": 4096}', "unknown name 'event'"),
+        ('{"events": 100000}', "power of two"),
+        ('{"locks": true}', "entries"),
+    ],
+)
+def test_bad_sizes_are_refused(tmp_path, sizes, words):
+    environment = {**os.environ, "GILSCOPE_SIZES": sizes}
+    refused(run("record", "--", "true", cwd=tmp_path, env=environment), "GILSCOPE_SIZES", words)
+
+
 def test_a_file_that_is_no_trace_is_refused(tmp_path):
     refused(run("report", script(tmp_path, "print()")), "program.py")
 
@@ -137,6 +151,6 @@ def test_a_crash_names_the_thread_its_stack_and_its_locks(tmp_path, options):
     crash = recorded.finding("crash")
     assert "SIGSEGV" in crash["summary"]
     assert any("guard" in lock for lock in crash["locks"])
-    side = crash["evidence"][0]
-    assert side["thread"] == "faller"
-    assert ("fall", 6) in [(frame["function"], frame["line"]) for frame in side["stack"]]
+    for side, line in zip(crash["evidence"], (5, 6), strict=True):  # where it took the lock, and fell
+        assert side["thread"] == "faller"
+        assert ("fall", line) in [(frame["function"], frame["line"]) for frame in side["stack"]]

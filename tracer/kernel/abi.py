@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import re
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-BPF_FOLDER = Path(str(resources.files("gilscope.bpf")))
+from ... import bpf
+
+BPF_FOLDER = Path(bpf.__file__).parent
 
 _SOURCE = re.sub(r"/\*.*?\*/", "", (BPF_FOLDER / "gilscope.h").read_text(), flags=re.S)
 

@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -45,7 +46,9 @@ class Kernel(ExitStack):
         host.check_host()
         self.multi = "on_uprobe" in programs and syscalls.has_uprobe_multi()
         self._sizes = sizes
-        self._loaded = engines.load(engine, sizes, multi=self.multi, programs=programs)
+        with ThreadPoolExecutor(1, "btf") as reader:  # while the verifier works, without the GIL
+            offsets = reader.submit(_read_offsets)
+            self._loaded = engines.load(engine, sizes, multi=self.multi, programs=programs)
         self.callback(self._loaded.close)
         self.engine = self._loaded.engine
         self.programs = self._loaded.programs
@@ -57,17 +60,16 @@ class Kernel(ExitStack):
         self._settings_map = self._map("settings", "settings")
         self._timers: list[int] = []
         self._timing = False
-        self._configure()
+        try:
+            self._configure(offsets.result())
+        except BaseException:
+            self.close()
+            raise
 
     def _map(self, name: str, value: str) -> Map:
         return Map(self._loaded.maps[name], abi.struct(value))
 
-    def _configure(self) -> None:
-        btf = Btf()
-        try:
-            offsets = {field: btf.offset(path) for field, path in _OFFSETS.items()}
-        except KeyError as missing:
-            raise HostError(f"This kernel has no {missing.args[0]}.", "Please report it to us.") from None
+    def _configure(self, offsets: Mapping[str, int]) -> None:
         self._settings_map.put(0, self._settings_map.value(**offsets))
         syscalls.run_once(self.programs["locate_recorder"])
         self._settings = self._settings_map.get(0)
@@ -115,6 +117,14 @@ class Kernel(ExitStack):
         data = syscalls.read_iterator(self.programs["bpf_iter__task"])
         tasks = (record * (len(data) // ctypes.sizeof(record))).from_buffer_copy(data)
         return {task.tid: bytes(task.registers) for task in tasks}
+
+
+def _read_offsets() -> dict[str, int]:
+    btf = Btf()
+    try:
+        return {field: btf.offset(path) for field, path in _OFFSETS.items()}
+    except KeyError as missing:
+        raise HostError(f"This kernel has no {missing.args[0]}.", "Please report it to us.") from None
 
 
 def register_reader() -> Kernel | None:

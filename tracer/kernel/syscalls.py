@@ -14,13 +14,14 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.syscall.restype = ctypes.c_long
 
 # enum bpf_cmd
-_LOOKUP, _UPDATE, _DELETE, _PROG_LOAD, _TEST_RUN = 1, 2, 3, 5, 10
+_LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _TEST_RUN = 1, 2, 3, 4, 5, 10
 _RAW_TRACEPOINT_OPEN, _LINK_CREATE, _ITER_CREATE = 17, 28, 33
 # enum bpf_attach_type
 TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # enum bpf_prog_type
 KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
 
+_PIDFD_SEND_SIGNAL = 424  # on every CPU
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTR_SIZE = 112
 
@@ -31,6 +32,12 @@ def _call(name: str, *arguments: Any) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
+
+
+def send_signal(pidfd: int, number: int) -> None:
+    """Python's own pidfd_send_signal is missing where it was built against old headers, as conda's is."""
+    if _LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _bpf(command: int, layout: str, *fields: int) -> int:
@@ -63,6 +70,13 @@ class Map:
 
     def delete(self, key: Any) -> None:
         self._command(_DELETE, key)
+
+    def numbers(self) -> set[int]:
+        """The keys, where they are u32s. The kernel starts over after one that is missing, as 0 is."""
+        found, key = set(), ctypes.c_uint32(0)
+        while self._command(_NEXT_KEY, key.value, key):
+            found.add(key.value)
+        return found
 
 
 def load_empty_program(kind: int, attach_type: int = 0, helper: int | None = None) -> int:
