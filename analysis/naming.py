@@ -46,6 +46,8 @@ def lock_name(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], f
             name = f"{noun} at {key & ADDRESS_MASK:#x}" if key else noun
         elif frame.python and frame.file:
             name = f"{noun} at {location(frame)}"
+        elif frame.library and not frame.function:
+            name = f"{noun} in {re.sub(r'(?<=[.]so)[.0-9]+$', '', frame.library)}"
         else:
             name = f"{noun} in {function(frame)}"
     return f"{name} ({folded:,} locks)" if folded else name
@@ -55,6 +57,9 @@ def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
     if kind in _PYTHON_LOCKS:
         return culprit([frame for frame in frames if frame.python] or frames)
     frame = culprit(frames)
+    inner = next((f for f in frames if not is_plumbing(f)), None)
+    if inner and not inner.python and frame and frame.library != inner.library:
+        return inner  # its library is stripped, but says more than whatever called into it
     if frame and is_plumbing(frame):
         users = (
             f for f in frames if f.function and f.owner != Owner.SYSTEM and not _LOCKING.match(f.function)

@@ -9,7 +9,8 @@ import re
 from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from functools import lru_cache
+from itertools import chain, groupby, takewhile
 
 from ..tracefile.records import Frame, Owner
 from .text import clip, counted, shorten
@@ -76,13 +77,23 @@ def is_plumbing(frame: Frame) -> bool:
     """Whether the frame is the interpreter's or the system's, not something that a user would change."""
     if frame.python:
         return in_import(frame) or (in_threading(frame) and frame.function.rpartition(".")[2] in _STARTERS)
-    return frame.owner != Owner.PROGRAM or bool(_RUNTIME.match(shorten(frame.function, 1000)))
+    return frame.owner != Owner.PROGRAM or _is_runtime(frame.function) or in_ctypes(frame)
+
+
+def in_ctypes(frame: Frame) -> bool:
+    return (frame.library or "").startswith(("_ctypes.", "libffi"))
+
+
+@lru_cache(maxsize=1 << 15)
+def _is_runtime(name: str) -> bool:
+    return bool(_RUNTIME.match(shorten(name, 1000)))
 
 
 def culprit(frames: Sequence[Frame]) -> Frame | None:
     """The innermost frame that a person would know: the program's own, and with a name if any has."""
-    own = [frame for frame in frames if not is_plumbing(frame) and not in_threading(frame)]
-    return next((frame for frame in (*own, *frames) if frame.function), frames[0] if frames else None)
+    own = (frame for frame in frames if not is_plumbing(frame) and not in_threading(frame))
+    inlined = (frame for frame in frames if frame.owner == Owner.PROGRAM and "::" in frame.function)
+    return next((f for f in chain(own, inlined, frames) if f.function), frames[0] if frames else None)
 
 
 def python_caller(frames: Sequence[Frame]) -> Frame | None:
@@ -151,7 +162,7 @@ def _called(frames: Sequence[Frame]) -> list[int]:
 
 def _is_dispatch(frame: Frame) -> bool:
     """Whether the frame only passes a call on, as the evaluation loop and the call protocol do."""
-    return frame.owner == Owner.INTERPRETER and bool(_DISPATCH.search(frame.function))
+    return in_ctypes(frame) or (frame.owner == Owner.INTERPRETER and bool(_DISPATCH.search(frame.function)))
 
 
 def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:

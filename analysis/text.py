@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 # Controls start terminal escapes; format characters include the bidi overrides, which reorder what is
 # shown; surrogates can't be encoded; and the two separators break lines.
@@ -59,6 +60,7 @@ def clip(text: str, width: int) -> str:
     return f"{text[:head]}…{text[len(text) - (width - 1 - head) :]}"
 
 
+@lru_cache(maxsize=1 << 15)
 def shorten(name: str, width: int = 80) -> str:
     """A demangled name without its return type, parameters, template arguments and clone suffix."""
     name = _CLONE.sub("", _NOISE.sub("", name))

@@ -27,6 +27,7 @@ _TIMER_FOR = 1_000_000_000
 @dataclass
 class _Watched:
     waits: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by tid: since, kind, site
+    asleep_with_gil: dict[int, int] = field(default_factory=dict)  # by tid: since
     situation: object = None
     owed: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
     last: int = 0
@@ -61,6 +62,11 @@ class Watch:
                     waits[tid] = int(event["time"]), int(event["kind"]), int(event["site"])
                 else:
                     waits.pop(tid, None)
+                asleep = self._state(image).asleep_with_gil
+                if event["type"] == Type.WAIT and event["flags"] & Flag.HOLDS_GIL:
+                    asleep[tid] = int(event["time"])
+                else:
+                    asleep.pop(tid, None)
 
     def look(self, seen_until: int) -> None:
         """Takes at most one snapshot."""
@@ -76,7 +82,12 @@ class Watch:
                 and not (kind == Kind.FUTEX and site in self._captures.idle_sites)
             )
             # A cycle can also be closed by a thread that asks for the GIL, or by a holder's exit.
-            situation = (long_waits, self._gil_is_stuck(image, now), image.exits) if long_waits else None
+            # A GIL that stays put with no long wait may be held in a join.
+            starved = self._gil_is_stuck(image, now)
+            joins = starved and any(
+                since < seen_until - _LONG_WAIT for since in state.asleep_with_gil.values()
+            )
+            situation = (long_waits, starved, image.exits) if long_waits or joins else None
             if situation != state.situation:
                 state.situation, state.owed = situation, 2 if situation else state.owed
             if state.owed and now - state.last > _PAUSE:
@@ -84,9 +95,9 @@ class Watch:
         if due and now >= self._rested:
             image = self._tree.images[min(due)[1]]
             cost = time.thread_time_ns()
-            self._take(image)
+            self._take(image, stacks=self._state(image).situation is not None)
             # The first is dear for reading symbols, which is not to be held against the next.
-            cost = min(time.thread_time_ns() - cost, _PAUSE // _REST if self.snapshots < 2 else 1 << 62)
+            cost = min(time.thread_time_ns() - cost, _PAUSE // _REST if self.snapshots < 3 else 1 << 62)
             self._rested = time.monotonic_ns() + _REST * cost
 
     def _gil_is_stuck(self, image: Image, now: int) -> bool:
@@ -95,13 +106,14 @@ class Watch:
 
     def last_look(self) -> None:
         images = [image for image in self._tree.living.values() if image.probing]
-        stuck = [(image, taken) for image in images if (taken := self._take(image))]
-        for image, snapshot in stuck:
-            if any(thread.state == "waiting" for thread in snapshot.threads):
+        first = [(image, taken) for image in images if (taken := self._take(image, stacks=False))]
+        for image, snapshot in first:
+            if _may_be_stuck(snapshot):
                 time.sleep(max(0, snapshot.time + _LAST_PAUSE - time.monotonic_ns()) / 1e9)
-                self._take(image)
+                self._take(image, stacks=True)
 
-    def _take(self, image: Image) -> Snapshot | None:
+    def _take(self, image: Image, *, stacks: bool) -> Snapshot | None:
+        """Naming the frames is most of the cost, and a healthy process needs none."""
         tree, state = self._tree, self._state(image)
         first = not state.last
         state.owed, state.last = max(0, state.owed - 1), time.monotonic_ns()
@@ -116,7 +128,10 @@ class Watch:
         with suppress(OSError):  # without them, some stacks are cut
             registers = self._kernel.registers(image.pid)
         target = Target(image.record.id, image.pid, image.space, image.interpreter, thread_id)
-        taken = take_snapshot(target, self._sink, registers=registers, holds=held_locks(self._kernel, image))
+        holds = held_locks(self._kernel, image)
+        taken = take_snapshot(
+            target, self._sink, registers=registers, holds=holds, stacks=None if stacks else ()
+        )
         if taken is None:
             return None
         self.snapshots += 1
@@ -129,6 +144,13 @@ class Watch:
         if taken.switch_interval:
             tree.update(image, switch_interval=taken.switch_interval)
         return taken.snapshot
+
+
+def _may_be_stuck(snapshot: Snapshot) -> bool:
+    """Not if it runs with nothing but the GIL's turns to wait for."""
+    waits = [thread.waits_for for thread in snapshot.threads if thread.waits_for]
+    running = any(thread.state == "running" for thread in snapshot.threads)
+    return not running or any(wait.kind != Kind.GIL for wait in waits)
 
 
 def held_locks(kernel: Kernel, image: Image) -> dict[int, list[Hold]]:

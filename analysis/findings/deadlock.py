@@ -8,9 +8,18 @@ from ...tracefile.events import Kind
 from .. import stacks
 from ..model import Held, Run, Waiting
 from ..text import counted, listed
-from .describe import GUARDS, cycle_advice, evidence, holder_name, lock_identity, lock_name, place
+from .describe import (
+    GUARDS,
+    cycle_advice,
+    evidence,
+    holder_name,
+    lock_identity,
+    lock_name,
+    place,
+    thread_names,
+)
 from .finding import Edge, Evidence, Finding, make_id
-from .hangs import Hang, Shape, blocked
+from .hangs import Hang, Shape, blocked, is_join
 
 KIND = "deadlock"
 
@@ -18,7 +27,7 @@ KIND = "deadlock"
 def find(run: Run, hangs: Iterable[Hang]) -> Iterator[Finding]:
     abandoned: set[int] = set()
     for hang in hangs:
-        if hang.shape == Shape.CYCLE and len(hang.waits) > 1:
+        if hang.shape == Shape.CYCLE and (len(hang.waits) > 1 or is_join(run, hang.waits[0])):
             yield _cycle(run, hang)
         elif hang.waits[0].lock not in abandoned:
             abandoned.add(hang.waits[0].lock)
@@ -31,45 +40,51 @@ def hold_of(run: Run, hang: Hang, wait: Waiting) -> Held | None:
     return next((h for h in holds if (h.thread, h.lock) == (wait.holder, wait.lock) and h.site), None)
 
 
+def _goal(run: Run, wait: Waiting) -> str:
+    return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_name(run.locks[wait.lock])
+
+
 def _cycle(run: Run, hang: Hang) -> Finding:
     count = len(hang.waits)
     # The GIL's holder comes first, as in an inversion.
     first = next((i + 1 for i, w in enumerate(hang.waits) if run.locks[w.lock].kind == Kind.GIL), 0)
     waits = [hang.waits[(first + i) % count] for i in range(count)]
-    edges, sides, identities = [], [], []
+    who = thread_names(run, [wait.thread for wait in waits])
+    edges, sides, identities, clauses = [], [], [], []
     shown: list[Evidence] = []
     for side, wait in enumerate(waits):
         behind = waits[side - 1]
         held, wanted = run.locks[behind.lock], run.locks[wait.lock]
         site = hang.state(wait.thread).site or wait.site
         rival = hang.state(behind.thread).site or behind.site
-        edge = Edge(run.threads[wait.thread].name, lock_name(held), lock_name(wanted))
-        hold = None if held.kind == Kind.GIL else hold_of(run, hang, behind)
+        edge = Edge(run.threads[wait.thread].name, _goal(run, behind), _goal(run, wait))
+        placeless = held.kind in (Kind.GIL, Kind.IDLE)
+        hold = None if placeless else hold_of(run, hang, behind)
         if hold:
             shown.append(evidence(run, wait.thread, f"took {edge.held}", hold.site, hold.since, side))
-        role = f"{'now' if hold else f'holds {edge.held} and'} waits for {edge.wanted}"
+        doing = f"holds {edge.held} and " * (not is_join(run, behind)) + f"waits for {edge.wanted}"
+        role = f"now waits for {edge.wanted}" if hold else doing
+        clauses.append(f"{who[side]} {doing}")
         # Where the hold wasn't seen, the function that the rival waits in has probably taken it here too.
-        taker = (
-            None if held.kind == Kind.GIL else stacks.culprit(run.sites[hold.site if hold else rival].frames)
-        )
+        taker = None if placeless else stacks.culprit(run.sites[hold.site if hold else rival].frames)
         shown.append(evidence(run, wait.thread, role, site, wait.since or hang.time, side, also=[taker]))
         edges.append(edge)
         sides.append((held, wanted, site))
         identities.append(lock_identity(run, wanted, site))
-    clauses = [f"{edge.thread} holds {edge.held} and waits for {edge.wanted}" for edge in edges]
+    locks = [held for held, _, _ in sides if held.kind != Kind.IDLE]
     return Finding(
         make_id(KIND, *sorted(identities)),
         KIND,
         "error",
         (", while ".join(clauses) if count == 2 else "; ".join(clauses[:4]) + "; …" * (count > 4)) + ".",
         cycle_advice(run, sides),
-        tuple(held.name for held, _, _ in sides),
+        tuple(lock.name for lock in locks),
         tuple(shown),
         hang.time,
         (hang.snapshot.process,),
         tuple(edges),
         tuple(_notes(run, hang)),
-        lock_ids=tuple(held.id for held, _, _ in sides),
+        lock_ids=tuple(lock.id for lock in locks),
     )
 
 
@@ -118,14 +133,10 @@ def _single(run: Run, hang: Hang) -> Finding:
 
 
 def _notes(run: Run, hang: Hang) -> Iterator[str]:
-    for wait in hang.waits:
-        if wait.inferred and wait.holder is not None:
-            yield (
-                f"That {run.threads[wait.holder].name} holds {lock_name(run.locks[wait.lock])} is inferred "
-                "from the stacks: this kind of lock doesn't record its holder."
-            )
+    if inferred := [lock_name(run.locks[wait.lock]) for wait in hang.waits if wait.inferred]:
+        yield f"Who holds {listed(inferred)} is inferred from the stacks: such locks don't record it."
     stuck = {wait.thread for wait in hang.waits}
-    locks = {wait.lock for wait in hang.waits}
+    locks = {wait.lock for wait in hang.waits if not is_join(run, wait)}
     waits, behind = blocked(run, hang.snapshot), []
     while more := [t for t, w in waits.items() if t not in stuck and (w.holder in stuck or w.lock in locks)]:
         stuck.update(more)

@@ -20,6 +20,8 @@ def lock_name(lock: Lock) -> str:
     """The lock as a sentence names it."""
     if lock.kind == Kind.GIL:
         return f"the {lock.name}" if lock.name.startswith("GIL") else lock.name
+    if lock.name.startswith("import lock of "):
+        return f"the {lock.name}"
     if not lock.static and (made_up := re.fullmatch(r"([\w ]+?) (in|at) (.+)", lock.name)):
         return f"the {made_up[1]} {'of' if made_up[2] == 'in' else 'at'} {made_up[3]}"
     if not lock.static or "::" not in lock.name:
@@ -28,6 +30,13 @@ def lock_name(lock: Lock) -> str:
     if lock.name.startswith(prefix):
         return f"the guard of {shorten(lock.name.removeprefix(prefix))}"
     return shorten(lock.name)
+
+
+def thread_names(run: Run, threads: Sequence[int]) -> list[str]:
+    """With the tid where two of them have one name."""
+    who = [run.threads[thread] for thread in threads]
+    shared = {one.name for one in who for other in who if one.name == other.name and one is not other}
+    return [f"{one.name} (tid {one.tid})" if one.name in shared else one.name for one in who]
 
 
 def holder_name(run: Run, wait: Waiting) -> str:
@@ -81,6 +90,12 @@ def evidence(
 
 def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
     """What breaks a cycle, given each side's held lock, wanted lock and site of the request."""
+    for held, lock, site in sides:
+        if lock.kind == Kind.IDLE and held.kind != Kind.IDLE:
+            how = " (Py_BEGIN_ALLOW_THREADS, or pybind11's gil_scoped_release)" * (held.kind == Kind.GIL)
+            return f"Release {lock_name(held)}{how} before the join in {place(run, site)}."
+    if all(lock.kind == Kind.IDLE for _, lock, _ in sides):
+        return "Don't let threads join each other. Have the thread that started them join them all."
     for held, lock, site in sides:
         if held.kind != Kind.GIL:
             continue

@@ -73,7 +73,7 @@ def _was_signal(run: Run, hang: Hang) -> bool:
 
 
 def blocked(run: Run, snapshot: Snapshot) -> dict[int, Waiting]:
-    """By thread, the waits that only a lock's holder can end.
+    """By thread, the waits that only a lock's holder can end, and the joins.
 
     The snapshot's own word counts, not Waiting.idle: a thread that waits for itself makes its lock look
     like a signal.
@@ -82,10 +82,14 @@ def blocked(run: Run, snapshot: Snapshot) -> dict[int, Waiting]:
         state.thread: wait
         for state in snapshot.threads
         if (wait := state.waits_for)
-        and state.state != "idle"
         and not wait.timed
-        and run.locks[wait.lock].kind not in _NOT_LOCKS
+        and (is_join(run, wait) or (state.state != "idle" and run.locks[wait.lock].kind not in _NOT_LOCKS))
     }
+
+
+def is_join(run: Run, wait: Waiting) -> bool:
+    """An idle wait with a holder is for that thread's end."""
+    return run.locks[wait.lock].kind == Kind.IDLE and wait.holder is not None
 
 
 def _shapes(run: Run, snapshot: Snapshot) -> Iterator[tuple[Shape, tuple[Waiting, ...]]]:
@@ -93,7 +97,9 @@ def _shapes(run: Run, snapshot: Snapshot) -> Iterator[tuple[Shape, tuple[Waiting
     alive = {state.thread: state.state for state in snapshot.threads}
     visited: set[int] = set()
     for start, wait in sorted(waits.items()):
-        if wait.holder in alive:
+        if is_join(run, wait):
+            pass  # harmless, unless it is on a cycle
+        elif wait.holder in alive:
             if wait.holder is not None and alive[wait.holder] == "parked":
                 yield Shape.PARKED, (wait,)
         elif wait.holder is not None or wait.holder_tid is not None:

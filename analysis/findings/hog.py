@@ -125,6 +125,8 @@ def _advice(frames: Sequence[Frame]) -> str:
             "The garbage collector keeps the GIL while it walks every tracked object. Call gc.freeze() once "
             "long-lived data is loaded, or raise gc.set_threshold()."
         )
+    if inner and not inner[0].python and stacks.in_ctypes(inner[0]):
+        return "Release the GIL around this call. With ctypes, load the library as a CDLL, not a PyDLL."
     if inner and not inner[0].python:
         return (
             f"Give {stacks.function(stacks.callee(frames) or inner[0])} less at a time, or call it in "

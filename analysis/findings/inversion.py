@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from .. import stacks
 from ..model import Run
 from ..text import listed
 from . import graph
-from .describe import GUARDS, cycle_advice, evidence, lock_identity, lock_name
+from .describe import GUARDS, cycle_advice, evidence, lock_identity, lock_name, thread_names
 from .finding import Edge, Evidence, Finding, make_id
 from .orders import Component, Order, order_components
 from .verdict import Judge, Verdict
@@ -47,7 +47,9 @@ class _Search:
 
     def explore(self, component: Component) -> Iterator[Finding]:
         """Yields only a warning that the search was cut short, where it found no error before that."""
-        ways = {edge: self._distinct(orders) for edge, orders in component.orders.items()}
+        every = sorted(chain.from_iterable(component.orders.values()), key=lambda order: order.time)
+        shared = next((order.time for order in every if order.thread != every[0].thread), 0)
+        ways = {edge: self._distinct(orders, shared) for edge, orders in component.orders.items()}
         errors = 0
 
         def visit(cycle: tuple[int, ...]) -> bool:
@@ -71,14 +73,22 @@ class _Search:
                 processes=(self._run.threads[order.thread].process,),
             )
 
-    def _distinct(self, orders: list[Order]) -> list[Order]:
+    def _distinct(self, orders: list[Order], shared: int) -> list[Order]:
+        """`shared` is when a second thread came in. What was before, such as a constructor, says less."""
         if len(orders) == 1:
             return orders
-        # Sorted so that the same one is chosen in every run, and one with a stack before one without.
+        # Sorted so that the same one is chosen in every run, and one with whole stacks first.
         orders = sorted(
-            orders, key=lambda o: (not o.site, o.one_hold, self._identity(o), o.time), reverse=True
+            orders,
+            key=lambda o: (self._flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time),
+            reverse=True,
         )
         return list({self.judge.traits(order): order for order in orders}.values())[::-1]
+
+    def _flaws(self, order: Order) -> int:
+        gil = self._run.locks[order.held].kind == Kind.GIL
+        sites = [self._run.sites[site] for site in (order.site, order.held_site)[: 1 if gil else 2]]
+        return sum(site.cut if site.frames else 2 for site in sites)
 
     def _visit(self, ways: list[list[Order]]) -> bool:
         worst: tuple[tuple[int, bool], Verdict, Sequence[Order]] | None = None
@@ -120,7 +130,9 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
     if len(set(names.values())) < len(names):
         names = {lock: f"{name} #{number}" for number, (lock, name) in enumerate(names.items(), 1)}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
-    clauses = [f"{edge.thread} asked for {edge.wanted} while holding {edge.held}" for edge in edges]
+    who = thread_names(run, [side.thread for side in sides])
+    askers = [f"{name} asked" if who[i - 1 : i] != [name] else "also" for i, name in enumerate(who)]
+    clauses = [f"{a} for {e.wanted} while holding {e.held}" for a, e in zip(askers, edges, strict=True)]
     shown = [item for number, side in enumerate(sides) for item in _evidence(run, side, number)]
     if len(sides) == 2 and (sides[0].thread, sides[0].site) == (sides[1].thread, sides[1].held_site):
         held, wanted = edges[0].held, edges[0].wanted

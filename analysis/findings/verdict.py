@@ -57,9 +57,9 @@ class Judge:
         locks = [self._run.locks[side.held] for side in sides]
         doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._machinery, sides)]
         doubts.append(self._unseen_gate(sides))
-        doubts += [self._identity(asker, holder) for asker, holder in joints]
         if len({side.thread for side in sides}) == 1:
             doubts.append(self._one_thread(sides[0].thread, locks))
+        doubts += [self._identity(asker, holder) for asker, holder in joints]
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Verdict("error"))
 
     def exposed(self, guard: Order) -> bool:

@@ -12,7 +12,7 @@ from ..findings.describe import lock_name
 from ..model import Basis, Cause, Lock, Process, Run, Thread
 from ..text import counted, duration, listed, percent
 from .page import Page
-from .pauses import pauses
+from .pauses import cause, pauses
 from .watched import several
 
 THREADS = 12
@@ -219,7 +219,7 @@ def write_pauses(page: Page, run: Run) -> None:
     page.heading("Stop-the-world pauses")
     rows = [
         [
-            stacks.place(run.sites[pause.site].frames),
+            cause(run.sites[pause.site]),
             run.threads[pause.thread].name,
             f"{pause.count:,}",
             duration(pause.total_ns),

@@ -98,12 +98,23 @@ def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapsh
         return f"{text} On the CPU: {names}. If nothing gets done, look there for an endless loop or a spin."
     if any(state.state == "stopped" for state in states):
         return f"{text} Some threads are stopped, by a signal or a debugger."
+    if workers := [run.threads[state.thread].name for state in states if _awaits_pool(run, state)]:
+        return (
+            f"{text} A pool's task waits for a future, on {listed(workers, 3)}. That never ends if the "
+            "future needs a worker of the same pool, and all of them wait."
+        )
     if waits:
         return f"{text} Follow each wait below to the lock's holder, and see what that one is doing."
     return (
         f"{text} Every thread is idle or in a system call. If the job is stuck, it waits for something that "
         "doesn't come, such as a peer in a collective, data on a socket, a child or an event."
     )
+
+
+def _awaits_pool(run: Run, state: ThreadState) -> bool:
+    frames = (f for f in run.sites[state.site].frames if "/concurrent/futures/" in (f.file or ""))
+    names = {frame.function.rpartition(".")[2] for frame in frames}
+    return state.state == "idle" and "_worker" in names and bool(names & {"result", "wait", "as_completed"})
 
 
 def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
@@ -118,6 +129,8 @@ def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
             text += ", whose holder is gone"
         elif lock.kind != Kind.GIL:
             text += ", whose holder can't be read"
+    elif wait and wait.holder is not None:
+        text = f"waits for {run.threads[wait.holder].name} to end" + ", with a timeout" * wait.timed
     elif state.state == "syscall":
         text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
     else:

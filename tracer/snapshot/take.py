@@ -62,7 +62,8 @@ def take_snapshot(
         gils = runtime.gils() if runtime else []
         finalizing = runtime is not None and runtime.finalizing
         names = runtime.thread_names() if runtime else {}
-        waits = list(map(Waits(threads, memory, runtime, gils, holds or {}).of, threads))
+        reader = Waits(threads, memory, runtime, gils, holds or {})
+        waits = list(map(reader.of, threads))
     if not threads:
         return None
 
@@ -74,7 +75,7 @@ def take_snapshot(
     for thread, wait in zip(threads, waits, strict=True):
         task, call = thread.task, thread.call
         id_ = target.thread_id(task.tid, task.ns_tid)
-        name = names.get(task.ns_tid)
+        name, variable = names.get(task.ns_tid), reader.variables.get(task.tid)
         records.append(
             Thread(id_, target.process, task.tid, task.ns_tid, task.name, name, bool(thread.states))
         )
@@ -82,9 +83,11 @@ def take_snapshot(
             ThreadState(
                 thread=id_,
                 state=_state(thread, wait, finalizing),
-                site=_add_site(thread, wait, target, sink) if stacks is None or task.tid in stacks else 0,
+                site=_add_site(thread, wait, variable, target, sink)
+                if stacks is None or task.tid in stacks
+                else 0,
                 syscall=CPU.syscall_name(call.number) if call and call.number >= 0 else None,
-                waits_for=wait if wait and wait.kind is not Kind.IDLE else None,
+                waits_for=wait if wait and (wait.kind is not Kind.IDLE or wait.holder) else None,
                 holds=_holds(task.ns_tid, (holds or {}).get(task.tid, ()), gils, locks),
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
@@ -117,12 +120,15 @@ def _holds(thread: int, seen: Sequence[Hold], gils: list[Gil], waits: list[Wait]
     return tuple(found.values())
 
 
-def _add_site(thread: Observation, wait: Wait | None, target: Target, sink: Sink) -> int:
+def _add_site(
+    thread: Observation, wait: Wait | None, variable: str | None, target: Target, sink: Sink
+) -> int:
     natives, cut = thread.unwound
     primitive = wait.kind if wait else Kind.NONE
     site = merging.merge(thread.capture, natives, cut, primitive, target.space, target.interpreter)
     if not site.frames:
         return 0
+    site = replace(site, variable=variable or site.variable)
     digest = hashlib.blake2b(ascii(site).encode(), digest_size=8).digest()
     site = replace(site, id=int.from_bytes(digest, "little") >> 1 or 1)
     sink.add(site)

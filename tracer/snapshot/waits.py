@@ -20,8 +20,9 @@ from ..cpython.objects import int32, words
 from ..cpython.runtime import Gil, Runtime
 from ..native.memory import Memory
 from ..native.unwind import NativeFrame
-from ..primitives import FUTEX_PRIVATE, classify, libc_function
+from ..primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
 from ..references import data_addresses
+from . import waiters
 from .observe import Observation
 
 GONE = 0  # as a holder: a thread that has ended, and whose native id went with it
@@ -30,6 +31,7 @@ _SPILLED = 2048  # bytes of a waiter's stack that are searched for its lock obje
 _OWN_STACK = 4096  # a wait_entry lies within this of the stack pointer
 _MAX_TID = 1 << 22
 _PYTHON_KINDS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.WORLD)
+_IN_JOIN = (["join"], ["_wait_for_tstate_lock"])
 _SUSPENDED = 2  # _Py_THREAD_SUSPENDED
 _GUARD_RUNTIMES = ("libc.so", "libstdc++", "libc++")
 
@@ -43,6 +45,7 @@ class Waits:
         gils: Sequence[Gil],
         holds: Mapping[int, Sequence[Hold]],
     ) -> None:
+        self.variables: dict[int, str] = {}  # by tid, what its lock is called, where only memory tells
         self._threads = threads
         self._memory = memory
         self._runtime = runtime
@@ -74,11 +77,20 @@ class Waits:
             wait = _inferred(Wait(futex, kind), self._running_once(futex))
         else:  # a condition that is no known GIL's belongs to a program that embeds CPython
             wait = Wait(futex, Kind.IDLE if kind is Kind.GIL else kind)
+        if wait.kind is Kind.IDLE and (joined := self._joined(thread)) in self._alive:
+            wait = replace(wait, holder=joined)
         seen = self._seen.get(wait.lock, [])
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
             holder, hold = seen[0]
             wait = Wait(wait.lock, hold.kind if wait.kind is Kind.FUTEX else wait.kind, holder)
         return replace(wait, timed=thread.call.arguments[3] != 0)
+
+    def _joined(self, thread: Observation) -> int | None:
+        if (runtime := self._runtime) and in_threading(thread.capture.frames)[:1] in _IN_JOIN:
+            return waiters.joined_thread(runtime, thread.capture.frames)
+        # pthread_join sleeps on the TID in the other's struct pthread, which the kernel clears at its end.
+        known = next(filter(None, map(libc_function, thread.top)), None)
+        return thread.capture.futex_value if known and "join" in known.name else None
 
     def _owner(self, waiter: Observation, address: int) -> int | None:
         owner = int32(self._memory.read_upto(address, 4), 0)
@@ -100,6 +112,9 @@ class Waits:
                 return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)
             kind = Kind.PY_MUTEX if kind is Kind.WORLD else kind
         frame = next((frame for frame in capture.frames if frame.code), None)
+        if frame and (module := waiters.imported_module(runtime, frame)):
+            self.variables[thread.task.tid] = f"import lock of {module.name}"
+            return Wait(address, Kind.PY_LOCK, module.importer)
         lock = locks.find_lock(runtime, address, frame, capture.stack[:_SPILLED])
         if lock is None:
             lock = locks.PythonLock(address, kind)

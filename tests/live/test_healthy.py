@@ -1,0 +1,36 @@
+"""Healthy programs get no error."""
+
+import sys
+
+import pytest
+
+from tests.live.harness import PROGRAMS, WORKLOADS, record
+from tests.pythons import python_for
+
+pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
+
+
+def check(recorded):
+    assert (recorded.status, recorded.findings("error")) == (0, []), recorded.stderr
+    # Whether a hold is long enough to warn of depends on how busy the machine is.
+    timing = "gil-hog", "gil-convoy", "blocked-holding-gil"
+    assert [each["summary"] for each in recorded.findings() if each["kind"] not in timing] == []
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize(("scenario", "module"), [("arrays", "pandas"), ("rpc", "grpc")])
+def test_threaded_use_of_a_library(tmp_path, scenario, module):
+    pytest.importorskip(module)
+    check(record(tmp_path, sys.executable, PROGRAMS / "threaded_libraries.py", scenario))
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize(("workload", "python"), [("echo.py", "pyenv-3.11"), ("train.py", "torch-2.13")])
+def test_a_workload(tmp_path, workload, python):
+    check(record(tmp_path, python_for(python), WORKLOADS / workload))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("suite", ["test_queue", "test_sqlite3", "test_logging"])
+def test_cpythons_own_tests(tmp_path, suite):
+    check(record(tmp_path, python_for("pyenv-3.11"), "-m", "test", suite, cwd=tmp_path))

@@ -1,0 +1,44 @@
+"""Waits that the standard library builds in Python on a bare Lock: a join, and a module's import lock.
+
+The Lock is only a signal there. The waiting method's `self` tells which thread must act first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..capture import PythonFrame
+from ..cpython.runtime import Runtime
+from ..native.memory import Unreadable
+
+
+class Module(NamedTuple):
+    name: str
+    importer: int  # a native id
+
+
+def joined_thread(runtime: Runtime, frames: Sequence[PythonFrame]) -> int | None:
+    """For a stack that ends in Thread.join."""
+    frame = next(frame for frame in frames if frame.code)
+    try:
+        return runtime.objects.unsigned(_attribute(runtime, frame, "_native_id"))
+    except Unreadable:
+        return None
+
+
+def imported_module(runtime: Runtime, frame: PythonFrame) -> Module | None:
+    """If the frame is _ModuleLock.acquire's, and a living thread has that lock."""
+    code, objects = frame.code, runtime.objects
+    if code is None or "importlib._bootstrap" not in code.file or not code.name.endswith("acquire"):
+        return None
+    try:
+        importer = runtime.native_id(objects.unsigned(_attribute(runtime, frame, "owner")))
+        return Module(objects.string(_attribute(runtime, frame, "name")), importer) if importer else None
+    except Unreadable:
+        return None
+
+
+def _attribute(runtime: Runtime, frame: PythonFrame, name: str) -> int:
+    receiver = runtime.pointer(frame.address + runtime.layout.frame_locals) & ~1  # the tag of a borrowed one
+    return runtime.objects.look_up(runtime.objects.attributes(receiver), name)
