@@ -410,6 +410,8 @@ INLINE int handle_sys_enter(u64 registers, u64 number)
 	} else if (number == SYS_GETTID) {
 		/* A new Thread asks for its native id at once, and may never wait or let go of the GIL. */
 		step->todo = TODO_NAME;
+		if (here.thread->steps < 8) /* 3.15's base frame made an earlier step look like the time for it */
+			here.thread->name_at = 0;
 	} else if (finalizing(&here) /* which puts the signal handlers back early on */ && number == SYS_PAUSE) {
 #if defined(GILSCOPE_aarch64)
 		if (saved[R_ARG1] || saved[R_ARG2])
