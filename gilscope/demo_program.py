@@ -13,6 +13,7 @@ ORDER = json.dumps([{"item": f"item-{n}", "cents": 100 + n} for n in range(200)]
 
 ledger: list[int] = []
 ledger_lock = threading.Lock()
+closing_time = threading.Barrier(3)
 
 
 def price_order() -> int:
@@ -24,17 +25,19 @@ def write_ledger(cents: int) -> None:
     """A slow write under a lock, so the clerks queue for that too."""
     with ledger_lock:
         ledger.append(cents)
-        time.sleep(0.012)
+        time.sleep(0.02)
 
 
 def serve_customers() -> None:
-    for _ in range(8):
-        write_ledger(price_order())
+    prices = [price_order() for _ in range(4)]
+    closing_time.wait()
+    for cents in prices:
+        write_ledger(cents)
 
 
 def look_up_tax(cents: int) -> int:
     """SQLite calls this with the connection's mutex held, and it needs the GIL."""
-    time.sleep(0.03)
+    time.sleep(0.15)
     return cents // 5
 
 

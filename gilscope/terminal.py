@@ -1,4 +1,4 @@
-"""A full-screen terminal with single keys, which is put back as it was however the program ends."""
+"""The terminal: single keys, put back as it was however the program ends, and a bar for long work."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ import sys
 import termios
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from .analysis.model import Run
+    from .tracefile.recording import Table
+
+LONG_VIEW = 500_000  # events
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -19,6 +25,32 @@ def terminal_size() -> tuple[int, int]:
         if all(size := os.get_terminal_size(sys.stdout.fileno())):
             return size.columns, size.lines
     return 80, 24
+
+
+@contextmanager
+def interval_progress(run: Run, words: str) -> Iterator[None]:
+    """A bar on stderr that follows each pass over the run's intervals, which is most of a view's work."""
+    if run.event_count < LONG_VIEW or not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    replay = run.replay
+
+    def followed(start: int, end: int) -> Iterator[Table]:
+        for batch in replay(start, end):
+            yield batch
+            if len(batch):  # the traces come one after another, each in rough order of time
+                share = min(1, (int(batch["end"].max()) - start) / max(1, end - start))
+                bar.update(task, completed=run.process_of(int(batch["thread"][0])).trace + share)
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task, run.replay = bar.add_task(words, total=len(run.headers)), followed
+        try:
+            yield
+        finally:
+            run.replay = replay
 
 
 @contextmanager

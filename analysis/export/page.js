@@ -9,10 +9,10 @@ const GUTTER = 200;
 const AXIS_HEIGHT = 44;
 const ROW = data.lanes.length > 40 ? 16 : 28;
 const SHORTEST_VIEW = 1000;
-const { HOLD_GIL, WAIT_GIL, HOLD_LOCK, WAIT_LOCK, IDLE, WORLD_STOPPED } = data.codes;
+const { HOLD_GIL, WAIT_GIL, HOLD_LOCK, WAIT_LOCK, IDLE, WORLD_STOPPED, GILSTATE } = data.codes;
 const SLOTS = Math.max(...Object.values(data.codes)) + 1;
 const BODY = [WAIT_LOCK, WAIT_GIL, IDLE, HOLD_GIL];
-const STRIP = [WORLD_STOPPED, HOLD_LOCK];
+const STRIP = [WORLD_STOPPED, GILSTATE, HOLD_LOCK];
 const TOTAL = data.end - data.origin;
 const view = { start: data.origin, end: data.end };
 let selected = null;
@@ -453,6 +453,7 @@ const processes = Object.values(data.processes);
 const absent = new Set([
   ...["LOST", "UNSEEN"].filter((sort) => !processes.some((p) => p[sort].length)).map((sort) => data.looks[sort]),
   Object.keys(data.pauses).length ? null : data.states[WORLD_STOPPED],
+  data.lanes.some((lane) => lane.states.includes(GILSTATE) || lane.averages) ? null : data.states[GILSTATE],
 ]);
 for (const look of [...Object.values(data.states), ...Object.values(data.looks)]) {
   if (absent.has(look)) continue;

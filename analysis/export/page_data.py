@@ -16,7 +16,7 @@ from ..findings.finding import Finding
 from ..model import NOBODY, Basis, Run, State
 from ..plot import legend
 from ..plot.bins import Floats, Longest
-from ..plot.lanes import choose_lanes, distinct_names, markers, process_title
+from ..plot.lanes import choose_lanes, distinct_names, first_watched, markers, process_title
 from ..plot.measure import LaneBins, watched
 from ..text import clip, safe
 from .markup import Line, stack_lines
@@ -28,9 +28,9 @@ _MAX_STRETCHES = 2_000  # of each process and sort
 
 
 def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any], list[str]]:
-    """The data, with times from the run's `start`, and sentences on what it leaves out."""
+    """The data, and sentences on what it leaves out."""
     lanes = choose_lanes(run.threads, findings)
-    shape = (min(2000, _AVERAGES // len(lanes)), run.start, run.duration_ns)
+    shape = (min(2000, _AVERAGES // len(lanes)), first_watched(run), run.duration_ns)
     everything, exact = LaneBins(run, lanes, *shape), LaneBins(run, lanes, *shape)
     waits, others = Longest(MAX_INTERVALS), Longest(MAX_INTERVALS)
     for batch in run.intervals():
@@ -55,7 +55,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     processes = dict.fromkeys(thread.process for thread in lanes)
     pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist())
     data = {
-        "origin": run.start,
+        "origin": first_watched(run),
         "end": run.duration_ns,
         "longWait": legend.LONG_WAIT,
         "codes": {state.name: state.value for state in State},

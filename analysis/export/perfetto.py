@@ -11,13 +11,14 @@ from itertools import count
 
 import numpy as np
 
+from ...tracefile.recording import Table
 from .. import stacks
 from ..findings.finding import Finding
 from ..model import NOBODY, Run, State
 from ..plot.lanes import markers, process_title
 from ..plot.legend import WAITS, activity
 from ..text import safe
-from .protobuf import fixed64, message, number, string
+from .protobuf import fixed64, message, number, padded_varints, string, varint
 
 _PACKET = 1  # Trace
 _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _FLAGS, _TRACK = 8, 10, 11, 12, 13, 60  # TracePacket
@@ -31,13 +32,14 @@ _STATE_CLEARED, _NEEDS_STATE = (number(_SEQUENCE, 1) + number(_FLAGS, flag) for 
 _PID_LIMIT = 1 << 22  # the kernel's PID_MAX_LIMIT
 
 # Slices of one track must nest, and locks needn't, so only the GIL is on the thread's own track.
-_GROUPS = {
+_GROUPS: dict[int, str] = {
     State.HOLD_GIL: "GIL",
     State.WAIT_GIL: "GIL",
     State.WAIT_LOCK: "waits",
     State.IDLE: "waits",
     State.HOLD_LOCK: "locks held",
     State.WORLD_STOPPED: "pauses",
+    State.GILSTATE: "PyGILState",
 }
 
 
@@ -46,8 +48,7 @@ def perfetto(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
     writer.add_notes(findings)
     yield writer.take()
     for batch in run.intervals():
-        for interval in batch[np.lexsort((batch["end"], batch["start"]))].tolist():
-            writer.add_interval(*interval)
+        writer.add_intervals(batch[np.lexsort((batch["end"], batch["start"]))])
         yield writer.take()
 
 
@@ -75,17 +76,37 @@ class _Writer:
         packets, self._packets = self._packets, []
         return b"".join(packets)
 
-    def add_interval(
-        self, start: int, end: int, thread: int, lock: int, site: int, holder: int, code: int
-    ) -> None:
-        state = State(code)
-        parts = [self._describe(state, lock, site, holder)]
-        if state in WAITS and holder != NOBODY:
-            flow = next(self._ids)
-            name = self._name(f"keeps {self._run.threads[thread].name} waiting")
-            self._event(start, self._threads[holder], _INSTANT, name, fixed64(_FLOW, flow))
-            parts.append(fixed64(_FLOW_END, flow))
-        self._slice(self._threads[thread], _GROUPS[state], start, end, *parts)
+    def add_intervals(self, batch: Table) -> None:
+        """Packets that differ only in their flow and time share a head, and those two come last."""
+        width = len(varint(int(batch["end"].max(initial=0))))
+        stamps = (padded_varints(np.maximum(batch[edge], 0), width) for edge in ("start", "end"))
+        time_tag, add = number(_TIMESTAMP, 0)[:-1], self._packets.append
+
+        def head(track: int, *parts: bytes, flow: int = 0) -> bytes:
+            event = message(_EVENT, number(_ON_TRACK, track), *parts, fixed64(flow, 0) if flow else b"")
+            packet = message(_PACKET, _NEEDS_STATE, event, time_tag, bytes(width))
+            return packet[: -width - (8 + len(time_tag) if flow else 0)]
+
+        @cache
+        def slice_heads(track: int, code: int, lock: int, site: int, holder: int) -> tuple[bytes, bytes]:
+            flow = _FLOW_END if code in WAITS and holder != NOBODY else 0
+            begin = head(track, _BEGIN, self._describe(State(code), lock, site, holder), flow=flow)
+            return begin, head(track, _END)
+
+        @cache
+        def flow_head(holder: int, waiter: int) -> bytes:
+            name = self._name(f"keeps {self._run.threads[waiter].name} waiting")
+            return head(self._threads[holder], _INSTANT, name, flow=_FLOW)
+
+        for (start, end, thread, lock, site, holder, code), began, ended in zip(
+            batch.tolist(), *stamps, strict=True
+        ):
+            track = self._row(self._threads[thread], _GROUPS[code], start, end)
+            begin, finish = slice_heads(track, code, lock, site, holder)
+            if holder != NOBODY and code in WAITS:
+                began = next(self._ids).to_bytes(8, "little") + time_tag + began
+                add(flow_head(holder, thread) + began)
+            add(begin + began + finish + ended)
 
     def add_notes(self, findings: Sequence[Finding]) -> None:
         """Findings, gaps and coverage, on tracks of the process."""
@@ -109,8 +130,10 @@ class _Writer:
     def _row(self, parent: int, group: str, start: int, end: int) -> int:
         """A track of the group that is free by `start`. Perfetto shows siblings of one name as one."""
         rows = self._rows.setdefault((parent, group), [])
-        row = next((row for row in rows if row[1] <= max(start, 0)), None)
-        if row is None:
+        for row in rows:
+            if row[1] <= start or row[1] <= 0:
+                break
+        else:
             row = [self._track(number(_PARENT, parent), string(_TRACK_NAME, group)), 0]
             rows.append(row)
         row[1] = end

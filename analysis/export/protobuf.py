@@ -5,6 +5,9 @@ The generated classes would cost every user two more packages, and are slower th
 
 from __future__ import annotations
 
+import numpy as np
+import numpy.typing as npt
+
 _VARINT, _FIXED64, _LENGTH = 0, 1, 2
 
 
@@ -16,6 +19,13 @@ def varint(value: int) -> bytes:
         value >>= 7
     digits.append(value)
     return bytes(digits)
+
+
+def padded_varints(values: npt.NDArray[np.int64], width: int) -> list[bytes]:
+    """Each `width` bytes long. Parsers take leading zeros, which Perfetto's own writer uses for lengths."""
+    digits = (values[:, None] >> 7 * np.arange(width) & 0x7F).astype(np.uint8)
+    digits[:, :-1] |= 0x80
+    return list(digits.view(f"V{width}").ravel().tolist())
 
 
 def number(field: int, value: int) -> bytes:

@@ -70,13 +70,14 @@ def sections(report: Report) -> list[Markup]:
 
 
 def _blamed_stacks(run: Run) -> list[Markup]:
-    totals: Counter[tuple[int, int, Basis]] = Counter()
+    totals: Counter[tuple[int, int, Basis, bool]] = Counter()
     for row in run.blame:
         if run.sites[row.site].frames:
-            totals[row.lock, row.site, row.basis] += row.wait_ns
+            totals[row.lock, row.site, row.basis, row.estimated] += row.wait_ns
     sides = []
-    for (lock, site, basis), ns in totals.most_common(_BLAMED):
+    for (lock, site, basis, estimated), ns in totals.most_common(_BLAMED):
         role = "while its holder was here" if basis is Basis.DURING else "which was taken here"
+        role += " (estimated)" * estimated
         heading = tag(
             "h3", duration(ns), " ", tag("span.role", f"of waiting for {run.locks[lock].name}, {role}")
         )

@@ -57,6 +57,7 @@ COLUMNS = {
         "holder_tid": _MAYBE,
         **dict.fromkeys(("holder", "place", "holder_stack"), _TEXT),
         "wait_ns": _INT,
+        "estimated": "bool",
     },
     "findings": {
         **_WHERE,
@@ -128,7 +129,7 @@ def blame(run: Run) -> pd.DataFrame:
                 *(row.lock, run.locks[row.lock].name, *who(row.waiter), row.cause.value, *who(row.holder)),
                 _place(run, row.site),
                 "; ".join(map(stacks.label, run.sites[row.site].frames)) or None,
-                row.wait_ns,
+                *(row.wait_ns, row.estimated),
             )
             for row in run.blame
         ),

@@ -36,17 +36,23 @@ def has_timeline(run: Run) -> bool:
     return recorded and bool(run.threads) and run.duration_ns > run.start
 
 
+def first_watched(run: Run) -> int:
+    """A trace's clock starts before its probes are on."""
+    first = min((window.start for window in run.coverage), default=run.start)
+    return first if run.start < first < run.duration_ns else run.start
+
+
 def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[int, int]:
     """From seconds, as users give them, to the Run's clock."""
     first, last = run.start / 1e9, run.duration_ns / 1e9
-    low, high = first if start is None else start, last if end is None else end
+    low, high = first_watched(run) / 1e9 if start is None else start, last if end is None else end
     if math.isfinite(low) and math.isfinite(high):
         stretch = round(min(max(low, first), last) * 1e9), round(min(max(high, first), last) * 1e9)
         if stretch[0] < stretch[1]:
             return stretch
     raise GilscopeError(
         f"The trace has no time from {low:g} s to {high:g} s.",
-        f"It runs from {first:g} s to {last:g} s. Give a start and a later end within that.",
+        f"It runs from {first_watched(run) / 1e9:g} s to {last:g} s. Give a start and a later end within that.",
     )
 
 

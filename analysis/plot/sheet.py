@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -38,7 +38,8 @@ class Sheet(Figure):
         """Cut to about `room` pixels."""
         style = {"color": INK, "va": "center", "parse_math": False, "usetex": False, **style}
         fitted = clip(drawable(words), max(3, int(room / text_width("n", size))))
-        return self.text(x / WIDTH, 1 - y / self._height, fitted, size=size, family=FONT, **style)
+        families = list(dict.fromkeys([FONT, *filter(None, map(_family, fitted))]))
+        return self.text(x / WIDTH, 1 - y / self._height, fitted, size=size, family=families, **style)
 
     def _repr_png_(self) -> bytes:
         """Notebooks show a plain Figure only once pyplot has been imported."""
@@ -53,13 +54,25 @@ def text_width(words: str, size: float) -> float:
 
 
 @cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(get_font(findfont(FontProperties(family=[FONT]))).get_charmap())
+def _glyphs(family: str) -> frozenset[int]:
+    try:
+        path = findfont(FontProperties(family=[family]), fallback_to_default=False)
+        return frozenset(get_font(path).get_charmap())
+    except (OSError, RuntimeError, ValueError):  # removed or damaged since matplotlib listed it
+        return frozenset()
+
+
+@cache
+def _family(character: str) -> str | None:
+    """The first installed font that has it. Last Resort has every character, as a box for its script."""
+    regular = {font.name for font in fontManager.ttflist if (font.style, font.weight) == ("normal", 400)}
+    others = sorted((n for n in regular if "Last Resort" not in n), key=lambda n: ("Sans" not in n, n))
+    return next((family for family in (FONT, *others) if ord(character) in _glyphs(family)), None)
 
 
 def drawable(words: str) -> str:
-    """With escapes for what the font lacks: as boxes, two such names would look the same."""
-    return "".join(c if ord(c) in _glyphs() else ascii(c)[1:-1] for c in safe(words))
+    """With escapes for what no font has: as boxes, two such names would look the same."""
+    return "".join(c if _family(c) else ascii(c)[1:-1] for c in safe(words))
 
 
 def time_axis(axes: Axes, start: int, end: int) -> None:

@@ -102,7 +102,8 @@ class Timeline:
         # Among 200 threads, even a busy one holds the GIL for far less than a row of pixels.
         shares = np.maximum(shares, np.maximum(floors * 2, (shares > 0) * 0.5) / body)
         # A thread that sleeps on a lock with the GIL held is in two states at once: they share the height.
-        shares[list(BODY)] /= np.maximum(1, shares[list(BODY)].sum(axis=0))
+        for part in list(BODY), list(STRIP):
+            shares[part] /= np.maximum(1, shares[part].sum(axis=0))
         alive = cover([(thread.start, thread.end)], PIXELS, measures.start, measures.end)
         seen = np.minimum(alive, measures.covered[thread.process, Level.WAITS])
         rest = np.maximum(0, seen - shares[list(BODY)].sum(axis=0))

@@ -1,54 +1,17 @@
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from gilscope.analysis.export import export, tables
-from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 from gilscope import GilscopeError
 from tests.analysis.history import MS, History
 from tests.views import scenes
+from tests.views.reading import Parsed
 
 DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text()
-
-
-class Parsed:
-    """A trace as Perfetto's own definitions read it."""
-
-    def __init__(self, report, path):
-        export(report, "perfetto", path)
-        trace = Trace.FromString(path.read_bytes())
-        size = trace.ByteSize()
-        trace.DiscardUnknownFields()
-        assert trace.ByteSize() == size
-        self.tracks, self.slices, self.instants = {}, [], []
-        words, opened, latest = {}, {}, defaultdict(int)
-        for packet in trace.packet:
-            interned, event = packet.interned_data, packet.track_event
-            words |= {e.iid: e.name for e in [*interned.event_names, *interned.debug_annotation_names]}
-            words |= {e.iid: e.str.decode() for e in interned.debug_annotation_string_values}
-            if packet.HasField("track_descriptor"):
-                self.tracks[packet.track_descriptor.uuid] = packet.track_descriptor
-            elif event.type == TrackEvent.TYPE_INSTANT:
-                self.instants.append((self.thread(event), words[event.name_iid], packet.timestamp, event))
-            elif event.type == TrackEvent.TYPE_SLICE_BEGIN:
-                assert event.track_uuid not in opened
-                assert packet.timestamp >= latest[event.track_uuid]
-                opened[event.track_uuid] = packet.timestamp, event
-            elif event.type == TrackEvent.TYPE_SLICE_END:
-                start, begin = opened.pop(event.track_uuid)
-                latest[event.track_uuid] = packet.timestamp
-                notes = {words[a.name_iid]: words[a.string_value_iid] for a in begin.debug_annotations}
-                self.slices.append(
-                    (self.thread(begin), words[begin.name_iid], start, packet.timestamp, notes, begin)
-                )
-        assert not opened
-
-    def thread(self, event):
-        track = self.tracks[event.track_uuid]
-        return self.tracks.get(track.parent_uuid, track).thread.thread_name
 
 
 def test_perfetto_has_each_wait_with_a_flow_from_its_holder(tmp_path):
@@ -141,6 +104,7 @@ def test_the_documented_query_runs_on_duckdb(fleet, monkeypatch):
         assert database.sql(documented("sql")).fetchall() == EXPECTED
 
 
+@pytest.mark.matrix
 def test_the_documented_query_runs_on_a_dask_cluster(fleet, monkeypatch):
     from distributed import Client, LocalCluster
 

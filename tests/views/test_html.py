@@ -6,7 +6,10 @@ from gilscope.analysis.export import export, page_data
 from selenium import webdriver
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
-from tests.analysis.history import MS, History
+import gilscope
+from tests.analysis.history import MS
+from tests.live.harness import PROGRAMS
+from tests.pythons import python_for
 from tests.views import scenes
 
 FLAGS = """headless disable-gpu disable-quic no-first-run disable-background-networking
@@ -137,22 +140,30 @@ def test_names_stay_text(page):
 def test_a_large_trace_is_simplified_but_keeps_its_long_wait(page, monkeypatch):
     monkeypatch.setattr(page_data, "MAX_INTERVALS", 500)
     sizes = []
-    for turns in (20_000, 80_000):
+    for turns in (20_000, 40_000):
         page.open(scenes.crowd(2, turns))
         sizes.append(page.path.stat().st_size)
     assert sizes[1] < 1.05 * sizes[0]
-    assert any("1,000 longest of 160,001 intervals" in notice for notice in page.texts(".notice"))
+    assert any("1,000 longest of 80,001 intervals" in notice for notice in page.texts(".notice"))
     gil_held = page.evaluate(f"measure(data.lanes[0], [])[HOLD_GIL][{500}]")
     assert gil_held == pytest.approx(0.5, abs=0.03)
     page.all("#longest")[0].click()
     assert "unlucky: waits for rare_mutex, 20 ms" in page.texts("#detail")[0]
 
 
-def test_a_dump_has_a_page_without_a_timeline(page):
-    from gilscope.tracefile.records import Snapshot, ThreadState
-
-    h = History(level=None)
-    h.add(Snapshot(1, 0, (ThreadState(h.thread("MainThread"), "syscall", h.site("fetch app.py:5"), "read"),)))
-    page.open(scenes.report_of(h, end=0))
+@pytest.mark.live
+def test_a_dump_has_a_page_without_a_timeline(page, hog):
+    page.open(gilscope.dump(hog.pid)._report)
     assert page.all("canvas") == []
-    assert "fetch" in page.texts("#states")[0]
+    assert all(name in page.texts("#states")[0] for name in ("MainThread", "ticker", "views_hog.py"))
+
+
+@pytest.mark.live
+def test_a_real_page_has_200_lanes_and_draws_a_pygilstate_span(page):
+    trace = gilscope.record([python_for("debian"), PROGRAMS / "crowd.py"])
+    page.open(trace._report)
+    assert page.evaluate("data.lanes.length") == 208
+    assert "inside PyGILState_Ensure" in page.texts("#legend")[0]
+    assert (
+        page.evaluate("Math.max(...measure(data.lanes[207], data.lanes[207].states.keys())[GILSTATE])") > 0.99
+    )

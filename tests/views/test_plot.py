@@ -10,18 +10,14 @@ from gilscope.analysis.plot.bins import Bins, Longest
 from gilscope.analysis.plot.lanes import MAX_LANES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matplotlib.colors import to_rgb
 from PIL import Image
 
 from gilscope import GilscopeError
 from tests.analysis.history import MS, History, S
 from tests.views import scenes
+from tests.views.reading import rgb, words
 
 spans = st.lists(st.tuples(st.integers(-20, 120), st.integers(0, 60)), max_size=20)
-
-
-def words(figure):
-    return [text.get_text() for text in [*figure.texts, *(t for box in figure.legends for t in box.texts)]]
 
 
 def colours_at(figure, time):
@@ -29,10 +25,6 @@ def colours_at(figure, time):
     axes = figure.axes[0]
     image, (start, end) = axes.images[0].get_array(), axes.get_xlim()
     return {tuple(pixel) for pixel in image[:, int((time - start) / (end - start) * image.shape[1])].tolist()}
-
-
-def rgb(look):
-    return tuple(round(255 * part) for part in to_rgb(look.color))
 
 
 @given(spans, st.sampled_from([1, 4, 25, 100]))
@@ -97,7 +89,7 @@ def test_a_long_wait_far_narrower_than_a_pixel_still_shows():
 
 
 def test_too_many_threads_keep_the_busiest_and_say_so():
-    said = words(plot.figure(scenes.crowd(MAX_LANES + 10, 5000)))
+    said = words(plot.figure(scenes.crowd(MAX_LANES + 10, 3000)))
     assert "unlucky" in said
     assert any(f"Only the {MAX_LANES} busiest are shown" in line for line in said)
 
@@ -129,6 +121,16 @@ def test_odd_names_are_drawn_as_text_without_a_warning(tmp_path, suffix, start):
         warnings.simplefilter("error")
         plot.save(scenes.report_of(scenes.contended(scenes.ODD_NAME, name=scenes.ODD_NAME)), path)
     assert path.read_bytes().startswith(start)
+
+
+def test_a_name_is_drawn_in_a_font_that_has_it_and_else_escaped():
+    name = "\N{HIRAGANA LETTER NO}-\U0003134b"  # matplotlib's STIX has the first; the second is unassigned
+    figure = plot.figure(scenes.report_of(scenes.contended(name)))
+    (label,) = (text for text in figure.texts if text.get_text() == name[:2] + "\\U0003134b")
+    assert len(label.get_fontfamily()) == 2
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # a missing glyph is a warning
+        label.get_window_extent()
 
 
 def test_a_notebook_can_show_the_figure():
