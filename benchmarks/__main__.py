@@ -23,6 +23,7 @@ parser.add_argument("--scale", type=float, default=1, help="multiplies each work
 parser.add_argument(
     "--soak", type=float, default=20, help="seconds of each sustained recording (default: 20)"
 )
+parser.add_argument("--millions", type=int, nargs="*", default=[10], help="events in the long reports")
 parser.add_argument("--python", help="runs every workload (default: pyenv's 3.11, and PyTorch 2.13 on it)")
 options = parser.parse_args()
 only = options.part or ("overhead" if options.rows or options.workloads else None)

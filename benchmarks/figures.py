@@ -6,9 +6,15 @@ import signal
 import statistics
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
+from gilscope.tracefile.output import create
+from gilscope.tracefile.reader import open_trace
+from gilscope.tracefile.writer import TraceWriter
 from tests.pythons import python_for
 
 _ENDLESS = 10_000  # a scale that outlasts every recording here
@@ -75,7 +81,36 @@ def _sustained(name, seconds, options, scratch):
     )
     taken, peak = _timed("report", trace)
     yield f"{label}: `report`", f"{taken:.2f} s ({taken / seconds:.0%} of the time recorded), {peak:.0f} MB"
+    if name == "echo":
+        for millions in options.millions:
+            long = _repeat(trace, millions * 10**6, scratch / "long.gilscope")
+            taken, peak = _timed("report", long)
+            yield (
+                f"`report` on that trace, repeated to {millions} million events",
+                f"{taken:.1f} s, {peak:.0f} MB",
+            )
+            long.unlink()
     trace.unlink()
+
+
+def _repeat(trace, events, path):
+    """Writes a trace in which the events of `trace` happen again and again, in the same threads."""
+    recording = open_trace(trace)
+    table = np.concatenate(list(recording.events()))
+    period = int(table["time"][-1] - table["time"][0]) + 1
+    turns = -(-events // len(table))
+    more = (turns - 1) * period
+    with create(path) as file:
+        writer = TraceWriter(file, recording.header)
+        for record in (*recording.processes.values(), *recording.threads.values(), *recording.sites.values()):
+            writer.add(record)
+        for window in recording.coverage.values():
+            writer.add(replace(window, end=window.end + more))
+        for turn in range(turns):
+            writer.add_events(table[: events - turn * len(table)])
+            table["time"] += period
+        writer.close(replace(recording.end, time=recording.end.time + more))
+    return path
 
 
 def _help(options):

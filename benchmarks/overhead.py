@@ -58,7 +58,7 @@ def _textbook(gate, scale, scratch):
 def _bcc_deadlock(gate, scale, scratch):
     def attach(pid):
         libc = re.search(r"/\S+/libc\.so\S*", Path(f"/proc/{pid}/maps").read_text())[0]
-        return Tool(["/usr/sbin/deadlock-bpfcc", "--binary", libc, str(pid)], "Tracing")
+        return Tool([sys.executable, HERE / "bcc_deadlock.py", "--binary", libc, str(pid)], "Tracing")
 
     with _attached(gate, scale, attach) as tool:
         timing = gate.finish()

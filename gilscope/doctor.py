@@ -9,14 +9,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from .analysis.text import listed, safe
+from .analysis.text import duration, listed, safe
 from .tracefile.errors import GilscopeError, HostError, TargetError
 from .tracefile.records import Level
 from .tracer import host, procfs
 from .tracer.cpython.interpreter import find_interpreter
 from .tracer.engines import ENGINES
+from .tracer.governor import time_trap
 from .tracer.kernel import syscalls
 from .tracer.kernel.loaded import Kernel
+from .tracer.kernel.uprobes import Uprobes
 from .tracer.native.space import AddressSpace
 from .tracer.probes import plan
 
@@ -96,9 +98,13 @@ def _kernel() -> str:
 
 def _engine(name: str) -> str:
     with Kernel(name) as kernel:
-        for link in kernel.attach_tracepoints():
-            os.close(link)
-    return "loads the probes"
+        uprobes = Uprobes(kernel)
+        uprobes.detach(kernel.attach_tracepoints())
+        try:
+            cost = time_trap(uprobes)
+        finally:
+            uprobes.close()
+    return f"loads the probes; a uprobe costs {duration(cost)} a hit"
 
 
 def _target(pid: int) -> str:

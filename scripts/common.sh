@@ -42,4 +42,6 @@ need_venv() {
   elif [[ $stale ]]; then
     "$VENV/bin/python" bpf/build.py
   fi
+  # As pip does for a wheel. Under sudo, Python is told to write none.
+  "$VENV/bin/python" -m compileall -q analysis bpf gilscope tracefile tracer
 }

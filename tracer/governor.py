@@ -38,7 +38,7 @@ class Governor:
     def __init__(self, uprobes: Uprobes, percent: float) -> None:
         self._rate = percent / 100 * _WINDOW_SHARE
         self._accounts: dict[Probing, _Account] = {}
-        self.hit_cost = _WORK_FACTOR * _time_trap(uprobes) if percent else 0.0
+        self.hit_cost = _WORK_FACTOR * time_trap(uprobes) if percent else 0.0
 
     def add(self, probing: Probing) -> None:
         probing.open_window()
@@ -63,7 +63,7 @@ class Governor:
                 probing.open_window()
 
 
-def _time_trap(uprobes: Uprobes) -> float:
+def time_trap(uprobes: Uprobes) -> float:
     """Nanoseconds for one uprobe on this host, timed on ourselves."""
     with AddressSpace(os.getpid()) as space:
         space.refresh()
