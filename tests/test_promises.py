@@ -1,0 +1,132 @@
+"""What other people's scripts and old traces depend on. These lists may grow, and never lose a name."""
+
+import argparse
+import inspect
+from pathlib import Path
+
+import pytest
+
+import gilscope
+from gilscope.analysis.findings.finding import KINDS, SEVERITIES
+from gilscope.cli import build_parser
+from gilscope.tracefile.reader import open_trace
+from tests.live.harness import record
+from tests.pythons import python_for
+
+MADE_UP = Path(__file__).parent / "tracefile" / "version-1.gilscope"
+REAL = MADE_UP.with_name("real-version-1.gilscope")
+
+PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|libbpf|bcc"
+RULES = "--fail-on --suppress"
+FLAGS = {
+    "record": f"{PROBING} {RULES} -o --output --force --keep-last --stop-on --throws",
+    "dump": f"{RULES} -p --pid -o --output --force --json --full-stacks",
+    "top": PROBING,
+    "report": f"{RULES} --json --full-stacks",
+    "plot": "-o --output --from --to --thread",
+    "export": "-o --output --format=html|perfetto|parquet|folded",
+    "demo": "-o --output",
+    "doctor": "-p --pid",
+}
+
+FRAME = "function file line python library build_id offset"
+KEYS = {
+    "": "schema duration_ns complete lost_events warnings coverage gaps processes threads locks blame throws "
+    "pauses findings suppressed",
+    "coverage": "process level from_ns to_ns",
+    "gaps": "process cause from_ns to_ns lost_events",
+    "processes": "id pid host rank python free_threaded exit name parent problem gil_utilization "
+    "gil_contention",
+    "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
+    "idle_ns state syscall waits_for holder_tid holds stack",
+    "locks": "id process name kind acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns "
+    "hold_ns signal",
+    "blame": "process lock_id lock waiter waiter_tid holder holder_tid wait_ns holder_stack cause "
+    "stack_basis estimated",
+    "findings": "id kind severity summary advice locks evidence cycle notes processes time_ns count cost_ns",
+    "evidence": "process tid thread role stack stack_cut",
+    "cycle": "thread held wanted",
+    "stack": FRAME,
+    "holder_stack": FRAME,
+}
+
+
+def test_a_real_trace_of_the_first_format_opens_whole_and_gives_its_finding():
+    recording, trace = open_trace(REAL), gilscope.load(REAL)
+    assert (recording.complete, recording.warnings) == (True, [])
+    assert sum(len(events) for events in recording.events()) == 1732
+    takes = {thread["name"]: thread["gil_acquisitions"] for thread in trace.to_dict()["threads"]}
+    assert takes == {"MainThread": 507, "deposit": 1, "audit": 1}
+    (finding,) = trace.findings
+    assert (finding.id, finding.severity) == ("lock-order-inversion-459df266", "error")
+    assert finding.locks == ("transfer.accounts", "transfer.ledger")
+    frames = {(frame.function, frame.line) for side in finding.evidence for frame in side.stack}
+    assert {("deposit", 7), ("audit", 12)} <= frames
+
+
+def test_the_public_names_stay():
+    assert " ".join(gilscope.__all__) == "Evidence Finding Frame GilscopeError Trace dump load record"
+    members = " ".join(name for name in dir(gilscope.Trace) if not name.startswith("_"))
+    assert members == "blame complete export findings intervals locks lost_events plot report threads to_dict"
+    parameters = {
+        gilscope.load: "paths",
+        gilscope.dump: "pid",
+        gilscope.record: "command pids output level duration max_overhead keep_last throws engine",
+        gilscope.Trace.plot: "self start end threads",
+        gilscope.Trace.export: "self format path",
+        gilscope.Finding: "id kind severity summary advice locks evidence",
+        gilscope.Evidence: "process tid thread role stack",
+        gilscope.Frame: FRAME,
+    }
+    for function, names in parameters.items():
+        assert set(names.split()) <= set(inspect.signature(function).parameters)
+
+
+def test_every_commands_flags_stay():
+    (commands,) = (each for each in build_parser()._actions if isinstance(each, argparse._SubParsersAction))
+    found = {
+        name: {
+            flag + (f"={'|'.join(action.choices)}" if action.choices else "")
+            for action in parser._actions
+            for flag in action.option_strings
+        }
+        for name, parser in commands.choices.items()
+    }
+    assert found == {name: {"-h", "--help", *flags.split()} for name, flags in FLAGS.items()}
+
+
+def test_the_kinds_and_severities_of_findings_stay():
+    assert set(SEVERITIES) == {"info", "warning", "error"}
+    kinds = """deadlock lock-order-inversion teardown-gil-use crash fork-with-lock-held
+        critical-section-suspended blocked-holding-gil gil-hog gil-convoy gil-reenabled"""
+    assert set(KINDS) == set(kinds.split())
+
+
+def gather_keys(value, name, found):
+    if isinstance(value, dict):
+        found.setdefault(name, set()).update(value)
+        for key, inner in value.items():
+            gather_keys(inner, key, found)
+    elif isinstance(value, list):
+        for inner in value:
+            gather_keys(inner, name, found)
+
+
+def test_the_json_keys_stay():
+    found = {}
+    for path in (REAL, MADE_UP):
+        report = gilscope.load(path).to_dict()
+        assert report["schema"] == 1
+        gather_keys(report, "", found)
+    assert {name: set(keys.split()) - found[name] for name, keys in KEYS.items()} == dict.fromkeys(
+        KEYS, set()
+    )
+
+
+@pytest.mark.live
+def test_the_json_keys_of_a_throw_stay(tmp_path):
+    source = "import ctypes; ctypes.CDLL('libstdc++.so.6')._ZSt17__throw_bad_allocv()"
+    (throw,) = record(tmp_path, python_for("debian"), "-c", source, flags=["--throws"], cwd=tmp_path).json[
+        "throws"
+    ]
+    assert set(throw) >= {"process", "thread", "tid", "type", "count", "holds_gil", "locks", "stack"}
