@@ -125,7 +125,8 @@ def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
 
 
 @pytest.mark.parametrize(
-    ("version", "free_threaded"), [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False)]
+    ("version", "free_threaded"),
+    [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False), ((3, 15, 0), True)],
 )
 def test_other_versions_have_no_layout(version, free_threaded):
     assert layout_for(version, free_threaded) is None

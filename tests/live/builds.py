@@ -12,11 +12,21 @@ from gilscope.tracefile.errors import GilscopeError
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.records import Level
 
-from tests.live.harness import PROGRAMS
+from tests.live.harness import PROGRAMS, TIMEOUT, attached, tell
 from tests.live.test_gil import takes_between_marks
 
 TOUR = PROGRAMS / "tour.py"
 HOLDS, DEPTH, BRIEF = 211, 150, 12
+ON_CUE = "import runpy, sys; print(flush=True); input(); runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+def on_cue(folder, process, *flags, pid=None):
+    """Attaches to a process that runs ON_CUE and has said so."""
+    with attached(folder, pid or process.pid, "--max-overhead", 0, *flags) as recorded:
+        tell(process)
+        recorded.stdout = process.stdout.read()
+        recorded.process.wait(TIMEOUT)
+    return recorded
 
 
 @cache

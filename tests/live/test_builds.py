@@ -10,7 +10,8 @@ import pytest
 
 from tests.live import builds
 from tests.live.builds import TOUR, config
-from tests.live.harness import PROGRAMS, record, run, running, script
+from tests.live.harness import PROGRAMS, read_until, record, run, running, script
+from tests.live.test_gil import SELF_TIMED, WITH_GIL
 from tests.probes.test_probe_hits import old_glibc
 from tests.pythons import BUILDS, build, python_for
 
@@ -25,10 +26,23 @@ def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
     (process,) = recorded.json["processes"][-1:]
     assert process["python"] == json.loads(recorded.stdout)["version"]
     assert process["free_threaded"] == name.endswith("t")
+    assert "estimated" not in recorded.stderr
     builds.check_frames(recorded)
     builds.check_depth(recorded)
     builds.check_counts(recorded, gil=not name.endswith("t"))
     builds.check_thread_names(recorded)
+
+
+@pytest.mark.parametrize("name", WITH_GIL)
+def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name):
+    with running(python_for(name), "-c", builds.ON_CUE, script(tmp_path, SELF_TIMED)) as process:
+        read_until(process.stdout, "\n")
+        recorded = builds.on_cue(tmp_path, process, "--level", "waits")
+    timed = json.loads(recorded.stdout)["gil_wait"]
+    assert recorded.thread("want_gil")["gil_wait_ns"] == pytest.approx(timed, rel=0.1)
+    rows = [row for row in recorded.json["blame"] if (row["lock"], row["waiter"]) == ("GIL", "want_gil")]
+    worst = max(rows, key=lambda row: row["wait_ns"])
+    assert (worst["holder"], "hold" in builds.names(worst["holder_stack"])) == ("hold", True)
 
 
 def embedder(folder, python, linking, *more):

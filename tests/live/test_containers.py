@@ -8,7 +8,7 @@ import pytest
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracer import procfs
 
-from tests.live.builds import TOUR, check_tour, config
+from tests.live.builds import ON_CUE, TOUR, check_tour, config, on_cue
 from tests.live.harness import (
     GILSCOPE,
     TIMEOUT,
@@ -19,7 +19,6 @@ from tests.live.harness import (
     functions,
     read_until,
     running,
-    tell,
     threads_of,
     wait_until,
 )
@@ -29,16 +28,6 @@ from tests.vm.debian import container_root
 pytestmark = pytest.mark.live
 
 UNSHARE = "unshare", "--pid", "--fork", "--kill-child", "--mount"
-ON_CUE = "import runpy, sys; print(flush=True); input(); runpy.run_path(sys.argv[1], run_name='__main__')"
-
-
-def tour_on_cue(folder, process, pid=None):
-    """Attaches to a process that runs ON_CUE and has said so."""
-    with attached(folder, pid or process.pid, "--max-overhead", 0) as recorded:
-        tell(process)
-        recorded.stdout = process.stdout.read()
-        recorded.process.wait(TIMEOUT)
-    return recorded
 
 
 def contained(*command):
@@ -56,7 +45,7 @@ def test_a_target_in_a_container_is_read_exactly_from_the_host(tmp_path):
     with running(*contained("-c", ON_CUE, "/mnt/tour.py")) as process:
         read_until(process.stdout, "\n")
         (pid,) = procfs.descendants(process.pid)
-        recorded = tour_on_cue(tmp_path, process, pid)
+        recorded = on_cue(tmp_path, process, pid=pid)
     check_tour(recorded)
     (main,) = (thread for thread in open_trace(recorded.path).threads.values() if thread.tid == pid)
     assert (main.name, main.ns_tid) == ("MainThread", 1)
@@ -96,4 +85,4 @@ def test_an_interpreter_deleted_and_a_libc_replaced_since_they_were_mapped_are_r
         libc.unlink()
         shutil.copy(shutil.which("true"), libc)
         assert f"{libc} (deleted)" in Path(f"/proc/{process.pid}/maps").read_text()
-        check_tour(tour_on_cue(tmp_path, process))
+        check_tour(on_cue(tmp_path, process))
