@@ -45,7 +45,7 @@ class Probing:
         self._windowed: Plan = {}
         self._always_links: list[int] = []
         self._window_links: list[int] = []
-        self._opened: int | None = None
+        self.opened: int | None = None  # when the open window began
         self._closed_windows: list[Coverage] = []
         self._ended = False
         self._windows_wanted = options.level != Level.WAITS
@@ -55,7 +55,7 @@ class Probing:
 
     @property
     def is_open(self) -> bool:
-        return self._opened is not None
+        return self.opened is not None
 
     def _add_libc(self, binary: Binary, interpreter: Interpreter) -> None:
         self._add_plan(binary, lambda level: plan.libc_probes(binary, interpreter, level))
@@ -98,17 +98,17 @@ class Probing:
             token = self._uprobes.token()
             self._window_links = self._attach(self._windowed, token)
             # Only now do the probes count, so that no lock is seen whose unlock could be missed.
-            self._opened = time.monotonic_ns()
+            self.opened = time.monotonic_ns()
             self._publish(window=token, level=self._options.level)
 
     def close_window(self, end: int | None = None) -> None:
         with self._lock:
-            if self._opened is None:
+            if self.opened is None:
                 return
             self._publish(window=0, level=Level.WAITS)
-            window = self._coverage(self._opened, end or time.monotonic_ns())
+            window = self._coverage(self.opened, end or time.monotonic_ns())
             self._closed_windows.append(window)
-            self._opened = None
+            self.opened = None
             self._uprobes.detach(reversed(self._window_links))  # the hottest are the last in a plan
             self._window_links = []
 
@@ -128,7 +128,7 @@ class Probing:
         """The windows that have closed since the last call, and the open one so far."""
         with self._lock:
             windows, self._closed_windows = self._closed_windows, []
-            return windows if self._opened is None else [*windows, self._coverage(self._opened, now)]
+            return windows if self.opened is None else [*windows, self._coverage(self.opened, now)]
 
     def _coverage(self, start: int, end: int) -> Coverage:
         return Coverage(self._process, self._options.level, start, max(start, end))

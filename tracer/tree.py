@@ -147,6 +147,8 @@ class Tree:
         except GilscopeError:
             probing.end(time.monotonic_ns())
             raise
+        if image.pid in self.held:  # it has not run meanwhile, so no share of its time went unwatched
+            image.watched_from = probing.opened or image.watched_from
         image.probing = probing
         self.probed += 1
 
