@@ -151,8 +151,9 @@ class Recorder:
             self._answer(self._launch)
         if (now := time.monotonic_ns()) >= self._next_release:
             self._next_release = now + _RELEASE_EVERY
-            self._watch.see(self._streams.release())
-            for child, lock, kind in self._forks.see(self._streams.upcoming()):
+            released = self._streams.release()
+            self._watch.see(released)
+            for child, lock, kind in self._forks.see(released, self._streams.upcoming()):
                 self._streams.insert(child, Type.REINIT, lock, kind)
             self._watch.look(self._streams.released)
         if now >= self._next_tidy:
