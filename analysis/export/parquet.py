@@ -20,7 +20,11 @@ from ..text import clip, safe
 from . import tables
 
 NO_RANK = -1  # engines disagree on how a partition says null
-_TYPES = {"string": pa.string(), "category": pa.string(), "int64": pa.int64(), "Int64": pa.int64()}
+_TYPES = {
+    **dict.fromkeys(("string", "category"), pa.string()),
+    **dict.fromkeys(("int64", "Int64"), pa.int64()),
+    "bool": pa.bool_(),
+}
 _ROW_GROUP = 250_000
 
 

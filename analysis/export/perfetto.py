@@ -59,7 +59,8 @@ class _Writer:
         self._ids = count(1)
         self._intern = cache(self._intern_anew)
         self._describe = cache(self._describe_anew)
-        self._label = cache(stacks.label)
+        self._stack = cache(self._stack_anew)
+        self._safe = cache(safe)
         self._rows: dict[tuple[int, str], list[list[int]]] = {}  # [track, end of its last slice]
         self._processes: list[int] = []
         self._threads: list[int] = []
@@ -152,15 +153,17 @@ class _Writer:
         parts = [self._name(activity(self._run, state, lock, site))]
         if holder != NOBODY:
             parts.append(self._annotation("holder", self._run.threads[holder].name))
-        if frames := self._run.sites[site].frames:
-            parts.append(self._annotation("stack", *map(self._label, frames)))
-        return b"".join(parts)
+        return b"".join([*parts, self._stack(site)])
+
+    def _stack_anew(self, site: int) -> bytes:
+        frames = self._run.sites[site].frames
+        return self._annotation("stack", *map(stacks.label, frames)) if frames else b""
 
     def _name(self, name: str) -> bytes:
-        return number(_NAME, self._intern(_EVENT_NAMES, safe(name)))
+        return number(_NAME, self._intern(_EVENT_NAMES, self._safe(name)))
 
     def _annotation(self, key: str, *lines: str) -> bytes:
-        value = self._intern(_VALUES, "\n".join(map(safe, lines)))
+        value = self._intern(_VALUES, "\n".join(map(self._safe, lines)))
         return message(_ANNOTATION, number(_KEY, self._intern(_KEYS, key)), number(_VALUE, value))
 
     def _intern_anew(self, table: int, words: str) -> int:

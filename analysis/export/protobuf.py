@@ -9,10 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 _VARINT, _FIXED64, _LENGTH = 0, 1, 2
+_BYTES = [bytes([value]) for value in range(0x80)]
 
 
 def varint(value: int) -> bytes:
     """Seven bits a byte, the lowest first. `value` must not be negative."""
+    if value <= 0x7F:
+        return _BYTES[value]
     digits = bytearray()
     while value > 0x7F:
         digits.append(value & 0x7F | 0x80)

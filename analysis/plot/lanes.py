@@ -52,7 +52,7 @@ def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[in
             return stretch
     raise GilscopeError(
         f"The trace has no time from {low:g} s to {high:g} s.",
-        f"It runs from {first_watched(run) / 1e9:g} s to {last:g} s. Give a start and a later end within that.",
+        f"It runs from {first:g} s to {last:g} s. Give a start and a later end within that.",
     )
 
 
