@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import json
 import os
 import signal
 import sys
@@ -135,7 +134,6 @@ def options_from(arguments: argparse.Namespace, ignored_signals: Sequence[int] =
         throws=arguments.throws,
         engine=arguments.engine,
         ignored_signals=ignored_signals,
-        sizes=json.loads(os.environ.get("GILSCOPE_SIZES", "{}")),
     )
 
 

@@ -37,13 +37,15 @@ class Forks:
         self._inherited: list[_Inherited] = []
         self._met: set[int] = set()
 
-    def see(self, upcoming: Table) -> Iterator[tuple[Image, int, Kind]]:
-        """Given the latest events, yields each child and lock that has just been found safe."""
-        forks = np.flatnonzero((upcoming["type"] == Type.FORK) & (upcoming["flags"] & Flag.VFORK == 0))
-        for index in forks:
-            if int(upcoming["arg"][index]) not in self._met:
-                self._inherited += self._held_at(upcoming[index], upcoming[index:])
-        self._met = set(upcoming["arg"][forks].tolist())
+    def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
+        """Given the latest events, in order, yields each child and lock that has just been found safe."""
+        met, self._met = self._met, set()
+        for number, batch in enumerate(batches):
+            for index in np.flatnonzero(batch["type"] == Type.FORK):
+                fork = batch[index]
+                self._met.add(int(fork["arg"]))
+                if int(fork["arg"]) not in met and not fork["flags"] & Flag.VFORK:
+                    self._inherited += self._held_at(fork, [batch[index:], *batches[number + 1 :]])
         now, waiting = time.monotonic_ns(), []
         for each in self._inherited:
             if each.child.alive and self._is_safe(each):
@@ -52,7 +54,7 @@ class Forks:
                 waiting.append(each)
         self._inherited = waiting
 
-    def _held_at(self, fork: np.void, since: Table) -> list[_Inherited]:
+    def _held_at(self, fork: np.void, later: list[Table]) -> list[_Inherited]:
         """Those that other threads still hold, and those that they have released since."""
         parent, child = (self._tree.images.get(int(fork[name])) for name in ("image", "arg"))
         if not parent or not child or not child.alive:
@@ -63,7 +65,8 @@ class Forks:
             for hold in holds
             if tid != fork["tid"] and (hold.since or 0) < fork["time"]
         }
-        since = since[(since["image"] == parent.key) & np.isin(since["type"], (Type.ACQUIRE, Type.RELEASE))]
+        takes = (Type.ACQUIRE, Type.RELEASE)
+        since = np.concatenate([e[(e["image"] == parent.key) & np.isin(e["type"], takes)] for e in later])
         for event in since[np.unique(since["lock"], return_index=True)[1]]:
             if event["type"] == Type.RELEASE and event["tid"] != fork["tid"]:
                 locks[int(event["lock"])] = Kind(event["kind"])

@@ -27,12 +27,13 @@ def find_all(run: Run) -> list[Finding]:
     deadlocks = list(deadlock.find(run, others))
     fatal = [*deadlocks, *fork.find(run, after_fork), *teardown.find(run, at_exit, late)]
     hung = [finding for finding in fatal if finding.severity == "error"]
+    stuck_exits = [set(finding.locks) for finding in hung if finding.kind == teardown.KIND]
     return merge(
         run,
         [
             *fatal,
             *crash.find(run, [each for each in crashes if each not in late]),
-            *inversion.find(run, deadlocks),
+            *(each for each in inversion.find(run, deadlocks) if set(each.locks) not in stuck_exits),
             *suspended.find(run),
             *blocked.find(run, hung),
             *hog.find(run, hung),

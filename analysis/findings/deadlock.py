@@ -106,8 +106,8 @@ def _single(run: Run, hang: Hang) -> Finding:
         summary = f"{waiter} waits for {name}, and the process has no other thread that could release it."
         advice = f"Either this thread took it before, or one that has ended did. {release}"
     else:
-        holder = holder_name(run, wait)
-        summary = f"{waiter} waits for {name}, whose holder, {holder}, has ended."
+        holder = f", {holder_name(run, wait)}," if wait.holder is not None or wait.holder_tid else ""
+        summary = f"{waiter} waits for {name}, whose holder{holder} has ended."
         advice = (
             release if lock.kind != Kind.GIL else "Pair each PyGILState_Ensure with a PyGILState_Release."
         )

@@ -36,7 +36,8 @@ def explains(run: Run, hang: Hang) -> bool:
 def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:
     """`hangs` are those that a fork explains."""
     stuck = {_where(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
-    waiting = {_where(run, w.lock): (w, w.site) for w in run.open_waits if not w.timed and not w.idle} | stuck
+    waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
+    waiting = {_where(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
     renewed = {_where(run, m.lock) for m in run.marks if m.type == Type.REINIT and m.lock is not None}
     forks: dict[int, Mark] = {}
     for mark in run.marks:
@@ -60,6 +61,15 @@ def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:
         yield _unseen(run, forks.get(child), *victims[0])
 
 
+def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:
+    """The signal that ends a hung child also ends its wait. No other thread there ever used these locks."""
+    for row in run.blame:
+        lock = run.locks[row.lock]
+        killed = (run.processes[lock.process].exit or 0) < 0
+        if killed and row.holder is None and not lock.several_threads and not lock.signal:
+            yield Waiting(row.waiter, lock.id, lock.site)
+
+
 def _where(run: Run, lock: int) -> tuple[int, int]:
     return run.locks[lock].process, run.locks[lock].key & ADDRESS_MASK
 
@@ -76,7 +86,7 @@ def _seen(run: Run, fork: Mark, held: Held, victim: tuple[Waiting, int] | None, 
     if victim:
         severity, ending = (
             "error",
-            f"and the child (pid {run.process_of(victim[0].thread).pid}) waits for it for ever",
+            f"and the child (pid {run.process_of(victim[0].thread).pid}) waits for it in vain",
         )
         shown.append(_child(run, *victim))
     elif harmless:

@@ -70,6 +70,7 @@ def to_json(report: Report) -> Json:
                 "holder_stack": stack(b.site),
                 "cause": b.cause.value,
                 "stack_basis": b.basis.value,
+                "estimated": b.estimated,
             }
             for b in run.blame
         ],

@@ -155,6 +155,7 @@ def write_blame(page: Page, run: Run) -> None:
     totals: Counter[tuple[str, str]] = Counter()
     holders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     waiters: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    estimated: Counter[tuple[str, str]] = Counter()
     places: dict[int, str] = {}
     for blame in run.blame:
         lock = run.locks[blame.lock]
@@ -170,6 +171,7 @@ def write_blame(page: Page, run: Run) -> None:
             code = "taken in " * (blame.basis == Basis.TAKEN) + places[blame.site]
         key = "the GIL" if lock.kind == Kind.GIL else lock_name(lock), code
         totals[key] += blame.wait_ns
+        estimated[key] += blame.wait_ns * blame.estimated
         waiters[key][run.threads[blame.waiter].name] += blame.wait_ns
         if blame.holder is not None:
             holders[key][run.threads[blame.holder].name] += blame.wait_ns
@@ -179,7 +181,10 @@ def write_blame(page: Page, run: Run) -> None:
     page.heading("Who made whom wait")
     shown = [(key, time) for key, time in totals.most_common(ROWS) if time >= everything / 200]
     for key, time in shown:
-        page.line(f"{duration(time):>8} {percent(time / everything):>4}  ", (key[1], "bold"), indent=2)
+        share = estimated[key] / time
+        doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
+        figure = f"{duration(time):>8} {percent(time / everything):>4}  "
+        page.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
         held, waited = (
             listed((name for name, _ in names[key].most_common()), 3) for names in (holders, waiters)
         )

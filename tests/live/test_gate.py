@@ -110,6 +110,7 @@ def test_a_trace_that_was_cut_short_fails_closed(tmp_path, inverted):
 
 @pytest.mark.matrix
 def test_a_child_that_cannot_be_probed_fails_closed(tmp_path):
-    source = f"import subprocess; subprocess.run([{str(python_for('pyenv-3.7'))!r}, '-c', 'import time; time.sleep(2)'])"
-    recorded = record(tmp_path, python_for("debian"), "-c", source, flags=("--fail-on", "error"))
+    source = "import subprocess, sys; subprocess.run(sys.argv[1:])"
+    child = python_for("pyenv-3.7"), "-c", "import time; time.sleep(2)"
+    recorded = record(tmp_path, python_for("debian"), "-c", source, *child, flags=("--fail-on", "error"))
     assert (recorded.status, "was not probed" in recorded.stderr) == (1, True)

@@ -1,10 +1,13 @@
 """Hangs of many shapes, each explained by `record` while it forms, by a late `record`, and by `dump`."""
 
+import os
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from gilscope.tracer import procfs
+from gilscope.tracer.dump import INTERVAL_NS
 
 from tests.live import harness
 from tests.live.harness import PROGRAMS, attached, dump, findings, functions, read_until, running, threads_of
@@ -47,6 +50,11 @@ def shape(python, rules, plugin, name):  # noqa: F811
 def go(process):
     harness.tell(process)
     read_until(process.stdout, "ready")
+
+
+def own_clock(process):
+    """Seconds, less those in which the process waited for a CPU, as it does on a busy machine."""
+    return time.monotonic() - int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
 
 
 def flags(processes):
@@ -123,9 +131,9 @@ def test_a_deadlock_is_printed_within_two_seconds(tmp_path, rules, plugin, name)
         read_until(process.stdout, "started")
         with attached(tmp_path, process.pid) as recorded:
             go(process)
-            formed = time.monotonic()
+            formed = own_clock(recorded.process)
             read_until(recorded.process.stderr, "ERROR deadlock")
-            assert time.monotonic() - formed < 2 * SLOWDOWN
+            assert own_clock(recorded.process) - formed < 2 * SLOWDOWN
 
 
 def test_a_dump_needs_no_privilege_beyond_reading_the_process(rules, plugin):  # noqa: F811
@@ -177,9 +185,9 @@ def test_a_rank_that_skips_a_barrier_is_shown_through_the_launcher(tmp_path):
     with running(*command, harness.script(tmp_path, source)) as launcher:
         read_until(launcher.stdout, "ready\nready")
         text = harness.run("dump", "-p", launcher.pid).stdout
-        began = time.monotonic()
+        began = sum(os.times()[2:4])
         report = dump(procfs.descendants(launcher.pid)[0])
-        took = time.monotonic() - began
+        took = sum(os.times()[2:4]) - began + INTERVAL_NS / 1e9  # CPU time and its one sleep
     print(text, f"One rank's dump took {took:.1f} s.")
     assert text.startswith("No findings")
     assert "This is no lock cycle" in text

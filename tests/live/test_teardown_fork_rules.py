@@ -46,8 +46,8 @@ def test_signals_a_vfork_and_the_forking_threads_own_lock_are_no_finding(forks):
 
 
 def test_a_childs_wait_is_an_error_even_if_the_hold_was_not_seen(tmp_path, rules):  # noqa: F811
-    found = play(tmp_path, rules, "forks", "--level", "waits").findings()
-    assert [(each["kind"], each["severity"]) for each in found] == [(FORK, "error")] * 2
+    found = play(tmp_path, rules, "fork_hangs", "--level", "waits", "--stop-on", "error").findings()
+    assert [(each["kind"], each["severity"]) for each in found] == [(FORK, "error")]
 
 
 def test_blocking_is_a_finding_only_with_the_gil_for_long_while_it_is_wanted(tmp_path, rules):  # noqa: F811

@@ -10,6 +10,7 @@ import time
 from lock_tools import at, callback, forever, libc, native, native_gil, start
 
 ignored, needed, renewed, replaced, spawned, own = (threading.Lock() for _ in range(6))
+LEAVE = os.pipe()
 
 
 def hold_ignored(body):
@@ -64,7 +65,7 @@ def fork(child, wait=True):
 
 def linger():
     """The recorder reads a child's memory to see what its fork handlers did, so the child must be there."""
-    time.sleep(1)
+    os.read(LEAVE[0], 1)
 
 
 def forks():
@@ -78,11 +79,15 @@ def forks():
     while_held(hold_spawned, lambda: subprocess.run(["/bin/true"]))
     with own:
         fork(lambda: None)()
-    os.wait(), os.wait()
     # These children are ended by an alarm, since they would wait for ever.
     while_held(hold_needed, fork(lambda: (signal.alarm(2), needed.acquire()), wait=False))
     while_held(hold_mutex("hung_a"), fork(lambda: (signal.alarm(2), libc.pthread_mutex_lock(at("hung_a")))))
-    os.wait()
+    os.write(LEAVE[1], b"xx")
+    os.wait(), os.wait(), os.wait()
+
+
+def fork_hangs():
+    while_held(hold_needed, fork(needed.acquire))
 
 
 def tick():

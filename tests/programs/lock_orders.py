@@ -66,27 +66,36 @@ def guards():
     import guarded_import  # noqa: F401
 
 
+KEPT = []  # so that no address is used twice
+
+
 def new_mutex():
-    return ctypes.create_string_buffer(64)
+    KEPT.append(ctypes.create_string_buffer(64))
+    return KEPT[-1]
 
 
-def born_in_sight(a=new_mutex(), b=new_mutex()):
+def born_in_sight():
+    a, b = new_mutex(), new_mutex()
     libc.pthread_mutex_init(a, None), libc.pthread_mutex_init(b, None)
     in_turn(lambda: native.lock_both(a, b), lambda: native.lock_both(b, a))
 
 
-def born_again(a=new_mutex(), b=new_mutex()):
+def born_again():
+    a, b = new_mutex(), new_mutex()
     for pair in (a, b), (b, a):
         libc.pthread_mutex_init(a, None), libc.pthread_mutex_init(b, None)
-        in_turn(lambda: native.lock_both_anew(*pair))
+        start(native.lock_both_anew, *pair).join()
         libc.pthread_mutex_destroy(a), libc.pthread_mutex_destroy(b)
 
 
-def unproven(a=new_mutex(), b=new_mutex()):
+def unproven():
+    a, b = new_mutex(), new_mutex()
     in_turn(lambda: native.lock_both_once(a, b), lambda: native.lock_both_once(b, a))
 
 
-def repeated(a=new_mutex(), b=new_mutex()):
+def repeated():
+    a, b = new_mutex(), new_mutex()
+
     def often(first, second):
         for _ in range(20):
             native.lock_both_often(first, second)
@@ -94,11 +103,13 @@ def repeated(a=new_mutex(), b=new_mutex()):
     in_turn(lambda: often(a, b), lambda: often(b, a))
 
 
-def private_mutex(mutex=new_mutex()):
+def private_mutex():
+    mutex = new_mutex()
     native_gil.lock_privately(mutex, let_go)
 
 
-def contended(mutex=new_mutex()):
+def contended():
+    mutex = new_mutex()
     taken, tell = os.pipe()
     holder = start(lambda: native.hold_until_contended(mutex, callback(lambda: None), tell))
     os.read(taken, 1)

@@ -27,9 +27,9 @@ def rpc():
     server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("test", echo)])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-        with ThreadPoolExecutor(4) as pool:
-            assert set(pool.map(channel.unary_unary("/test/Echo"), [b"x"] * 300)) == {b"x"}
+    channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+    with channel, ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(channel.unary_unary("/test/Echo"), [b"x"] * 300)) == {b"x"}
     server.stop(None).wait()
 
 
