@@ -98,7 +98,7 @@ def _blamed(run: Run, uses: dict[int, list[Mark]], crash: Crash) -> int | None:
 
 
 def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash | None) -> Finding:
-    first = next((mark for mark in marks if mark.site), marks[0])
+    first = next((mark for mark in marks if run.sites[mark.site].frames), marks[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
     fate = next((mark.arg for mark in marks if mark.arg in _FATE), 0)
     cleanup = _cleanup(run, marks)
@@ -109,6 +109,9 @@ def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash |
     summary += f", so Python {_FATE[fate]}" if fate else ""
     notes = []
     severity: Severity = "error" if victim or crash or stateless or cleanup else "info"
+    if severity == "info" and not frames:
+        severity = "warning"
+        notes.append("Its stack was lost, so C++ or Rust frames, which can abort, can't be ruled out.")
     if cleanup and fate == Teardown.PARKED:
         # Nothing is unwound, so this harms only an older Python or a program that joins the thread.
         severity = "error" if victim or crash or stateless else "warning"
