@@ -137,7 +137,8 @@ def check_readable(pid: int) -> int:
     except PermissionError:
         raise TargetError(
             f"You have no permission to read process {pid}.",
-            "Run gilscope with sudo. In a container it needs CAP_SYS_PTRACE.",
+            "Run gilscope with sudo. Without root, or in a container, it needs CAP_SYS_PTRACE and "
+            "CAP_DAC_READ_SEARCH.",
         ) from None
     except OSError:
         pass  # a zombie or a kernel thread has no memory, and so no Python
