@@ -90,13 +90,7 @@ INLINE int handle_exec(u64 task)
 /* Whether the thread ends by its own exit call, and not with its process or by another's exec. */
 INLINE int exits_alone(void)
 {
-	u32 number = kernel32(user_registers(current_task_typed()) + 8 * R_NUMBER);
-
-#if defined(GILSCOPE_x86_64)
-	return number == 60;
-#else
-	return number == 93;
-#endif
+	return kernel32(user_registers(current_task_typed()) + 8 * R_NUMBER) == SYS_EXIT;
 }
 
 INLINE int handle_exit(u64 task)
