@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-
-from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
 from gilscope.tracefile.output import create
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
+
+from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
 from tests.pythons import python_for
 
 _ENDLESS = 10_000  # a scale that outlasts every recording here
@@ -102,8 +102,8 @@ def _repeat(trace, events, path):
     more = (turns - 1) * period
     with create(path) as file:
         writer = TraceWriter(file, recording.header)
-        for record in (*recording.processes.values(), *recording.threads.values(), *recording.sites.values()):
-            writer.add(record)
+        for entry in (*recording.processes.values(), *recording.threads.values(), *recording.sites.values()):
+            writer.add(entry)
         for window in recording.coverage.values():
             writer.add(replace(window, end=window.end + more))
         for turn in range(turns):

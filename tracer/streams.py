@@ -66,8 +66,7 @@ class Streams:
         self._note_losses()
         raw = _join([self._pending, *(batch for batch, _ in batches)], _RAW)
         limit = batches[-1][1] - _REORDER if batches else self.released
-        order = np.argsort(raw["time"], kind="stable")
-        raw = raw.view(f"V{_RAW.itemsize}")[order].view(_RAW)
+        raw = np.take(raw, np.argsort(raw["time"], kind="stable"))  # which copies raw bytes too
         count = len(raw) if everything else int(np.searchsorted(raw["time"], limit))
         raw, self._pending = raw[:count], raw[count:]
         events = self._convert(raw)
@@ -112,7 +111,7 @@ class Streams:
         keys = images.astype(np.uint64) << np.uint64(32) | tids
         distinct = np.unique(keys[np.append(True, keys[1:] != keys[:-1])])
         ids = [self._tree.thread(self._image(key >> 32), key & 0xFFFFFFFF).id for key in distinct.tolist()]
-        return np.array(ids, np.uint32)[np.searchsorted(distinct, keys)]
+        return np.take(np.array(ids, np.uint32), np.searchsorted(distinct, keys))
 
     def _name_locks(self, raw: Table) -> None:
         wanted = (raw["kind"] > Kind.GIL) & (raw["kind"] != Kind.IDLE) & (raw["type"] != Type.RELEASE)

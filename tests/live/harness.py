@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import gilscope
 from gilscope.tracer import procfs
+
+import gilscope
 from tests.machine import SLOWDOWN
 
 GILSCOPE = str(Path(sysconfig.get_path("scripts"), "gilscope"))

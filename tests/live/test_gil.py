@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from matplotlib.text import Text
-
 from gilscope.tracefile.events import Kind, Type
 from gilscope.tracefile.reader import open_trace
+from matplotlib.text import Text
+
 from tests.live.harness import PROGRAMS, WORKLOADS, attached, record, running, script, wait_until
 from tests.pythons import BUILDS, python_for
 

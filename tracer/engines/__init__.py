@@ -17,7 +17,7 @@ def load(
     from . import bcc, libbpf
 
     if engine != "auto":
-        return (libbpf if engine == "libbpf" else bcc).load(sizes, multi, programs)
+        return (libbpf.load if engine == "libbpf" else bcc.load)(sizes, multi, programs)
     try:
         return libbpf.load(sizes, multi, programs)
     except HostError as first:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Collection, Mapping
-from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 
 from ...tracefile.errors import HostError
