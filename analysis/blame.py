@@ -10,6 +10,7 @@ import numpy as np
 from ..tracefile.events import Flag, Kind, Type
 from .model import NOBODY
 from .timeline.holds import HOLD
+from .timeline.overlap import overlap_by_group, overlaps
 from .timeline.rows import (
     NEVER,
     Array,
@@ -19,10 +20,8 @@ from .timeline.rows import (
     expand,
     following,
     has,
-    overlaps,
     repeats,
     search,
-    sums,
     time_order,
 )
 from .timeline.stalls import Stalls
@@ -155,7 +154,7 @@ class Blamer:
             return
         wanted = np.zeros(len(self._locks), bool)
         wanted[waits.lock] = True
-        holds = holds[wanted[holds.lock]]
+        holds = holds.only("lock thread start end site")[wanted[holds.lock]]
         holds = holds[time_order(holds.lock, holds.start)]
         holds.since, holds.until = holds.start, holds.end
         parts = self._by_stack(holds[holds.end > holds.start], 0).only(_PART)
@@ -178,18 +177,10 @@ class Blamer:
             self._blame_named(waits[i], start, end)
 
     def _blame_holders(self, waits: Rows, parts: Rows) -> None:
-        waiter, waiters = classes(waits.lock, waits.thread)
-        holder, holders = classes(parts.thread, parts.site, parts.basis)
-        size = len(waiters) * len(holders)
-        for i, j, start, end in overlaps(waits, parts):
-            pair = waiter[i] * len(holders) + holder[j]
-            if size <= 4 * len(pair):
-                value = sums(pair, end - start, size)
-                pair = np.flatnonzero(value)
-                value = value[pair]
-            else:
-                value = end - start
-            wait, part = waiters[pair // len(holders)], holders[pair % len(holders)]
+        waits.group, waiters = classes(waits.lock, waits.thread)
+        parts.group, holders = classes(parts.thread, parts.site, parts.basis)
+        for waiter, holder, value in overlap_by_group(waits, len(waiters), parts, len(holders)):
+            wait, part = waiters[waiter], holders[holder]
             self.tally.add(
                 lock=waits.lock[wait],
                 waiter=waits.thread[wait],

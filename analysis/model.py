@@ -144,7 +144,7 @@ class Basis(str, Enum):
     NONE = "none"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # frozen ones are slow to make, and there are many
 class Blame:
     """The rows of one lock add up to its wait_ns exactly."""
 

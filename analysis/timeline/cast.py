@@ -48,7 +48,7 @@ class Cast:
 
     def number_threads(self, ids: Array) -> Array:
         """NOBODY for a thread without a record."""
-        ids = ids.astype(np.int64)
+        ids = ids.astype(np.int64, copy=False)
         low, high = int(ids.min(initial=NEVER)), int(ids.max(initial=0))
         if 0 <= high - low < len(ids) // 16:
             number, distinct = ids - low, np.arange(low, high + 1)
@@ -56,7 +56,7 @@ class Cast:
             number, first = classes(ids)
             distinct = ids[first]
         numbers = [self.threads.get(thread, NOBODY) for thread in distinct.tolist()]
-        result: Array = np.array(numbers, np.int64)[number]
+        result: Array = np.array(numbers, np.int64).take(number)
         return result
 
     def number_sites(self, ids: Array) -> Array:

@@ -36,22 +36,26 @@ class Figures:
             tally.move(heirs)
 
     def add(self, step: Step, everything: bool) -> None:
-        locks, threads, events = self._locks, self.threads, step.events.only("time thread lock type kind")
+        locks, threads, events = self._locks, self.threads, step.events.only("time thread lock type")
         count = len(self._timeline.cast.threads)
         for name, column in list(vars(threads).items()):
             setattr(threads, name, np.pad(column, (0, count - len(column))))
         events = events[events.time >= self.start]
-        takes = events.only("thread lock kind")[events.type == int(Type.ACQUIRE)]
-        np.add.at(locks.acquisitions, takes.lock, 1)
-        threads.gil_acquisitions += sums(takes.thread, (takes.kind == int(Kind.GIL)).astype(np.int64), count)
+        gil = locks.kind == int(Kind.GIL)
+        for takes in (
+            events.only("thread lock")[events.type == int(Type.ACQUIRE)],
+            step.quiet.only("thread lock")[step.quiet.start >= self.start],
+        ):
+            np.add.at(locks.acquisitions, takes.lock, 1)
+            threads.gil_acquisitions += np.bincount(takes.thread[gil.take(takes.lock)], minlength=count)
         threads.gilstate_ensures += np.bincount(
             events.thread[events.type == int(Type.ENSURE)], minlength=count
         )
 
-        holds = step.holds + step.open_holds if everything else step.holds
-        length = self._lengths(holds)
-        np.add.at(locks.held, holds.lock, length)
-        threads.gil_hold_ns += sums(holds.thread, length * (locks.kind[holds.lock] == int(Kind.GIL)), count)
+        for holds in step.quiet, step.holds + step.open_holds if everything else step.holds:
+            length = self._lengths(holds)
+            np.add.at(locks.held, holds.lock, length)
+            threads.gil_hold_ns += sums(holds.thread, length * gil.take(holds.lock), count)
 
         waits = step.waits + step.open_waits if everything else step.waits
         signal = locks.signal[waits.lock]

@@ -53,7 +53,10 @@ def replay(
         waits = step.waits + step.open_waits if everything else step.waits
         waits = waits.only("lock thread since end site holder")[waits.last]
         waits.start = waits.since
-        holds = holds.only("lock thread start end site")
+        quiet = step.quiet[(step.quiet.end >= start) & (step.quiet.start <= end)]
+        quiet.site = timeline.cast.number_sites(quiet.site)
+        quiet.site[quiet.site >= len(ids.sites)] = 0  # its stack was lost, and the first pass never met it
+        holds = holds.only("lock thread start end site") + quiet
         holds.holder = np.full(len(holds), NOBODY)
         rows = holds + waits
         rows.waiting = np.arange(len(rows)) >= len(holds)

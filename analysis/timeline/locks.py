@@ -36,7 +36,7 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _identity(process: Array, key: Array) -> Array:
-    result: Array = key + process.astype(np.uint64) * _SPREAD
+    result: Array = key + process.astype(np.uint64) * _SPREAD if process.any() else key
     return result
 
 
@@ -68,7 +68,7 @@ class LockTable:
             row = first[new]
             locks.process[fresh], locks.key[fresh], locks.kind[fresh] = process[row], key[row], kind[row]
         locks.born[slots] = np.minimum(locks.born[slots], time[first])
-        result = slots[number]
+        result = slots.take(number)
         if (locks.kind[slots] == Kind.FUTEX).any():
             better = (locks.kind[result] == Kind.FUTEX) & (kind != Kind.FUTEX) & (kind != Kind.NONE)
             locks.kind[result[better]] = kind[better]

@@ -5,7 +5,6 @@ Columns are several times faster to gather and compare than the fields of a stru
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,7 +15,8 @@ Array = npt.NDArray[Any]
 
 NEVER = 1 << 62
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-_PAIRS_AT_ONCE = 1 << 16
+_FEW = 1 << 14  # rows, which are not worth summing yet
+_MANY = 1 << 20
 
 
 class Rows:
@@ -42,8 +42,8 @@ class Rows:
         if index.dtype == bool:
             if index.all():
                 return Rows(**vars(self))
-            index = np.flatnonzero(index)
-        return Rows(**{name: column[index] for name, column in vars(self).items()})
+            index = index.nonzero()[0]
+        return Rows(**{name: column.take(index) for name, column in vars(self).items()})
 
     def __add__(self, other: Rows) -> Rows:
         if not len(other):
@@ -132,20 +132,6 @@ def expand(first: Array, stop: Array) -> tuple[Array, Array]:
     return i, np.arange(len(i)) + np.repeat(first - np.cumsum(counts) + counts, counts)
 
 
-def overlaps(rows: Rows, spans: Rows) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """(row, span, start, end) of every overlap on one lock. `spans` are sorted and disjoint."""
-    if not len(rows) or not len(spans):
-        return
-    first = search(spans.lock, spans.end, rows.lock, rows.start, "right")
-    stop = search(spans.lock, spans.start, rows.lock, rows.end, "left")
-    total = np.cumsum(np.maximum(stop - first, 0))
-    borders = [0, *np.searchsorted(total, np.arange(_PAIRS_AT_ONCE, total[-1], _PAIRS_AT_ONCE)), len(rows)]
-    for low, high in itertools.pairwise(borders):
-        i, j = expand(first[low:high], stop[low:high])
-        i += low
-        yield i, j, np.maximum(rows.start[i], spans.start[j]), np.minimum(rows.end[i], spans.end[j])
-
-
 def classes(*columns: Array) -> tuple[Array, Array]:
     """Numbers the distinct rows in order of appearance: (each row's number, each number's first row).
 
@@ -161,9 +147,9 @@ def classes(*columns: Array) -> tuple[Array, Array]:
     first = np.sort(table[table >= 0])
     number, owner = np.empty(len(table), np.int64), np.empty(len(table), np.uint64)
     number[bucket[first]], owner[bucket[first]] = np.arange(len(first)), mixed[first]
-    left = np.flatnonzero(owner[bucket] != mixed)
+    left = np.flatnonzero(owner.take(bucket) != mixed)
     if not len(left):
-        return number[bucket], first
+        return number.take(bucket), first
     leader, hashes = table[bucket], mixed[left]
     while len(left):
         hashes *= _MIX
@@ -199,22 +185,26 @@ class Tally:
     def __init__(self, keys: str) -> None:
         self._keys = keys.split()
         self._rows = Rows.empty(keys + " value")
-        self._compact = 0
+        self._fresh: list[Rows] = []
+        self._count = 0  # of rows in `_fresh`
 
     def add(self, **columns: Array) -> None:
-        if len(columns["value"]):
-            self._rows += self._summed(Rows(**columns))
-            if len(self._rows) > 2 * self._compact + 4096:
+        if len(rows := Rows(**columns)):
+            self._fresh.append(rows)
+            self._count += len(rows)
+            if self._count > min(4 * len(self._rows), len(self._rows) + _MANY) + _FEW:
                 self.rows()
 
     def rows(self) -> Rows:
-        self._rows = self._summed(self._rows)
-        self._compact = len(self._rows)
+        parts = [vars(rows) for rows in (self._rows, *self._fresh)]
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        self._rows, self._fresh, self._count = self._summed(Rows(**joined)), [], 0
         return self._rows
 
     def move(self, locks: Array) -> None:
         """Gives the sums of each lock i to locks[i]."""
-        self._rows.lock = locks[self._rows.lock]
+        rows = self.rows()
+        rows.lock = locks[rows.lock]
         self.rows()
 
     def _summed(self, rows: Rows) -> Rows:

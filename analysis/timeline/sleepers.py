@@ -56,6 +56,11 @@ class Sleepers:
                     self._sleepers[thread] = _Sleeper(state, wait, time, time)
             self._seen.add(snapshot.process)
 
+    @property
+    def unwoven(self) -> bool:
+        """Whether a WAIT may yet be made up."""
+        return any(sleeper.woke is None and not sleeper.lock for sleeper in self._sleepers.values())
+
     def woven_in(self, events: Rows, windows: Windows, before: int, now: int) -> Rows:
         """`events`, after a WAIT for each sleeper that has made no event until its snapshot."""
         asleep = {thread: sleeper for thread, sleeper in self._sleepers.items() if sleeper.woke is None}

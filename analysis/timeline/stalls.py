@@ -141,15 +141,15 @@ class Stalls:
     @property
     def _by_lock(self) -> Array:
         """The switch interval."""
-        result: Array = self._interval.take(self._locks.process) if len(self._interval) else self._locks.process
+        result: Array = (
+            self._interval.take(self._locks.process) if len(self._interval) else self._locks.process
+        )
         return result
 
     def _add_blocked(self, sleeps: Rows, step: Step) -> None:
         # threading's locks drop the GIL before they block.
         sleeps = sleeps[~among(self._locks.kind[sleeps.lock], Kind.PY_LOCK, Kind.PY_RLOCK)]
-        sleeps = sleeps[
-            (sleeps.end - sleeps.since > self._by_lock[sleeps.lock]) & (sleeps.end > self._start)
-        ]
+        sleeps = sleeps[(sleeps.end - sleeps.since > self._by_lock[sleeps.lock]) & (sleeps.end > self._start)]
         if not len(sleeps):
             return
         others = step.waits + step.open_waits

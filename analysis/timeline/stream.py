@@ -8,18 +8,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...tracefile import records
+from ...tracefile.columns import join
 from ...tracefile.events import EVENT, Flag, Kind, Type
 from ...tracefile.recording import Recording, Table
 from ..model import NOBODY
 from .cast import Cast
 from .holds import HOLD, Holds
 from .locks import LockTable
+from .quiet import quiet_holds
 from .rows import Array, Rows, among, has, repeats, search, time_order
 from .sleepers import Sleepers
 from .waits import Waits
 from .windows import Windows
 
-BATCH = 1 << 16  # events: enough to drown numpy's cost per call, few enough to stay in the cache
+BATCH = 1 << 17  # events: enough to drown the cost of the two thousand numpy calls in a step
+_BLOCK = 4096  # rows that stay in the cache while each of their fields is read
 _LONGEST = 1 << 53  # 104 days. A damaged time can't overflow a sum.
 _PYTHON_LOCKS = Kind.PY_LOCK, Kind.PY_THREAD, Kind.PY_MUTEX
 
@@ -30,7 +33,8 @@ class Step:
 
     before: int
     now: int
-    events: Rows
+    events: Rows  # but for those of `quiet`
+    quiet: Rows  # holds that bear on nothing else, and are not in `holds`. `site` is the recording's id.
     holds: Rows  # that ended
     open_holds: Rows
     waits: Rows  # pieces that ended
@@ -47,10 +51,20 @@ def rebatched(batches: Iterable[Table]) -> Iterator[Table]:
             parts.append(part)
             count += len(part)
             if 2 * count >= BATCH:
-                yield np.concatenate(parts) if len(parts) > 1 else part
+                yield join(parts) if len(parts) > 1 else part
                 parts, count = [], 0
     if count:
-        yield np.concatenate(parts)
+        yield join(parts)
+
+
+def _columns(batch: Table) -> Rows:
+    columns = {name: np.empty(len(batch), EVENT[name]) for name in EVENT.names or ()}
+    columns["thread"] = np.empty(len(batch), np.int64)
+    for start in range(0, len(batch), _BLOCK):
+        block = batch[start : start + _BLOCK]
+        for name, column in columns.items():
+            column[start : start + _BLOCK] = block[name]
+    return Rows(**columns)
 
 
 class Timeline:
@@ -85,7 +99,9 @@ class Timeline:
         self._take_orders(self.recording.orders()[self._orders_taken :])
 
     def step(self, batch: Table | None = None, until: int = 0) -> Step:
-        events = self._decode(np.empty(0, EVENT) if batch is None else batch)
+        events, quiet = self._without_quiet(self._decode(np.empty(0, EVENT) if batch is None else batch))
+        events.site, events.flags = self.cast.number_sites(events.site), events.flags.astype(np.int32)
+        self._note_uses(events)
         before, now = self.now, max(self.now, until, int(events.time[-1]) if len(events) else 0)
         self.now = now
         holds, open_holds = self._holds.step(events, self.windows, now)
@@ -99,7 +115,7 @@ class Timeline:
         due = now + self.recording.header.start
         snapshots = [snapshot for snapshot in self._snapshots if snapshot.time <= due]
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.time > due]
-        return Step(before, now, events, holds, open_holds, waits, open_waits, snapshots)
+        return Step(before, now, events, quiet, holds, open_holds, waits, open_waits, snapshots)
 
     def fold(self, busy: list[Array]) -> Array:
         """Folds the locks that neither the timeline nor `busy` needs, and returns each slot's heir."""
@@ -108,33 +124,35 @@ class Timeline:
         return self.table.fold([*busy, self._holds.carried.lock, self._waits.carried.lock], named)
 
     def _decode(self, batch: Table) -> Rows:
-        thread = self.cast.number_threads(batch["thread"])
-        if (thread < 0).any():
-            self.orphans += int((thread < 0).sum())
-            batch, thread = batch[thread >= 0], thread[thread >= 0]
-        time = np.clip(batch["time"] - self.recording.header.start, self.now, _LONGEST)
-        events = Rows(
-            time=np.maximum.accumulate(time), thread=thread, site=self.cast.number_sites(batch["site"])
-        )
-        events.type, events.kind = batch["type"].copy(), batch["kind"].copy()
-        events.flags, events.arg = batch["flags"].astype(np.int32), batch["arg"]
-        key, kind = batch["lock"].copy(), events.kind.copy()
+        events = _columns(batch)
+        events.thread = self.cast.number_threads(events.thread)
+        events = events[events.thread >= 0]
+        self.orphans += len(batch) - len(events)
+        time, key, kind = events.time, events.lock, events.kind.copy()
+        time -= self.recording.header.start
+        if len(time) and (time[0] < self.now or time[-1] > _LONGEST or (time[1:] < time[:-1]).any()):
+            np.maximum.accumulate(time.clip(self.now, _LONGEST), out=time)
 
         waits = np.flatnonzero(events.type == int(Type.WAIT))
         unsure = waits[among(kind[waits], Kind.FUTEX, *_PYTHON_LOCKS)]
-        primitive = self.cast.primitives(batch["site"][unsure])
+        primitive = self.cast.primitives(events.site[unsure])
         joins = unsure[(primitive == Kind.IDLE) & (kind[unsure] != Kind.FUTEX)]
         bare = (kind[unsure] == Kind.FUTEX) & ~among(primitive, Kind.NONE, Kind.GIL)
         kind[unsure[bare]] = primitive[bare]
-        kind[kind > max(Kind)] = Kind.FUTEX
+        kind[kind > int(max(Kind))] = Kind.FUTEX
         idle = kind == int(Kind.IDLE)
         # A WOKEN has no site to say what its futex is, and it needs no lock.
         needed = ((key != 0) & ~((events.type == int(Type.WOKEN)) & (kind == int(Kind.FUTEX)))) | idle
         needed[waits] = True
         key[idle] = 0
-        named = Rows(process=self.cast.process[thread], key=key, kind=kind, time=events.time)[needed]
-        events.lock = np.zeros(len(events), np.int64)
-        events.lock[needed] = self.table.number(named.process, named.key, named.kind, named.time)
+        process = self.cast.process.take(events.thread)
+        if needed.any():  # the other events borrow a lock, which is faster than leaving them out
+            others, lender = np.flatnonzero(~needed), needed.argmax()
+            process[others], key[others], kind[others] = process[lender], key[lender], kind[lender]
+            events.lock = self.table.number(process, key, kind, np.maximum(time, time[lender]))
+            events.lock[others] = 0
+        else:
+            events.lock = np.zeros(len(events), np.int64)
 
         locks = self.locks
         flagged = events[has(events.flags, Flag.SIGNAL) & (events.kind != int(Kind.GIL))]
@@ -143,7 +161,20 @@ class Timeline:
             True
         )
         locks.signal[events.lock[idle]] = locks.signal[events.lock[joins]] = True
-        for type, sites in (Type.ACQUIRE, locks.taken_at), (Type.WAIT, locks.waited_at):
+        return events
+
+    def _without_quiet(self, events: Rows) -> tuple[Rows, Rows]:
+        take = release = np.empty(0, np.int64)
+        if len(events) and not self._sleepers.unwoven:
+            take, release = quiet_holds(events, self._waits.carried, self.locks, self.windows)
+        quiet = events.only("lock thread site time")[take]
+        quiet.start, quiet.end = quiet.time, events.time.take(release)
+        kept = np.ones(len(events), bool)
+        kept[take] = kept[release] = False
+        return events[kept], quiet
+
+    def _note_uses(self, events: Rows) -> None:
+        for type, sites in (Type.ACQUIRE, self.locks.taken_at), (Type.WAIT, self.locks.waited_at):
             uses = events.only("lock thread site")[events.type == int(type)]
             self.table.note_users(uses.lock, uses.thread)
             self.table.note_sites(sites, uses.lock, uses.site)
@@ -151,7 +182,6 @@ class Timeline:
             self.cast.started(number, when)
         exits = events[events.type == int(Type.THREAD_EXIT)]
         self.cast.exited[exits.thread] = exits.time
-        return events
 
     def _with_holders(self, events: Rows, holds: Rows, open_holds: Rows) -> Rows:
         """The WAITs, each with the holder that it names, else the one that the holds show."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import starmap
 from typing import TypeVar
 
 import numpy as np
@@ -246,13 +247,14 @@ class Summary:
             estimated=has(rows.basis, ESTIMATED),
             value=rows.value,
         )
-        for lock, waiter, holder, site, during, estimated, value in totals.rows().tuples(
-            "lock waiter holder site during estimated value"
-        ):
-            cause = Cause.HELD if holder >= 0 else Cause.HANDOFF if holder == HANDOFF else Cause.UNKNOWN
-            basis = Basis.DURING if during else Basis.TAKEN if site else Basis.NONE
-            thread = ids.threads + holder if holder >= 0 else None
-            self._run.blame.append(Blame(lock, waiter, cause, thread, site, basis, value, estimated))
+        rows = totals.rows()
+        rows = rows[np.argsort(-rows.value, kind="stable")]
+        causes = np.array([Cause.UNKNOWN, Cause.HELD, Cause.HANDOFF], object)
+        bases = np.array([Basis.NONE, Basis.TAKEN, Basis.DURING], object)
+        rows.cause = causes[(rows.holder >= 0) + 2 * (rows.holder == HANDOFF)]
+        rows.basis, rows.estimated = bases[(rows.site != 0) + rows.during], rows.estimated != 0
+        rows.holder = np.where(rows.holder >= 0, rows.holder + ids.threads, np.array(None))
+        self._run.blame += starmap(Blame, rows.tuples("lock waiter cause holder site basis value estimated"))
 
     def _add_records(self) -> None:
         run, recording, start = self._run, self._recording, self._start + self.ids.shift

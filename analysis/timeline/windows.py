@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...tracefile.events import Kind
+from ...tracefile.recording import Recording
 from ...tracefile.records import Level
 from .cast import Cast
 from .rows import NEVER, Array, search

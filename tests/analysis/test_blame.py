@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 from gilscope.analysis import blame
 from gilscope.analysis.model import Basis, Cause
-from gilscope.analysis.timeline import stream
+from gilscope.analysis.timeline import overlap, stream
 from gilscope.tracefile.events import Flag, Kind, Type
 from gilscope.tracefile.records import Coverage, Frame, Level, Owner
 from history import GIL, MS, US, History
@@ -90,12 +90,14 @@ def brute_force(holds, waits):
     ),
     cuts=st.sets(st.integers(0, 120), max_size=12),
     backlog=st.sampled_from([0, blame.BACKLOG]),
+    crowded=st.sampled_from([0, overlap.CROWDED]),
 )
-def test_blame_agrees_with_brute_force_wherever_batches_end(steps, kinds, cuts, backlog):
+def test_blame_agrees_with_brute_force_wherever_batches_end(steps, kinds, cuts, backlog, crowded):
     h, holds, waits, end = play(steps, kinds)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gilscope.analysis.run.rebatched", iter)
         patch.setattr(blame, "BACKLOG", backlog)
+        patch.setattr(overlap, "CROWDED", crowded)
         run = h.run(end, cuts)
     found = Counter()
     for row in run.blame:
@@ -155,6 +157,18 @@ def test_blame_adds_up_to_the_waits_even_if_the_events_make_no_sense(events, bor
     for row in run.blame:
         blamed[row.lock, row.waiter] += row.wait_ns
     assert blamed == drawn
+
+
+def test_a_long_queue_is_blamed_alike_pair_by_pair_and_a_waiter_at_a_time(monkeypatch):
+    h = History()
+    threads = [h.thread(str(number)) for number in range(12)]
+    for turn in range(60):
+        h.hold(threads[turn % 12], GIL, 100 * turn, 100 * turn + 20 + turn)
+        h.wait(threads[turn % 12], GIL, 100 * turn + 110)
+    by_pairs = set(h.run().blame)
+    monkeypatch.setattr(overlap, "CROWDED", 0)
+    assert len(by_pairs) == 12 * 12
+    assert set(h.run().blame) == by_pairs
 
 
 def test_a_hold_is_split_among_its_samples_by_nearness(batches):
