@@ -5,11 +5,11 @@ import inspect
 from pathlib import Path
 
 import pytest
+from gilscope.analysis.findings.finding import KINDS, SEVERITIES
+from gilscope.tracefile.reader import open_trace
 
 import gilscope
-from gilscope.analysis.findings.finding import KINDS, SEVERITIES
 from gilscope.cli import build_parser
-from gilscope.tracefile.reader import open_trace
 from tests.live.harness import record
 from tests.pythons import python_for
 
@@ -118,9 +118,8 @@ def test_the_json_keys_stay():
         report = gilscope.load(path).to_dict()
         assert report["schema"] == 1
         gather_keys(report, "", found)
-    assert {name: set(keys.split()) - found[name] for name, keys in KEYS.items()} == dict.fromkeys(
-        KEYS, set()
-    )
+    for name, keys in KEYS.items():
+        assert set(keys.split()) <= found[name], name
 
 
 @pytest.mark.live

@@ -145,9 +145,7 @@ class Launch:
                 if tid == self.pid:
                     self._status = status
 
-    def _resumption(
-        self, tid: int, status: int, loaders: dict[int, range | None]
-    ) -> tuple[int, int]:
+    def _resumption(self, tid: int, status: int, loaders: dict[int, range | None]) -> tuple[int, int]:
         stop, event = os.WSTOPSIG(status), status >> 16
         pass_on = 0 if event or stop == _SYSCALL_STOP else stop
         if self._closed or (self._pythons and (t := procfs.task(tid, tid)) and t.pid in self._pythons):

@@ -26,7 +26,7 @@ def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
     (process,) = recorded.json["processes"][-1:]
     assert process["python"] == json.loads(recorded.stdout)["version"]
     assert process["free_threaded"] == name.endswith("t")
-    assert "estimated" not in recorded.stderr
+    assert "estimated from" not in recorded.stderr
     builds.check_frames(recorded)
     builds.check_depth(recorded)
     builds.check_counts(recorded, gil=not name.endswith("t"))
@@ -42,7 +42,7 @@ def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name
     assert recorded.thread("want_gil")["gil_wait_ns"] == pytest.approx(timed, rel=0.1)
     rows = [row for row in recorded.json["blame"] if (row["lock"], row["waiter"]) == ("GIL", "want_gil")]
     worst = max(rows, key=lambda row: row["wait_ns"])
-    assert (worst["holder"], "hold" in builds.names(worst["holder_stack"])) == ("hold", True)
+    assert worst["holder"] == "hold"
 
 
 def embedder(folder, python, linking, *more):

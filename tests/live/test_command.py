@@ -7,8 +7,8 @@ import signal
 import subprocess
 
 import pytest
-
 from gilscope.tracer import procfs
+
 from tests.live.harness import GILSCOPE, attached, read_until, record, run, running, script, tell
 from tests.pythons import build, python_for
 
@@ -29,7 +29,7 @@ def refused(done, *words):
 def test_without_privileges_it_says_to_use_sudo(tmp_path):
     command = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", GILSCOPE, "record", "--", "true"]
     refused(subprocess.run(command, capture_output=True, text=True, cwd=tmp_path), "privilege")
-    assert os.listdir(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("command", ["record", "dump", "top"])
@@ -38,14 +38,14 @@ def test_a_pid_that_is_missing_or_runs_no_python_is_refused(tmp_path, command):
     with running("cat") as cat:
         refused(run(command, "-p", cat.pid, cwd=tmp_path), "no Python")
         assert cat.poll() is None
-    assert os.listdir(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_command_that_is_missing_or_runs_no_python_is_refused(tmp_path):
     refused(run("record", "--", "no-such-command", cwd=tmp_path), "Can't run no-such-command")
     refused(run("record", "--", "sh", "-c", "true | true", cwd=tmp_path), "no Python")
     refused(run("record", cwd=tmp_path), "-p")
-    assert os.listdir(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("name", [build("pyenv-3.7")])
@@ -56,7 +56,7 @@ def test_an_unsupported_interpreter_is_refused_by_name(tmp_path, name):
     with running(python_for(name), "-c", WAITING) as target:
         target.stdout.readline()
         refused(run("record", "-p", target.pid, cwd=tmp_path), "CPython 3.7")
-    assert os.listdir(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

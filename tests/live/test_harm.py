@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-
 from gilscope.tracer import procfs
+
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,
