@@ -6,6 +6,7 @@
 #pragma once
 
 /* From the struct's `cond`, in every version. */
+#define GIL_INTERVAL -32
 #define GIL_LAST_HOLDER -24
 #define GIL_MUTEX 48
 #define GIL_SWITCH_COND 88

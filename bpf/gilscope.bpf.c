@@ -119,7 +119,10 @@ INLINE long output_order(void *order, u64 size) { return ring_output(&orders, or
 #include "gil.h"
 #include "locks.h"
 #include "pylocks.h"
+#include "steps.h"
 #include "probes.h"
+#include "waits.h"
+#include "interrupts.h"
 #include "processes.h"
 
 PROGRAM("uprobe") int on_uprobe(u64 *ctx) { return handle_uprobe(ctx); }

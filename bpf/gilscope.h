@@ -334,6 +334,7 @@ struct thread {
 	u64 map_offset;
 	u64 futex_lock; /* of the WAIT that this system call's return ends */
 	u64 switch_number;
+	u64 yielded; /* the last site whose capture gave way to a sample */
 	u32 futex_kind;
 	u32 polls;
 	u32 hits;

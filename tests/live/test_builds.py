@@ -42,7 +42,7 @@ def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name
     assert recorded.thread("want_gil")["gil_wait_ns"] == pytest.approx(timed, rel=0.1)
     rows = [row for row in recorded.json["blame"] if (row["lock"], row["waiter"]) == ("GIL", "want_gil")]
     worst = max(rows, key=lambda row: row["wait_ns"])
-    assert worst["holder"] == "hold"
+    assert (worst["holder"], "hold" in builds.names(worst["holder_stack"])) == ("hold", True)
 
 
 def embedder(folder, python, linking, *more):
