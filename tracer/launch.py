@@ -185,7 +185,8 @@ def _loader_code(pid: int, entry: int) -> range:
             for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
                 mapping = range(*(int(end, 16) for end in line.split()[0].split(b"-")))
                 if entry in mapping:
-                    return range(0) if b"musl" in line.rpartition(b"/")[2] else mapping
+                    name = line.rpartition(b"/")[2]  # Alpine's is ld-musl-*.so.1, and Debian's libc.so
+                    return range(0) if name.startswith((b"ld-musl", b"libc.")) else mapping
     return range(0)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ...tracefile.events import Kind
 from .. import stacks
 from ..model import Run
 from ..text import counted, duration
@@ -11,16 +12,20 @@ from .describe import evidence, lock_name, place
 from .finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
+_TRY_FIRST = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
 
 
 def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
     """Leaves out the waits for a lock that one of `hung` is about."""
     explained = {lock for finding in hung for lock in finding.lock_ids}
+    stuck = {thread for finding in hung for thread in finding.threads}
     for block in run.blocked_with_gil:
-        if not block.cost_ns or block.lock in explained:
-            continue
         lock, thread = run.locks[block.lock], run.threads[block.thread]
-        name, frames = lock_name(lock), run.sites[block.site].frames
+        idle = lock.kind == Kind.IDLE  # one such "lock" stands for all of a process's conditions and joins
+        if not block.cost_ns or (thread.id in stuck if idle else lock.id in explained):
+            continue
+        name = "another thread to signal or end" if idle else lock_name(lock)
+        frames = run.sites[block.site].frames
         shown = [evidence(run, thread.id, f"held the GIL and waited for {name}", block.site, block.time)]
         if block.holder is not None:
             shown.append(evidence(run, block.holder, f"held {name} meanwhile", block.holder_site, side=1))
@@ -31,9 +36,8 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
             "warning",
             f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} for {name}, "
             f"which cost other threads {duration(block.cost_ns)}.",
-            f"Release the GIL around the wait in {place(run, block.site)}. To keep the fast path cheap, try "
-            "the lock first, and release the GIL only if that fails.",
-            ("GIL", lock.name),
+            f"Release the GIL around the wait in {place(run, block.site)}." + ("" if idle else _TRY_FIRST),
+            ("GIL",) if idle else ("GIL", lock.name),
             tuple(shown),
             block.time,
             (thread.process,),

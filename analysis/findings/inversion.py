@@ -13,7 +13,7 @@ from .. import stacks
 from ..model import Run
 from ..text import listed
 from . import graph
-from .describe import GUARDS, cycle_advice, evidence, lock_identity, lock_name, thread_names
+from .describe import GUARDS, PYTHON_LOCKS, cycle_advice, evidence, lock_identity, lock_name, thread_names
 from .finding import Edge, Evidence, Finding, make_id
 from .orders import Component, Order, order_components
 from .verdict import Judge, Verdict
@@ -40,6 +40,7 @@ class _Search:
         self._run = run
         self._hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
         self._identities: dict[tuple[int, int], str] = {}
+        self._flawed: dict[Order, int] = {}
         self.judge = Judge(run)
         self.best: dict[tuple[str, int], tuple[Verdict, Sequence[Order], int]] = {}
         self.absorbed: set[tuple[str, int]] = set()
@@ -77,22 +78,26 @@ class _Search:
         """`shared` is when a second thread came in. What was before, such as a constructor, says less."""
         if len(orders) == 1:
             return orders
-        # Sorted so that the same one is chosen in every run, and one with whole stacks first.
-        orders = sorted(
-            orders,
-            key=lambda o: (self._flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time),
-            reverse=True,
-        )
-        return list({self.judge.traits(order): order for order in orders}.values())[::-1]
+
+        def rank(o: Order) -> tuple[int, bool, str, bool, int]:
+            """So that the same one is chosen in every run, and one with good stacks first."""
+            return self._flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
+
+        best = {self.judge.traits(order): order for order in sorted(orders, key=rank, reverse=True)}
+        return sorted(best.values(), key=rank)
 
     def _flaws(self, order: Order) -> int:
-        gil = self._run.locks[order.held].kind == Kind.GIL
-        sites = [self._run.sites[site] for site in (order.site, order.held_site)[: 1 if gil else 2]]
-        return sum(site.cut if site.frames else 2 for site in sites)
+        if order not in self._flawed:
+            kind, sites = self._run.locks[order.held].kind, self._run.sites
+            shown = [sites[site] for site in (order.site, order.held_site)[: 1 if kind == Kind.GIL else 2]]
+            taker = None if kind in (Kind.GIL, *PYTHON_LOCKS) else stacks.culprit(shown[1].frames)
+            nameless = bool(taker and taker.python)  # the native function that took the lock has no symbol
+            self._flawed[order] = sum(2 * site.cut if site.frames else 4 for site in shown) + nameless
+        return self._flawed[order]
 
     def _visit(self, ways: list[list[Order]]) -> bool:
         worst: tuple[tuple[int, bool], Verdict, Sequence[Order]] | None = None
-        for sides in islice(product(*ways), COMBINATIONS):
+        for sides in sorted(islice(product(*ways), COMBINATIONS), key=lambda c: sum(map(self._flaws, c))):
             verdict = self.judge.verdict(sides)
             if verdict and (worst is None or (verdict.rank, not verdict.reason) > worst[0]):
                 worst = (verdict.rank, not verdict.reason), verdict, sides

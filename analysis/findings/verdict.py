@@ -59,6 +59,8 @@ class Judge:
         doubts.append(self._unseen_gate(sides))
         if len({side.thread for side in sides}) == 1:
             doubts.append(self._one_thread(sides[0].thread, locks))
+        else:
+            doubts += [self._unshared(self._run.locks[a.lock]) for a, b in joints if a.thread == b.thread]
         doubts += [self._identity(asker, holder) for asker, holder in joints]
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Verdict("error"))
 
@@ -160,12 +162,16 @@ class Judge:
             return Verdict("info", "Only one thread took these orders.")
         if all(other.id == thread for other in self._python_threads[self._run.threads[thread].process]):
             return Verdict("info", "The process had no other Python thread.")
-        for lock in others:
-            if not lock.static and not lock.several_threads:
-                return Verdict("info", f"Only one thread ever took {lock_name(lock)}.")
-        return Verdict(
+        return next(filter(None, map(self._unshared, others)), None) or Verdict(
             "error", "One thread took both orders. It takes a second one on the same path to hang."
         )
+
+    @staticmethod
+    def _unshared(lock: Lock) -> Verdict | None:
+        """For a lock that one thread both holds and asks for on a cycle, which takes two threads."""
+        if _is_fixed(lock) or lock.several_threads:
+            return None
+        return Verdict("info", f"Only one thread ever took {lock_name(lock)}.")
 
     @cached_property
     def _python_threads(self) -> dict[int, list[Thread]]:

@@ -140,6 +140,9 @@ class Marks:
         def holder(native_id: int | None) -> int | None:
             return optional(cast.by_native_id(process, native_id))
 
+        # A hold has the lock's tag, and a wait only its address: it is for the lock that is held there.
+        for hold in sorted((h for state in snapshot.threads for h in state.holds), key=lambda h: -h.lock):
+            lock(hold.lock, hold.kind)
         states = []
         uses: list[tuple[int, int, int, bool]] = []
         for state in snapshot.threads:
@@ -165,6 +168,9 @@ class Marks:
                     holds_gil=any(hold.kind == Kind.GIL for hold in state.holds),
                 )
                 uses.append((waiting.lock, thread, site, True))
+                # A snapshot can read a name that no event has, such as that of a module's import lock.
+                if (stack := cast.recording.sites.get(state.site)) and stack.variable:
+                    self._locks.waited_at[waiting.lock] = site
             states.append(
                 ThreadState(
                     thread, state.state, site, state.syscall, waiting, holds, state.cpu_time, state.switches

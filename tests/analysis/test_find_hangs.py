@@ -102,7 +102,7 @@ def test_an_inferred_holder_is_said_to_be_inferred():
     h = History(None)
     one, two = h.thread("one"), h.thread("two")
     twice(h, waiting(h, one, h.lock("g", Kind.GUARD), two, inferred=True), waiting(h, two, GIL, one), gil=one)
-    assert "That two holds g is inferred" in find_all(h.run())[0].notes[0]
+    assert "Who holds g is inferred" in find_all(h.run())[0].notes[0]
 
 
 @pytest.mark.parametrize(("waiter", "expected"), [(True, [("gil-hog", "warning")]), (False, [])])
@@ -226,3 +226,14 @@ def test_an_exit_status_alone_is_a_crash_only_for_a_signal_that_dumps_core(statu
     h = History(exit=status, end=MS)
     h.thread("main")
     assert found(h, MS) == expected
+
+
+def test_snapshots_alone_match_a_wait_on_an_address_to_the_hold_of_its_tagged_lock():
+    h = History(None)
+    one, two = h.thread("one"), h.thread("two")
+    a, b = h.lock(kind=Kind.PY_LOCK), h.lock(kind=Kind.PY_LOCK)
+    hold_a, hold_b = (Hold(lock.key | 7 << 48, lock.kind, h.site("take")) for lock in (a, b))
+    twice(h, waiting(h, one, b, two, holds=(hold_a,)), waiting(h, two, a, one, holds=(hold_b,)))
+    [finding] = find_all(h.run())
+    assert finding.kind == "deadlock"
+    assert sum(side.role.startswith("took") for side in finding.evidence) == 2

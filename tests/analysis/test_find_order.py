@@ -246,3 +246,13 @@ def test_one_bug_on_many_short_lived_locks_is_one_finding_and_is_found_fast():
     [finding] = find_all(run)
     assert (finding.severity, finding.count) == ("error", 2000)
     assert time.process_time() - start < 3
+
+
+@pytest.mark.parametrize(("name", "expected"), [(None, "info"), ("static_lock", "error")])
+def test_a_heap_lock_that_one_thread_alone_takes_closes_no_cycle(name, expected):
+    h, one, two = two_threads()
+    private, shared = h.lock(name), h.lock("shared")
+    h.order(1 * MS, one, GIL, private, **PROVEN)
+    h.order(2 * MS, one, private, shared, **PROVEN)
+    h.order(3 * MS, two, shared, GIL, **PROVEN)
+    assert severities(h) == [expected]

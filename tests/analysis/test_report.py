@@ -164,6 +164,8 @@ def test_pauses_are_summed_by_their_cause():
     main, world, site = h.thread("main"), h.lock(kind=Kind.WORLD), h.site("collect app.py:2")
     h.hold(main, world, 1 * MS, 3 * MS, site)
     h.hold(main, world, 5 * MS, 9 * MS, site)
+    assert "Stop-the-world" not in words(h)  # there was no other thread to stop
+    h.thread("worker")
     assert "collect (app.py:2) main 2 6.00 ms 4.00 ms" in words(h)
 
 

@@ -42,7 +42,8 @@ ways = pytest.mark.parametrize("way", ["serial", "record", "dump"])
 def check_sqlite(finding):
     assert "GIL" in finding["locks"]
     assert threads_of(finding) == {"MainThread", "report"}
-    assert "sqlite3_create_function" in functions(finding)
+    # From 3.14, create_function first asks SQLite for a limit, which takes the same mutex.
+    assert re.search(r"sqlite3_create_function|sqlite3_limit\n\w+_create_function", functions(finding))
     assert "sqlite3_step" in functions(finding)
 
 
