@@ -15,7 +15,7 @@ from .analysis.findings import Finding
 from .analysis.report import Report, build, render, to_json
 from .analysis.text import counted, duration
 from .tracefile.errors import GilscopeError
-from .tracefile.reader import open_trace
+from .tracefile.reader import open_traces
 from .tracefile.records import Level
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def load(*paths: str | os.PathLike[str]) -> Trace:
     """Several traces are lined up by wall clock."""
     if not paths:
         raise GilscopeError("No trace was named.", 'Give one or more paths: gilscope.load("run.gilscope").')
-    return Trace(build([open_trace(path) for path in paths]))
+    return Trace(build(open_traces(paths)))
 
 
 def record(

@@ -148,8 +148,22 @@ def _import_numpy() -> None:
             os.environ[name] = before
 
 
+def _import_matplotlib() -> None:
+    """As it loads, it obeys a matplotlibrc in the working folder, which can make it run programs."""
+    folder = os.open(".", os.O_PATH)
+    try:
+        os.chdir("/")
+        import matplotlib
+    finally:
+        os.fchdir(folder)
+        os.close(folder)
+    matplotlib.rcdefaults()
+
+
 def _dispatch(arguments: argparse.Namespace) -> int:
     _import_numpy()
+    if arguments.name in ("plot", "demo"):
+        _import_matplotlib()
     if arguments.name == "record":
         from . import record_command
 

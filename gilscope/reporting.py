@@ -38,12 +38,12 @@ def rules(arguments: argparse.Namespace) -> tuple[Gate | None, Suppressions | No
 def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
     from .analysis.report import build
     from .analysis.text import safe
-    from .tracefile.reader import open_trace
+    from .tracefile.reader import open_traces
 
-    recordings = [open_trace(path) for path in paths]
-    for path, recording in zip(paths, recordings, strict=True):
+    recordings = open_traces(paths)
+    for recording in recordings:
         for warning in recording.warnings:
-            print(safe(f"gilscope: warning: {path}: {warning}"), file=sys.stderr)
+            print(safe(f"gilscope: warning: {recording.path}: {warning}"), file=sys.stderr)
     with _progress_bar(sum(recording.event_count for recording in recordings)) as progress:
         return build(recordings, suppressions, progress)
 

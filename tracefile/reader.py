@@ -9,7 +9,7 @@ import dataclasses
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -73,6 +73,15 @@ def open_trace(path: StrPath) -> TraceFile:
             raise
     weakref.finalize(trace, os.close, fd)
     return trace
+
+
+def open_traces(paths: Iterable[StrPath]) -> list[TraceFile]:
+    """A file that is named twice, as by two globs, counts once."""
+    found: dict[tuple[int, int], TraceFile] = {}
+    for trace in map(open_trace, paths):
+        status = os.fstat(trace._fd)
+        found.setdefault((status.st_dev, status.st_ino), trace)
+    return list(found.values())
 
 
 @contextmanager

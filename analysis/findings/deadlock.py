@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ...tracefile.events import Kind
 from .. import stacks
-from ..model import Held, Run, Waiting
+from ..model import Held, Lock, Run, Waiting
 from ..text import counted, listed
 from .describe import (
     GUARDS,
@@ -17,6 +17,7 @@ from .describe import (
     lock_name,
     place,
     thread_names,
+    told_apart,
 )
 from .finding import Edge, Evidence, Finding, make_id
 from .hangs import Hang, Shape, blocked, is_join
@@ -40,8 +41,8 @@ def hold_of(run: Run, hang: Hang, wait: Waiting) -> Held | None:
     return next((h for h in holds if (h.thread, h.lock) == (wait.holder, wait.lock) and h.site), None)
 
 
-def _goal(run: Run, wait: Waiting) -> str:
-    return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_name(run.locks[wait.lock])
+def _goal(run: Run, wait: Waiting, lock: Lock) -> str:
+    return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_name(lock)
 
 
 def _cycle(run: Run, hang: Hang) -> Finding:
@@ -50,14 +51,15 @@ def _cycle(run: Run, hang: Hang) -> Finding:
     first = next((i + 1 for i, w in enumerate(hang.waits) if run.locks[w.lock].kind == Kind.GIL), 0)
     waits = [hang.waits[(first + i) % count] for i in range(count)]
     who = thread_names(run, [wait.thread for wait in waits])
+    apart = told_apart(run, [waits[side - 1].lock for side in range(count)])
     edges, sides, identities, clauses = [], [], [], []
     shown: list[Evidence] = []
     for side, wait in enumerate(waits):
         behind = waits[side - 1]
-        held, wanted = run.locks[behind.lock], run.locks[wait.lock]
+        held, wanted = apart[behind.lock], apart[wait.lock]
         site = hang.state(wait.thread).site or wait.site
         rival = hang.state(behind.thread).site or behind.site
-        edge = Edge(run.threads[wait.thread].name, _goal(run, behind), _goal(run, wait))
+        edge = Edge(run.threads[wait.thread].name, _goal(run, behind, held), _goal(run, wait, wanted))
         placeless = held.kind in (Kind.GIL, Kind.IDLE)
         hold = None if placeless else hold_of(run, hang, behind)
         if hold:
@@ -70,8 +72,8 @@ def _cycle(run: Run, hang: Hang) -> Finding:
         shown.append(evidence(run, wait.thread, role, site, wait.since or hang.time, side, also=[taker]))
         edges.append(edge)
         sides.append((held, wanted, site))
-        identities.append(lock_identity(run, wanted, site))
-    locks = [held for held, _, _ in sides if held.kind != Kind.IDLE]
+        identities.append(lock_identity(run, run.locks[wait.lock], site))
+    locks = [run.locks[held.id] for held, _, _ in sides if held.kind != Kind.IDLE]
     return Finding(
         make_id(KIND, *sorted(identities)),
         KIND,

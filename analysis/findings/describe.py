@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...tracefile.events import Kind
 from ...tracefile.records import Frame
@@ -30,6 +31,16 @@ def lock_name(lock: Lock) -> str:
     if lock.name.startswith(prefix):
         return f"the guard of {shorten(lock.name.removeprefix(prefix))}"
     return shorten(lock.name)
+
+
+def told_apart(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
+    """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
+    names = [lock_name(run.locks[lock]) for lock in locks]
+    found = {lock: run.locks[lock] for lock in locks}
+    for index, (lock, name) in enumerate(zip(locks, names, strict=True)):
+        if names.count(name) > 1:
+            found[lock] = replace(found[lock], name=f"{found[lock].name} #{names[: index + 1].count(name)}")
+    return found
 
 
 def thread_names(run: Run, threads: Sequence[int]) -> list[str]:

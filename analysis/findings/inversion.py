@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, product
 
@@ -10,10 +10,19 @@ import numpy as np
 
 from ...tracefile.events import Flag, Kind
 from .. import stacks
-from ..model import Run
+from ..model import Lock, Run
 from ..text import listed
 from . import graph
-from .describe import GUARDS, PYTHON_LOCKS, cycle_advice, evidence, lock_identity, lock_name, thread_names
+from .describe import (
+    GUARDS,
+    PYTHON_LOCKS,
+    cycle_advice,
+    evidence,
+    lock_identity,
+    lock_name,
+    thread_names,
+    told_apart,
+)
 from .finding import Edge, Evidence, Finding, make_id
 from .orders import Component, Order, order_components
 from .verdict import Judge, Verdict
@@ -69,7 +78,9 @@ class _Search:
                 f"{len(component.graph):,} locks were taken in so many orders that only cycles of up to "
                 f"{reached} locks were checked. None of those is an error.",
                 "Take these locks in one order everywhere, for example by address.",
-                evidence=tuple(_evidence(self._run, order, 0)),
+                evidence=tuple(
+                    _evidence(self._run, order, 0, told_apart(self._run, [order.held, order.lock]))
+                ),
                 time=order.time,
                 processes=(self._run.threads[order.thread].process,),
             )
@@ -131,14 +142,13 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
     first = min(range(len(cycle)), key=lambda i: (run.locks[cycle[i].held].kind != Kind.GIL, cycle[i].time))
     sides = [*cycle[first:], *cycle[:first]]
     locks = [run.locks[side.held] for side in sides]
-    names = {lock.id: lock_name(lock) for lock in locks}
-    if len(set(names.values())) < len(names):
-        names = {lock: f"{name} #{number}" for number, (lock, name) in enumerate(names.items(), 1)}
+    apart = told_apart(run, [lock.id for lock in locks])
+    names = {id: lock_name(lock) for id, lock in apart.items()}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
     who = thread_names(run, [side.thread for side in sides])
     askers = [f"{name} asked" if who[i - 1 : i] != [name] else "also" for i, name in enumerate(who)]
     clauses = [f"{a} for {e.wanted} while holding {e.held}" for a, e in zip(askers, edges, strict=True)]
-    shown = [item for number, side in enumerate(sides) for item in _evidence(run, side, number)]
+    shown = [item for number, side in enumerate(sides) for item in _evidence(run, side, number, apart)]
     if len(sides) == 2 and (sides[0].thread, sides[0].site) == (sides[1].thread, sides[1].held_site):
         held, wanted = edges[0].held, edges[0].wanted
         clauses = [
@@ -152,7 +162,7 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
         KIND,
         verdict.severity,
         (", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
-        cycle_advice(run, [(run.locks[s.held], run.locks[s.lock], s.site) for s in sides]),
+        cycle_advice(run, [(apart[s.held], apart[s.lock], s.site) for s in sides]),
         tuple(lock.name for lock in locks),
         tuple(shown),
         max(side.time for side in sides),
@@ -163,8 +173,8 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
     )
 
 
-def _evidence(run: Run, order: Order, side: int) -> Iterator[Evidence]:
-    held, wanted = lock_name(run.locks[order.held]), lock_name(run.locks[order.lock])
+def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> Iterator[Evidence]:
+    held, wanted = lock_name(locks[order.held]), lock_name(locks[order.lock])
     if run.locks[order.held].kind == Kind.GIL:
         yield evidence(run, order.thread, f"held {held} and asked for {wanted}", order.site, order.time, side)
         return

@@ -140,9 +140,6 @@ class Marks:
         def holder(native_id: int | None) -> int | None:
             return optional(cast.by_native_id(process, native_id))
 
-        # A hold has the lock's tag, and a wait only its address: it is for the lock that is held there.
-        for hold in sorted((h for state in snapshot.threads for h in state.holds), key=lambda h: -h.lock):
-            lock(hold.lock, hold.kind)
         states = []
         uses: list[tuple[int, int, int, bool]] = []
         for state in snapshot.threads:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...tracefile import records
 from ...tracefile.columns import join
-from ...tracefile.events import EVENT, Flag, Kind, Type
+from ...tracefile.events import ADDRESS_MASK, EVENT, Flag, Kind, Type
 from ...tracefile.recording import Recording, Table
 from ..model import NOBODY
 from .cast import Cast
@@ -95,6 +95,7 @@ class Timeline:
         fresh = self.recording.snapshots[self.snapshots_taken :]
         self.snapshots_taken += len(fresh)
         self._snapshots += [snapshot for snapshot in fresh if snapshot.process in self.cast.processes]
+        self._pin_holds(fresh)
         self._sleepers.add(fresh)
         self._take_orders(self.recording.orders()[self._orders_taken :])
 
@@ -122,6 +123,14 @@ class Timeline:
         processes = self.cast.processes
         named = [(processes[p], address) for p, address in self.recording.lock_names if p in processes]
         return self.table.fold([*busy, self._holds.carried.lock, self._waits.carried.lock], named)
+
+    def _pin_holds(self, snapshots: list[records.Snapshot]) -> None:
+        """A hold has its lock's tag, and a wait only the address, by which it must find that lock."""
+        for snapshot in snapshots:
+            process, time = self.cast.processes.get(snapshot.process), snapshot.time
+            for hold in (hold for state in snapshot.threads for hold in state.holds):
+                if process is not None and hold.lock > ADDRESS_MASK:
+                    self.table.pin(process, hold.lock, hold.kind, time - self.recording.header.start)
 
     def _decode(self, batch: Table) -> Rows:
         events = _columns(batch)

@@ -3,7 +3,7 @@
 import pytest
 from gilscope.analysis.findings import find_all
 from gilscope.tracefile.events import Flag, Kind, Teardown, Type
-from gilscope.tracefile.records import Frame, GilState, Hold, Snapshot, ThreadState, Wait
+from gilscope.tracefile.records import Frame, GilState, Hold, Level, Snapshot, ThreadState, Wait
 
 from tests.analysis.history import GIL, MS, History, S
 
@@ -228,8 +228,9 @@ def test_an_exit_status_alone_is_a_crash_only_for_a_signal_that_dumps_core(statu
     assert found(h, MS) == expected
 
 
-def test_snapshots_alone_match_a_wait_on_an_address_to_the_hold_of_its_tagged_lock():
-    h = History(None)
+@pytest.mark.parametrize("level", [None, Level.LOCKS])
+def test_snapshots_alone_match_a_wait_on_an_address_to_the_hold_of_its_tagged_lock(level):
+    h = History(level)
     one, two = h.thread("one"), h.thread("two")
     a, b = h.lock(kind=Kind.PY_LOCK), h.lock(kind=Kind.PY_LOCK)
     hold_a, hold_b = (Hold(lock.key | 7 << 48, lock.kind, h.site("take")) for lock in (a, b))
@@ -237,3 +238,17 @@ def test_snapshots_alone_match_a_wait_on_an_address_to_the_hold_of_its_tagged_lo
     [finding] = find_all(h.run())
     assert finding.kind == "deadlock"
     assert sum(side.role.startswith("took") for side in finding.evidence) == 2
+
+
+def test_two_locks_of_one_name_are_numbered():
+    h = History(None)
+    one, two = h.thread("one"), h.thread("two")
+    a, b = h.lock(kind=Kind.PY_LOCK), h.lock(kind=Kind.PY_LOCK)
+    site = h.site("transfer", variable="Account.lock")
+    twice(h, waiting(h, one, b, two, site), waiting(h, two, a, one, site))
+    [finding] = find_all(h.run())
+    assert finding.summary == (
+        "one holds Account.lock #1 and waits for Account.lock #2, "
+        "while two holds Account.lock #2 and waits for Account.lock #1."
+    )
+    assert finding.locks == ("Account.lock", "Account.lock")

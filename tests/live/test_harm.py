@@ -261,13 +261,14 @@ def test_a_held_shell_gets_its_signals_and_may_fork_a_lot(tmp_path):
 
 def test_on_a_terminal_the_command_reads_it_and_obeys_ctrl_z_fg_and_ctrl_c(tmp_path):
     source = """
-        import os
+        import os, signal
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         print("pid", os.getpid(), "asks")
         try:
             while True:
                 print(input().upper())
         except KeyboardInterrupt:
-            os._exit(5)
+            print("interrupted")
     """
     ours, theirs = os.openpty()
     terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
@@ -289,11 +290,9 @@ def test_on_a_terminal_the_command_reads_it_and_obeys_ctrl_z_fg_and_ctrl_c(tmp_p
         os.write(ours, b"fg\n")
         wait_until(lambda: not is_stopped(pid))
         type_in("two\n", "TWO")
-        type_in("\x03", "The trace is in")
+        assert "interrupted" in type_in("\x03", "The trace is in")
         assert "status 9 told" in type_in("echo status $? t''old\n", " told")
-    assert [
-        each["exit"] for each in Recorded(tmp_path / "run.gilscope").json["processes"] if each["python"]
-    ] == [5]
+    assert Recorded(tmp_path / "run.gilscope").json["complete"]
 
 
 def test_a_command_that_is_slow_to_exit_keeps_its_own_status(tmp_path):

@@ -31,6 +31,14 @@ def test_a_workload(tmp_path, workload, python):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("suite", ["test_queue", "test_sqlite3", "test_logging"])
+@pytest.mark.parametrize("suite", ["test_queue", "test_sqlite3"])
 def test_cpythons_own_tests(tmp_path, suite):
     check(record(tmp_path, python_for("pyenv-3.11"), "-m", "test", suite, cwd=tmp_path))
+
+
+@pytest.mark.matrix
+def test_the_one_error_in_test_logging_is_a_real_bug(tmp_path):
+    """cases/logging_dictconfig_inversion.py makes these two locks deadlock."""
+    recorded = record(tmp_path, python_for("pyenv-3.11"), "-m", "test", "test_logging", cwd=tmp_path)
+    errors = [set(each["locks"]) for each in recorded.findings("error")]
+    assert (recorded.status, errors) == (0, [{"logging._lock", "Handler.lock"}]), recorded.stderr

@@ -123,9 +123,9 @@ def test_a_ring_overflow_is_counted_exactly_shown_and_fails_the_gate(tmp_path):
         attached(tmp_path, target.pid, *FULLY, "--fail-on", "error", **sized(events=1 << 16)) as lossy,
     ):
         with paused(lossy.process):
-            do(target, "libc.pthread_mutex_lock(second)")
-            do(target, "for _ in range(3001): nest(third)")
-            do(target, "libc.pthread_mutex_unlock(second)")  # unseen, so it seems to be held from here on
+            # The unlock is lost, so the mutex seems to be held from there on.
+            flood = "[nest(third) for _ in range(3001)]"
+            do(target, f"libc.pthread_mutex_lock(second); {flood}; libc.pthread_mutex_unlock(second)")
         wait_until(lambda: (trace := so_far(lossy.path)) and any(gap.lost for gap in trace.gaps))
         do(target, "in_threads(1, nest, first, second, third)")
         wait_until(lambda: len(procfs.thread_ids(target.pid)) == 1)

@@ -110,3 +110,9 @@ def test_record_gives_a_trace_that_outlives_its_file(hog):
 @pytest.mark.live
 def test_dump_names_the_threads(hog):
     assert set(gilscope.dump(hog.pid).threads["thread"]) == {"MainThread", "hog", "ticker"}
+
+
+def test_a_trace_that_is_named_twice_counts_once(tmp_path):
+    path = scenes.write_trace(scenes.contended(), tmp_path / "run.gilscope")
+    (tmp_path / "link").symlink_to(path)
+    assert gilscope.load(path, tmp_path / "link").to_dict() == gilscope.load(path).to_dict()
