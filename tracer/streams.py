@@ -111,7 +111,8 @@ class Streams:
         keys = images.astype(np.uint64) << np.uint64(32) | tids
         distinct = np.unique(keys[np.append(True, keys[1:] != keys[:-1])])
         ids = [self._tree.thread(self._image(key >> 32), key & 0xFFFFFFFF).id for key in distinct.tolist()]
-        return np.take(np.array(ids, np.uint32), np.searchsorted(distinct, keys))
+        found: np.ndarray = np.take(np.array(ids, np.uint32), np.searchsorted(distinct, keys))
+        return found
 
     def _name_locks(self, raw: Table) -> None:
         wanted = (raw["kind"] > Kind.GIL) & (raw["kind"] != Kind.IDLE) & (raw["type"] != Type.RELEASE)

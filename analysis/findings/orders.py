@@ -14,7 +14,8 @@ import numpy as np
 
 from ...tracefile.events import Flag, Kind
 from ...tracefile.recording import Table
-from ..model import Run
+from ...tracefile.records import Level
+from ..model import Lock, Run
 from .graph import Graph, Ints, components
 
 # These let go of the GIL while they block, so holding it then is no edge.
@@ -55,8 +56,14 @@ class Component:
     orders: dict[tuple[int, int], list[Order]]
 
 
+def _is_held_for_good(run: Run, lock: Lock) -> bool:
+    """As faulthandler's is. It would pass for a gate around all that its thread does."""
+    watched = run.processes[lock.process].covered_ns[Level.LOCKS]
+    return lock.kind == Kind.PY_THREAD and not lock.folded and 2 * (lock.hold_ns or 0) > watched
+
+
 def order_components(run: Run) -> Iterator[Component]:
-    signal = np.array([lock.signal for lock in run.locks], bool)
+    signal = np.array([lock.signal or _is_held_for_good(run, lock) for lock in run.locks], bool)
     rows = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
     if not len(rows):
         return

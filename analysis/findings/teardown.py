@@ -7,18 +7,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ...tracefile.events import Flag, Teardown, Type
 from ...tracefile.records import Frame, Owner
 from .. import stacks
 from ..model import Mark, Run, ThreadState, Waiting
-from .crash import Crash, crash_evidence
+from .crash import Crash, crash_evidence, find_crashes
 from .describe import evidence, holder_name, lock_identity, lock_name
 from .finding import Finding, Severity, make_id
 from .hangs import Hang, Shape
 
 KIND = "teardown-gil-use"
+_CRASHED = 0  # in place of a Teardown
 _DID: dict[int, str] = {
+    _CRASHED: "called into Python",
     Teardown.ENSURE: "called PyGILState_Ensure",
     Teardown.RELEASE: "called PyGILState_Release",
 }
@@ -68,7 +71,23 @@ def _uses(run: Run) -> dict[int, list[Mark]]:
     for mark in run.marks:
         if mark.type == Type.TEARDOWN:
             uses[mark.thread].append(mark)
+    for crash in find_crashes(run):
+        if (mark := crash.delivery) and mark.thread not in uses and _crashed_in_interpreter(run, mark):
+            uses[mark.thread].append(replace(mark, type=Type.TEARDOWN, arg=_CRASHED))
     return uses
+
+
+def _crashed_in_interpreter(run: Run, signal: Mark) -> bool:
+    """On its way to the GIL, after finalization had begun: pybind11 first makes a thread state itself."""
+    thread = run.threads[signal.thread]
+    inner = next((frame for frame in run.sites[signal.site].frames if frame.owner != Owner.SYSTEM), None)
+    if not inner or inner.owner != Owner.INTERPRETER or signal.flags & Flag.HOLDS_GIL:
+        return False
+    return thread.tid != run.processes[thread.process].pid and any(
+        mark.type == Type.FINALIZE and mark.time <= signal.last
+        for mark in run.marks
+        if run.threads[mark.thread].process == thread.process
+    )
 
 
 def _holds_up_exit(run: Run, wait: Waiting) -> bool:
@@ -118,7 +137,7 @@ def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash |
         notes.append(
             "Python before 3.13.8 ends such a thread instead, which can abort in its C++ or Rust frames."
         )
-    elif cleanup:
+    elif cleanup and first.arg != _CRASHED:
         notes.append(
             f"Ending the thread unwinds {stacks.function(cleanup)}, which has C++ or Rust cleanup. That runs "
             "without the GIL, and aborts the process if it meets a destructor or a noexcept function."
@@ -135,7 +154,7 @@ def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash |
         severity = "error"
     if crash:
         summary += f", and the process died of {crash.signal}"
-        shown += list(crash_evidence(run, crash, 2))[-1:]
+        shown += list(crash_evidence(run, crash, 2))[-1:] if first.arg != _CRASHED else []
     locks = [run.locks[victim.lock]] if victim else []
     return Finding(
         make_id(KIND, stacks.signature(frames), stacks.signature([f for f in frames if f.python])),

@@ -123,8 +123,16 @@ class Summary:
         lock_wait = sums(blame.waiter, blame.value * ~on_gil, count)
         slept = figures.idle.rows()
         idle = sums(slept.thread, slept.value, count) + sums(self._idle.waiter, self._idle.value, count)
+        # A thread that nobody names has the name of the program, which says nothing of the thread.
+        records, processes = self._recording.threads, self._recording.processes
+        programs = {
+            (each.process, each.native_name)
+            for each in records.values()
+            if each.process in processes and each.tid == processes[each.process].pid
+        }
         for recorded, number in cast.threads.items():
-            record = self._recording.threads[recorded]
+            record = records[recorded]
+            inherited = (record.process, record.native_name) in programs
             process = self._run.processes[self.ids.processes + cast.process[number]]
             start = min(max(process.start, int(cast.born[number]) + self.ids.shift), process.end)
             exited = bool(cast.exited[number] != NEVER)
@@ -133,7 +141,7 @@ class Summary:
                 process=process.id,
                 tid=record.tid,
                 ns_tid=record.ns_tid,
-                name=record.name or record.native_name or f"thread {record.tid}",
+                name=record.name or ("" if inherited else record.native_name) or f"thread {record.tid}",
                 python=record.python or bool(cast.gil[number] > 0 or gil_wait[number]),
                 start=start,
                 end=max(start, min(int(cast.exited[number]) + self.ids.shift, process.end)),

@@ -117,9 +117,16 @@ def test_a_daemon_thread_in_pytorch_at_exit(tmp_path):
 @pytest.mark.timeout(300)
 def test_pytorchs_autograd_thread_at_exit(tmp_path):
     command = python_for("torch-1.7"), CASES / "torch_autograd_exit.py"
-    runs = (record(tmp_path, *command, flags=("--duration", 10)) for _ in range(6))  # it is a race
+    # It is a race of microseconds, which probes tip. A priority that threads don't inherit tips it back.
+    favoured = "nice", "-n", -20, "chrt", "--reset-on-fork", "--other", 0
+    runs = (record(tmp_path, *favoured, *command, flags=("--duration", 10)) for _ in range(12))
     hung = next(recorded for recorded in runs if recorded.status != 0)
     assert "PythonEngine::thread_init" in functions(hung.finding("teardown-gil-use"))
+    # Here the thread first runs once the interpreter is gone, and crashes before it can ask for the GIL.
+    crashed = record(tmp_path, "chrt", "--reset-on-fork", "--fifo", 1, *command, flags=("--duration", 10))
+    [finding] = crashed.findings("error")
+    assert (crashed.status, finding["kind"]) == (139, "teardown-gil-use")
+    assert "PythonEngine::thread_init" in functions(finding)
     settled = record(tmp_path, *command, "--settle")
     assert (settled.status, settled.findings("error")) == (0, [])
 

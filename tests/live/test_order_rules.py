@@ -105,7 +105,8 @@ def test_threads_of_one_name_are_told_apart_and_one_thread_is_named_once(recorde
 
 
 def test_waiting_to_be_signalled_is_idle_and_not_contention(recorded):
-    thread = recorded.thread("wait_idly")
+    # From 3.14, a native thread inherits the name of the one that started it.
+    [thread] = [t for t in recorded.json["threads"] if t["name"] == "wait_idly" and t["gil_acquisitions"]]
     assert thread["idle_ns"] > 350e6  # nine waits of 50 ms
     assert thread["lock_wait_ns"] < 40e6
 

@@ -1,6 +1,10 @@
 """Each rule of lock order beside its twin, on locks of their own. Threads take turns, so nothing hangs."""
 
+# Before 3.11, a lock is named by its variable only if it has a line to itself.
+# ruff: noqa: SIM117
+
 import ctypes
+import faulthandler
 import os
 import queue
 import sys
@@ -129,18 +133,21 @@ polled, polling = threading.Lock(), threading.Lock()
 
 
 def deposit():
-    with ledger, account.lock:
-        pass
+    with ledger:
+        with account.lock:
+            pass
 
 
 def audit():
-    with account.lock, ledger:
-        pass
+    with account.lock:
+        with ledger:
+            pass
 
 
 def nest():
-    with outer, inner:
-        time.sleep(0)
+    with outer:
+        with inner:
+            time.sleep(0)
 
 
 def pass_baton():
@@ -155,8 +162,9 @@ def take_baton():
 
 
 def block_in_order():
-    with polled, polling:
-        pass
+    with polled:
+        with polling:
+            pass
 
 
 def try_against_order():
@@ -204,6 +212,7 @@ def throw():
 
 
 guards_before_any_thread()
+faulthandler.dump_traceback_later(1000)  # the main thread holds its lock from here on, which is no gate
 start(forever)
 native_orders()
 gil_orders()
