@@ -165,7 +165,7 @@ def test_long_work_has_a_progress_bar_on_a_terminal_only(nodes, tmp_path, monkey
         while piece := os.read(reader, 65536):
             seen += piece
     os.close(reader)
-    assert re.search(rf"{bar}.* ([5-9]\d|100)%", seen.decode())
+    assert re.search(rf"{bar}.*( [5-9]\d|100)%", seen.decode())
 
 
 def test_windows_under_an_overhead_limit_are_told_from_the_time_between(tmp_path):
