@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .session import Observer, record_to_file
+from .tracefile.events import Kind
 from .tracefile.recording import Recording, Sink, Table
 from .tracefile.records import Header, Level, Record, Site, Snapshot
 from .tracer.options import Options
@@ -42,6 +43,21 @@ class _Snapshots(Recording):
             if len(self.sites) >= _KEPT_SITES:
                 del self.sites[next(iter(self.sites))]
         super().add(record)
+
+    def may_hang(self) -> bool:
+        """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
+        last = self.snapshots[-1]
+        for before in self.snapshots[-2:-1]:
+            switches = {state.thread: state.switches for state in before.threads}
+            gil_stood = any(gil in before.gils for gil in last.gils)
+            lasting = [
+                state.state
+                for state in last.threads
+                if (wait := state.waits_for)
+                and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
+            ]
+            return "waiting" in lasting or len(lasting) > 1  # the others are joins
+        return False
 
     def add_events(self, events: Table) -> None:
         pass
@@ -112,8 +128,7 @@ class _Terminal(Observer):
         recording = self._recording
         fresh, self._snapshots = recorder.snapshots > self._snapshots, recorder.snapshots
         if isinstance(recording, _Snapshots):
-            states = (thread.state for each in recording.snapshots[-1:] for thread in each.threads)
-            if not fresh or "waiting" not in states:
+            if not fresh or not recording.may_hang():
                 return None
         elif not fresh and now - self._checked < _CHECK_EVERY:
             return None

@@ -22,7 +22,7 @@ from .probing import Probing
 # Setting a uprobe locks, for a moment, the address space of every process that maps the file. So
 # windows are few and long: the allowance holds this many nanoseconds' worth.
 _PERIOD = 600_000_000
-_WINDOW_SHARE = 0.7  # of the limit. The rest is for the futex tracepoints, which are always on.
+_WINDOW_SHARE = 0.5  # of the limit. The rest is for the futex tracepoints, which are always on.
 _WORK_FACTOR = 1.6  # a hit with the BPF program's work, over the bare trap that we can time on ourselves
 _CALLS = 200
 
@@ -45,8 +45,8 @@ class Governor:
         if self._rate:
             self._accounts[probing] = _Account(self._rate * _PERIOD, time.monotonic_ns())
 
-    def settle(self) -> None:
-        """To be called every few milliseconds."""
+    def settle(self) -> bool:
+        """True while an allowance is being spent, when this must be called every few milliseconds."""
         full = self._rate * _PERIOD
         for probing, account in list(self._accounts.items()):
             hits, now = probing.hits(), time.monotonic_ns()
@@ -61,6 +61,7 @@ class Governor:
                 probing.close_window()
             elif account.allowance == full:
                 probing.open_window()
+        return any(probing.is_open for probing in list(self._accounts))
 
 
 def time_trap(uprobes: Uprobes) -> float:

@@ -32,8 +32,9 @@ from .tree import Image, Tree
 from .watch import Watch
 
 _DRAIN_EVERY = 20_000_000
-_SETTLE_EVERY = 0.005
-_RELEASE_EVERY = 50_000_000
+_HURRY = 0.005  # seconds between the pump's turns while a window is being paid for, or stacks pour in
+_FLOOD, _WARY = 256 << 10, 1_000_000_000  # so many bytes of stacks in one turn hurry it for so long
+_RELEASE_EVERY = 100_000_000
 _TIDY_EVERY = 400_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
@@ -140,7 +141,7 @@ class Recorder:
                 raise _refusal(root, images)
 
     def step(self) -> bool:
-        """Waits at most about 50 ms. False once the processes are gone."""
+        """Waits at most about 0.1 s. False once the processes are gone."""
         tree, now = self._tree, time.monotonic_ns()
         if self._failure:
             raise self._failure
@@ -197,12 +198,18 @@ class Recorder:
             self._streams.forget_threads(now - _LINGER)
 
     def _run_pump(self) -> None:
-        drained = 0
+        """Each wake-up costs the target a little, so they are frequent only while that matters."""
+        drained, flooded = 0, time.monotonic_ns()
+        pause = _HURRY
         try:
-            while not self._stopping.wait(_SETTLE_EVERY):
-                self._governor.settle()
-                self._captures.drain()  # an import can fill their ring in a few hundredths of a second
-                if (now := time.monotonic_ns()) - drained >= _DRAIN_EVERY:
+            while not self._stopping.wait(pause):
+                spending = self._governor.settle()
+                now = time.monotonic_ns()
+                # An import can fill the ring of stacks in a few hundredths of a second.
+                if self._captures.drain() > _FLOOD:
+                    flooded = now
+                pause = _HURRY if spending or now - flooded < _WARY else _DRAIN_EVERY / 1e9
+                if now - drained >= _DRAIN_EVERY:
                     drained = now
                     self._streams.drain()
         except BaseException as error:  # for `step` to raise

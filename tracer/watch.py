@@ -28,6 +28,7 @@ _TIMER_FOR = 1_000_000_000
 class _Watched:
     waits: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by tid: since, kind, site
     asleep_with_gil: dict[int, int] = field(default_factory=dict)  # by tid: since
+    stuck: bool = False  # its GIL was, at the last look
     situation: object = None
     owed: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
     last: int = 0
@@ -83,7 +84,8 @@ class Watch:
             )
             # A cycle can also be closed by a thread that asks for the GIL, or by a holder's exit.
             # A GIL that stays put with no long wait may be held in a join.
-            starved = self._gil_is_stuck(image, now)
+            stuck = self._gil_is_stuck(image, now)
+            starved, state.stuck = stuck and state.stuck, stuck  # once may be the scheduler's doing
             joins = starved and any(
                 since < seen_until - _LONG_WAIT for since in state.asleep_with_gil.values()
             )
