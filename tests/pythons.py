@@ -37,7 +37,7 @@ downloads_allowed = True
 def build(name):
     """NAME as a pytest parameter, with the mark that keeps it out of the default suite if need be."""
     if name in _DEFAULT:
-        return pytest.param(name, id=name)
+        return pytest.param(name, id=name, marks=[pytest.mark.pyenv] * name.startswith("pyenv-"))
     mark = pytest.mark.matrix if name.startswith(("pyenv-", "conda-")) else pytest.mark.wheels
     return pytest.param(name, id=name, marks=mark)
 

@@ -72,8 +72,8 @@ def _uses(run: Run) -> dict[int, list[Mark]]:
         if mark.type == Type.TEARDOWN:
             uses[mark.thread].append(mark)
     for crash in find_crashes(run):
-        if (mark := crash.delivery) and mark.thread not in uses and _crashed_in_interpreter(run, mark):
-            uses[mark.thread].append(replace(mark, type=Type.TEARDOWN, arg=_CRASHED))
+        if (signal := crash.delivery) and signal.thread not in uses and _crashed_in_interpreter(run, signal):
+            uses[signal.thread].append(replace(signal, type=Type.TEARDOWN, arg=_CRASHED))
     return uses
 
 

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.live
 matrix = pytest.mark.matrix
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", BUILDS)
 def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
     recorded = record(tmp_path, python_for(name), TOUR)
@@ -33,6 +34,7 @@ def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
     builds.check_thread_names(recorded)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", WITH_GIL)
 def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name):
     with running(python_for(name), "-c", builds.ON_CUE, script(tmp_path, SELF_TIMED)) as process:

@@ -50,6 +50,7 @@ def some(*names):
     return [names[0], *(pytest.param(name, marks=matrix) for name in names[1:])]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", BUILDS)
 def test_a_healthy_daemon_thread_is_ended_or_parked_without_alarm(tmp_path, name):
     recorded, parks = exit_of(tmp_path, name, "daemons")
@@ -59,6 +60,7 @@ def test_a_healthy_daemon_thread_is_ended_or_parked_without_alarm(tmp_path, name
     assert ("parked it" if parks else "ended it") in finding["summary"]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", some("debian", *(each.id for each in BUILDS if each.id != "debian")))
 def test_a_late_thread_under_a_cxx_destructor_is_an_error_where_it_aborts(tmp_path, name):
     recorded, parks = exit_of(tmp_path, name, "cleanup")

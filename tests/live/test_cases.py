@@ -47,6 +47,7 @@ def check_sqlite(finding):
     assert "sqlite3_step" in functions(finding)
 
 
+@pytest.mark.core
 @ways
 @pytest.mark.parametrize("name", WITH_GIL)
 def test_the_gil_against_sqlites_mutex(tmp_path, name, way):
@@ -144,6 +145,7 @@ def test_cxx_exceptions_are_unharmed_and_listed(tmp_path, flags):
         assert "rebuild" in [frame["function"] for frame in throws[0]["stack"]]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", [build("pyenv-3.11"), build("debian"), build("conda-3.14")])
 def test_a_fork_while_a_buffered_file_is_locked(tmp_path, name):
     flags = "--stop-on", "error", "--duration", 60

@@ -76,6 +76,7 @@ def recorder(folder, *arguments, **options):
     return running(GILSCOPE, "record", "-o", new_path(folder), *arguments, stderr=subprocess.PIPE, **options)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("rounds", [3, pytest.param(100, marks=MANY)])
 def test_attaching_and_being_killed_at_any_moment_leaves_no_mark(tmp_path, rounds):
     chance = random.Random(rounds)
@@ -127,6 +128,7 @@ def test_a_command_that_has_not_started_never_does_if_the_recorder_is_killed(tmp
         wait_until(lambda: not procfs.is_running(child))
 
 
+@pytest.mark.core
 def test_two_recorders_on_a_process_under_seccomp_both_count_exactly(tmp_path):
     source = """
         #include <linux/filter.h>

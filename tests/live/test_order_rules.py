@@ -57,7 +57,7 @@ SILENT = [
 ]
 
 
-@pytest.fixture(scope="module", params=[build("pyenv-3.11"), build("conda-3.14"), build("pyenv-3.8")])
+@pytest.fixture(scope="module", params=map(build, ["debian", "pyenv-3.11", "conda-3.14", "pyenv-3.8"]))
 def recorded(request, tmp_path_factory, rules):  # noqa: F811
     command = python_for(request.param), PROGRAMS / "lock_orders.py", rules
     recorded = record(tmp_path_factory.mktemp("orders"), *command, flags=["--throws"])
@@ -72,6 +72,7 @@ def matching(recorded, pattern):
     ]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("lock", "severity", "reason"), FIRE)
 def test_a_cycle_is_one_finding_as_bad_as_its_evidence(recorded, lock, severity, reason):
     [finding] = matching(recorded, lock)
@@ -80,6 +81,7 @@ def test_a_cycle_is_one_finding_as_bad_as_its_evidence(recorded, lock, severity,
     assert all(side["stack"] for side in finding["evidence"])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("lock", SILENT)
 def test_a_safe_twin_is_seen_and_is_no_finding(recorded, lock):
     assert [each for each in recorded.json["locks"] if re.search(lock, each["name"]) and each["acquisitions"]]
@@ -118,6 +120,7 @@ def test_a_hand_made_lock_is_a_wait_that_was_not_checked_for_order(recorded):
     assert "not checked for order" in " ".join(recorded.stderr.split())
 
 
+@pytest.mark.core
 def test_each_throw_site_has_its_type_count_locks_and_stack(recorded):
     throws = recorded.json["throws"]
     assert [(each["type"], each["count"], each["holds_gil"], each["locks"]) for each in throws] == [

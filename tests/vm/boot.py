@@ -32,15 +32,11 @@ def main(arch, arguments):
     elif arguments[:1] == ["--load-only"]:
         command, timeout = [python, "-m", "tests.vm.load", *arguments[1:]], _LOAD_ONLY_SECONDS
     else:
-        command = [
-            python,
+        command = [python, "-m", "pytest", "-p", "no:cacheprovider"]
+        command += [
             "-m",
-            "pytest",
-            "-p",
-            "no:cacheprovider",
-            "-m",
-            "core and not matrix and not wheels",
-        ]
+            "core and not matrix and not wheels and not pyenv",
+        ]  # pyenv's are for the host's CPU
         # Importing every test module only to deselect it would take minutes there.
         tests = guest.CHECKOUT.glob("tests/**/test_*.py")
         core = [str(path) for path in sorted(tests) if "mark.core" in path.read_text()]
