@@ -8,10 +8,10 @@
 /* From the struct's `cond`, in every version. */
 #define GIL_INTERVAL -32
 #define GIL_LAST_HOLDER -24
-#define GIL_MUTEX 48
-#define GIL_SWITCH_COND 88
-#define GIL_SWITCH_MUTEX 136
-#define GIL_END 176
+#define GIL_MUTEX COND_SIZE
+#define GIL_SWITCH_COND (GIL_MUTEX + MUTEX_SIZE)
+#define GIL_SWITCH_MUTEX (GIL_SWITCH_COND + COND_SIZE)
+#define GIL_END (GIL_SWITCH_MUTEX + MUTEX_SIZE)
 
 #define MUTEX_OWNER 8
 #define COND_SIZE 48

@@ -41,11 +41,13 @@ HELPER(175, u64, user_registers, void *);
 enum { R_BP = 4, R_RESULT = 10, R_ARG3 = 11, R_ARG2 = 12, R_ARG1 = 13, R_ARG0 = 14, R_IP = 16, R_SP = 19 };
 enum { R_SYS3 = 7, R_SYS4 = 9, R_SYS5 = 8, R_WANTED = 20, R_NUMBER = 15, R_COUNT = 21 };
 enum { SYS_MMAP = 9, SYS_SIGACTION = 13, SYS_PAUSE = 34, SYS_EXIT = 60, SYS_GETTID = 186, SYS_FUTEX = 202, SYS_OPENAT = 257 };
+#define MUTEX_SIZE 40 /* glibc's pthread_mutex_t */
 #elif defined(GILSCOPE_aarch64)
 enum { R_ARG0 = 0, R_RESULT = 0, R_ARG1 = 1, R_ARG2 = 2, R_ARG3 = 3, R_BP = 29, R_LINK = 30, R_SP = 31 };
 enum { R_IP = 32, R_SYS3 = 3, R_SYS4 = 4, R_SYS5 = 5, R_WANTED = 6, R_NUMBER = 35, R_COUNT = 34 };
 /* arm64 has no pause: glibc makes it a ppoll of nothing. */
 enum { SYS_MMAP = 222, SYS_SIGACTION = 134, SYS_PAUSE = 73, SYS_EXIT = 93, SYS_GETTID = 178, SYS_FUTEX = 98, SYS_OPENAT = 56 };
+#define MUTEX_SIZE 48
 #else
 #error "gilscope knows x86_64 and aarch64"
 #endif
