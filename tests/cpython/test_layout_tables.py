@@ -1,12 +1,16 @@
 """The layout tables, against each build's own debug information."""
 
+import importlib.util
 import subprocess
+import sys
 from dataclasses import asdict
 
 import pytest
+from gilscope.tracer import glibc
 from gilscope.tracer.cpython.layout import ABSENT
 from gilscope.tracer.cpython.tables import layout_for
 
+from tests.live.builds import config, headers
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import running, target_of
 
@@ -122,6 +126,44 @@ def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
     found = offsets_by_gdb(interpreter.module.binary.path)
     ours = {name: at for name, at in asdict(table).items() if name in MEMBERS and at != ABSENT}
     assert ours == {name: at for name, at in found.items() if name in ours or name not in MAY_BE_LEFT_OUT}
+
+
+RUNTIME_STRUCTS = """
+#define Py_BUILD_CORE
+#include <Python.h>
+#include <internal/pycore_pystate.h>
+#if PY_VERSION_HEX >= 0x03090000
+#include <internal/pycore_interp.h>
+#include <internal/pycore_runtime.h>
+#endif
+_PyRuntimeState runtime;
+struct _is interpreter;
+struct _ts thread;
+"""
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
+def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, monkeypatch, build):
+    python, zig = python_for(build), [sys.executable, "-m", "ziglang"]
+    (tmp_path / "structs.c").write_text(RUNTIME_STRUCTS)
+    (tmp_path / "crypt.h").touch()  # 3.8 includes it, and zig has none
+    includes = ["-I.", *(headers(python) + folder for folder in ("", "/internal", "/internal/mimalloc"))]
+    options = ["-target", "aarch64-linux-gnu", "-g", "-w", "-c", "structs.c", "-o", "structs.o"]
+    subprocess.run([*zig, "cc", *includes, *options], cwd=tmp_path, check=True)
+    subprocess.run([*zig, "ld.lld", "-shared", "structs.o", "-o", "structs.so"], cwd=tmp_path, check=True)
+    found = offsets_by_gdb(tmp_path / "structs.so")
+
+    monkeypatch.setattr(glibc, "MUTEX_SIZE", 48)
+    spec = importlib.util.find_spec(layout_for.__module__)
+    spec.loader.exec_module(tables := importlib.util.module_from_spec(spec))
+    table = asdict(tables.layout_for(config(python)["version"], build.endswith("t")))
+    ours = {
+        name: at
+        for name, at in table.items()
+        if name.startswith(("runtime_", "interp_", "gil_", "tstate_")) and at != ABSENT
+    }
+    assert ours == {name: found.get(name) for name in ours}
 
 
 @pytest.mark.parametrize(
