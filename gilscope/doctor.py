@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from .tracer.engines import ENGINES
 from .tracer.governor import time_trap
 from .tracer.kernel import syscalls
 from .tracer.kernel.loaded import Kernel
-from .tracer.kernel.uprobes import Uprobes
+from .tracer.kernel.uprobes import Keeper, Uprobes
 from .tracer.native.space import AddressSpace
 from .tracer.probes import plan
 
@@ -97,13 +97,10 @@ def _kernel() -> str:
 
 
 def _engine(name: str) -> str:
-    with Kernel(name) as kernel:
-        uprobes = Uprobes(kernel)
+    with closing(Keeper()) as keeper, Kernel(name) as kernel:
+        uprobes = Uprobes(kernel, keeper)
         uprobes.detach(kernel.attach_tracepoints())
-        try:
-            cost = time_trap(uprobes)
-        finally:
-            uprobes.close()
+        cost = time_trap(uprobes)
     return f"loads the probes; a uprobe costs {duration(cost)} a hit"
 
 

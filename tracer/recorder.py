@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from types import TracebackType
 
 from ..tracefile.errors import GilscopeError, TargetError
@@ -24,7 +24,7 @@ from .forks import Forks
 from .governor import Governor
 from .kernel import syscalls
 from .kernel.loaded import Kernel
-from .kernel.uprobes import Uprobes
+from .kernel.uprobes import Keeper, Uprobes
 from .launch import Launch
 from .options import Options
 from .streams import Streams
@@ -91,9 +91,9 @@ class Recorder:
             self._launch = Launch(options.command, options.ignored_signals)  # before we open anything
             stack.callback(self._reap, self._launch)
         stack.enter_context(_ROOM)
+        keeper = stack.enter_context(closing(Keeper()))
         kernel = self._kernel = stack.enter_context(Kernel(options.engine, {**SIZES, **options.sizes}))
-        uprobes = Uprobes(kernel)
-        stack.callback(uprobes.close)
+        uprobes = Uprobes(kernel, keeper)
         stack.callback(uprobes.detach, kernel.attach_tracepoints())
         self._governor = Governor(uprobes, options.overhead_limit)
         self.header = procfs.new_header(

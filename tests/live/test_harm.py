@@ -99,6 +99,40 @@ def test_attaching_and_being_killed_at_any_moment_leaves_no_mark(tmp_path, round
             assert not is_stopped(target.pid)
 
 
+@pytest.mark.core
+def test_a_kill_while_probes_come_and_go_leaves_no_breakpoint(tmp_path):
+    """The kernel gives up on a uprobe's removal once the process that asked for it has SIGKILL pending."""
+    source = """
+        import os, sys
+        from gilscope.tracer.glibc import find_glibc
+        from gilscope.tracer.kernel.loaded import Kernel
+        from gilscope.tracer.kernel.uprobes import Keeper, Uprobes
+        from gilscope.tracer.native.space import AddressSpace
+        from gilscope.tracer.cpython.interpreter import find_interpreter
+        from gilscope.tracer.probes.plan import libc_probes
+        from gilscope.tracefile.records import Level
+
+        space = AddressSpace(pid := int(sys.argv[1]))
+        space.refresh()
+        libc = find_glibc(space).modules[0].binary
+        plan = {libc: libc_probes(libc, find_interpreter(space), Level.LOCKS)}
+        uprobes = Uprobes(Kernel("libbpf"), Keeper())
+        print(flush=True)
+        while True:
+            uprobes.detach(uprobes.attach(plan, pid, 1))
+    """
+    chance = random.Random(0)
+    with steady() as target:
+        for _ in range(3):
+            with running(sys.executable, script(tmp_path, source), target.pid) as process:
+                process.stdout.readline()
+                wait_until(lambda: patched(target.pid))
+                time.sleep(chance.uniform(0, 0.1))
+                process.kill()
+                assert process.wait() == -signal.SIGKILL
+            wait_until(lambda: not patched(target.pid))
+
+
 def is_held(pid):
     children = procfs.descendants(pid)
     return bool(children) and "TracerPid:\t0\n" not in Path(f"/proc/{children[0]}/status").read_text()
@@ -122,7 +156,7 @@ def test_a_launched_command_runs_on_if_the_recorder_is_killed_while_it_holds_it(
 
 def test_a_command_that_has_not_started_never_does_if_the_recorder_is_killed(tmp_path):
     with recorder(tmp_path, "--", "echo", "ran") as process:
-        (child,) = wait_until(lambda: procfs.descendants(process.pid))
+        child = wait_until(lambda: procfs.descendants(process.pid))[0]
         process.kill()
         assert process.stdout.read() == ""
         wait_until(lambda: not procfs.is_running(child))
@@ -292,6 +326,7 @@ def test_on_a_terminal_the_command_reads_it_and_obeys_ctrl_z_fg_and_ctrl_c(tmp_p
         os.write(ours, b"fg\n")
         wait_until(lambda: not is_stopped(pid))
         type_in("two\n", "TWO")
+        wait_until(lambda: procfs.task(pid, pid).state == "S")  # input() misses a signal just before its read
         assert "interrupted" in type_in("\x03", "The trace is in")
         assert "status 9 told" in type_in("echo status $? t''old\n", " told")
     assert Recorded(tmp_path / "run.gilscope").json["complete"]

@@ -1,31 +1,104 @@
-"""Sets uprobes, always for one process, and takes them away again."""
+"""Sets uprobes, always for one process, and takes them away again. keeper.py makes the system calls."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
+from ...tracefile.errors import HostError
 from ..host import UPROBE_PMU
 from ..native.elf import Binary
 from ..probes.ops import Probe
-from . import abi, syscalls
+from . import abi, keeper
 from .loaded import Kernel
 
 Plan = dict[Binary, list[Probe]]
 
+_T = TypeVar("_T")
 _Cookie = abi.struct("cookie")
+# It runs these very files, however they were installed, and needs nothing else from site-packages.
+_SERVE = """
+import sys
+package = sys.modules["gilscope"] = type(sys)("gilscope")
+package.__path__ = sys.argv[1:2]
+from gilscope.tracer.kernel import keeper
+keeper.serve(int(sys.argv[2]))
+"""
+
+
+class Keeper:
+    """Our end of keeper.py. Start it early: it gets ready while the probes load."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        folder, null = Path(__file__).parents[2], subprocess.DEVNULL
+        with theirs:
+            command = [sys.executable, "-ISB", "-c", _SERVE, str(folder), str(theirs.fileno())]
+            try:
+                self._starter = subprocess.Popen(
+                    command, stdin=null, stdout=null, stderr=null, cwd="/",
+                    pass_fds=[theirs.fileno()], start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                self._channel.close()
+                raise _no_keeper(error.strerror) from None
+
+    def attach(self, program: int, binary: int, *arguments: object) -> list[int]:
+        with self._lock:
+            self._starter.wait()
+            try:
+                keeper.send(self._channel, ["attach", *arguments], [program, binary])
+                error, links = keeper.receive(self._channel)
+            except OSError as failure:
+                raise _no_keeper(failure.strerror) from None
+        if error is None:
+            raise _no_keeper("it has ended")
+        if error:
+            raise OSError(error, os.strerror(error))
+        return links
+
+    def detach(self, links: list[int]) -> None:
+        """Returns at once. If the keeper is gone, ours are the last copies, and that is slow."""
+        with self._lock:
+            with suppress(OSError):
+                for some in _batches(links):
+                    keeper.send(self._channel, ["take"], list(some))
+            for link in links:
+                os.close(link)
+            with suppress(OSError):
+                keeper.send(self._channel, ["close"], [])
+
+    def close(self) -> None:
+        """Waits until all that was detached is gone."""
+        with self._channel, suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+            self._channel.recv(1)
+        self._starter.wait()
+
+
+def _no_keeper(reason: str | None) -> HostError:
+    return HostError(
+        f"The helper process that sets the probes is not running: {reason}.",
+        f"Check that {sys.executable} can be run, and that nothing kills it.",
+    )
 
 
 class Uprobes:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, helper: Keeper) -> None:
         self.multi = kernel.multi
         self._program = kernel.programs["on_uprobe"]
-        self._pmu = int(UPROBE_PMU.read_text())
+        self._pmu = None if self.multi else int(UPROBE_PMU.read_text())
         self._tokens = itertools.count(1)
-        # Closing a link waits out grace periods, about 90 ms in all, so they go side by side.
-        self._closers = ThreadPoolExecutor(64, "detach")
+        self._keeper = helper
 
     def token(self) -> int:
         """For a set of probes. The BPF program heeds them only while their target carries it."""
@@ -37,31 +110,23 @@ class Uprobes:
         links: list[int] = []
         try:
             for binary, probes in plan.items():
-                path = f"/proc/self/fd/{binary.fd}"  # the file that is mapped, whatever has its name now
-                if self.multi and probes:
-                    offsets, cookies = [probe.offset for probe in probes], _cookies(probes, token)
-                    links.append(syscalls.attach_uprobes(self._program, path, tid, offsets, cookies))
-                    continue
-                for probe, cookie in zip(probes, _cookies(probes, token), strict=True):
-                    event = syscalls.open_perf_event(self._pmu, tid, -1, path=path, offset=probe.offset)
-                    try:
-                        links.append(syscalls.attach_to_perf_event(self._program, event, cookie))
-                    finally:
-                        os.close(event)  # the link keeps it
-        except OSError:
+                for some in _batches(probes):
+                    sites = [(probe.offset, _cookie(probe, token)) for probe in some]
+                    links += self._keeper.attach(self._program, binary.fd, self._pmu, tid, sites)
+        except (OSError, HostError):
             self.detach(links)
             raise
         return links
 
     def detach(self, links: Iterable[int]) -> None:
         """Returns at once."""
-        for link in links:
-            self._closers.submit(os.close, link)
-
-    def close(self) -> None:
-        self._closers.shutdown()
+        self._keeper.detach(list(links))
 
 
-def _cookies(probes: Sequence[Probe], token: int) -> list[int]:
-    cookies = (_Cookie(p.op, p.hint, p.pushed // 8, not p.emulated, token) for p in probes)
-    return [int.from_bytes(bytes(cookie), "little") for cookie in cookies]
+def _batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (items[start : start + keeper.MOST_FDS] for start in range(0, len(items), keeper.MOST_FDS))
+
+
+def _cookie(probe: Probe, token: int) -> int:
+    cookie = _Cookie(probe.op, probe.hint, probe.pushed // 8, not probe.emulated, token)
+    return int.from_bytes(bytes(cookie), "little")
