@@ -50,11 +50,10 @@ class Captures:
     def backlog(self) -> int:
         return len(self._queue) + len(self._rare) or self._ring.backlog()
 
-    def drain(self) -> int:
-        """Runs in the thread that empties the rings. Returns the bytes that were waiting."""
-        waiting = self._ring.backlog()
-        if not waiting:
-            return 0
+    def drain(self) -> None:
+        """Runs in the thread that empties the rings."""
+        if not self._ring.backlog():
+            return
         for raw in self._ring.drain():
             what, size, key, when = _BLOB.unpack_from(raw)
             if what == _PAGE:
@@ -67,7 +66,6 @@ class Captures:
                 self._add_capture(raw)
         while len(self._pages) > 1024:  # their captures didn't fit in the ring
             del self._pages[next(iter(self._pages))]
-        return waiting
 
     def _add_code(self, raw: Any) -> None:
         table = self._tables.pop(raw.key, None)

@@ -16,7 +16,7 @@ from types import TracebackType
 from ..tracefile.errors import GilscopeError, TargetError
 from ..tracefile.events import Type
 from ..tracefile.recording import Sink
-from ..tracefile.records import Header
+from ..tracefile.records import Header, Level
 from . import host, procfs
 from .captures import Captures
 from .engines.base import SIZES
@@ -32,8 +32,7 @@ from .tree import Image, Tree
 from .watch import Watch
 
 _DRAIN_EVERY = 20_000_000
-_HURRY = 0.005  # seconds between the pump's turns while a window is being paid for, or stacks pour in
-_FLOOD, _WARY = 256 << 10, 1_000_000_000  # so many bytes of stacks in one turn hurry it for so long
+_HURRY = 0.005  # seconds between the pump's turns while a window is being paid for, or stacks may pour in
 _RELEASE_EVERY = 100_000_000
 _TIDY_EVERY = 400_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
@@ -199,16 +198,14 @@ class Recorder:
 
     def _run_pump(self) -> None:
         """Each wake-up costs the target a little, so they are frequent only while that matters."""
-        drained, flooded = 0, time.monotonic_ns()
-        pause = _HURRY
+        # An import's locks can fill the ring of stacks in a few hundredths of a second.
+        floods = self.options.level == Level.LOCKS and not self.options.overhead_limit
+        drained, pause = 0, _HURRY
         try:
             while not self._stopping.wait(pause):
-                spending = self._governor.settle()
+                pause = _HURRY if self._governor.settle() or floods else _DRAIN_EVERY / 1e9
+                self._captures.drain()
                 now = time.monotonic_ns()
-                # An import can fill the ring of stacks in a few hundredths of a second.
-                if self._captures.drain() > _FLOOD:
-                    flooded = now
-                pause = _HURRY if spending or now - flooded < _WARY else _DRAIN_EVERY / 1e9
                 if now - drained >= _DRAIN_EVERY:
                     drained = now
                     self._streams.drain()
