@@ -109,7 +109,7 @@ INLINE int is_news(struct here *here, struct step *step)
 INLINE int send_blob(u32 what, u64 key, s64 time, u64 address, u64 size, u64 room)
 {
 	struct blob *blob = reserve_capture(sizeof(*blob) + room);
-	int failed;
+	u64 read;
 
 	if (!blob)
 		return -1;
@@ -121,11 +121,11 @@ INLINE int send_blob(u32 what, u64 key, s64 time, u64 address, u64 size, u64 roo
 		size = room;
 	PIN(size);
 	blob->size = size;
-	failed = read_user(blob + 1, size, address);
-	if (failed)
-		blob->size = 0;
+	/* A branch here triples what Linux 6.1's verifier walks, since this runs in loops. */
+	read = 1 - sign_of(read_user(blob + 1, size, address));
+	blob->size *= read;
 	submit(blob, NO_WAKEUP);
-	return !failed;
+	return read;
 }
 
 /* The address alone won't do: a module's code is freed after its import, and the next takes its place. */
