@@ -18,6 +18,7 @@ from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, 
 from tests.pythons import python_for
 
 _ENDLESS = 10_000  # a scale that outlasts every recording here
+_SPIN_SECONDS = 20  # at most: its trace grows by megabytes a second
 
 
 def _gate(name, options, scratch):
@@ -123,7 +124,7 @@ def run(options, scratch):
     for name, figures in {
         "train": _start_and_stop(options, scratch),
         "echo": _sustained("echo", options.soak, options, scratch),
-        "spin": _sustained("spin", options.soak, options, scratch),
+        "spin": _sustained("spin", min(options.soak, _SPIN_SECONDS), options, scratch),
         "--help": _help(options),
     }.items():
         try:
