@@ -67,6 +67,7 @@ class Blamer:
         self._settled = np.pad(self._settled, (0, len(self._timeline.cast.threads) - len(self._settled)))
         waits = self._waits + self._unsettled(step.waits)
         going = self._unsettled(step.open_waits)
+        going = going[(going.start < going.end) | (going.end >= step.now)]  # the rest will need no hold
         earliest = _earliest(len(locks), (waits.lock, waits.start), (going.lock, going.start))
         holds = self._needed(self._holds + step.holds, earliest)
         self._sightings += self._sighted(step, away_since, holds, waits + going)
