@@ -20,9 +20,7 @@ parser.add_argument("--rows", nargs="+", choices=overhead.ROWS, help="implies --
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="implies --part overhead")
 parser.add_argument("--pairs", type=int, default=5, help="runs behind each median (default: 5)")
 parser.add_argument("--scale", type=float, default=1, help="multiplies each workload's work")
-parser.add_argument(
-    "--soak", type=float, default=20, help="seconds for which echo is recorded (default: 20)"
-)
+parser.add_argument("--soak", type=float, default=20, help="seconds for which echo is recorded (default: 20)")
 parser.add_argument("--millions", type=int, nargs="*", default=[10], help="events in the long reports")
 parser.add_argument("--python", help="runs every workload (default: pyenv's 3.11, and PyTorch 2.13 on it)")
 options = parser.parse_args()

@@ -1,10 +1,10 @@
 """What the recorder and the analysis themselves cost: start, stop, rate, memory, disk and time."""
 
-import os
 import re
 import signal
 import statistics
 import subprocess
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +19,13 @@ from tests.pythons import python_for
 
 _ENDLESS = 10_000  # a scale that outlasts every recording here
 _SPIN_SECONDS = 20  # at most: its trace grows by megabytes a second
+# A child's peak memory starts at its parent's, so a small process stands between.
+_TIME = """
+import resource, subprocess, sys, time
+start = time.monotonic()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _gate(name, options, scratch):
@@ -45,13 +52,13 @@ def _record_for(seconds, pid, trace):
 
 def _timed(*arguments):
     """The seconds and the peak megabytes of a gilscope command."""
-    start = time.monotonic()
-    process = subprocess.Popen([GILSCOPE, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise Failed(f"`gilscope {arguments[0]}` gave status {process.returncode}")
-    return time.monotonic() - start, usage.ru_maxrss / 1024
+    done = subprocess.run(
+        [sys.executable, "-ISc", _TIME, GILSCOPE, *arguments], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise Failed(f"`gilscope {arguments[0]}` failed: {done.stderr.strip()[-200:]}")
+    seconds, kilobytes = map(float, done.stdout.split())
+    return seconds, kilobytes / 1024
 
 
 def _start_and_stop(options, scratch):
