@@ -58,7 +58,7 @@ def _add_probing(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     levels = "waits: blocking waits only; gil: and GIL holds; locks (default): and lock holds and orders"
     add("--level", choices=("waits", "gil", "locks"), default="locks", help=levels)
-    overhead = "the most that the target may be slowed; 0 for no limit (default: 10 with -p, else 0)"
+    overhead = "the slowdown to aim for, by watching in windows; 0 for no limit (default: 10 with -p, else 0)"
     add("--max-overhead", metavar="PCT", type=_amount, help=overhead)
     add("--duration", metavar="SECONDS", type=_seconds, help="end after this long")
     add("--engine", choices=("auto", "libbpf", "bcc"), default="auto", help="what loads the probes")
