@@ -109,9 +109,10 @@ class Captures:
         image = self._tree.image(head.image, head.time)
         if frames and (tid := image.by_native_id.get(head.ns_tid)):
             thread = image.threads[tid]
-            self._tree.update_thread(
-                image, thread, python=True, name=python_text(head.thread_name) or thread.name
-            )
+            read = python_text(head.thread_name)
+            # A sample is read by another thread, from a thread state that may have changed hands meanwhile.
+            name = (thread.name or read) if head.type == Type.SAMPLE and head.site else (read or thread.name)
+            self._tree.update_thread(image, thread, python=True, name=name)
         if not head.site:
             return
         waits = head.type == Type.WAIT

@@ -180,6 +180,11 @@ GREENLETS = """
         return gevent.get_hub().threadpool.apply(lambda: hashlib.sha256(bytes(number * 4096)).digest()[0])
 
     print(sum(each.get() for each in [gevent.spawn(task, n) for n in range(53)]))
+
+    # A worker that wakes during finalization is ended under greenlet's C++ frames, which is a finding.
+    gevent.get_hub().threadpool.kill()
+    while __import__("_thread")._count():
+        gevent.sleep(0.01)
 """
 
 

@@ -111,7 +111,8 @@ def test_a_daemon_thread_in_pytorch_at_exit(tmp_path):
     finding = recorded.finding("teardown-gil-use")
     assert recorded.findings("error") == [finding]
     assert "background" in threads_of(finding)
-    assert "THPVariable_mm" in functions(finding)
+    # Its loop lets go of the GIL in the product, and in freeing the result.
+    assert "THPVariable_mm" in functions(finding) or "THPVariable_clear" in functions(finding)
 
 
 @wheels
