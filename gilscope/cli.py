@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .tracefile.errors import GilscopeError
+from .tracefile.folder import working_in
 
 
 def _amount(text: str) -> float:
@@ -150,13 +151,8 @@ def _import_numpy() -> None:
 
 def _import_matplotlib() -> None:
     """As it loads, it obeys a matplotlibrc in the working folder, which can make it run programs."""
-    folder = os.open(".", os.O_PATH)
-    try:
-        os.chdir("/")
+    with working_in("/"):
         import matplotlib
-    finally:
-        os.fchdir(folder)
-        os.close(folder)
     matplotlib.rcdefaults()
 
 

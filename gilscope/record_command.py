@@ -46,18 +46,18 @@ class _Snapshots(Recording):
 
     def may_hang(self) -> bool:
         """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
-        last = self.snapshots[-1]
-        for before in self.snapshots[-2:-1]:
-            switches = {state.thread: state.switches for state in before.threads}
-            gil_stood = any(gil in before.gils for gil in last.gils)
-            lasting = [
-                state.state
-                for state in last.threads
-                if (wait := state.waits_for)
-                and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
-            ]
-            return "waiting" in lasting or len(lasting) > 1  # the others are joins
-        return False
+        if len(self.snapshots) < 2:
+            return False
+        before, last = self.snapshots[-2:]
+        switches = {state.thread: state.switches for state in before.threads}
+        gil_stood = any(gil in before.gils for gil in last.gils)
+        lasting = [
+            state.state
+            for state in last.threads
+            if (wait := state.waits_for)
+            and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
+        ]
+        return "waiting" in lasting or len(lasting) > 1  # the others are joins
 
     def add_events(self, events: Table) -> None:
         pass

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...tracefile.errors import HostError
+from ...tracefile.folder import working_in
 from ..kernel import syscalls
 from ..kernel.abi import BPF_FOLDER
 from ..native.cpu import CPU
@@ -33,7 +34,8 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
     flags += [f"-DSIZE_{name}={size}" for name, size in sizes.items()]
     flags += [f"-DPAGE_SIZE_HERE={mmap.PAGESIZE}"]
     try:
-        with _kernel_headers() as includes, _in_own_folder():
+        # BCC looks for headers in the working folder first.
+        with _kernel_headers() as includes, working_in(BPF_FOLDER):
             bpf = compiler(text=(BPF_FOLDER / "gilscope.bpf.c").read_bytes(), cflags=flags + includes)
         attach_types = {"on_uprobe": syscalls.UPROBE_MULTI} if multi else {}
         fds = {
@@ -46,18 +48,6 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
         raise HostError(f"BCC could not load the probes: {error}.", "Try --engine libbpf.") from None
     maps = {name: bcc.lib.bpf_table_fd(bpf.module, name.encode()) for name in MAPS}
     return Loaded("bcc", maps, fds, bpf.cleanup)
-
-
-@contextmanager
-def _in_own_folder() -> Iterator[None]:
-    """BCC looks for headers in the working folder first, where another user may have put some."""
-    back = os.open(".", os.O_PATH)
-    try:
-        os.chdir(BPF_FOLDER)
-        yield
-    finally:
-        os.fchdir(back)
-        os.close(back)
 
 
 @contextmanager
