@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..tracefile.events import Kind, Type
 
 
-@dataclass(frozen=True, slots=True)
-class Code:
+class Code(NamedTuple):
     name: str  # qualified, where the version has that
     file: str
     first_line: int
     line_table: bytes  # may be cut short
 
 
-@dataclass(frozen=True, slots=True)
-class PythonFrame:
+class PythonFrame(NamedTuple):
     code: Code | None  # None for an interpreter's own entry frame, or if it could not be read
     instruction: int  # f_lasti as stored (to 3.10), or the pointer's distance in bytes from the bytecode
     address: int  # of the frame. From 3.12, an entry frame lies on the C stack.

@@ -6,12 +6,14 @@ import ctypes
 import struct
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import Any
 
 import zstandard
 
 from ..tracefile.events import Kind, Type
 from ..tracefile.recording import Sink
+from ..tracefile.records import Gap
 from .capture import Capture, Code, PythonFrame
 from .kernel import abi
 from .kernel.loaded import Kernel
@@ -30,6 +32,14 @@ _FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
 # Twice what the kernel remembers having sent, so that it sends again what we have dropped.
 _MAX_CODES = 1 << 18
 _PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
+_SLICE_NS = 50_000_000
+_ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
+_NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
+
+
+def _head(record: bytes) -> Any:
+    """Returns the `struct capture` of a record that was queued without its unused frames."""
+    return _Capture.from_buffer_copy(record.ljust(ctypes.sizeof(_Capture), b"\0"))
 
 
 class Captures:
@@ -43,6 +53,7 @@ class Captures:
         self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
         self._rare: deque[tuple[bytes, bytes]] = deque()
         self._queued = self._resolved = 0  # bytes, each counted by one thread
+        self._named = 0
         self._compress = zstandard.ZstdCompressor(-1).compress
         self._decompress = zstandard.ZstdDecompressor().decompress
 
@@ -95,15 +106,36 @@ class Captures:
         for queue in (self._rare, self._queue):
             while queue and (now := time.monotonic_ns()) < deadline:
                 record, stack = queue[0]
-                head = _Capture.from_buffer_copy(record.ljust(ctypes.sizeof(_Capture), b"\0"))
+                head = _head(record)
                 if head.time > self._tree.noted_until:
                     self._tree.read_notes()  # for its process, its thread and its libraries
                 frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
                 if now - head.time < _PATIENCE and any(f[0] and f[0] not in self._codes for f in frames):
                     break
                 queue.popleft()
+                self._named += 1
                 self._resolved += len(record) + len(stack)
                 self._resolve(head, frames, stack)
+
+    def finish(self, limit_ns: int, progress: Callable[[int], None] | None = None) -> None:
+        """Names the stacks that are left, for about `limit_ns` at most. A Gap tells of those it drops."""
+        deadline, assured = time.monotonic_ns() + limit_ns, self._named + _ASSURED_STACKS
+        self.drain()
+        while backlog := self.backlog:
+            if time.monotonic_ns() > deadline and self._named >= assured:
+                self._drop_the_rest()
+                return
+            if progress:
+                progress(backlog)
+            self.resolve_until(time.monotonic_ns() + _SLICE_NS)
+            self.drain()
+
+    def _drop_the_rest(self) -> None:
+        now = time.monotonic_ns()
+        times = [_head(queue[0][0]).time for queue in (self._rare, self._queue) if queue]
+        self._sink.add(Gap(None, _NO_TIME, min([now, *times]), now))
+        self._rare.clear()
+        self._queue.clear()
 
     def _resolve(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
         image = self._tree.image(head.image, head.time)

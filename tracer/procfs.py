@@ -8,6 +8,7 @@ import re
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from ..tracefile.records import Header, Level
 
 _RANKS = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
-_STATUS = re.compile(rb"^(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)$", re.M)
+_STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
 _TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
@@ -41,8 +42,13 @@ class Syscall:
 
 
 def _read(path: str) -> bytes:
+    """Path.read_bytes takes three times as long, and a snapshot reads several files for each thread."""
     try:
-        return Path(path).read_bytes()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(partial(os.read, fd, 4096), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 
@@ -54,7 +60,7 @@ def _stat(path: str) -> list[bytes]:
 
 def thread_ids(pid: int) -> list[int]:
     try:
-        return sorted(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir())
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))  # noqa: PTH208
     except OSError:
         return []
 
@@ -79,17 +85,27 @@ def syscall(pid: int, tid: int) -> Syscall | None:
     fields = _read(f"/proc/{pid}/task/{tid}/syscall").split()
     if len(fields) < 3:
         return None
-    number, *arguments, sp, pc = (int(field, 0) for field in fields)
+    number, *arguments, sp, pc = [int(field, 0) for field in fields]
     return Syscall(number, tuple(arguments), sp, pc) if sp else None
 
 
-def cpu_time(pid: int, tid: int) -> int:
-    """In nanoseconds. A kernel without schedstat counts in clock ticks."""
-    folder = f"/proc/{pid}/task/{tid}"
-    exact = _read(f"{folder}/schedstat").split()
-    if exact and int(exact[0]):
-        return int(exact[0])
-    return sum(map(int, _stat(folder)[11:13])) * _TICK
+def is_asleep(pid: int, tid: int) -> bool:
+    """Whether a thread is neither on a CPU nor waiting for one."""
+    return _read(f"/proc/{pid}/task/{tid}/syscall") not in (b"", b"running\n")
+
+
+def schedule(pid: int, tid: int) -> tuple[int, ...] | None:
+    """Returns a thread's nanoseconds on a CPU and in the queue for one, and its turns on one.
+
+    They change whenever the thread gets or leaves a CPU. None on a kernel that doesn't count them.
+    """
+    counts = tuple(map(int, _read(f"/proc/{pid}/task/{tid}/schedstat").split()))
+    return counts if counts and counts[0] else None
+
+
+def coarse_cpu_time(pid: int, tid: int) -> int:
+    """Returns a thread's CPU time in nanoseconds, as counted in clock ticks."""
+    return sum(map(int, _stat(f"/proc/{pid}/task/{tid}")[11:13])) * _TICK
 
 
 def parent(pid: int) -> int | None:

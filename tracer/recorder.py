@@ -35,6 +35,8 @@ _DRAIN_EVERY = 20_000_000
 _HURRY = 0.005  # seconds between the pump's turns while a window is being paid for, or stacks may pour in
 _RELEASE_EVERY = 100_000_000
 _TIDY_EVERY = 400_000_000
+# For the stacks that are left at the end. Someone who stopped the recording expects it to end at once.
+_NAMING_NS, _NAMING_AFTER_EXIT_NS = 200_000_000, 10_000_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
 _GRACE = 0.4  # seconds from SIGTERM to SIGKILL
@@ -144,7 +146,7 @@ class Recorder:
         tree, now = self._tree, time.monotonic_ns()
         if self._failure:
             raise self._failure
-        busy = self._captures.backlog
+        busy = self._captures.backlog or self._watch.busy
         self._poll.poll(1 if busy else max(0, self._next_release - now) / 1e6)
         tree.read_notes()
         if self._launch:
@@ -159,6 +161,7 @@ class Recorder:
         if now >= self._next_tidy:
             self._next_tidy = now + _TIDY_EVERY
             self._tidy(now)
+        self._watch.work()
         self._captures.resolve_until(time.monotonic_ns() + _SLICE)
         return bool(tree.living or self._followed())
 
@@ -225,12 +228,7 @@ class Recorder:
         end = time.monotonic_ns()
         self._streams.drain()
         self._streams.release(everything=True)
-        self._captures.drain()
-        while backlog := self._captures.backlog:
-            if progress:
-                progress(backlog)
-            self._captures.resolve_until(time.monotonic_ns() + _RELEASE_EVERY)
-            self._captures.drain()
+        self._captures.finish(_NAMING_NS if self._tree.living else _NAMING_AFTER_EXIT_NS, progress)
         if not self.ready:
             name = self.options.command[0]
             if self._tree.living and not self._tree.error:

@@ -1,9 +1,15 @@
-"""Decides when to take snapshots: a process that hangs emits nothing, so silence is the sign."""
+"""Decides when to take snapshots: a process that hangs emits nothing, so silence is the sign.
+
+A snapshot of thousands of threads takes a second, so it is made in slices between the recorder's other
+work. The last ones have a deadline. Whatever is left out is written to the trace as a Gap.
+"""
 
 from __future__ import annotations
 
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +17,11 @@ import numpy as np
 
 from ..tracefile.events import ADDRESS_MASK, Flag, Kind, Type
 from ..tracefile.recording import Sink, Table
-from ..tracefile.records import Hold, Snapshot
+from ..tracefile.records import Gap, Hold, Snapshot, ThreadState, Wait
 from .captures import Captures
 from .kernel.loaded import Kernel
-from .snapshot import Target, take_snapshot
+from .snapshot import Draft, Taken, Target
+from .snapshot.observe import Observation
 from .tree import Image, Tree
 
 _LONG_WAIT = 100_000_000
@@ -22,6 +29,17 @@ _PAUSE = 300_000_000  # between snapshots of one process
 _LAST_PAUSE = 100_000_000  # between the two at the end: many switch intervals
 _REST = 4  # after a snapshot, none for so many times its cost
 _TIMER_FOR = 1_000_000_000
+_SLICE_NS = 20_000_000
+_LAST_LOOK_NS = 350_000_000
+# The last look does this much however slow the host is: a piece is one stage of reading one thread.
+_ASSURED_PIECES = 400
+_ASSURED_STACKS = 16
+_MAX_STACKS = 200  # different ones in a snapshot
+_MANY_THREADS = 100  # their stacks are named at once, since there would be no time for it at the end
+
+_NO_LAST_LOOK = "there was no time for the last snapshot, so a hang may have been missed"
+_NO_TIME_FOR_STACKS = "there was no time to name every thread's stack in the last snapshot"
+_TOO_MANY_STACKS = f"a snapshot keeps {_MAX_STACKS} different stacks, so some threads have none"
 
 
 @dataclass
@@ -32,6 +50,10 @@ class _Watched:
     situation: object = None
     owed: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
     last: int = 0
+    adopted: bool = False  # it was running before we came
+    snapshot: Snapshot | None = None  # the latest
+    unconfirmed: bool = False  # in the last look: it shows what may be a hang, for the first time
+    last_seen: dict[int, Observation] = field(default_factory=dict)
 
 
 class Watch:
@@ -40,13 +62,21 @@ class Watch:
         self._kernel, self._tree, self._captures, self._sink = kernel, tree, captures, sink
         self._watched: dict[Image, _Watched] = {}
         self._rested = self._hogged = 0
+        self._due: deque[Image] = deque()
+        self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
+        self._cost = 0  # its CPU time so far
+        self._hurried = False  # it is the first of a process that may be stuck already, so no rest follows
+        self._deadline: int | None = None  # of the last look
+        self._pieces = 0  # of work in the last look
 
     def adopt(self, image: Image) -> None:
         """One that was running before we came, and may be stuck already."""
-        self._watched[image] = _Watched()
+        self._watched[image] = _Watched(adopted=True)
 
     def _state(self, image: Image) -> _Watched:
-        return self._watched.setdefault(image, _Watched(owed=0))
+        if image not in self._watched:
+            self._watched[image] = _Watched(owed=0)
+        return self._watched[image]
 
     def see(self, raw: Table) -> None:
         """Follows who is waiting, from each thread's last event."""
@@ -70,7 +100,7 @@ class Watch:
                     asleep.pop(tid, None)
 
     def look(self, seen_until: int) -> None:
-        """Takes at most one snapshot."""
+        """Decides which processes are due for a snapshot, which `work` then takes."""
         now = time.monotonic_ns()
         self._kernel.set_timer(now - self._hogged < _TIMER_FOR)
         self._watched = {image: state for image, state in self._watched.items() if image.alive}
@@ -93,82 +123,175 @@ class Watch:
             if situation != state.situation:
                 state.situation, state.owed = situation, 2 if situation else state.owed
             if state.owed and now - state.last > _PAUSE:
-                due.append((state.last, image.key))
-        if due and now >= self._rested:
-            image = self._tree.images[min(due)[1]]
-            cost = time.thread_time_ns()
-            self._take(image, stacks=self._state(image).situation is not None)
-            # The first is dear for reading symbols, which is not to be held against the next.
-            cost = min(time.thread_time_ns() - cost, _PAUSE // _REST if self.snapshots < 3 else 1 << 62)
-            self._rested = time.monotonic_ns() + _REST * cost
+                due.append(image)
+        self._due = deque(sorted(due, key=lambda image: (self._watched[image].last, image.key)))
+
+    @property
+    def busy(self) -> bool:
+        """Whether `work` has something to do now."""
+        return self._taking is not None or (bool(self._due) and time.monotonic_ns() >= self._rested)
+
+    def work(self) -> None:
+        """Goes on with the snapshots that are due, for one slice of time."""
+        end = time.monotonic_ns() + _SLICE_NS
+        while self.busy and time.monotonic_ns() < end:
+            if self._taking is None:
+                state = self._state(image := self._due.popleft())
+                self._taking, self._cost = self._take(image, stacks=state.situation is not None), 0
+                self._hurried = state.adopted and state.snapshot is None
+            started = time.thread_time_ns()
+            paused = any(time.monotonic_ns() >= end for _ in self._taking)
+            self._cost += time.thread_time_ns() - started
+            if not paused:
+                self._taking = None
+                self._rest()
+
+    def _rest(self) -> None:
+        # The first ones are expensive for reading symbols, which is not to be held against the next.
+        cost = min(self._cost, _PAUSE // _REST) if self.snapshots < 3 else self._cost
+        self._rested = time.monotonic_ns() + (0 if self._hurried else _REST * cost)
 
     def _gil_is_stuck(self, image: Image, now: int) -> bool:
         target = self._kernel.targets.get(image.key)
         return bool(target and now - target.starved < _LONG_WAIT)
 
     def last_look(self) -> None:
+        """Takes a snapshot of each process, and a second where a hang needs confirming, as time allows."""
+        if self._taking:
+            self._taking.close()  # what it has read is kept, and used again
+        self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_LOOK_NS, 0
         images = [image for image in self._tree.living.values() if image.probing]
-        first = [(image, taken) for image in images if (taken := self._take(image, stacks=False))]
-        for image, snapshot in first:
-            if _may_be_stuck(snapshot):
-                time.sleep(max(0, snapshot.time + _LAST_PAUSE - time.monotonic_ns()) / 1e9)
-                self._take(image, stacks=True)
+        images.sort(key=lambda image: (self._state(image).situation is None, len(image.threads)))
+        first, second = deque(images), deque[tuple[int, Image]]()
+        while first or second:
+            if second and (not first or second[0][0] <= time.monotonic_ns()):
+                due, image = second.popleft()
+                time.sleep(0 if self._out_of_time() else max(0, due - time.monotonic_ns()) / 1e9)
+                deque(self._take(image, stacks=True), maxlen=0)
+            else:
+                state = self._state(image := first.popleft())
+                deque(self._take(image, stacks=False), maxlen=0)
+                if state.unconfirmed and state.snapshot:
+                    second.append((state.snapshot.time + _LAST_PAUSE, image))
+        self._deadline = None
 
-    def _take(self, image: Image, *, stacks: bool) -> Snapshot | None:
-        """Naming the frames is most of the cost, and a healthy process needs none."""
+    def _out_of_time(self) -> bool:
+        """Counts one piece of work, and tells whether the last look has to stop before it."""
+        if self._deadline is None:
+            return False
+        self._pieces += 1
+        return self._pieces > _ASSURED_PIECES and time.monotonic_ns() > self._deadline
+
+    def _take(self, image: Image, *, stacks: bool) -> Generator[None]:
+        """Takes a snapshot, and yields after each piece of the work.
+
+        Naming the frames is most of the cost, and a healthy process needs none. A snapshot that lacks a
+        thread would show a lock's holder as ended, so one that can't be read whole is dropped.
+        """
         tree, state = self._tree, self._state(image)
-        first = not state.last
-        state.owed, state.last = max(0, state.owed - 1), time.monotonic_ns()
-        tree.read_notes()
-        if not image.alive:
-            return None
+        state.owed, state.last, state.unconfirmed = max(0, state.owed - 1), time.monotonic_ns(), False
 
         def thread_id(tid: int, ns_tid: int) -> int:
             return tree.thread(image, tid, ns_tid).id
 
-        registers = {}
+        tree.read_notes()
+        record = image.record
+        draft = Draft(
+            Target(record.id, record.pid, image.space, image.interpreter, thread_id, state.last_seen)
+        )
+        with closing(self._read(image, draft)) as pieces:
+            for _ in pieces:
+                if not image.alive:
+                    return
+                if self._out_of_time():
+                    self._left_out(image, draft, _NO_LAST_LOOK)
+                    return
+                yield
+        if self._deadline and _may_be_stuck(draft):
+            state.unconfirmed = not _confirms(draft, state.snapshot)
+            stacks = stacks or not state.unconfirmed  # else the second snapshot gets them
+        if stacks or (len(draft.states) > _MANY_THREADS and not state.unconfirmed):
+            yield from draft.name_stacks(self._affordable_stacks(image, draft))
+        if taken := draft.finish(self._sink):
+            self.snapshots += 1
+            self._learn(image, taken)
+
+    def _read(self, image: Image, draft: Draft) -> Generator[None]:
+        yield
+        registers, holds = {}, {}
         with suppress(OSError):  # without them, some stacks are cut
             registers = self._kernel.registers(image.pid)
-        target = Target(image.record.id, image.pid, image.space, image.interpreter, thread_id)
-        holds = held_locks(self._kernel, image)
-        taken = take_snapshot(
-            target, self._sink, registers=registers, holds=holds, stacks=None if stacks else ()
-        )
-        if taken is None:
-            return None
-        self.snapshots += 1
-        for seen, thread_state in zip(taken.threads, taken.snapshot.threads, strict=True):
-            known = image.threads[seen.tid]
-            names = {"name": seen.name or known.name, "native_name": seen.native_name}
-            tree.update_thread(image, known, python=known.python or seen.python, **names)
-            if first and (wait := thread_state.waits_for) and wait.kind != Kind.GIL:
-                state.waits.setdefault(seen.tid, (0, wait.kind, 0))
+        for tid in list(image.threads):
+            holds[tid] = _held_locks(self._kernel, image, tid)
+            yield
+        yield from draft.read(registers, holds)
+
+    def _affordable_stacks(self, image: Image, draft: Draft) -> Iterator[int]:
+        """Yields the tids whose stacks are to be named. One that an earlier snapshot named is free."""
+        cause = None
+        for number, tid in enumerate(draft.by_interest()):
+            if number < _ASSURED_STACKS or draft.was_named(tid):
+                yield tid
+            elif len(draft.sites) >= _MAX_STACKS:
+                cause = _TOO_MANY_STACKS
+            elif self._out_of_time():
+                cause = _NO_TIME_FOR_STACKS
+            else:
+                yield tid
+        if cause:
+            self._left_out(image, draft, cause)
+
+    def _left_out(self, image: Image, draft: Draft, cause: str) -> None:
+        self._sink.add(Gap(image.record.id, cause, draft.time, time.monotonic_ns()))
+
+    def _learn(self, image: Image, taken: Taken) -> None:
+        """Notes the threads' names, and from a first snapshot the waits that began before we came."""
+        tree, state = self._tree, self._state(image)
+        first, state.snapshot = state.snapshot is None, taken.snapshot
         if taken.switch_interval:
             tree.update(image, switch_interval=taken.switch_interval)
-        return taken.snapshot
+        for seen, thread_state in zip(taken.threads, taken.snapshot.threads, strict=True):
+            if (known := image.threads.get(seen.tid)) and known != seen:
+                names = {"name": seen.name or known.name, "native_name": seen.native_name}
+                tree.update_thread(image, known, python=known.python or seen.python, **names)
+            if first and (wait := thread_state.waits_for) and wait.kind != Kind.GIL:
+                state.waits.setdefault(seen.tid, (0, wait.kind, 0))
 
 
-def _may_be_stuck(snapshot: Snapshot) -> bool:
+def _may_be_stuck(draft: Draft) -> bool:
     """Not if it runs with nothing but the GIL's turns to wait for."""
-    waits = [thread.waits_for for thread in snapshot.threads if thread.waits_for]
-    running = any(thread.state == "running" for thread in snapshot.threads)
+    waits = [thread.waits_for for thread in draft.states.values() if thread.waits_for]
+    running = any(thread.state == "running" for thread in draft.states.values())
     return not running or any(wait.kind != Kind.GIL for wait in waits)
 
 
+def _confirms(draft: Draft, before: Snapshot | None) -> bool:
+    """Whether an earlier snapshot already shows all that may be a hang in this one."""
+    if before is None or draft.finalizing or draft.time - before.time < _LAST_PAUSE:
+        return False
+    return _blocked(draft.states.values()) <= _blocked(before.threads)
+
+
+def _blocked(threads: Iterable[ThreadState]) -> set[tuple[int, int, Wait]]:
+    return {(thread.thread, thread.switches, thread.waits_for) for thread in threads if thread.waits_for}
+
+
 def held_locks(kernel: Kernel, image: Image) -> dict[int, list[Hold]]:
-    """By tid, what the probes have seen each thread take in the present window, and not yet release."""
+    """Returns, by tid, the locks that each of a process's threads is known to hold."""
+    return {tid: _held_locks(kernel, image, tid) for tid in list(image.threads)}
+
+
+def _held_locks(kernel: Kernel, image: Image, tid: int) -> list[Hold]:
+    """Returns what the probes have seen a thread take in the present window, and not yet release."""
     window = image.probing.window() if image.probing else 0
-    found = {}
-    for tid in list(image.threads) if window else ():
-        thread = kernel.threads.get(tid)
-        if not thread or (thread.image, thread.window) != (image.key, window):
-            continue
-        found[tid] = [
-            Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
-            for hold in thread.held[: thread.order.depth]
-            if _is_held(kernel, image, thread, hold)
-        ]
-    return found
+    thread = kernel.threads.get(tid) if window else None
+    if not thread or (thread.image, thread.window) != (image.key, window):
+        return []
+    return [
+        Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
+        for hold in thread.held[: thread.order.depth]
+        if _is_held(kernel, image, thread, hold)
+    ]
 
 
 def _is_held(kernel: Kernel, image: Image, thread: Any, hold: Any) -> bool:

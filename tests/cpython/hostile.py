@@ -59,7 +59,7 @@ def exercise(data):
     )
 
     runtime = Runtime(memory, interpreter, RATION)
-    runtime.thread_states(), runtime.gils(), runtime.thread_names()
+    runtime.thread_states(), runtime.gils(), list(runtime.thread_objects())
     code = Code("wait", "threading.py", 1, data)
     for address in range(base, base + 32, 8):
         runtime = Runtime(memory, interpreter, RATION)
@@ -69,6 +69,7 @@ def exercise(data):
         frame = PythonFrame(code, data[1], address, False)
         locks.entered_locks(runtime, [frame, *frames])
         locks.find_lock(runtime, address, frame, arena.raw[:64])
+        runtime.thread_name(address)
         locks.parked_on(runtime, address)
         list(runtime.section_mutexes(address))
         for read in (objects.data, objects.unsigned, objects.items, objects.attributes):

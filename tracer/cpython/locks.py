@@ -30,6 +30,7 @@ class PythonLock:
     address: int  # of its sem_t or PyMutex
     kind: Kind
     owner: int = 0  # a pthread_t, if it records one
+    object: int = 0  # the address of the Python object
 
 
 def parked_on(runtime: Runtime, futex: int) -> tuple[int, bool]:
@@ -52,12 +53,14 @@ def find_lock(runtime: Runtime, address: int, frame: PythonFrame | None, spilled
     around = [address - offset for offset in (layout.lock_mutex, layout.rlock_mutex) if offset != ABSENT]
     slots = _values(runtime, frame, _MAX_SLOTS) if frame else []
     receivers = (runtime.pointer(slot + layout.function_self) for slot in slots)
-    for candidate in dict.fromkeys([*around, *slots, *receivers, *words(spilled)]):
-        if candidate > 0xFFFF and candidate % 8 == 0:
-            lock = _as_lock(runtime, candidate)
-            if lock and lock.address == address:
-                return lock
-    return None
+    candidates = dict.fromkeys([*around, *slots, *receivers, *words(spilled)])
+    return next(filter(None, (lock_at(runtime, candidate, address) for candidate in candidates)), None)
+
+
+def lock_at(runtime: Runtime, candidate: int, address: int) -> PythonLock | None:
+    """Returns the object at `candidate` if it is a lock whose sem_t or PyMutex is at `address`."""
+    lock = _as_lock(runtime, candidate) if candidate > 0xFFFF and candidate % 8 == 0 else None
+    return lock if lock and lock.address == address else None
 
 
 def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
@@ -65,21 +68,21 @@ def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
     for name in runtime.objects.type_names(at):
         if name in _BUFFERED_TYPES:
             owner = pointer(at + layout.buffered_owner)
-            return PythonLock(pointer(at + layout.buffered_lock), Kind.PY_THREAD, owner)
+            return PythonLock(pointer(at + layout.buffered_lock), Kind.PY_THREAD, owner, at)
         if kind := _LOCK_TYPES.get(name):
             if kind is Kind.PY_LOCK:
                 mutex, semaphore, owner = layout.lock_mutex, layout.lock_semaphore, 0
             else:
                 mutex, semaphore = layout.rlock_mutex, layout.rlock_semaphore
                 owner = pointer(at + layout.rlock_owner)
-            return PythonLock(at + mutex if mutex != ABSENT else pointer(at + semaphore), kind, owner)
+            return PythonLock(at + mutex if mutex != ABSENT else pointer(at + semaphore), kind, owner, at)
     return None
 
 
 def entered_locks(runtime: Runtime, frames: Sequence[PythonFrame]) -> set[int]:
     """The addresses of the locks whose `with` blocks a thread is in, less those that a Condition let go."""
-    let_go = {_condition_lock(runtime, frame) for frame in frames}
-    return {address for address in _with_blocks(runtime, frames) if address not in let_go}
+    entered = set(_with_blocks(runtime, frames))
+    return entered and entered - {_condition_lock(runtime, frame) for frame in frames}
 
 
 def _condition_lock(runtime: Runtime, frame: PythonFrame) -> int | None:
@@ -98,7 +101,9 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
     """A block keeps its lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock."""
     layout, objects = runtime.layout, runtime.objects
     for frame in frames:
-        slots = _values(runtime, frame, _depth_in_use(runtime, frame))
+        if not (depth := _depth_in_use(runtime, frame)):
+            continue
+        slots = _values(runtime, frame, depth)
         for slot, following in zip(slots, [*slots[1:], 0], strict=False):
             kind = objects.type_name(slot)
             if kind == _BOUND:
@@ -115,16 +120,18 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
 
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
     """A running frame doesn't store its stack pointer, but all that a handler would keep is live."""
-    layout, memory = runtime.layout, runtime.memory
+    layout, memory, place = runtime.layout, runtime.memory, (frame.code, frame.instruction)
     try:
         if layout.frame_blocks != ABSENT:
             count = min(memory.u32(frame.address + layout.frame_block_count), _MAX_BLOCKS)
-            blocks = memory.read(frame.address + layout.frame_blocks, count * _BLOCK_SIZE)
+            blocks = memory.read(frame.address + layout.frame_blocks, count * _BLOCK_SIZE) if count else b""
             return max((int32(blocks, at + 8) for at in range(0, len(blocks), _BLOCK_SIZE)), default=0)
-        table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
+        if frame.code and place not in runtime.stack_depths:
+            table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
+            runtime.stack_depths[place] = handler_depth(table, frame.instruction)
     except Unreadable:
         return 0
-    return handler_depth(table, frame.instruction)
+    return runtime.stack_depths.get(place, 0)
 
 
 def _code(runtime: Runtime, frame: PythonFrame) -> int:

@@ -7,7 +7,6 @@ sense raises Unreadable.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 
 from ..capture import Code
 from ..native.memory import Memory, Unreadable
@@ -55,20 +54,24 @@ class Objects:
         self.memory = memory
         self.layout = layout
         self._type_names: dict[int, str] = {}
+        self._lineages: dict[int, list[str]] = {}
         self._codes: dict[int, Code | None] = {}
+        self._keys: dict[tuple[int, str], bool] = {}  # whether the object at an address is that string
 
     def type_name(self, address: int) -> str:
         """The tp_name of the object there. Something else, or "", if there is no object."""
         return self._name_of_type(self._type(address))
 
-    def type_names(self, address: int) -> Iterator[str]:
-        """And those of the type's bases."""
+    def type_names(self, address: int) -> list[str]:
+        """Returns the tp_name of the object there, and those of its type's bases."""
         kind = self._type(address)
-        for _ in range(_MAX_BASES):
-            if not (name := self._name_of_type(kind)):
-                return
-            yield name
-            kind = word(self.memory.read_upto(kind + self.layout.type_base, 8), 0)
+        if kind not in self._lineages:
+            names = self._lineages[kind] = []
+            base = kind
+            while len(names) < _MAX_BASES and (name := self._name_of_type(base)):
+                names.append(name)
+                base = word(self.memory.read_upto(base + self.layout.type_base, 8), 0)
+        return self._lineages[kind]
 
     def _type(self, address: int) -> int:
         return word(self.memory.read_upto(address + self.layout.object_type, 8), 0)
@@ -155,10 +158,12 @@ class Objects:
 
     def look_up(self, items: list[tuple[int, int]], name: str) -> int:
         """The value whose key is this ASCII string."""
-        wanted = name.encode() + b"\0"
         for key, value in items:
-            likely = self.memory.read_upto(key + self.layout.str_ascii_data, len(wanted)) == wanted
-            if likely and self.type_name(key) == "str" and self.string(key) == name:
+            if (key, name) not in self._keys:
+                wanted = name.encode() + b"\0"
+                likely = self.memory.read_upto(key + self.layout.str_ascii_data, len(wanted)) == wanted
+                self._keys[key, name] = likely and self.type_name(key) == "str" and self.string(key) == name
+            if self._keys[key, name]:
                 return value
         raise Unreadable(f"There is no {name}.")
 

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from .. import procfs
-from ..capture import PythonFrame
+from ..capture import Code, PythonFrame
 from ..glibc import COND_SIZE, MUTEX_SIZE
 from ..native.memory import Memory, Unreadable
 from .interpreter import Interpreter
@@ -20,6 +20,7 @@ from .objects import Objects, Rationed, int32, word
 
 MAX_FRAMES = 1024
 _RATION = 128 << 20  # bytes: about a million frames
+_RATION_PER_THREAD = 32 << 10
 _MAX_INTERPRETERS = 1024
 _MAX_THREADS = 1 << 15
 _MAX_SECTIONS = 64
@@ -39,6 +40,11 @@ class Gil:
     interval: int  # in nanoseconds
 
 
+def ration_for(threads: int) -> int:
+    """Returns how many bytes a Runtime may read from a process with so many threads."""
+    return _RATION + threads * _RATION_PER_THREAD
+
+
 class Runtime:
     """For one snapshot only."""
 
@@ -47,6 +53,7 @@ class Runtime:
         self.interpreter = interpreter
         self.layout = layout = interpreter.layout
         self.objects = Objects(self.memory, layout)
+        self.stack_depths: dict[tuple[Code | None, int], int] = {}  # in use, by code and instruction
         head = interpreter.runtime + layout.runtime_interpreters
         self._interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
 
@@ -131,10 +138,9 @@ class Runtime:
             found.append(Gil(address, futexes, holder, word(raw, 24) % 2**63, word(raw, 0) % 2**40 * 1000))
         return found
 
-    def thread_names(self) -> dict[int, str]:
-        """By native id, from each interpreter's threading._active. The main interpreter has the say."""
+    def thread_objects(self) -> Iterator[tuple[int, int]]:
+        """Yields each native id with its threading.Thread's address. The main interpreter's come last."""
         objects, layout = self.objects, self.layout
-        names = {}
         for interpreter in self._interpreters:
             with suppress(Unreadable):
                 modules = objects.items(self.pointer(interpreter + layout.interp_modules))
@@ -143,10 +149,14 @@ class Runtime:
                 for ident, thread in _steady(partial(objects.items, active)):
                     with suppress(Unreadable):
                         if (native := self.native_id(objects.unsigned(ident))) is not None:
-                            names[native] = objects.string(
-                                objects.look_up(objects.attributes(thread), "_name")
-                            )
-        return names
+                            yield native, thread
+
+    def thread_name(self, thread: int) -> str | None:
+        """Returns the name of the threading.Thread at this address."""
+        try:
+            return self.objects.string(self.objects.look_up(self.objects.attributes(thread), "_name"))
+        except Unreadable:
+            return None
 
     def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
         """A thread state's frames, innermost first, and whether outer ones are missing."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...tracefile.errors import HostError
 
@@ -31,7 +32,11 @@ class Cpu:
         return {n: word for n, word in zip(self.pt_regs, words, strict=False) if n is not None}
 
     def syscall_name(self, number: int) -> str:
-        return next((name for name, n in self.syscalls.items() if n == number), f"syscall {number}")
+        return self._syscall_names.get(number) or f"syscall {number}"
+
+    @cached_property
+    def _syscall_names(self) -> dict[int, str]:
+        return {number: name for name, number in self.syscalls.items()}
 
 
 # The calls that we watch or that a thread can sleep in: their numbers on x86-64 and on arm64.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from time import thread_time
+from typing import NamedTuple
 
 from .cfi import Cfa, How, Place, row_at
 from .cpu import CPU, Cpu
@@ -30,6 +31,14 @@ class NativeFrame:
     function: range | None  # in the binary's own addresses
     cleanup: bool  # its FDE has a personality routine
     address: int  # in the binary's own addresses, and within the call if `pc` is a return address
+
+
+class Source(NamedTuple):
+    """A register's value that steered an unwinding."""
+
+    register: int
+    slot: int | None  # the offset in the stack from which it was restored; None if it was given
+    on_stack: bool  # it is an address in the stack, and not a return address
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +161,31 @@ def unwind(
         if count % 16 == 15 and thread_time() > deadline:
             break
     return frames, True
+
+
+def sources(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[Source] | None:
+    """Returns all the values that unwinding these frames depended on, besides pc and the code.
+
+    `size` is that of the stack's copy. None if they are not that simple, as past a signal handler.
+    """
+    found: list[Source] = []
+    slots: dict[int, int] = {}  # by register, the offset in the stack from which it was last restored
+    for index, frame in enumerate(frames):
+        rule = _rule(frame.module.binary, frame.address, index > 0) if frame.module else None
+        if frame.module and frame.address + frame.module.bias != frame.pc - (index > 0):
+            return None  # a signal's trampoline
+        if rule is None or rule.outermost:
+            return found
+        if rule.signal or rule.others or rule.cfa.expression:
+            return None
+        if rule.cfa.register != cpu.sp:
+            found.append(Source(rule.cfa.register, slots.get(rule.cfa.register), on_stack=True))
+        slots |= {n: frame.cfa + offset - frames[0].sp for n, offset in rule.saved}
+        slot = slots.pop(rule.return_register, None)
+        found.append(Source(rule.return_register, slot, on_stack=False))
+        if frame.cfa > frame.sp and slot is not None and slot > size - 8:
+            return found  # the copy ends here
+    return None
 
 
 def _value(place: Place, cfa: int, registers: dict[int, int], word_at: Callable[[int], int]) -> int | None:

@@ -1,23 +1,28 @@
-"""Copies each thread's state and stacks out of a process. Nothing is stopped, so each copy is checked."""
+"""Copies each thread's state and stacks out of a process. Nothing is stopped, so each copy is checked.
+
+A thread that has not run since it was last observed is not read again: its Observation is used once more,
+with all that has been worked out from it.
+"""
 
 from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ...tracefile.events import Type
+from ...tracefile.events import Kind, Type
+from ...tracefile.records import Site
 from .. import procfs
 from ..capture import Capture, PythonFrame
 from ..cpython.runtime import Runtime
 from ..native.cpu import CPU
 from ..native.memory import Memory
 from ..native.space import AddressSpace
-from ..native.unwind import NativeFrame, unwind
+from ..native.unwind import NativeFrame
+from ..native.unwinder import Unwinder
 from ..primitives import FUTEX_COMMAND
-from ..stacks import native_frames
 
 _MAX_STACK = 512 << 10
 _TOP_OF_STACK = 4096  # holds the frames of any primitive, and its caller's
@@ -34,11 +39,20 @@ _FRAME_TRIES = 3
 @dataclass
 class Observation:
     task: procfs.Task
-    space: AddressSpace
+    unwinder: Unwinder
     capture: Capture
     cpu_time: int
     call: procfs.Syscall | None = None  # None if it runs
     states: list[int] = field(default_factory=list)  # its PyThreadStates
+    schedule: tuple[int, ...] | None = None  # procfs.schedule's counts, if all this holds while they do
+    # These are filled in as they are needed.
+    named: bool = False  # `name` has been looked for
+    name: str | None = None  # from `threading`
+    kind: Kind | None = None  # what its stack says that it sleeps on
+    lock_object: int | None = None  # the Python lock that it waits for, or 0 if none was found
+    entered: set[int] | None = None  # the locks whose `with` blocks it is in
+    site: Site | None = None
+    site_of: tuple[Kind, str | None] | None = None  # the primitive and variable that `site` was made for
 
     @property
     def futex(self) -> int | None:
@@ -47,46 +61,88 @@ class Observation:
 
     @cached_property
     def unwound(self) -> tuple[list[NativeFrame], bool]:
-        return native_frames(self.capture, self.space)
+        return self._unwind(self.capture.stack)
 
     @cached_property
     def top(self) -> list[NativeFrame]:
         """The innermost frames, which cost little."""
-        capture = self.capture
-        return unwind(self.space, capture.registers, capture.stack_start, capture.stack[:_TOP_OF_STACK])[0]
+        return self._unwind(self.capture.stack[:_TOP_OF_STACK])[0]
+
+    def _unwind(self, stack: bytes) -> tuple[list[NativeFrame], bool]:
+        if not self.capture.registers:
+            return [], False
+        frames, cut = self.unwinder.unwind(self.capture.registers, stack)
+        if frames[-1].module is None:
+            self.schedule = None  # its library may be known by the next time
+        return frames, cut
 
 
 class Observer:
     def __init__(
-        self, space: AddressSpace, memory: Memory, runtime: Runtime | None, registers: Mapping[int, bytes]
+        self,
+        space: AddressSpace,
+        memory: Memory,
+        runtime: Runtime | None,
+        registers: Mapping[int, bytes],
+        last_seen: dict[int, Observation] | None = None,
     ) -> None:
+        """`last_seen` has each thread's latest Observation by TID, and is kept up to date."""
         self._pid = memory.pid
-        self._space = space
+        self._unwinder = Unwinder(space)
         self._memory = memory
         self._runtime = runtime
         self._registers = registers
+        self._last_seen = {} if last_seen is None else last_seen
         self._tids = procfs.thread_ids(self._pid)
         self._states = runtime.thread_states() if runtime else {}
-        self._ends = next(filter(None, (procfs.mapping_ends(self._pid, tid) for tid in self._tids)), [])
 
-    def observe_all(self) -> list[Observation]:
-        """Of the threads that are alive, by TID."""
-        found = {tid: seen for tid in self._tids if (seen := self._observe(tid))}
-        unsure = {tid: seen.cpu_time for tid, seen in found.items() if seen.call is None}
+    @cached_property
+    def _ends(self) -> list[int]:
+        return next(filter(None, (procfs.mapping_ends(self._pid, tid) for tid in self._tids)), [])
+
+    @property
+    def threads(self) -> list[Observation]:
+        """The threads that `observe_all` found alive, by TID."""
+        return [self._last_seen[tid] for tid in self._tids if tid in self._last_seen]
+
+    def observe_all(self) -> Iterator[Observation]:
+        """Yields each observation as it is made. A thread that seems to run may come several times."""
+        for tid in self._last_seen.keys() - self._tids:
+            del self._last_seen[tid]
+        yield from filter(None, map(self._update, self._tids))
+        unsure = {seen.task.tid: seen.cpu_time for seen in self.threads if seen.call is None}
         deadline = time.monotonic_ns() + _PATIENCE_NS
-        while unsure and time.monotonic_ns() < deadline:
+        while unsure:
             time.sleep(_RETRY_SECONDS)
             for tid, since in list(unsure.items()):
-                seen = self._observe(tid)
-                if seen is None:
-                    del found[tid]
-                else:
-                    found[tid] = seen
+                if time.monotonic_ns() >= deadline:
+                    return
+                if seen := self._update(tid):
+                    yield seen
                 if seen is None or seen.call or seen.cpu_time - since >= _BUSY_NS:
                     del unsure[tid]
-        return list(found.values())
+
+    def _update(self, tid: int) -> Observation | None:
+        before = self._last_seen.pop(tid, None)
+        seen = before if before and self._still_holds(before) else self._observe(tid)
+        if seen:
+            self._last_seen[tid] = seen
+        return seen
+
+    def _still_holds(self, seen: Observation) -> bool:
+        """Whether the thread has neither run nor been woken since, and there is no more to learn of it."""
+        tid = seen.task.tid
+        return (
+            seen.schedule is not None
+            and seen.call is not None
+            and seen.states == self._states.get(seen.task.ns_tid, [])
+            and (len(seen.capture.registers) > 2 or tid not in self._registers)
+            and procfs.is_asleep(self._pid, tid)
+            and procfs.schedule(self._pid, tid) == seen.schedule
+        )
 
     def _observe(self, tid: int) -> Observation | None:
+        schedule_before = procfs.schedule(self._pid, tid)
         call = procfs.syscall(self._pid, tid)
         task = procfs.task(self._pid, tid)
         if task is None or task.state in "ZX":
@@ -98,7 +154,9 @@ class Observer:
             frames, cut = self._frames(state)
             capture.frames += frames
             capture.cut |= cut
-        if call and _same_place(call, procfs.syscall(self._pid, tid)):
+        schedule = procfs.schedule(self._pid, tid)
+        slept = schedule is not None and schedule == schedule_before
+        if call and (slept or _same_place(call, procfs.syscall(self._pid, tid))):
             capture.registers = self._registers_of(tid, call)
             capture.stack_start, capture.stack = call.sp, stack
             if call.number == CPU.syscalls["futex"] and call.arguments[1] & FUTEX_COMMAND in _WAIT_COMMANDS:
@@ -106,7 +164,9 @@ class Observer:
                 capture.futex_op, capture.futex_value = (n & 0xFFFFFFFF for n in call.arguments[1:3])
         else:
             call = None
-        return Observation(task, self._space, capture, procfs.cpu_time(self._pid, tid), call, states)
+        cpu_time = schedule[0] if schedule else procfs.coarse_cpu_time(self._pid, tid)
+        lasts = slept and all(frame.code or frame.entry for frame in capture.frames)
+        return Observation(task, self._unwinder, capture, cpu_time, call, states, schedule if lasts else None)
 
     def _copy_stack(self, sp: int) -> bytes:
         """Never past its mapping: reading would page in whatever lies behind."""

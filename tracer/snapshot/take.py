@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from ...tracefile.events import ADDRESS_MASK, Kind
 from ...tracefile.recording import Sink
-from ...tracefile.records import GilState, Hold, LockName, Snapshot, Thread, ThreadState, Wait
+from ...tracefile.records import Frame, GilState, Hold, LockName, Site, Snapshot, Thread, ThreadState, Wait
+from .. import procfs
 from .. import stacks as merging
 from ..cpython.interpreter import Interpreter
-from ..cpython.runtime import Gil, Runtime
+from ..cpython.runtime import Gil, Runtime, ration_for
 from ..native.cpu import CPU
 from ..native.memory import Memory, Unreadable
 from ..native.space import AddressSpace
@@ -29,6 +32,7 @@ class Target:
     space: AddressSpace  # the caller keeps it up to date
     interpreter: Interpreter | None
     thread_id: Callable[[int, int], int]  # gives the Thread id for a tid and an ns_tid
+    last_seen: dict[int, Observation] = field(default_factory=dict)  # kept from one snapshot to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,52 +55,164 @@ def take_snapshot(
     `registers` has the threads' struct pt_regs, and `holds` the locks that the probes saw them take.
     `stacks` limits the Sites, which are most of the cost, to some threads or to none. All go by tid.
     """
-    try:
-        memory = Memory(target.pid)
-    except Unreadable:
-        return None
-    with memory:
-        now = time.monotonic_ns()
-        runtime = Runtime(memory, target.interpreter) if target.interpreter else None
-        threads = Observer(target.space, memory, runtime, registers or {}).observe_all()
-        gils = runtime.gils() if runtime else []
-        finalizing = runtime is not None and runtime.finalizing
-        names = runtime.thread_names() if runtime else {}
-        reader = Waits(threads, memory, runtime, gils, holds or {})
-        waits = list(map(reader.of, threads))
-    if not threads:
-        return None
+    draft = Draft(target)
+    for _ in draft.read(registers or {}, holds or {}):
+        pass
+    for _ in draft.name_stacks([tid for tid in draft.states if stacks is None or tid in stacks]):
+        pass
+    return draft.finish(sink)
 
-    locks = [wait for wait in waits if wait and wait.kind not in _UNNAMED]
-    for address in {wait.lock for wait in locks}:
-        if name := target.space.name_static(address):
-            sink.add(LockName(target.process, address, name))
-    records, states = [], []
-    for thread, wait in zip(threads, waits, strict=True):
-        task, call = thread.task, thread.call
-        id_ = target.thread_id(task.tid, task.ns_tid)
-        name, variable = names.get(task.ns_tid), reader.variables.get(task.tid)
-        records.append(
-            Thread(id_, target.process, task.tid, task.ns_tid, task.name, name, bool(thread.states))
-        )
-        states.append(
-            ThreadState(
-                thread=id_,
-                state=_state(thread, wait, finalizing),
-                site=_add_site(thread, wait, variable, target, sink)
-                if stacks is None or task.tid in stacks
-                else 0,
+
+class Draft:
+    """A snapshot in the making. Its generators yield after each small piece of work, so a caller can pause.
+
+    Run `read` to its end, then as much of `name_stacks` as is wanted, and then call `finish`.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.states: dict[int, ThreadState] = {}  # by tid
+        self.sites: dict[int, Site] = {}
+        self.time = time.monotonic_ns()
+        self.finalizing = False
+        self._target = target
+        self._threads: dict[int, Observation] = {}
+        self._records: list[Thread] = []
+        self._lock_names: dict[int, str | None] = {}
+        self._gils: list[Gil] = []
+        self._waits: dict[int, Wait] = {}
+        self._variables: dict[int, str] = {}
+        self._shared_sites: dict[object, Site] = {}
+
+    def read(self, registers: Mapping[int, bytes], holds: Mapping[int, Sequence[Hold]]) -> Iterator[None]:
+        """Finds each thread's state, wait and holds. `states` stays empty if the process can't be read."""
+        target, ids = self._target, {}
+        try:
+            memory = Memory(target.pid)
+        except Unreadable:
+            return
+        with memory:
+            ration = ration_for(len(procfs.thread_ids(target.pid)))
+            runtime = Runtime(memory, target.interpreter, ration) if target.interpreter else None
+            observer = Observer(target.space, memory, runtime, registers, target.last_seen)
+            for seen in observer.observe_all():
+                ids[seen.task.tid] = target.thread_id(seen.task.tid, seen.task.ns_tid)
+                yield
+            threads = observer.threads
+            if runtime:
+                self._gils, self.finalizing = runtime.gils(), runtime.finalizing
+            waits = Waits(threads, memory, runtime, self._gils, holds)
+            yield from waits.read()
+            if runtime:
+                yield from _name_threads(threads, runtime)
+        self._threads = {thread.task.tid: thread for thread in threads}
+        self._waits, self._variables = waits.found, waits.variables
+        yield from self._add_states(ids, holds)
+
+    def _add_states(self, ids: Mapping[int, int], holds: Mapping[int, Sequence[Hold]]) -> Iterator[None]:
+        held: dict[int | None, dict[int, Hold]] = defaultdict(dict)  # by native id and address
+        for gil in self._gils:
+            held[gil.holder][gil.address] = Hold(gil.address, Kind.GIL)
+        for each in self._waits.values():
+            if each.kind not in _UNNAMED:
+                held[each.holder][each.lock] = Hold(each.lock, each.kind)
+                if each.lock not in self._lock_names:
+                    self._lock_names[each.lock] = self._target.space.name_static(each.lock)
+        for tid, thread in self._threads.items():
+            task, call, wait = thread.task, thread.call, self._waits.get(tid)
+            seen = {
+                hold.lock & ADDRESS_MASK: hold for hold in holds.get(tid, ()) if hold.kind is not Kind.GIL
+            }
+            names = task.name, thread.name
+            self._records.append(
+                Thread(ids[tid], self._target.process, tid, task.ns_tid, *names, bool(thread.states))
+            )
+            self.states[tid] = ThreadState(
+                thread=ids[tid],
+                state=_state(thread, wait, self.finalizing),
                 syscall=CPU.syscall_name(call.number) if call and call.number >= 0 else None,
                 waits_for=wait if wait and (wait.kind is not Kind.IDLE or wait.holder) else None,
-                holds=_holds(task.ns_tid, (holds or {}).get(task.tid, ()), gils, locks),
+                holds=tuple((held.get(task.ns_tid, {}) | seen).values()),
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
             )
+            yield
+
+    def by_interest(self) -> list[int]:
+        """Returns the tids, with those first whose stacks a finding would show.
+
+        First come the threads that others wait for, as all those of a deadlock are. Then come the main
+        thread, the running ones, the waiters (the shortest queues first), and the idle ones.
+        """
+        waits = [state.waits_for for state in self.states.values() if state.waits_for]
+        awaited = {wait.holder for wait in waits} | {gil.holder for gil in self._gils}
+        queues = Counter(wait.lock for wait in waits)
+
+        def rank(tid: int) -> tuple[bool, bool, bool, int]:
+            state, is_awaited = self.states[tid], self._threads[tid].task.ns_tid in awaited
+            queue = queues[state.waits_for.lock] if state.waits_for else len(self.states)
+            return not is_awaited, tid != self._target.pid, state.state != "running", queue
+
+        return sorted(self.states, key=rank)
+
+    def was_named(self, tid: int) -> bool:
+        """Whether the thread still has the stack that an earlier snapshot named."""
+        return self._threads[tid].site is not None
+
+    def name_stacks(self, tids: Iterable[int]) -> Iterator[None]:
+        """Gives these threads their Sites, and yields after each."""
+        for tid in tids:
+            thread, wait = self._threads[tid], self._waits.get(tid)
+            purpose = wait.kind if wait else Kind.NONE, self._variables.get(tid)
+            if thread.site is None or thread.site_of != purpose:
+                thread.site, thread.site_of = self._site(thread, *purpose), purpose
+            if thread.site.frames:
+                self.sites[thread.site.id] = thread.site
+                self.states[tid] = replace(self.states[tid], site=thread.site.id)
+            yield
+
+    def _site(self, thread: Observation, primitive: Kind, variable: str | None) -> Site:
+        """Threads with the same frames share one Site, which is named once."""
+        capture, target = thread.capture, self._target
+        (natives, cut), start = thread.unwound, capture.stack_start
+        end = natives[-1].cfa if natives else start
+        key = (
+            tuple((frame.pc, frame.sp - start, frame.cfa - start) for frame in natives),
+            # Of a Python frame's address, only its place among the native frames matters.
+            tuple(
+                (code, instruction, entry, at - start if start <= at < end else None)
+                for code, instruction, at, entry in capture.frames
+            ),
+            *(cut, capture.cut, primitive, variable),
         )
-    gil_states = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in gils)
-    snapshot = Snapshot(target.process, now, tuple(states), gil_states, finalizing)
-    sink.add(snapshot)
-    return Taken(snapshot, tuple(records), (gils[0].interval or None) if gils else None)
+        if key not in self._shared_sites:
+            site = merging.merge(capture, natives, cut, primitive, target.space, target.interpreter)
+            self._shared_sites[key] = _with_id(replace(site, variable=variable or site.variable))
+        return self._shared_sites[key]
+
+    def finish(self, sink: Sink) -> Taken | None:
+        """Adds the Snapshot to the sink, with its Sites and LockNames. None if no thread could be read."""
+        if not self.states:
+            return None
+        process, gils = self._target.process, self._gils
+        for address, name in self._lock_names.items():
+            if name:
+                sink.add(LockName(process, address, name))
+        for site in self.sites.values():
+            sink.add(site)
+        gil_states = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in gils)
+        snapshot = Snapshot(process, self.time, tuple(self.states.values()), gil_states, self.finalizing)
+        sink.add(snapshot)
+        return Taken(snapshot, tuple(self._records), (gils[0].interval or None) if gils else None)
+
+
+def _name_threads(threads: Sequence[Observation], runtime: Runtime) -> Iterator[None]:
+    unnamed = {thread.task.ns_tid: thread for thread in threads if not thread.named}
+    for native_id, address in runtime.thread_objects() if unnamed else ():
+        if (thread := unnamed.get(native_id)) and (name := runtime.thread_name(address)) is not None:
+            thread.name = name
+        yield
+    for thread in unnamed.values():
+        thread.named = True
 
 
 def _state(thread: Observation, wait: Wait | None, finalizing: bool) -> str:
@@ -113,23 +229,13 @@ def _state(thread: Observation, wait: Wait | None, finalizing: bool) -> str:
     return "parked" if finalizing and paused and not thread.states else "syscall"
 
 
-def _holds(thread: int, seen: Sequence[Hold], gils: list[Gil], waits: list[Wait]) -> tuple[Hold, ...]:
-    found = {gil.address: Hold(gil.address, Kind.GIL) for gil in gils if gil.holder == thread}
-    found |= {wait.lock: Hold(wait.lock, wait.kind) for wait in waits if wait.holder == thread}
-    found |= {hold.lock & ADDRESS_MASK: hold for hold in seen if hold.kind is not Kind.GIL}
-    return tuple(found.values())
+def _with_id(site: Site) -> Site:
+    """Returns the site with a hash of its contents as its id."""
+    text = "".join([ascii(replace(site, frames=())), *map(_frame_text, site.frames)])
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return replace(site, id=int.from_bytes(digest, "little") >> 1 or 1)
 
 
-def _add_site(
-    thread: Observation, wait: Wait | None, variable: str | None, target: Target, sink: Sink
-) -> int:
-    natives, cut = thread.unwound
-    primitive = wait.kind if wait else Kind.NONE
-    site = merging.merge(thread.capture, natives, cut, primitive, target.space, target.interpreter)
-    if not site.frames:
-        return 0
-    site = replace(site, variable=variable or site.variable)
-    digest = hashlib.blake2b(ascii(site).encode(), digest_size=8).digest()
-    site = replace(site, id=int.from_bytes(digest, "little") >> 1 or 1)
-    sink.add(site)
-    return site.id
+@lru_cache(maxsize=16384)
+def _frame_text(frame: Frame) -> str:
+    return ascii(frame)

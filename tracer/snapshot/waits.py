@@ -7,9 +7,8 @@ inferred from the threads' stacks. Where two threads fit, none is named.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import dropwhile
 
 from ...tracefile.events import ADDRESS_MASK, Kind
@@ -31,6 +30,7 @@ _SPILLED = 2048  # bytes of a waiter's stack that are searched for its lock obje
 _OWN_STACK = 4096  # a wait_entry lies within this of the stack pointer
 _MAX_TID = 1 << 22
 _PYTHON_KINDS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.WORLD)
+_INITIALIZERS = (Kind.GUARD, Kind.ONCE)
 _IN_JOIN = (["join"], ["_wait_for_tstate_lock"])
 _SUSPENDED = 2  # _Py_THREAD_SUSPENDED
 _GUARD_RUNTIMES = ("libc.so", "libstdc++", "libc++")
@@ -45,6 +45,7 @@ class Waits:
         gils: Sequence[Gil],
         holds: Mapping[int, Sequence[Hold]],
     ) -> None:
+        self.found: dict[int, Wait] = {}  # by tid
         self.variables: dict[int, str] = {}  # by tid, what its lock is called, where only memory tells
         self._threads = threads
         self._memory = memory
@@ -55,15 +56,48 @@ class Waits:
         for thread in threads:
             for hold in holds.get(thread.task.tid, ()):
                 self._seen[hold.lock & ADDRESS_MASK].append((thread.task.ns_tid, hold))
+        # By the lock's address, the native ids of the threads that are inside it.
+        self._in_with: dict[int, set[int]] = defaultdict(set)
+        self._in_section: dict[int, set[int]] = defaultdict(set)
+        self._initializers: dict[object, set[int]] = {}
+        self._lock_objects: dict[int, int] = {}  # by the address of a sem_t or a PyMutex
 
-    def of(self, thread: Observation) -> Wait | None:
-        futex = thread.futex
-        if futex is None or thread.call is None:
+    def read(self) -> Iterator[None]:
+        """Fills `found` and `variables`. Yields after each small piece of the work."""
+        runtime = self._runtime
+        sleepers = [thread for thread in self._threads if thread.futex is not None]
+        for thread in sleepers:
+            if thread.kind is None:
+                thread.kind = classify(thread.capture, thread.top, runtime.interpreter if runtime else None)
+                yield
+        kinds = {thread.kind for thread in sleepers}
+        for thread in self._threads:
+            if runtime and not kinds.isdisjoint(_PYTHON_KINDS):
+                self._note_entered(thread, runtime)
+            if not kinds.isdisjoint(_INITIALIZERS):
+                _ = thread.unwound  # now, so that no one piece of the work unwinds them all
+            yield
+        for thread in sleepers:
+            if wait := self._of(thread):
+                self.found[thread.task.tid] = wait
+            yield
+
+    def _note_entered(self, thread: Observation, runtime: Runtime) -> None:
+        if thread.entered is None:
+            thread.entered = locks.entered_locks(runtime, thread.capture.frames)
+        for address in thread.entered:
+            self._in_with[address].add(thread.task.ns_tid)
+        for state in thread.states:
+            for mutex in runtime.section_mutexes(state):
+                self._in_section[mutex].add(thread.task.ns_tid)
+
+    def _of(self, thread: Observation) -> Wait | None:
+        futex, kind = thread.futex, thread.kind
+        if futex is None or kind is None or thread.call is None:
             return None
         for gil in self._gils:
             if futex in gil.futexes:
                 return Wait(gil.address, Kind.GIL, None if gil.holder == thread.task.ns_tid else gil.holder)
-        kind = classify(thread.capture, thread.top, self._runtime.interpreter if self._runtime else None)
         if kind in _PYTHON_KINDS and self._runtime:
             wait = self._python(thread, futex, kind, self._runtime)
         elif kind is Kind.MUTEX:
@@ -83,7 +117,7 @@ class Waits:
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
             holder, hold = seen[0]
             wait = Wait(wait.lock, hold.kind if wait.kind is Kind.FUTEX else wait.kind, holder)
-        return replace(wait, timed=thread.call.arguments[3] != 0)
+        return replace(wait, timed=True) if thread.call.arguments[3] else wait
 
     def _joined(self, thread: Observation) -> int | None:
         if (runtime := self._runtime) and in_threading(thread.capture.frames)[:1] in _IN_JOIN:
@@ -115,9 +149,12 @@ class Waits:
         if frame and (module := waiters.imported_module(runtime, frame)):
             self.variables[thread.task.tid] = f"import lock of {module.name}"
             return Wait(address, Kind.PY_LOCK, module.importer)
-        lock = locks.find_lock(runtime, address, frame, capture.stack[:_SPILLED])
-        if lock is None:
-            lock = locks.PythonLock(address, kind)
+        known = thread.lock_object or self._lock_objects.get(address, 0)
+        lock = locks.lock_at(runtime, known, address)
+        if lock is None and thread.lock_object != 0:
+            lock = locks.find_lock(runtime, address, frame, capture.stack[:_SPILLED])
+        lock = lock or locks.PythonLock(address, kind)
+        thread.lock_object = self._lock_objects[address] = lock.object
         if lock.owner:
             return Wait(address, lock.kind, runtime.native_id(lock.owner) or GONE)
         if holders := self._in_section.get(address):
@@ -128,30 +165,15 @@ class Waits:
             return _inferred(Wait(address, lock.kind), self._alive.intersection([owner]))
         return _inferred(Wait(address, lock.kind), self._in_with.get(address, ()))
 
-    @cached_property
-    def _in_with(self) -> dict[int, set[int]]:
-        found = defaultdict(set)
-        for thread in self._threads:
-            for address in locks.entered_locks(self._runtime, thread.capture.frames) if self._runtime else ():
-                found[address].add(thread.task.ns_tid)
-        return found
-
-    @cached_property
-    def _in_section(self) -> dict[int, set[int]]:
-        found = defaultdict(set)
-        for thread in self._threads:
-            for state in thread.states:
-                for mutex in self._runtime.section_mutexes(state) if self._runtime else ():
-                    found[mutex].add(thread.task.ns_tid)
-        return found
-
     def _initializing(self, waiter: Observation, guard: int) -> set[int]:
         """The threads that are inside a function which tests this guard, and aren't waiting for it there."""
         callers = _past_runtime(waiter.top)
         if not callers or (module := callers[0].module) is None:
             return set()
+        if (key := (guard, module, callers[0].function)) in self._initializers:
+            return self._initializers[key]
         tests: dict[range | None, bool] = {None: False}
-        found = set()
+        found = self._initializers[key] = set()
         for thread in self._threads:
             frames = thread.unwound[0]
             for frame in _past_runtime(frames)[1:] if thread.futex == guard else frames:
@@ -174,7 +196,9 @@ class Waits:
 
     def _running_once(self, control: int) -> set[int]:
         """pthread_once keeps its control's address in its frame, for the cleanup handler."""
-        found = set()
+        if control in self._initializers:
+            return self._initializers[control]
+        found = self._initializers[control] = set()
         for thread in self._threads:
             start, stack = thread.capture.stack_start, thread.capture.stack
             calls = [f for f in thread.unwound[0] if (known := libc_function(f)) and known.kind is Kind.ONCE]
@@ -199,8 +223,5 @@ def _past_runtime(frames: Iterable[NativeFrame]) -> list[NativeFrame]:
     return list(dropwhile(in_runtime, frames))
 
 
-def _inferred(wait: Wait, candidates: Iterable[int]) -> Wait:
-    match list(candidates):
-        case [holder]:
-            return replace(wait, holder=holder, inferred=True)
-    return wait
+def _inferred(wait: Wait, candidates: Collection[int]) -> Wait:
+    return Wait(wait.lock, wait.kind, min(candidates), inferred=True) if len(candidates) == 1 else wait
