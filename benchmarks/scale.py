@@ -36,7 +36,7 @@ class Row:
     output_bytes: int | None = None
 
     def cells(self):
-        size = "" if self.output_bytes is None else f"{self.output_bytes / 1e6:.2f} MB"
+        size = "" if self.output_bytes is None else f"{self.output_bytes / 1e3:,.0f} kB"
         missed = [limit for limit, kept in self.limits.items() if not kept]
         return [
             *(f"{self.usage.cpu_s:.1f} s", f"{self.usage.peak_mb:,.0f} MB", size, self.measured),

@@ -17,12 +17,13 @@ from ..model import NOBODY, Basis, Run, State
 from ..plot import legend
 from ..plot.bins import Floats, Longest
 from ..plot.lanes import choose_lanes, distinct_names, first_watched, markers, process_title
-from ..plot.measure import LaneBins, watched
+from ..plot.measure import LaneBins, Stretches, watched
 from ..text import clip, safe
 from .markup import Line, stack_lines
 
 MAX_INTERVALS = 60_000  # of waits, and as many again of the rest
 MAX_STACKS = 3_000
+MAX_LOCK_NAMES = 10_000
 _AVERAGES = 200_000  # over all lanes
 _MAX_STRETCHES = 2_000  # of each process and sort
 
@@ -50,9 +51,11 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         site: [lines.setdefault(line, len(lines)) for line in stack_lines(run.sites[site].frames, 20)]
         for site in sites
     }
+    locks = [lock for lock in dict.fromkeys(kept["lock"].tolist()) if lock != NOBODY]
     kept = kept[np.argsort(kept["start"], kind="stable")]
     names = distinct_names(run.threads)
     processes = dict.fromkeys(thread.process for thread in lanes)
+    windows = {level: watched(run, level) for level in (Level.WAITS, Level.GIL)}
     pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist())
     data = {
         "origin": first_watched(run),
@@ -61,7 +64,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         "codes": {state.name: state.value for state in State},
         "states": {state.value: asdict(look) for state, look in legend.STATES.items()},
         "looks": {name: asdict(getattr(legend, name)) for name in ("OFF_GIL", "UNWATCHED", "LOST", "UNSEEN")},
-        "processes": {process: _process(run, process) for process in processes},
+        "processes": {process: _process(run, process, windows) for process in processes},
         "threads": {
             t: _name(names[t]) for t in {*kept["holder"].tolist(), *(t.id for t in lanes)} - {NOBODY}
         },
@@ -71,11 +74,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
             | {"averages": base64.b64encode(averages[number].tobytes()).decode() if simplified else ""}
             for number, thread in enumerate(lanes)
         ],
-        "locks": {
-            lock: _name(run.locks[lock].name)
-            for lock in list(dict.fromkeys(kept["lock"].tolist()))[:10_000]
-            if lock != NOBODY
-        },
+        "locks": {lock: _name(run.locks[lock].name) for lock in locks[:MAX_LOCK_NAMES]},
         "pauses": {site: _name(legend.activity(run, State.WORLD_STOPPED, NOBODY, site)) for site in pauses},
         "usual": {",".join(map(str, key)): found for key, found in usual.items()},
         "stacks": stacks,
@@ -92,6 +91,8 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         notes.append(f"Simplified: only the {len(lanes)} busiest of {len(run.threads):,} threads are drawn.")
     if len(sites) < len(wanted):
         notes.append(f"Simplified: {len(sites):,} of {len(wanted):,} stacks are kept, for the longest waits.")
+    if len(locks) > MAX_LOCK_NAMES:
+        notes.append(f"Simplified: {MAX_LOCK_NAMES:,} of {len(locks):,} locks are named on the timeline.")
     return data, notes
 
 
@@ -124,15 +125,15 @@ def _usual_stacks(run: Run, kept: Table) -> dict[tuple[int, int, int], tuple[int
     return usual
 
 
-def _process(run: Run, process: int) -> dict[str, Any]:
+def _process(run: Run, process: int, windows: dict[Level, Stretches]) -> dict[str, Any]:
     gaps: dict[bool, list[tuple[int, int]]] = defaultdict(list)
     for gap in sorted(run.gaps, key=lambda gap: gap.start):
         if gap.process == process:
             gaps[gap.lost > 0].append((gap.start, gap.end))
     return {
         "title": _name(process_title(run, process)),
-        "waits": _fewer(watched(run, process, Level.WAITS), widen=False),
-        "holds": _fewer(watched(run, process, Level.GIL), widen=False),
+        "waits": _fewer(windows[Level.WAITS][process], widen=False),
+        "holds": _fewer(windows[Level.GIL][process], widen=False),
         "LOST": _fewer(gaps[True], widen=True),
         "UNSEEN": _fewer(gaps[False], widen=True),
     }

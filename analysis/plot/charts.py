@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
@@ -11,22 +13,17 @@ from ..model import Run, State
 from ..text import counted, duration
 from .bins import Floats
 from .legend import FAINT, RULE, STATES, WAITS
-from .measure import WAIT_EDGES, Measures, cover
+from .measure import POINTS, WAIT_EDGES, Measures
 from .sheet import LEFT, PIXELS, Sheet, time_axis
 
 HEIGHT = 480
-_STEP = 6  # pixels to a point over time
 _LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#56b4e9")
 
 
 def draw_charts(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
     _utilization(sheet, top, run, measures)
-    _waiters(sheet, top + 115, run, measures)
+    _waiters(sheet, top + 115, measures)
     _distribution(sheet, top + 285, measures)
-
-
-def _coarse(values: Floats) -> Floats:
-    return np.asarray(values.reshape(-1, _STEP).mean(axis=1))
 
 
 def _over_time(sheet: Sheet, top: int, title: str, measures: Measures) -> tuple[Axes, Floats]:
@@ -35,16 +32,7 @@ def _over_time(sheet: Sheet, top: int, title: str, measures: Measures) -> tuple[
     axes.grid(axis="y", color=RULE, linewidth=0.5)
     axes.set_axisbelow(True)
     sheet.write(16, top + 8, title, 190, weight="bold")
-    return axes, np.linspace(measures.start, measures.end, PIXELS // _STEP + 1)
-
-
-def _while_watched(run: Run, measures: Measures, process: int, level: Level, values: Floats) -> Floats:
-    """`values` averaged over the watched time only; NaN, which isn't drawn, where there was too little."""
-    lost = [(gap.start, gap.end) for gap in run.gaps if gap.lost and gap.process == process]
-    seen = _coarse(
-        np.maximum(0, measures.covered[process, level] - cover(lost, PIXELS, measures.start, measures.end))
-    )
-    return np.where(seen > 0.01, _coarse(values) / np.maximum(seen, 0.01), np.nan)
+    return axes, np.linspace(measures.start, measures.end, POINTS + 1)
 
 
 def _utilization(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
@@ -53,35 +41,37 @@ def _utilization(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
     axes.set_yticks([0, 0.5, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.tick_params(labelbottom=False)
-    lines = {
-        process: np.minimum(1, _while_watched(run, measures, process, Level.GIL, totals[State.HOLD_GIL]))
-        for process, totals in zip(measures.processes, measures.totals, strict=True)
-        if totals[State.HOLD_GIL].any()
-    }
-    if not lines:
-        looked = any(measures.covered[process, Level.GIL].any() for process in measures.processes)
+    totals = measures.totals
+    held = totals.occurred(State.HOLD_GIL)
+    lines = np.minimum(1, totals.while_watched(State.HOLD_GIL, Level.GIL)[held])
+    if not len(lines):
+        looked = totals.covered(Level.GIL).any()
         why = "No thread held a GIL." if looked else "Not measured: this needs --level gil or --level locks."
         sheet.write(LEFT + PIXELS / 2, top + 25, why, PIXELS, color=FAINT, ha="center")
-    named = len(lines) <= len(_LINES)
-    for number, (process, shares) in enumerate(lines.items()):
-        color = _LINES[number if named else 0]
-        axes.stairs(shares, edges, baseline=None, color=color, linewidth=1.1, alpha=1 if named else 0.4)
+    if len(lines) > len(_LINES):
+        known = np.ma.masked_invalid(lines)
+        highest, mean = known.max(axis=0).filled(0), known.mean(axis=0).filled(np.nan)
+        axes.stairs(highest, edges, fill=True, color=_LINES[0], alpha=0.2)
+        axes.stairs(mean, edges, baseline=None, color=_LINES[0], linewidth=1.1)
+        sheet.write(16, top + 26, f"in {len(lines):,} processes", 185, 7.5, color=FAINT)
+        sheet.write(16, top + 41, "line: mean; shade: highest", 195, 7.5, color=FAINT)
+        return
+    for number, (process, shares) in enumerate(zip(compress(totals.processes, held), lines, strict=True)):
+        color = _LINES[number]
+        axes.stairs(shares, edges, baseline=None, color=color, linewidth=1.1)
         if len(lines) == 1:
             axes.stairs(np.nan_to_num(shares), edges, fill=True, color=color, alpha=0.2)
-        elif named:
+        else:
             sheet.write(16, top + 26 + 14 * number, run.processes[process].label, 185, 7, color=color)
-    if not named:
-        sheet.write(16, top + 26, "a line for each process", 185, 7.5, color=FAINT)
 
 
-def _waiters(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
+def _waiters(sheet: Sheet, top: int, measures: Measures) -> None:
     axes, edges = _over_time(sheet, top, "Threads waiting", measures)
+    if (processes := len(measures.totals.processes)) > 1:
+        sheet.write(16, top + 26, f"in {processes:,} processes", 185, 7.5, color=FAINT)
     below = np.zeros(len(edges) - 1)
     for state in WAITS:
-        above = below + sum(
-            np.nan_to_num(_while_watched(run, measures, process, Level.WAITS, totals[state]))
-            for process, totals in zip(measures.processes, measures.totals, strict=True)
-        )
+        above = below + np.nansum(measures.totals.while_watched(state, Level.WAITS), axis=0)
         axes.stairs(above, edges, baseline=below, fill=True, color=STATES[state].color)
         below = above
     axes.set_ylim(0, max(1, below.max()) * 1.04)

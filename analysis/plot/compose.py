@@ -11,10 +11,10 @@ from ..findings.finding import Finding
 from ..model import Run, Thread
 from ..text import counted, duration, listed
 from . import charts
-from .lanes import caveats, choose_lanes, markers
+from .lanes import MAX_PLOTTED_PROCESSES, caveats, choose_lanes, markers
 from .legend import FAINT, INK, LOST, OFF_GIL, SEVERITY_COLORS, STATES, UNSEEN, UNWATCHED, Look
 from .measure import Measures
-from .sheet import LEFT, PIXELS, WIDTH, Sheet
+from .sheet import LEFT, PIXELS, WIDTH, Sheet, text_width
 from .timeline import FLAG_HEIGHT, HATCHES, Timeline
 
 _LISTED = 6
@@ -22,8 +22,8 @@ _LINE = 21
 
 
 def compose(run: Run, findings: Sequence[Finding], threads: Sequence[Thread], start: int, end: int) -> Sheet:
-    lanes = choose_lanes(threads, findings)
-    measures = Measures(run, lanes, PIXELS, start, end)
+    lanes = choose_lanes(threads, findings, MAX_PLOTTED_PROCESSES)
+    measures = Measures(run, threads, lanes, PIXELS, start, end)
     timeline = Timeline(run, lanes, measures)
     marked = markers(run, findings)
     lines = _finding_lines(findings)
@@ -36,8 +36,15 @@ def compose(run: Run, findings: Sequence[Finding], threads: Sequence[Thread], st
     sheet.write(16, 24, programs, WIDTH - 200, 13, weight="bold")
     facts = [f"{counted(len(threads), 'thread')} over {duration(end - start)}.", *caveats(run)]
     if len(lanes) < len(threads):
-        facts.append(f"Only the {len(lanes)} busiest are shown: choose others with --thread.")
-    sheet.write(16, 50, " ".join(facts), WIDTH - 32, color=FAINT)
+        shown, processes = len(measures.processes), len(measures.totals.processes)
+        which = f"the {len(lanes)} busiest"
+        if shown < processes:
+            which = f"{len(lanes)}, from the {shown} of {processes:,} processes with the busiest threads,"
+        facts.append(f"Only {which} are shown: choose others with --thread.")
+        facts.append("The charts count them all.")
+    subtitle = " ".join(facts)
+    size = min(9, 9 * (WIDTH - 48) / text_width(subtitle, 9))  # smaller, so that no caveat is cut
+    sheet.write(16, 50, subtitle, WIDTH - 32, size, color=FAINT)
     for number, (words, color) in enumerate(lines):
         sheet.write(16, 78 + _LINE * number, words, 2 * WIDTH, 8.5, color=color)
     axes = timeline.draw(sheet, top)

@@ -19,6 +19,7 @@ from ..text import duration, listed, safe
 from .legend import INK, SEVERITY_COLORS
 
 MAX_LANES = 256
+MAX_PLOTTED_PROCESSES = 24  # a picture can't be scrolled, as the page can
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +73,13 @@ def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[Thread]:
     return [thread for thread in run.threads if not wanted or thread.id in chosen]
 
 
-def choose_lanes(threads: Sequence[Thread], findings: Sequence[Finding]) -> list[Thread]:
-    """At most MAX_LANES, by process: those in findings, then those that waited or held the GIL most."""
+def choose_lanes(
+    threads: Sequence[Thread], findings: Sequence[Finding], max_processes: int = MAX_LANES
+) -> list[Thread]:
+    """Returns at most MAX_LANES threads, of at most `max_processes` processes, ordered by process.
+
+    Threads in findings are chosen first, then those that waited or held the GIL most.
+    """
     involved = {thread for finding in findings for thread in finding.threads}
 
     def interest(thread: Thread) -> tuple[bool, int]:
@@ -81,7 +87,9 @@ def choose_lanes(threads: Sequence[Thread], findings: Sequence[Finding]) -> list
             ns or 0 for ns in (thread.gil_wait_ns, thread.lock_wait_ns, thread.gil_hold_ns)
         )
 
-    kept = sorted(threads, key=interest, reverse=True)[:MAX_LANES]
+    ranked = sorted(threads, key=interest, reverse=True)
+    processes = set(list(dict.fromkeys(thread.process for thread in ranked))[:max_processes])
+    kept = [thread for thread in ranked if thread.process in processes][:MAX_LANES]
     return sorted(kept, key=lambda thread: (thread.process, thread.start, thread.id))
 
 

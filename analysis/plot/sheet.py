@@ -24,6 +24,7 @@ class Sheet(Figure):
     def __init__(self, height: int) -> None:
         super().__init__(figsize=(WIDTH / DPI, height / DPI), dpi=DPI, facecolor="white")
         self.set_layout_engine("none")  # whatever matplotlibrc says
+        self.suppressComposite = True  # or SVG and PDF would join the timeline's tiles into one large image
         self._height = height
 
     def panel(self, top: int, height: int, left: int = LEFT, width: int = PIXELS) -> Axes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ HATCHES = {LOST: "xxx", UNSEEN: "///"}
 _HEADING = 26
 _FLAG_ROWS = 3
 FLAG_HEIGHT = 22
+MAX_MARKERS = 100
+_TILE_PIXELS = 700  # matplotlib needs about 100 bytes for each pixel of the image that it is drawing
 
 
 class Timeline:
@@ -69,9 +72,9 @@ class Timeline:
             sheet.write(
                 16, top + y - 12, process_title(self._run, process), 900, 8.5, color=FAINT, weight="bold"
             )
-        axes.imshow(
-            image, extent=(start, end, self.height, 0), aspect="auto", interpolation="none", origin="upper"
-        )
+        for first, last in pairwise(self._tile_borders()):
+            extent = (start, end, last, first)
+            axes.imshow(image[first:last], extent=extent, aspect="auto", interpolation="none", origin="upper")
         time_axis(axes, start, end)
         axes.set_yticks([])
         axes.grid(False)
@@ -80,6 +83,14 @@ class Timeline:
         self._shade_pauses(sheet, axes, top)
         self._label_waits(sheet, axes, top)
         return axes
+
+    def _tile_borders(self) -> list[int]:
+        """Returns the rows at which the image is cut into tiles. They are between lanes, so no seam shows."""
+        borders = [0]
+        for y in self._tops.values():
+            if y - borders[-1] >= _TILE_PIXELS:
+                borders.append(y)
+        return [*borders, self.height]
 
     def _x(self, time: float) -> float:
         start, end = self._measures.start, self._measures.end
@@ -139,13 +150,15 @@ class Timeline:
     def _shade_pauses(self, sheet: Sheet, axes: Axes, top: int) -> None:
         """A pause stops every thread of its process. The longest for each cause is labelled."""
         start, end = self._measures.start, self._measures.end
-        for process, totals in zip(self._measures.processes, self._measures.totals, strict=True):
-            if totals[State.WORLD_STOPPED].any():
+        for process, stopped in zip(self._measures.processes, self._measures.stopped, strict=True):
+            if stopped.any():
                 self.looks.add(STATES[State.WORLD_STOPPED])
                 veil = np.zeros((1, PIXELS, 4))
-                veil[0, :, 3] = 0.35 * np.minimum(totals[State.WORLD_STOPPED], 1)
-                extent = (start, end, self._extents[process][1], self._extents[process][0])
-                axes.imshow(veil, extent=extent, aspect="auto", interpolation="none")
+                veil[0, :, 3] = 0.35 * np.minimum(stopped, 1)
+                first, last = self._extents[process]
+                inner = [y for y in self._tile_borders() if first < y < last]
+                for upper, lower in pairwise([first, *inner, last]):
+                    axes.imshow(veil, extent=(start, end, lower, upper), aspect="auto", interpolation="none")
         axes.set_ylim(self.height, 0)
         said: set[tuple[int, str]] = set()
         taken: dict[int, list[tuple[float, float]]] = {
@@ -188,6 +201,8 @@ class Timeline:
         """The markers in view, each with its flag's left edge and row. Crowded or repeated, it has no row."""
         placed: list[tuple[Marker, float, int | None]] = []
         for marker in markers:
+            if len(placed) == MAX_MARKERS:
+                break
             shown = any(process in self._extents for process in marker.processes)
             if shown and self._measures.start <= marker.time <= self._measures.end:
                 size = text_width(marker.label, 8) + 14

@@ -81,6 +81,20 @@ def crowd(threads, turns, step=10 * US):
     return build([recording])
 
 
+def fleet(processes, threads=1):
+    """Each process is a rank, and waits longer for its mutex than the last. Half hold their GIL at first."""
+    h = History(rank=0)
+    for number in range(processes):
+        process = h.process(rank=number) if number else 1
+        mutex = h.lock("rank_mutex", process=process)
+        for _ in range(threads):
+            worker = h.thread(f"worker-{number}", process)
+            h.wait(worker, mutex, 500 * MS, 600 * MS + number * MS)
+        start = 200 * MS if number % 2 else 0
+        h.hold(worker, GIL, start, start + 100 * MS)
+    return h
+
+
 def write_trace(history, path, end=1000 * MS):
     recording = history.recording(end)
     with create(path) as file:

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -7,7 +9,7 @@ from gilscope.analysis import plot
 from gilscope.analysis.model import INTERVAL, State
 from gilscope.analysis.plot import legend
 from gilscope.analysis.plot.bins import Bins, Longest
-from gilscope.analysis.plot.lanes import MAX_LANES
+from gilscope.analysis.plot.lanes import MAX_LANES, MAX_PLOTTED_PROCESSES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -92,6 +94,42 @@ def test_too_many_threads_keep_the_busiest_and_say_so():
     said = words(plot.figure(scenes.crowd(MAX_LANES + 10, 3000)))
     assert "unlucky" in said
     assert any(f"Only the {MAX_LANES} busiest are shown" in line for line in said)
+
+
+def test_too_many_processes_keep_the_busiest_and_the_charts_count_them_all():
+    figure = plot.figure(scenes.report_of(scenes.fleet(200)))
+    said = words(figure)
+    assert {word for word in said if word.startswith("worker-")} == {
+        f"worker-{number}" for number in range(200 - MAX_PLOTTED_PROCESSES, 200)
+    }
+    assert any(f"from the {MAX_PLOTTED_PROCESSES} of 200 processes" in line for line in said)
+    assert "200 lock waits" in said
+    assert figure.bbox.height < 2000
+    highest, mean = (patch.get_data().values for patch in figure.axes[1].patches)
+    assert (highest[10], mean[10]) == pytest.approx((1, 0.5))
+    assert figure.axes[2].patches[-1].get_data().values.max() == pytest.approx(200)
+
+
+def test_the_tiles_of_a_tall_timeline_leave_out_no_row():
+    axes = plot.figure(scenes.crowd(200, 1000)).axes[0]
+    bottoms, tops = zip(*(image.get_extent()[2:] for image in axes.images), strict=True)
+    assert len(tops) > 1
+    assert (0, *bottoms) == (*tops, axes.get_ylim()[0])
+    assert [len(image.get_array()) for image in axes.images] == list(np.subtract(bottoms, tops))
+
+
+def test_the_largest_plot_stays_under_400_mb(tmp_path):
+    trace = scenes.write_trace(scenes.fleet(200, threads=11), tmp_path / "run.gilscope")
+    # VmHWM, since getrusage would count the memory of this process too.
+    program = """
+import sys
+from gilscope.cli import main
+for suffix in ("png", "svg", "pdf"):
+    assert main(["plot", sys.argv[1], "-o", f"{sys.argv[1]}.{suffix}"]) == 0
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    peak_kib = int(subprocess.check_output([sys.executable, "-c", program, trace]))
+    assert peak_kib * 1024 < 400e6
 
 
 def test_ranks_on_two_hosts_are_labelled():
