@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
 from ..tracefile.chunks import MAGIC
 from ..tracefile.errors import TraceFileError
-from ..tracefile.output import create, writing
+from ..tracefile.output import Transaction, writing
 
 
-def create_view(path: Path) -> BinaryIO:
+def create_view(files: Transaction, path: Path) -> AbstractContextManager[BinaryIO]:
     # A file that can't be read may be someone else's trace, so that is an error too.
     with writing(path):
         if path.is_file():
             with path.open("rb") as old:
                 if old.read(len(MAGIC)) == MAGIC:
                     raise TraceFileError(f"{path} is a trace, and would be lost.", "Choose another path.")
-    return create(path, overwrite=True)
+    return files.create(path, overwrite=True)

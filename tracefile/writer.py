@@ -30,6 +30,8 @@ class TraceWriter:
     After a TraceFileError, what was written stays readable, and `close` only cleans up.
     """
 
+    on_failure = "What was written so far is kept."  # follows the cause in an error's message
+
     def __init__(self, file: BinaryIO, header: Header, keep_last: int | None = None) -> None:
         self._flight = None if keep_last is None else FlightRecorder(file, header, keep_last)
         self._appender = Appender(file)
@@ -136,14 +138,18 @@ class TraceWriter:
         except (TraceFileError, TooLarge) as error:
             if isinstance(error, TooLarge):
                 error = TraceFileError("A record is too large for a trace.", "Please report this.")
-            self._failure = TraceFileError(f"{error.cause} What was written so far is kept.", error.remedy)
+            self._failure = TraceFileError(f"{error.cause} {self.on_failure}", error.remedy)
             raise self._failure from error
 
 
 def save(recording: Recording, path: StrPath, *, overwrite: bool = False) -> None:
-    """Writes a whole recording. One that is not complete is saved without its End, so it stays that way."""
-    with output.create(path, overwrite=overwrite) as file:
+    """Writes a whole recording. One that is not complete is saved without its End, so it stays that way.
+
+    A failure leaves the path as it was.
+    """
+    with output.Transaction() as files, files.create(path, overwrite=overwrite) as file:
         writer = TraceWriter(file, recording.header)
+        writer.on_failure = "Nothing was saved."
         for table in (recording.processes, recording.threads, recording.sites):
             for record in table.values():
                 writer.add(record)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...tracefile.errors import GilscopeError
+from ...tracefile.output import Transaction
 from ..outfile import create_view
 from ..text import safe
 
@@ -18,7 +19,7 @@ FORMATS = ("html", "perfetto", "parquet", "folded")
 
 
 def export(report: Report, format: str, path: str | Path) -> None:
-    """`path` is a folder for Parquet, and a file for the others."""
+    """`path` is a folder for Parquet, and a file for the others. A failure leaves it as it was."""
     if format == "parquet":
         if find_spec("pyarrow") is None:
             raise GilscopeError("Writing Parquet needs pyarrow.", "Install it: python -m pip install pyarrow")
@@ -27,7 +28,7 @@ def export(report: Report, format: str, path: str | Path) -> None:
         write_parquet(report.run, report.findings, Path(path))
         return
     pieces = _pieces(report, format)
-    with create_view(Path(path)) as file:
+    with Transaction() as files, create_view(files, Path(path)) as file:
         for piece in pieces:
             file.write(piece)
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...tracefile.output import make_folder
+from ...tracefile.output import Transaction
 from ..findings.finding import Finding
-from ..model import Run
+from ..model import Process, Run
 from ..outfile import create_view
 from ..text import clip, safe
 from . import tables
 
 NO_RANK = -1  # engines disagree on how a partition says null
+MAX_OPEN_FILES = 100  # past this, the intervals are read again for each further group of files
 _TYPES = {
     **dict.fromkeys(("string", "category"), pa.string()),
     **dict.fromkeys(("int64", "Int64"), pa.int64()),
@@ -29,42 +31,59 @@ _ROW_GROUP = 250_000
 
 
 def write_parquet(run: Run, findings: Sequence[Finding], folder: Path) -> None:
-    for table, batches in (
-        ("threads", [tables.threads(run)]),
-        ("locks", [tables.locks(run)]),
-        ("blame", [tables.blame(run)]),
-        ("findings", [tables.findings(run, findings)]),
-        ("intervals", tables.intervals(run)),
-    ):
-        _write(run, folder / table, tables.COLUMNS[table], batches)
+    """Writes every table. A failure leaves the folder as it was."""
+    first_pids = {process.trace: process.pid for process in reversed(run.processes)}
+    numbers: dict[Path, int] = {}
+    paths = (_file(run, process, first_pids[process.trace]) for process in run.processes)
+    file_of = np.array([numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
+    names = list(numbers)
+    groups = [range(len(names))[n : n + MAX_OPEN_FILES] for n in range(0, len(names), MAX_OPEN_FILES)]
+    whole: dict[str, Callable[[Run], pd.DataFrame]] = {
+        "threads": tables.threads,
+        "locks": tables.locks,
+        "blame": tables.blame,
+        "findings": lambda run: tables.findings(run, findings),
+    }
+    with Transaction() as files:
+        for table in ("intervals", *whole):
+            frames = [whole[table](run)] if table in whole else None
+            for group in groups:
+                outputs = {number: folder / table / names[number] for number in group}
+                _write(files, outputs, file_of, tables.COLUMNS[table], frames or tables.intervals(run))
 
 
-def _file(run: Run, process: int) -> Path:
+def _file(run: Run, process: Process, first_pid: int) -> Path:
     """Named by its trace alone, so that exporting a trace again replaces its rows."""
-    found = run.processes[process]
-    header = run.headers[found.trace]
-    host = quote(clip(safe(found.host), 64), safe="")[:200] or "unknown"
-    rank = NO_RANK if found.rank is None else found.rank
-    first = next(other.pid for other in run.processes if other.trace == found.trace)
-    return Path(f"host={host}", f"rank={rank}", f"{header.wall_start}-{first}.parquet")
+    host = quote(clip(safe(process.host), 64), safe="")[:200] or "unknown"
+    rank = NO_RANK if process.rank is None else process.rank
+    name = f"{run.headers[process.trace].wall_start}-{first_pid}.parquet"
+    return Path(f"host={host}", f"rank={rank}", name)
 
 
-def _write(run: Run, folder: Path, columns: dict[str, str], batches: Iterable[pd.DataFrame]) -> None:
+def _write(
+    files: Transaction,
+    outputs: dict[int, Path],
+    file_of: npt.NDArray[np.int64],
+    columns: dict[str, str],
+    batches: Iterable[pd.DataFrame],
+) -> None:
+    """Writes the rows that belong in `outputs`. `file_of` gives the number of each process's file."""
     stored = [name for name in columns if name not in ("host", "rank")]
-    types = [(name, _TYPES.get(columns[name], pa.timestamp("ns", "UTC"))) for name in stored]
-    schema = pa.schema([*types, ("trace", pa.string())])
-    files = [_file(run, process.id) for process in run.processes]
-    distinct = list(dict.fromkeys(files))
-    file_of = np.array([distinct.index(file) for file in files], np.int64)
+    schema = pa.schema([(name, _TYPES.get(columns[name], pa.timestamp("ns", "UTC"))) for name in stored])
+    trace = pa.field("trace", pa.string())
     with ExitStack() as stack:
-        writers = []
-        for file in distinct:
-            make_folder(folder / file.parent)
-            output = stack.enter_context(create_view(folder / file))
-            writers.append(stack.enter_context(pq.ParquetWriter(output, schema, compression="zstd")))
+        writers = {}
+        for number, path in outputs.items():
+            files.make_folder(path.parent)
+            output = stack.enter_context(create_view(files, path))
+            writer = pq.ParquetWriter(output, schema.append(trace), compression="zstd")
+            writers[number] = stack.enter_context(writer)
         for batch in batches:
-            for index, (file, writer) in enumerate(zip(distinct, writers, strict=True)):
-                rows = batch.loc[file_of[batch["process"].to_numpy()] == index, stored]
-                if len(rows):
-                    part = pa.Table.from_pandas(rows.assign(trace=file.stem), preserve_index=False)
-                    writer.write_table(part.cast(schema), _ROW_GROUP)
+            file_of_row = file_of[batch["process"].to_numpy()]
+            wanted = np.isin(file_of_row, list(outputs))
+            rows = pa.Table.from_pandas(batch.loc[wanted, stored], preserve_index=False).cast(schema)
+            file_of_row = file_of_row[wanted]
+            for number in np.unique(file_of_row).tolist():
+                part = rows.filter(file_of_row == number)
+                part = part.append_column(trace, pa.repeat(outputs[number].stem, len(part)))
+                writers[number].write_table(part, _ROW_GROUP)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...tracefile.errors import GilscopeError
+from ...tracefile.output import Transaction
 from ..outfile import create_view
 from ..text import safe
 from .lanes import choose_stretch, choose_threads, has_timeline
@@ -43,7 +44,7 @@ def save(
     end: float | None = None,
     threads: Sequence[str] | None = None,
 ) -> None:
-    """Writes `figure` in the format that the path's suffix names."""
+    """Writes `figure` in the format that the path's suffix names. A failure leaves the path as it was."""
     path = Path(path)
     if path.suffix.lower() not in SUFFIXES:
         raise GilscopeError(
@@ -51,5 +52,5 @@ def save(
         )
     picture = io.BytesIO()
     figure(report, start, end, threads).savefig(picture, format=path.suffix[1:].lower(), dpi="figure")
-    with create_view(path) as file:
+    with Transaction() as files, create_view(files, path) as file:
         file.write(picture.getvalue())
