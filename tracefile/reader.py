@@ -6,6 +6,7 @@ Opening verifies each checksum and reads all but the events, which are streamed.
 from __future__ import annotations
 
 import dataclasses
+import errno
 import itertools
 import os
 import re
@@ -112,7 +113,9 @@ def _reading(path: str) -> Iterator[None]:
         remedy = "A trace is private to whoever recorded it. Ask them for a copy, or use sudo."
         raise TraceFileError(f"Can't read {path}: permission denied.", remedy) from None
     except OSError as error:
-        raise TraceFileError(f"Can't read {path}: {error.strerror}.", "Check the path.") from None
+        crowded = error.errno == errno.EMFILE
+        remedy = "Each trace stays open: raise the limit with ulimit -n." if crowded else "Check the path."
+        raise TraceFileError(f"Can't read {path}: {error.strerror}.", remedy) from None
     except Malformed as error:
         raise TraceFileError(f"{path} is damaged: {error}.", _AGAIN) from None
     except TooLarge as error:

@@ -5,6 +5,7 @@ Field numbers are those of protos/perfetto/trace/ in Perfetto's sources.
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
@@ -30,6 +31,7 @@ _KEY, _VALUE = 1, 17  # DebugAnnotation
 _BEGIN, _END, _INSTANT = (number(_TYPE, value) for value in (1, 2, 3))
 _STATE_CLEARED, _NEEDS_STATE = (number(_SEQUENCE, 1) + number(_FLAGS, flag) for flag in (1, 2))
 _PID_LIMIT = 1 << 22  # the kernel's PID_MAX_LIMIT
+_ORDERED_ROWS = 16  # a group's first tracks are filled from the top, and the rest as they come free
 
 # Slices of one track must nest, and locks needn't, so only the GIL is on the thread's own track.
 _GROUPS: dict[int, str] = {
@@ -62,6 +64,7 @@ class _Writer:
         self._stack = cache(self._stack_anew)
         self._safe = cache(safe)
         self._rows: dict[tuple[int, str], list[list[int]]] = {}  # [track, end of its last slice]
+        self._more_rows: dict[tuple[int, str], list[tuple[int, int]]] = {}  # heaps of (end, track)
         self._processes: list[int] = []
         self._threads: list[int] = []
         pids = _unique([process.pid for process in run.processes])
@@ -133,12 +136,19 @@ class _Writer:
         rows = self._rows.setdefault((parent, group), [])
         for row in rows:
             if row[1] <= start or row[1] <= 0:
-                break
+                row[1] = end
+                return row[0]
+        # A thread may hold thousands of locks at once, which are too many tracks to search.
+        more = self._more_rows.setdefault((parent, group), [])
+        if more and more[0][0] <= max(start, 0):
+            track = heapq.heappop(more)[1]
         else:
-            row = [self._track(number(_PARENT, parent), string(_TRACK_NAME, group)), 0]
-            rows.append(row)
-        row[1] = end
-        return row[0]
+            track = self._track(number(_PARENT, parent), string(_TRACK_NAME, group))
+        if len(rows) < _ORDERED_ROWS:
+            rows.append([track, end])
+        else:
+            heapq.heappush(more, (end, track))
+        return track
 
     def _track(self, *parts: bytes) -> int:
         uuid = next(self._ids)

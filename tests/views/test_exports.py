@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from gilscope.analysis.export import export, tables
+from gilscope.analysis.export.page_data import MAX_LOCK_NAMES, timeline_data
 
 from gilscope import GilscopeError
 from tests.analysis.history import MS, History
@@ -34,6 +35,18 @@ def test_perfetto_has_each_wait_with_a_flow_from_its_holder(tmp_path):
         ("MainThread", "worker", "waits for the GIL", 200 * MS, 401 * MS, "serve (app.py:21)"),
     ]
     assert {"finalization", "1 lock-order-inversion"} <= {name for _, name, _, _ in parsed.instants}
+
+
+def test_perfetto_reuses_its_tracks_when_a_thread_holds_many_locks_at_once(tmp_path):
+    h = History()
+    thread, locks = h.thread("hoarder"), [h.lock(f"lock_{number}") for number in range(40)]
+    holds = [(n, (turn + n) * MS, (turn + 100 + n) * MS) for turn in (1, 500) for n in range(40)]
+    for number, start, end in holds:
+        h.hold(thread, locks[number], start, end)
+    parsed = Parsed(scenes.report_of(h), tmp_path / "run.pftrace")
+    slices = [each for each in parsed.slices if each[1].startswith("holds lock_")]
+    assert sorted(each[1:4] for each in slices) == sorted((f"holds lock_{n}", *times) for n, *times in holds)
+    assert len({event.track_uuid for *_, event in slices}) == 40
 
 
 def test_perfetto_keeps_overlapping_holds_and_equal_pids_apart(tmp_path):
@@ -154,3 +167,14 @@ def test_an_export_never_replaces_a_trace(tmp_path, format):
     with pytest.raises(GilscopeError, match=message):
         export(scenes.report_of(scenes.contended()), format, path)
     assert path.read_bytes() == before
+
+
+def test_the_page_says_when_it_leaves_out_the_names_of_locks():
+    h = History()
+    thread = h.thread("MainThread")
+    for number in range(MAX_LOCK_NAMES + 1):
+        h.wait(thread, h.lock(f"lock_{number}"), number * MS, number * MS + 1000 + number)
+    data, notes = timeline_data(h.run(), [])
+    assert len(data["locks"]) == MAX_LOCK_NAMES
+    assert "lock_0" not in data["locks"].values()  # its wait is the shortest
+    assert any("10,000 of 10,001 locks" in note for note in notes)
