@@ -14,7 +14,7 @@ import numpy as np
 
 from ..tracefile.events import ORDER, Flag, Kind, Type
 from ..tracefile.recording import Table
-from ..tracefile.records import Coverage, Gap, Header, Level, Site
+from ..tracefile.records import Coverage, Gap, Header, KillReason, Level, Site
 
 NOBODY = -1  # in an array, where a dataclass has None
 NO_FLAGS = Flag(0)
@@ -72,10 +72,17 @@ class Process:
     exit: int | None = None
     execed: bool = False
     problem: str | None = None
+    told_to_end: int | None = None  # when its job was, by a signal or by gilscope
+    killed: KillReason = KillReason.NONE
     # For how long each level, or a higher one, was on and no event was lost.
     covered_ns: dict[Level, int] = field(default_factory=lambda: dict.fromkeys(Level, 0))
     gil_utilization: float | None = None  # share of covered_ns[GIL] in which its busiest GIL was held
     gil_contention: float | None = None  # share of covered_ns[WAITS] in which a thread waited for that GIL
+
+    @property
+    def own_exit(self) -> int | None:
+        """Its exit status, unless it was told to end: that may have freed it from a hang."""
+        return self.exit if self.told_to_end is None else None
 
     def covered_share(self, level: Level) -> float:
         """Below 1, the figures that need `level` count only that part of the time."""

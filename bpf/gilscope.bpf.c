@@ -129,6 +129,7 @@ PROGRAM("uprobe") int on_uprobe(u64 *ctx) { return handle_uprobe(ctx); }
 PROGRAM("raw_tp") int on_sys_enter(u64 *ctx) { return handle_sys_enter(ctx[0], ctx[1]); }
 PROGRAM("raw_tp") int on_sys_exit(u64 *ctx) { return handle_sys_exit(ctx[0], ctx[1]); }
 PROGRAM("raw_tp") int on_signal_deliver(u64 *ctx) { return handle_signal(ctx[0], ctx[2]); }
+PROGRAM("raw_tp") int on_signal_generate(u64 *ctx) { return handle_signal_sent(ctx[0], ctx[2], ctx[4]); }
 PROGRAM("raw_tp") int on_sched_process_fork(u64 *ctx) { return handle_fork(ctx[0], ctx[1]); }
 PROGRAM("raw_tp") int on_sched_process_exec(u64 *ctx) { return handle_exec(ctx[0]); }
 PROGRAM("raw_tp") int on_sched_process_exit(u64 *ctx) { return handle_exit(ctx[0]); }

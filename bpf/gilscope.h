@@ -246,11 +246,14 @@ struct layout {
 	s32 rlock_count;
 };
 
+#define LOW_SIGNALS 16 /* up to SIGTERM */
+
 /* By pid: every process that we follow. Only the probes change one. */
 struct process {
 	u32 image;
 	u32 unused;
 	u64 hits; /* of uprobes, with a single-stepped one counted as STEPPED_WEIGHT */
+	s64 signalled[LOW_SIGNALS]; /* when it was last sent each signal that it doesn't ignore */
 };
 #define STEPPED_WEIGHT 4
 
@@ -392,5 +395,7 @@ struct settings {
 	u32 iterated_pid;
 	u64 ns;
 	u64 acknowledged[CAUSES];
-	struct thread blank; /* too large for the BPF stack */
+	/* Zeros to start from, which are too large for the BPF stack. */
+	struct thread blank;
+	struct process blank_process;
 };

@@ -22,6 +22,24 @@ INLINE int handle_signal(u64 number, u64 action)
 	return 0;
 }
 
+#define SIGNAL_WAS_IGNORED 1 /* TRACE_SIGNAL_IGNORED */
+
+/* Notes that a process was sent a signal, so that the recorder doesn't pass the same one on to it. */
+INLINE int handle_signal_sent(u64 number, u64 task, u32 result)
+{
+	struct settings *settings = get_settings();
+	struct process *process;
+	u32 pid;
+
+	if (!settings || number >= LOW_SIGNALS || result == SIGNAL_WAS_IGNORED)
+		return 0;
+	pid = visible_pid(settings, task);
+	process = find_process(&pid);
+	if (process)
+		process->signalled[number] = now_ns();
+	return 0;
+}
+
 /* Waiters can't see the holder's native frames, so a timer takes those while the GIL is hogged. */
 INLINE int handle_timer(void)
 {

@@ -21,9 +21,9 @@ INLINE void note_about(struct here *here, u32 what, u32 image, u64 task, u32 arg
 INLINE int handle_fork(u64 parent, u64 child)
 {
 	struct here here;
-	struct process process = {};
+	struct process *process;
 	struct target *target;
-	u32 pid, vfork;
+	u32 pid, image, vfork;
 
 	if (!enter_thread(&here))
 		return 0;
@@ -36,20 +36,22 @@ INLINE int handle_fork(u64 parent, u64 child)
 		emit_for(&here, visible_id(here.settings, child), TYPE_THREAD_START, KIND_NONE, 0, 0, 0, 0);
 		return 0;
 	}
-	process.image = new_image(here.now, pid);
-	if (put_process(&pid, &process)) {
+	put_process(&pid, &here.settings->blank_process);
+	process = find_process(&pid);
+	if (!process) {
 		lose(here.settings, CAUSE_MAP, here.now);
 		return 0;
 	}
+	image = process->image = new_image(here.now, pid);
 	vfork = kernel64(parent + here.settings->task_mm) == kernel64(child + here.settings->task_mm);
 	if (!enter_target(&here)) {
-		note_about(&here, vfork ? WHAT_VFORK : WHAT_FORK, process.image, child, here.thread->image, WAKEUP);
+		note_about(&here, vfork ? WHAT_VFORK : WHAT_FORK, image, child, here.thread->image, WAKEUP);
 		return 0;
 	}
 	/* The child's waits are seen from its first instruction. Its uprobes are the recorder's to set. */
 	if (!vfork) {
-		put_target(&process.image, here.target);
-		target = find_target(&process.image);
+		put_target(&image, here.target);
+		target = find_target(&image);
 		if (target) {
 			target->level = LEVEL_WAITS;
 			target->attachment = target->window = 0;
@@ -57,9 +59,9 @@ INLINE int handle_fork(u64 parent, u64 child)
 			lose(here.settings, CAUSE_MAP, here.now);
 		}
 	}
-	note_about(&here, vfork ? WHAT_VFORK : WHAT_FORK, process.image, child, here.thread->image, WAKEUP);
+	note_about(&here, vfork ? WHAT_VFORK : WHAT_FORK, image, child, here.thread->image, WAKEUP);
 	enter_window(&here);
-	locate_step(plan_mark(&here, TYPE_FORK, process.image, vfork ? FLAG_VFORK : 0),
+	locate_step(plan_mark(&here, TYPE_FORK, image, vfork ? FLAG_VFORK : 0),
 		    user_registers(current_task_typed()));
 	finish(&here, 0);
 	return 0;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -114,11 +115,13 @@ def record(
     duration: float | None = None,
     max_overhead: float | None = None,
     keep_last: float | None = None,
+    grace: float = 30,
     throws: bool = False,
     engine: Literal["auto", "libbpf", "bcc"] = "auto",
 ) -> Trace:
     """As `gilscope record`: runs `command` or attaches to `pids`. Without `output`, no file is left."""
-    from .session import record_to_file
+    from .session import Session
+    from .signals import deferring_keyboard_interrupt
     from .tracer.options import Options
 
     if isinstance(command, str | os.PathLike):
@@ -134,13 +137,17 @@ def record(
         max_overhead=max_overhead,
         duration=duration,
         keep_last=keep_last,
+        grace=grace,
         throws=throws,
         engine=engine,
     )
     # An open trace holds its file, so the folder can go at once.
     with tempfile.TemporaryDirectory(prefix="gilscope-") as folder:
         path = Path(folder, "run.gilscope") if output is None else Path(output)
-        record_to_file(options, path)
+        with deferring_keyboard_interrupt() as received:
+            outcome = Session(options, path, received=received).run()
+        if outcome.shortfall:
+            warnings.warn(f"Some processes were not probed. {outcome.shortfall}", stacklevel=2)
         return load(path)
 
 

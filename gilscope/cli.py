@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from . import stdio
 from .tracefile.errors import GilscopeError
 from .tracefile.folder import working_in
 
@@ -103,6 +104,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_probing(record)
     record.add_argument("--keep-last", metavar="SECONDS", type=_seconds, help="keep only the latest events")
     record.add_argument("--stop-on", metavar="KIND", help="end at the first such finding")
+    grace = "how long a command has to end before SIGKILL; 0 for no limit (default: %(default)s)"
+    record.add_argument("--grace", metavar="SECONDS", type=_amount, default=30, help=grace)
     record.add_argument("--throws", action="store_true", help="also record C++ exceptions")
     _add_rules(record)
     record.add_argument("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="a command to launch")
@@ -184,24 +187,33 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    with stdio.guarded() as messages:
+        status = _run(argv)
+        messages.flush()
+        return 2 if messages.failed else status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
-        status = _dispatch(arguments)
-        sys.stdout.flush()
+        try:
+            return _dispatch(build_parser().parse_args(argv))
+        finally:
+            sys.stdout.flush()
     except GilscopeError as error:
+        if isinstance(error, stdio.OutputError) and error.reader_left:  # as in `gilscope report | head`
+            return 128 + signal.SIGPIPE
         from .analysis.text import safe
 
         print("gilscope:", "\n".join(map(safe, str(error).split("\n"))), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `gilscope report | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except MemoryError:
+        print("gilscope: out of memory.\nGive it more, or record less with --duration.", file=sys.stderr)
+        return 2
     except Exception:  # Python would exit with 1, which means a finding
         import traceback
 
         traceback.print_exc()
         print("gilscope: this is a bug in gilscope. Please report it, with the lines above.", file=sys.stderr)
         return 2
-    return status

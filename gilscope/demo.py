@@ -10,7 +10,7 @@ from pathlib import Path
 from .analysis import plot
 from .analysis.report import build, print_report
 from .analysis.text import safe
-from .session import record_to_file
+from .session import Session
 from .tracefile.errors import GilscopeError
 from .tracefile.output import make_folder
 from .tracefile.reader import open_trace
@@ -28,7 +28,9 @@ def run(folder: str | os.PathLike[str]) -> int:
 
     print(f"Recording {safe(str(_PROGRAM))}: busy threads, and a deadlock that doesn't happen.\n", flush=True)
     # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
-    outcome = record_to_file(Options(command=[sys.executable, "-IS", str(_PROGRAM)]), trace, overwrite=True)
+    outcome = Session(Options(command=[sys.executable, "-IS", str(_PROGRAM)]), trace, overwrite=True).run()
+    if outcome.shortfall:
+        raise outcome.shortfall
     if outcome.exit_code != 0:
         raise GilscopeError(
             f"The demo's program ended with status {outcome.exit_code}.",

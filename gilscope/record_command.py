@@ -3,142 +3,108 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import os
-import signal
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .session import Observer, record_to_file
-from .tracefile.events import Kind
-from .tracefile.recording import Recording, Sink, Table
-from .tracefile.records import Header, Level, Record, Site, Snapshot
+from . import signals
+from .analysis.text import listed, safe
+from .session import Observer, Session
+from .terminal import has_terminal_to_itself
+from .tracefile.errors import GilscopeError
+from .tracefile.records import Level
+from .tracer import procfs
 from .tracer.options import Options
 from .tracer.recorder import Recorder
 
 if TYPE_CHECKING:
     from .analysis.findings.gate import Gate
-    from .analysis.findings.suppress import Suppressions
-    from .analysis.model import Run
+    from .analysis.report import Report
 
-_STATUS_EVERY = 0.2
-_CHECK_EVERY = 0.5
-_KEPT_SITES = 30_000
+_STATUS_EVERY_S = 0.2
+_WORTH_TELLING_S = 0.5  # a shorter wait for the job needs no explanation
 _ENDED_BY_US = 124
 
 
-class _Snapshots(Recording):
-    """Enough to find a hang: the names, and each process's last two snapshots."""
+class _Messages(Observer):
+    """Tells the user what goes on. Where the job shares the terminal, it writes only whole, plain lines."""
 
-    def add(self, record: Record) -> None:
-        if isinstance(record, Snapshot):
-            own = [each for each in self.snapshots if each.process == record.process]
-            living = [s for s in self.snapshots if self.processes[s.process].end is None]
-            self.snapshots = [each for each in living if each.process != record.process] + own[-1:]
-        elif isinstance(record, Site):
-            self.sites.pop(record.id, None)
-            if len(self.sites) >= _KEPT_SITES:
-                del self.sites[next(iter(self.sites))]
-        super().add(record)
-
-    def may_hang(self) -> bool:
-        """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
-        if len(self.snapshots) < 2:
-            return False
-        before, last = self.snapshots[-2:]
-        switches = {state.thread: state.switches for state in before.threads}
-        gil_stood = any(gil in before.gils for gil in last.gils)
-        lasting = [
-            state.state
-            for state in last.threads
-            if (wait := state.waits_for)
-            and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
-        ]
-        return "waiting" in lasting or len(lasting) > 1  # the others are joins
-
-    def add_events(self, events: Table) -> None:
-        pass
-
-    def add_orders(self, orders: Table) -> None:
-        pass
-
-
-class _Terminal(Observer):
-    def __init__(self, path: Path, stop_on: Gate | None, suppressions: Suppressions | None) -> None:
-        self.interrupted: str | None = None
-        self._path, self._stop_on, self._suppressions = path, stop_on, suppressions
-        self._live = sys.stderr.isatty()
+    def __init__(self, options: Options, path: Path, stop_on: Gate | None) -> None:
+        self._options, self._path, self._stop_on = options, path, stop_on
+        self._has_status_line = not options.command and has_terminal_to_itself(options.pids)
         self._started: float | None = None
-        self._shown = self._checked = 0.0
-        self._snapshots = 0
-        self._printed: set[str] = set()
+        self._shown = 0.0
+        self._ending: tuple[float, str] | None = None  # since when, and why
+        self._root_ended: float | None = None
+        self._said: set[str] = set()  # topics, and the ids of findings
 
-    def sink(self, header: Header) -> Sink:
-        # Any other kind shows only in the events, which are dear to analyze as they come.
-        if self._stop_on and self._stop_on != type(self._stop_on)(frozenset(["deadlock"])):
-            from .analysis.run import Live
-
-            self._recording: Recording = Live(header)
-        else:
-            self._recording = _Snapshots(header)
-        return self._recording
-
-    def step(self, recorder: Recorder) -> str | None:
+    def step(self, recorder: Recorder) -> None:
         now = time.monotonic()
         if self._started is None and recorder.ready:
             self._started = now
-            level = recorder.options.level.name.lower()
-            print(f"gilscope: recording to {self._path} (level {level}); Ctrl-C ends it", file=sys.stderr)
-        if self._started is not None and now - self._shown > _STATUS_EVERY:
+            level = self._options.level.name.lower()
+            self._say("start", f"recording to {self._path} (level {level}); Ctrl-C ends it")
+        if self._started is not None and now - self._shown > _STATUS_EVERY_S:
             self._shown = now
             self._status(f"{now - self._started:.1f} s  {recorder.events:,} events  {recorder.lost:,} lost")
-        return self.interrupted or self._check(recorder, now)
+        if recorder.shortfall:
+            self._say("shortfall", f"{recorder.shortfall.cause} Some of the job runs on without probes.")
+        if self._ending and now - self._ending[0] > _WORTH_TELLING_S:
+            self._say_waiting(self._ending[1])
+        elif not self._ending and (left := recorder.left_behind()):
+            self._root_ended = self._root_ended or now
+            if now - self._root_ended > _WORTH_TELLING_S:
+                names = listed(f"{process.name} (pid {process.pid})" for process in left)
+                text = f"the command has ended. Waiting for what it left running: {names}. Ctrl-C ends that."
+                self._say("left behind", text)
+
+    def found(self, report: Report) -> None:
+        from .analysis.report import print_finding
+
+        for finding in report.findings:
+            wanted = finding.kind == "deadlock" or (self._stop_on and self._stop_on.matches(finding))
+            if wanted and finding.id not in self._said:
+                self._said.add(finding.id)
+                self._status()
+                print_finding(report.run, finding, sys.stderr)
+
+    def ending(self, reason: str) -> None:
+        self._ending = time.monotonic(), reason
+        if "failure" in self._said:  # no more steps will come
+            self._say_waiting(reason)
+
+    def failed(self, error: Exception) -> None:
+        cause = error.cause if isinstance(error, GilscopeError) else f"The recorder failed: {error!r}."
+        self._say("failure", f"{cause} The command runs on untraced, and gilscope waits for it.")
 
     def naming(self, stacks: int) -> None:
         self._status(f"naming {stacks:,} stacks")
 
-    def _status(self, text: str = "") -> None:
-        # The cursor goes back to the line's start, so that the target's own output covers it.
-        if self._live:
-            print(f"\x1b[K{text and f'gilscope: {text}'}", end="\r", file=sys.stderr, flush=True)
-
     def close(self) -> None:
         self._status()
 
-    def _check(self, recorder: Recorder, now: float) -> str | None:
-        run = self._read(recorder, now)
-        if run is None:
-            return None
-        from .analysis.report import from_run, print_finding
+    def _say_waiting(self, reason: str) -> None:
+        grace = self._options.grace
+        limit = f"up to {grace:g} s (--grace) " * bool(grace)
+        key = "A second Ctrl-C" if reason == "SIGINT" else "Ctrl-C"
+        self._say("waiting", f"waiting {limit}for the command to end. {key} ends it now.")
 
-        for finding in from_run(run, self._suppressions).findings:
-            stops = self._stop_on is not None and self._stop_on.matches(finding)
-            if (stops or finding.kind == "deadlock") and finding.id not in self._printed:
-                self._printed.add(finding.id)
-                self._status()
-                print_finding(run, finding, sys.stderr)
-            if stops:
-                return finding.kind
-        return None
+    def _say(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._status()
+            sys.stderr.write(f"gilscope: {safe(text)}\n")
 
-    def _read(self, recorder: Recorder, now: float) -> Run | None:
-        recording = self._recording
-        fresh, self._snapshots = recorder.snapshots > self._snapshots, recorder.snapshots
-        if isinstance(recording, _Snapshots):
-            if not fresh or not recording.may_hang():
-                return None
-        elif not fresh and now - self._checked < _CHECK_EVERY:
-            return None
-        from .analysis.run import Live, analyze
-
-        self._checked = now
-        return recording.read() if isinstance(recording, Live) else analyze([recording])
+    def _status(self, text: str = "") -> None:
+        if self._has_status_line:
+            print(f"\x1b[K{text and f'gilscope: {text}'}", end="\r", file=sys.stderr, flush=True)
 
 
-def options_from(arguments: argparse.Namespace, ignored_signals: Sequence[int] = ()) -> Options:
+def options_from(arguments: argparse.Namespace) -> Options:
     return Options(
         command=arguments.command,
         pids=arguments.pids,
@@ -148,7 +114,6 @@ def options_from(arguments: argparse.Namespace, ignored_signals: Sequence[int] =
         keep_last=arguments.keep_last,
         throws=arguments.throws,
         engine=arguments.engine,
-        ignored_signals=ignored_signals,
     )
 
 
@@ -158,25 +123,30 @@ def run(arguments: argparse.Namespace) -> int:
     gate, suppressions = reporting.rules(arguments)
     stop_on = reporting.parse_gate(arguments.stop_on, "--stop-on")
     path = Path(arguments.output or _free_name())
-    terminal = _Terminal(path, stop_on, suppressions)
-
-    def interrupt(number: int, _frame: object) -> None:
-        terminal.interrupted = signal.Signals(number).name
-
-    # A signal that we were started to ignore (by nohup, or `&` in a script) stays ignored in the command.
-    # SIGINT and SIGTERM end the recording all the same.
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    ignored = [number for number, handler in handlers.items() if handler == signal.SIG_IGN]
-    for number in handlers:
-        if number != signal.SIGHUP or number not in ignored:
-            signal.signal(number, interrupt)
-    try:
-        options = options_from(arguments, ignored)
-        outcome = record_to_file(options, path, terminal, overwrite=arguments.force)
-    finally:
-        terminal.close()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    options = dataclasses.replace(
+        options_from(arguments),
+        grace=arguments.grace,
+        ignored_signals=signals.ignored(),
+        environment=procfs.own_first_environment(),  # in the C locale, Python adds LC_CTYPE to its own
+    )
+    messages = _Messages(options, path, stop_on)
+    with signals.catching(signals.PASSED_ON) as received:
+        session = Session(
+            options,
+            path,
+            overwrite=arguments.force,
+            observer=messages,
+            stop_on=stop_on,
+            suppressions=suppressions,
+            received=received,
+        )
+        try:
+            outcome = session.run()
+        except Exception:
+            messages.close()
+            _say_what_is_left(session.recorder, path)
+            raise
+        messages.close()
 
     failed = False
     if path.is_file():
@@ -187,12 +157,23 @@ def run(arguments: argparse.Namespace) -> int:
     elif gate:
         print(f"gilscope: --fail-on can't read the trace back from {path}", file=sys.stderr)
         failed = True
+    if outcome.shortfall:
+        raise outcome.shortfall
     if failed:
         return 1
-    if outcome.ended_command and not terminal.interrupted:
-        return _ENDED_BY_US
-    code = outcome.exit_code or 0
-    return code if code >= 0 else 128 - code
+    return _ENDED_BY_US if outcome.ended_command else _shell_status(outcome.exit_code or 0)
+
+
+def _say_what_is_left(recorder: Recorder, path: Path) -> None:
+    """After a failure our own status is 2, so the command's has to be told."""
+    if recorder.exit_code is not None and (recorder.ready or recorder.shortfall):
+        kept = f" What was recorded is in {path}." * path.is_file()
+        status = _shell_status(recorder.exit_code)
+        print(f"gilscope: the command ended with status {status}.{kept}", file=sys.stderr)
+
+
+def _shell_status(exit_code: int) -> int:
+    return exit_code if exit_code >= 0 else 128 - exit_code
 
 
 def _free_name() -> str:

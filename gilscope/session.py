@@ -3,45 +3,61 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from . import signals
+from .live_findings import LiveFindings, with_deadlocked_gil
+from .terminal import restoring_modes
 from .tracefile import output
 from .tracefile.errors import GilscopeError
 from .tracefile.recording import Recording, Sink, Table
 from .tracefile.records import End, Header, Record
 from .tracefile.writer import TraceWriter
 from .tracer import dump as dumping
+from .tracer.job import SAME_SIGNAL_NS
 from .tracer.kernel.loaded import register_reader
 from .tracer.options import Options
 from .tracer.recorder import Recorder
 
-_FLUSH_EVERY = 0.4
+if TYPE_CHECKING:
+    from .analysis.findings.gate import Gate
+    from .analysis.findings.suppress import Suppressions
+    from .analysis.report import Report
+
+_FLUSH_EVERY_S = 0.4
 
 
 @dataclass(frozen=True)
 class Outcome:
-    reason: str  # "exited", "duration", or what the Observer gave
+    reason: str  # "exited", "duration", the name of a signal, or the kind of a finding
     exit_code: int | None  # of a launched command, or minus its signal
-    ended_command: bool
+    ended_command: bool  # --duration or --stop-on ended it
+    shortfall: GilscopeError | None  # why some processes were traced less than was asked
 
 
 class Observer:
     """Follows a recording. This one does nothing."""
 
-    def sink(self, header: Header) -> Sink | None:
-        """For a copy of all that is written."""
-        return None
+    def step(self, recorder: Recorder) -> None:
+        """Is called at least ten times a second."""
 
-    def step(self, recorder: Recorder) -> str | None:
-        """A reason to stop, if there is one."""
-        return None
+    def found(self, report: Report) -> None:
+        """Is given the findings so far, which may include earlier ones."""
+
+    def ending(self, reason: str) -> None:
+        """Is called once, as the launched command is told to end."""
+
+    def failed(self, error: Exception) -> None:
+        """Is called if the recording has failed, and the launched command runs on without it."""
 
     def naming(self, stacks: int) -> None:
-        """The recording has ended, and so many stacks are still to be given names."""
+        """Is called after the recording has ended, while so many stacks are still to be given names."""
 
 
 class _Tee:
@@ -61,58 +77,134 @@ class _Tee:
             sink.add_orders(orders)
 
 
-def record_to_file(
-    options: Options, path: str | os.PathLike[str], observer: Observer | None = None, overwrite: bool = False
-) -> Outcome:
-    """If no interpreter was ever probed, this raises and leaves no file."""
-    if bool(options.command) == bool(options.pids):
-        raise GilscopeError(
-            "Name either processes or a command to record.",
-            "For example: gilscope record -p 1234, or: gilscope record -- python train.py",
-        )
-    observer = observer or Observer()
-    writers: list[TraceWriter] = []
-    with ExitStack() as stack:
+class Session:
+    """One recording to a file, from its start to the end of the command that it launched."""
 
-        def make_sink(header: Header) -> Sink:
-            file = stack.enter_context(output.create(path, overwrite=overwrite))
-            keep_last = None if options.keep_last is None else int(options.keep_last * 1e9)
-            stack.callback(_remove_if_unused, file, Path(path), lambda: recorder.ready)
-            writers.append(TraceWriter(file, header, keep_last))
-            copy = observer.sink(header)
-            return _Tee(writers[0], copy) if copy else writers[0]
+    def __init__(
+        self,
+        options: Options,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        observer: Observer | None = None,
+        stop_on: Gate | None = None,
+        suppressions: Suppressions | None = None,
+        received: Sequence[signals.Received] = (),
+    ) -> None:
+        """`received` is a list to which the caller's handlers add signals."""
+        if bool(options.command) == bool(options.pids):
+            raise GilscopeError(
+                "Name either processes or a command to record.",
+                "For example: gilscope record -p 1234, or: gilscope record -- python train.py",
+            )
+        self.recorder = Recorder(options, self._open)
+        self.reason: str | None = None  # why it is ending, once it is
+        self._path, self._overwrite = Path(path), overwrite
+        self._observer = observer or Observer()
+        self._stop_on, self._suppressions = stop_on, suppressions
+        self._received, self._obeyed = received, 0
+        self._last_received: dict[int, int] = {}
+        self._files = ExitStack()
+        self._ended_command = False
 
-        recorder = Recorder(options, make_sink)
-        with recorder:
-            reason = _follow(recorder, writers[0], observer)
-            writers[0].close(End(recorder.finish(observer.naming), reason))
-    return Outcome(reason, recorder.exit_code, recorder.ended_command)
+    def run(self) -> Outcome:
+        """If no interpreter was ever probed, this raises and leaves no file.
 
+        If the recording fails, a launched command runs on to its own end before the error is raised.
+        """
+        recorder = self.recorder
+        with restoring_modes(recorder.was_cut_short), self._files, recorder:
+            self._started = time.monotonic()
+            try:
+                self._record()
+            except BaseException as error:
+                self._outlast(error)
+                raise
+        return Outcome(self.reason or "exited", recorder.exit_code, self._ended_command, recorder.shortfall)
 
-def _follow(recorder: Recorder, writer: TraceWriter, observer: Observer) -> str:
-    started = flushed = time.monotonic()
-    duration = recorder.options.duration
-    was_ready = False
-    while True:
-        if reason := observer.step(recorder):
-            return reason
-        now = time.monotonic()
-        if recorder.ready and not was_ready:
-            started, was_ready = now, True
-        if duration is not None and now - started >= duration:
-            return "duration"
-        if now - flushed >= _FLUSH_EVERY:
-            flushed = now
-            writer.flush()
-        if not recorder.step():
-            observer.step(recorder)
-            return "exited"
+    def _open(self, header: Header) -> Sink:
+        keep_last = self.recorder.options.keep_last
+        file = self._files.enter_context(output.create(self._path, overwrite=self._overwrite))
+        self._files.callback(self._remove_if_unused, file)
+        self._writer = TraceWriter(file, header, None if keep_last is None else int(keep_last * 1e9))
+        self._findings = LiveFindings(header, self._stop_on, self._suppressions)
+        return _Tee(self._writer, self._findings.sink)
 
+    def _remove_if_unused(self, file: output.Output) -> None:
+        path = self._path
+        with suppress(OSError):
+            ours = path.is_file() and os.path.samestat(path.lstat(), os.fstat(file.fileno()))
+            if ours and not self.recorder.ready:
+                path.unlink()
 
-def _remove_if_unused(file: output.Output, path: Path, used: Callable[[], bool]) -> None:
-    with suppress(OSError):
-        if not used() and path.is_file() and os.path.samestat(path.lstat(), os.fstat(file.fileno())):
-            path.unlink()
+    def _record(self) -> None:
+        recorder = self.recorder
+        flushed, was_ready, running = time.monotonic(), False, True
+        while True:
+            now = time.monotonic()
+            if recorder.ready and not was_ready:
+                self._started, was_ready = now, True
+            self._observer.step(recorder)
+            self._obey_signals_and_duration()
+            self._obey_findings()
+            if not running or (self.reason and not recorder.job):
+                break
+            if now - flushed >= _FLUSH_EVERY_S:
+                flushed = now
+                self._writer.flush()
+            running = recorder.step()
+        self._writer.close(End(recorder.finish(self._observer.naming), self.reason or "exited"))
+
+    def _outlast(self, error: BaseException) -> None:
+        """Stops tracing, keeps what can be kept, and stays until a launched command has ended."""
+        recorder = self.recorder
+        # Whatever has failed may fail again, and must not keep us from the command.
+        for salvage in (recorder.stop_tracing, self._writer.flush):
+            with suppress(Exception):
+                salvage()
+        if not isinstance(error, Exception):  # our caller is on its way out, as after sys.exit in a handler
+            self._end(type(error).__name__)
+        elif recorder.command_runs():
+            with suppress(Exception):
+                self._observer.failed(error)
+        while recorder.command_runs():
+            self._obey_signals_and_duration()
+            recorder.step_untraced()
+
+    def _obey_signals_and_duration(self) -> None:
+        job = self.recorder.job
+        for number, when in self._received[self._obeyed :]:
+            self._obeyed += 1
+            if when - self._last_received.get(number, 0) < SAME_SIGNAL_NS:
+                continue  # `timeout` signals its child and then its group, and sudo may add a copy
+            self._last_received[number] = when
+            if number in signals.ENDING and not self.reason:
+                self._end(number.name, number, when)
+            elif job and number == signal.SIGINT:
+                job.cut_grace_short()
+            elif job:
+                job.pass_on(number, when)
+        duration = self.recorder.options.duration
+        if duration is not None and time.monotonic() - self._started >= duration:
+            self._end("duration")
+
+    def _obey_findings(self) -> None:
+        if report := self._findings.check(self.recorder.snapshots):
+            if job := self.recorder.job:
+                job.deadlocked |= with_deadlocked_gil(report)
+            self._observer.found(report)
+            for finding in report.findings:
+                if self._stop_on and self._stop_on.matches(finding):
+                    self._end(finding.kind)
+
+    def _end(self, reason: str, number: int = signal.SIGTERM, received: int | None = None) -> None:
+        if self.reason:
+            return
+        self.reason = reason
+        if job := self.recorder.job:
+            self._ended_command = received is None and job.root in self.recorder.followed()
+            self.recorder.end_command(number, received)
+            self._observer.ending(reason)
 
 
 def dump(pids: Iterable[int]) -> Recording:

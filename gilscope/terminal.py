@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 import sys
 import termios
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
+
+from .tracer import procfs
 
 if TYPE_CHECKING:
     from .analysis.model import Run
     from .tracefile.recording import Table
 
 LONG_VIEW = 500_000  # events
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def terminal_size() -> tuple[int, int]:
@@ -53,16 +53,34 @@ def interval_progress(run: Run, words: str) -> Iterator[None]:
             run.replay = replay
 
 
+def has_terminal_to_itself(pids: Iterable[int]) -> bool:
+    """Whether stderr is a terminal that neither these processes nor a shell's prompt write to."""
+    if not sys.stderr.isatty() or _is_in_background(sys.stderr.fileno()):
+        return False
+    ours, pid = set(), os.getpid()
+    while pid:  # sudo gives us a terminal of its own, and copies it to its caller's
+        ours.add(procfs.terminal(pid))
+        pid = procfs.parent(pid) or 0
+    return (ours - {0}).isdisjoint(map(procfs.terminal, pids))
+
+
+def _is_in_background(terminal: int) -> bool:
+    with suppress(OSError):  # it is not our controlling terminal
+        return os.tcgetpgrp(terminal) != os.getpgrp()
+    return False
+
+
 @contextmanager
-def ending_signals() -> Iterator[list[int]]:
-    """Yields a list that gains each signal which would have ended the program without its cleanup."""
-    received: list[int] = []
-    before = {number: signal.signal(number, lambda got, _: received.append(got)) for number in _ENDINGS}
+def restoring_modes(is_needed: Callable[[], bool]) -> Iterator[None]:
+    """Puts back the terminal's modes, such as echo. A shell does so only if a signal kills its child."""
+    fd = next((fd for fd in range(3) if os.isatty(fd) and not _is_in_background(fd)), None)
+    modes = None if fd is None else termios.tcgetattr(fd)
     try:
-        yield received
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        if fd is not None and modes and is_needed() and not _is_in_background(fd):
+            with suppress(termios.error):  # the terminal has hung up
+                termios.tcsetattr(fd, termios.TCSANOW, modes)
 
 
 @contextmanager

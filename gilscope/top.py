@@ -18,7 +18,8 @@ from .analysis.report.findings import STYLES
 from .analysis.report.page import Page
 from .analysis.run import Live
 from .analysis.text import clip, counted, percent
-from .terminal import ending_signals, single_keys, terminal_size
+from .signals import ENDING, catching
+from .terminal import single_keys, terminal_size
 from .tracefile.records import End, Header, Level
 from .tracer.options import Options
 from .tracer.recorder import Recorder
@@ -184,7 +185,7 @@ def run(options: Options) -> int:
                 console.line()
 
     with ExitStack() as stack:
-        signals = stack.enter_context(ending_signals())
+        signals = stack.enter_context(catching(ENDING))
         recorder = stack.enter_context(Recorder(options, make_sink))
         typed = stack.enter_context(single_keys()) if interactive else lambda: ""
         screen = stack.enter_context(console.screen()) if interactive else None

@@ -19,7 +19,7 @@ REAL = MADE_UP.with_name("real-version-1.gilscope")
 PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|libbpf|bcc"
 RULES = "--fail-on --suppress"
 FLAGS = {
-    "record": f"{PROBING} {RULES} -o --output --force --keep-last --stop-on --throws",
+    "record": f"{PROBING} {RULES} -o --output --force --keep-last --grace --stop-on --throws",
     "dump": f"{RULES} -p --pid -o --output --force --json --full-stacks",
     "top": PROBING,
     "report": f"{RULES} --json --full-stacks",
@@ -36,7 +36,7 @@ KEYS = {
     "coverage": "process level from_ns to_ns",
     "gaps": "process cause from_ns to_ns lost_events",
     "processes": "id pid host rank python free_threaded exit name parent problem gil_utilization "
-    "gil_contention",
+    "gil_contention told_to_end_ns killed",
     "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
     "idle_ns state syscall waits_for holder_tid holds stack",
     "locks": "id process name kind acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns "
@@ -71,7 +71,7 @@ def test_the_public_names_stay():
     parameters = {
         gilscope.load: "paths",
         gilscope.dump: "pid",
-        gilscope.record: "command pids output level duration max_overhead keep_last throws engine",
+        gilscope.record: "command pids output level duration max_overhead keep_last grace throws engine",
         gilscope.Trace.plot: "self start end threads",
         gilscope.Trace.export: "self format path",
         gilscope.Finding: "id kind severity summary advice locks evidence",

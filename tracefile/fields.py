@@ -27,7 +27,8 @@ MAX_FRAMES = 1 << 14
 _WORDS = range(1 << 64)
 _SIGNED = range(-(1 << 63), 1 << 63)
 _RANGES = {
-    **dict.fromkeys(("time", "start", "end", "since", "kept_from", "wall_start", "switch_interval"), TIMES),
+    **dict.fromkeys(("time", "start", "end", "since", "kept_from", "told_to_end"), TIMES),
+    **dict.fromkeys(("wall_start", "switch_interval"), TIMES),
     **dict.fromkeys(("id", "process", "parent", "thread", "pid", "tid", "ns_tid"), IDS),
     **dict.fromkeys(("Site.id", "site", "lock", "address", "offset", "switch_number"), _WORDS),
     "lost": range(1 << 48),

@@ -28,6 +28,16 @@ class Owner(IntEnum):
     SYSTEM = 2  # libc, the loader, the vDSO, the C++ runtime
 
 
+class KillReason(IntEnum):
+    """Why gilscope sent SIGKILL to a process that it had launched."""
+
+    NONE = 0
+    GRACE = 1  # it had not ended within --grace
+    INTERRUPTED = 2  # the user would not wait any longer
+    DEADLOCKED = 3  # its GIL was deadlocked, so it could run no Python handler
+    REFUSED = 4  # its interpreter can't be probed, and it had run no Python yet
+
+
 @dataclass(frozen=True, slots=True)
 class Header:
     host: str
@@ -59,6 +69,8 @@ class Process:
     exit: int | None = None  # its status, or minus the signal that ended it
     execed: bool = False  # it ended by exec
     problem: str | None = None  # why its interpreter could not be probed
+    told_to_end: int | None = None  # when its job was; End.reason says why
+    killed: KillReason = KillReason.NONE
 
 
 @dataclass(frozen=True, slots=True)

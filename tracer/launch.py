@@ -13,13 +13,14 @@ import queue
 import signal
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..tracefile.errors import HostError, TargetError
 from ..tracefile.output import invoking_user
 from . import procfs
+from .options import Options
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.ptrace.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
@@ -40,20 +41,21 @@ _FORKING = threading.Lock()
 class Launch:
     """The command waits, unstarted, until `start`."""
 
-    def __init__(self, command: Sequence[str], ignored_signals: Sequence[int]) -> None:
+    def __init__(self, options: Options) -> None:
+        self.failure: BaseException | None = None  # of our thread; the kernel then lets go of them all
         self.loading: set[int] = set()  # pids that we still hold
         self.loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # each waits for an `answer`
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when `loaded` has grown
-        self._command = command
+        self._command = options.command
         self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._status: int | None = None
         self._pythons: set[int] = set()
         self._closed = False
         self._thread: threading.Thread | None = None
         self._started = False
-        user = _User()
+        user = _User(os.environ if options.environment is None else options.environment)
         with _FORKING:
-            self._fork(user, ignored_signals)
+            self._fork(user, options.ignored_signals)
 
     def _fork(self, user: _User, ignored_signals: Sequence[int]) -> None:
         wait, self._go = os.pipe()
@@ -62,8 +64,9 @@ class Launch:
         if self.pid == 0:
             try:
                 os.close(self._go)
-                # Python ignores these two, and exec would pass that on.
-                for number in (signal.SIGPIPE, signal.SIGXFSZ, *ignored_signals):
+                # Python ignores the first two, which exec would pass on. Our handlers would swallow a signal.
+                handled = [n for n in signal.valid_signals() if callable(signal.getsignal(n))]
+                for number in (signal.SIGPIPE, signal.SIGXFSZ, *handled, *ignored_signals):
                     signal.signal(number, signal.SIG_IGN if number in ignored_signals else signal.SIG_DFL)
                 if os.read(wait, 1):
                     user.execute(self._command)
@@ -107,8 +110,8 @@ class Launch:
         self._closed = True
         self._answers.put(True)
 
-    def close(self, *, ending: bool) -> int | None:
-        """The command's exit code, or minus its signal. Waits only for one that is `ending` or unstarted."""
+    def close(self, *, wait: bool) -> int | None:
+        """Returns the command's exit code, or minus its signal. One that never started is killed."""
         self.abandon()
         if not self._started and procfs.parent(self.pid) == os.getpid():
             os.kill(self.pid, signal.SIGKILL)  # a fork of our caller's may hold the pipe open
@@ -117,7 +120,7 @@ class Launch:
         if self._thread:
             self._thread.join(0.2)  # it stays on for any tracee that outlived a SIGKILL
         try:
-            while self._status is None and (ending or not self._started):
+            while self._status is None and (wait or not self._started):
                 status = os.waitpid(self.pid, 0)[1]
                 self._status = None if os.WIFSTOPPED(status) else status
         except ChildProcessError:  # the thread was quicker
@@ -132,6 +135,13 @@ class Launch:
     def _trace(self, seized: queue.SimpleQueue[int]) -> None:
         failed = _LIBC.ptrace(_SEIZE, self.pid, None, _OPTIONS)
         seized.put(ctypes.get_errno() if failed else 0)
+        try:
+            self._serve_stops()
+        except BaseException as error:
+            self.failure = error
+            self.loading.clear()
+
+    def _serve_stops(self) -> None:
         loaders: dict[int, range | None] = {}  # the loader's code, for those that are still in it
         with suppress(ChildProcessError):
             while True:
@@ -193,10 +203,10 @@ def _loader_code(pid: int, entry: int) -> range:
 class _User:
     """Who the command runs as: under sudo, the caller. Looked up before the fork, where it is safe to."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self._ids = invoking_user()
         self._groups: list[int] = []
-        self._environment = dict(os.environ)
+        self._environment = dict(environment)
         if self._ids:
             with suppress(KeyError):
                 entry = pwd.getpwuid(self._ids[0])

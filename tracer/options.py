@@ -7,12 +7,15 @@ import mmap
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 
 from ..tracefile.errors import GilscopeError
 from ..tracefile.records import Level
+from .engines import ENGINES
 from .engines.base import RINGS, SIZES
 
 DEFAULT_OVERHEAD = 10.0
+DEFAULT_GRACE_S = 30.0
 _MAX_RING, _MAX_ENTRIES = 1 << 30, 1 << 22
 
 
@@ -46,10 +49,26 @@ class Options:
     max_overhead: float | None = None  # percent; 0 for no limit, None for the default
     duration: float | None = None  # seconds
     keep_last: float | None = None  # seconds
+    grace: float = DEFAULT_GRACE_S  # from telling a command to end until SIGKILL; 0 for no limit
     throws: bool = False
     engine: str = "auto"
     ignored_signals: Sequence[int] = ()  # for the command to inherit
+    environment: Mapping[str, str] | None = None  # the command's, if not our own
     sizes: Mapping[str, int] = field(default_factory=_sizes_from_environment)  # in place of SIZES
+
+    def __post_init__(self) -> None:
+        if self.engine not in ("auto", *ENGINES):
+            raise GilscopeError(
+                f"There is no engine {self.engine!r}.", f"Choose auto, {' or '.join(ENGINES)}."
+            )
+        amounts = {"max_overhead": self.max_overhead, "grace": self.grace}
+        lengths = {"duration": self.duration, "keep_last": self.keep_last}
+        for name, value in (amounts | lengths).items():
+            if value is None and name != "grace":
+                continue
+            if not (isinstance(value, Real) and 0 <= value < 1e9) or (name in lengths and not value):
+                least = "above 0" if name in lengths else "from 0 up"
+                raise GilscopeError(f"{name} can't be {value!r}.", f"Give a number {least}.")
 
     @property
     def overhead_limit(self) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..tracefile.errors import HostError
 from ..tracefile.records import Coverage, Level
-from . import procfs
+from . import descriptors, procfs
 from .cpython.interpreter import Interpreter
 from .kernel import abi
 from .kernel.loaded import Kernel
@@ -160,6 +160,8 @@ class Probing:
             try:
                 return self._uprobes.attach(probes, tid, token)
             except OSError as error:
+                if error.errno == errno.EMFILE:
+                    raise descriptors.shortage() from None
                 if error.errno != errno.ESRCH:
                     raise HostError(
                         f"The kernel refused a uprobe on process {self.pid}: {error.strerror}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import platform
 import re
@@ -49,7 +50,9 @@ def _read(path: str) -> bytes:
             return b"".join(iter(partial(os.read, fd, 4096), b""))
         finally:
             os.close(fd)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # which say nothing of the process
+            raise
         return b""
 
 
@@ -128,6 +131,23 @@ def is_running(pid: int) -> bool:
 def outlives_main_thread(pid: int) -> bool:
     fields = _stat(f"/proc/{pid}")
     return bool(fields) and fields[0] == b"Z" and int(fields[17]) > 1
+
+
+def ignores_signal(pid: int, number: int) -> bool:
+    mask = re.search(rb"^SigIgn:\s*(\w+)", _read(f"/proc/{pid}/status"), re.M)
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
+def terminal(pid: int) -> int:
+    """Returns the device number of the process's controlling terminal, or 0."""
+    fields = _stat(f"/proc/{pid}")
+    return int(fields[4]) if fields else 0
+
+
+def own_first_environment() -> dict[str, str]:
+    """Returns gilscope's environment as it was given, before Python or any library changed it."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, equals, value in (e.partition("=") for e in entries) if name and equals}
 
 
 def descendants(pid: int) -> list[int]:

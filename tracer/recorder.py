@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import resource
 import select
-import signal
 import sys
 import threading
 import time
@@ -13,16 +12,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from types import TracebackType
 
-from ..tracefile.errors import GilscopeError, TargetError
+from ..tracefile.errors import GilscopeError, TargetError, UnsupportedError
 from ..tracefile.events import Type
 from ..tracefile.recording import Sink
-from ..tracefile.records import Header, Level
-from . import host, procfs
+from ..tracefile.records import Header, KillReason, Level, Process
+from . import descriptors, host, procfs
 from .captures import Captures
-from .engines.base import SIZES
+from .engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS, SIZES
 from .forks import Forks
 from .governor import Governor
-from .kernel import syscalls
+from .job import SAME_SIGNAL_NS, Job
 from .kernel.loaded import Kernel
 from .kernel.uprobes import Keeper, Uprobes
 from .launch import Launch
@@ -39,23 +38,27 @@ _TIDY_EVERY = 400_000_000
 _NAMING_NS, _NAMING_AFTER_EXIT_NS = 200_000_000, 10_000_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
-_GRACE = 0.4  # seconds from SIGTERM to SIGKILL
-_PATIENCE = 5  # seconds, for one that even SIGKILL doesn't end
+_UNTRACED_STEP_S = 0.05
 
 
 class Recorder:
-    """A context manager. Call `step` until it returns False, or until you have seen enough."""
+    """A context manager. Call `step` until it returns False, or until you have seen enough.
+
+    Leaving it never ends a launched command: that takes `end_command`, and more steps.
+    """
 
     def __init__(self, options: Options, make_sink: Callable[[Header], Sink]) -> None:
         self.options = options
         self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
-        self.ended_command = False  # it was still running, and we ended it
+        self.job: Job | None = None  # a launched command's processes
         self._make_sink = make_sink
         self._stack = ExitStack()
         self._launch: Launch | None = None
         self._stopping = threading.Event()
         self._failure: BaseException | None = None
-        self._started = self._command_is_ending = False
+        self._started = self._command_has_ended = False
+        self._verdicts: list[bool] = []  # for the programs that the launcher holds: whether each is Python
+        self._event_links: list[int] = []
         self._next_release = self._next_tidy = self._recovered = 0
 
     @property
@@ -75,6 +78,23 @@ class Recorder:
     def snapshots(self) -> int:
         return self._watch.snapshots
 
+    @property
+    def shortfall(self) -> GilscopeError | None:
+        """Why some process has fewer probes than was asked, if that is gilscope's failure."""
+        return self._tree.shortfall if self._started else None
+
+    def followed(self) -> set[int]:
+        return self._kernel.followed()
+
+    def left_behind(self) -> list[Process]:
+        """Returns the processes that live on after a launched command has ended."""
+        living = self._tree.living
+        return [image.record for image in living.values()] if self.job and self.job.root not in living else []
+
+    def was_cut_short(self) -> bool:
+        """Whether a launched command may have had no chance to tidy up after itself."""
+        return self.job is not None and (self.job.is_ending or (self.exit_code or 0) < 0)
+
     def __enter__(self) -> Recorder:
         with ExitStack() as stack:
             self._start(stack)
@@ -89,13 +109,15 @@ class Recorder:
             raise TargetError("gilscope can't record its own process.", "Run it from another.")
         if options.command:
             host.check_launching()
-            self._launch = Launch(options.command, options.ignored_signals)  # before we open anything
+            self._launch = Launch(options)  # before we open anything
             stack.callback(self._reap, self._launch)
         stack.enter_context(_ROOM)
         keeper = stack.enter_context(closing(Keeper()))
         kernel = self._kernel = stack.enter_context(Kernel(options.engine, {**SIZES, **options.sizes}))
-        uprobes = Uprobes(kernel, keeper)
-        stack.callback(uprobes.detach, kernel.attach_tracepoints())
+        uprobes = self._uprobes = Uprobes(kernel, keeper)
+        stack.callback(uprobes.detach, kernel.attach_tracepoints(JOB_TRACEPOINTS))
+        self._event_links = kernel.attach_tracepoints(EVENT_TRACEPOINTS)
+        stack.callback(self._detach_events)
         self._governor = Governor(uprobes, options.overhead_limit)
         self.header = procfs.new_header(
             options.level, max_overhead=options.overhead_limit, throws=options.throws, engine=kernel.engine
@@ -110,8 +132,13 @@ class Recorder:
         self._poll = select.poll()
         self._poll.register(tree.fd, select.POLLIN)
         if self._launch:
-            stack.callback(self._end_command, self._launch)
-            stack.callback(self._stop_probing)
+            self.job = Job(
+                kernel,
+                self._launch.pid,
+                grace_s=options.grace,
+                ignored_signals=options.ignored_signals,
+                is_wrapper=lambda pid: pid in tree.living and not tree.living[pid].record.python,
+            )
             self._poll.register(self._launch.fd, select.POLLIN)
             tree.held = self._launch.loading
             tree.adopt(self._launch.pid)
@@ -144,13 +171,17 @@ class Recorder:
     def step(self) -> bool:
         """Waits at most about 0.1 s. False once the processes are gone."""
         tree, now = self._tree, time.monotonic_ns()
-        if self._failure:
-            raise self._failure
+        if failure := self._failure or (self._launch and self._launch.failure):
+            raise failure
+        # Only now, so that the caller can say that it is recording before the command prints anything.
+        while self._launch and self._verdicts:
+            self._launch.answer(self._verdicts.pop(0))
         busy = self._captures.backlog or self._watch.busy
         self._poll.poll(1 if busy else max(0, self._next_release - now) / 1e6)
         tree.read_notes()
-        if self._launch:
-            self._answer(self._launch)
+        if self._launch and self.job:
+            self._inspect_held(self._launch, self.job)
+            self._step_job(self.job)
         if (now := time.monotonic_ns()) >= self._next_release:
             self._next_release = now + _RELEASE_EVERY
             released = self._streams.release()
@@ -163,18 +194,11 @@ class Recorder:
             self._tidy(now)
         self._watch.work()
         self._captures.resolve_until(time.monotonic_ns() + _SLICE)
-        return bool(tree.living or self._followed())
+        if not descriptors.are_free(descriptors.FOR_RECORDING):
+            raise descriptors.shortage()
+        return bool(tree.living or self.followed()) and not (self.job and self.job.is_unkillable)
 
-    def _followed(self) -> set[int]:
-        """The kernel's map has orphans, and those whose notes were lost. It drops one as its exit begins."""
-        processes = self._kernel.processes
-        pids = processes.numbers()
-        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
-        for pid in gone:
-            processes.delete(pid)
-        return pids - gone
-
-    def _answer(self, launch: Launch) -> None:
+    def _inspect_held(self, launch: Launch, job: Job) -> None:
         with suppress(BlockingIOError):
             os.eventfd_read(launch.fd)
         while not launch.loaded.empty():
@@ -183,10 +207,57 @@ class Recorder:
             if image := self._tree.living.get(pid):
                 image.listed = False
                 self._tree.inspect(image)
-                if image.error and pid == launch.pid:
-                    raise image.error  # before it has run any Python
-            launch.answer(bool(image and (image.interpreter or image.error)))
+                if isinstance(image.error, UnsupportedError) and pid == job.root:
+                    job.kill([pid], KillReason.REFUSED)  # before it has run any Python
+                    raise image.error
+            self._verdicts.append(bool(image and (image.interpreter or image.error)))
         launch.let_go({pid for pid, image in self._tree.living.items() if image.probing})
+
+    def _step_job(self, job: Job) -> None:
+        job.step()
+        for pid, reason in job.killed.items():
+            if image := self._tree.living.get(pid):
+                self._tree.update(image, killed=reason)
+
+    def end_command(self, number: int, received: int | None) -> None:
+        """Tells the launched command to end, with a signal that we `received` then, or of our own accord."""
+        assert self.job
+        began = received or time.monotonic_ns()
+        try:
+            if not self._stopping.is_set():
+                # A signal for the whole job may have ended some of it before we noticed ours.
+                since = began - SAME_SIGNAL_NS if received else began
+                for image in list(self._tree.images.values()):
+                    if image.pid and (image.record.end or since) >= since:
+                        self._tree.update(image, told_to_end=began)
+                self._watch.last_look()  # a hang is gone once the signal has arrived
+        finally:
+            self.job.end(number, began)
+
+    def command_runs(self) -> bool:
+        """Whether a launched command has yet to end. Once it has been told to, its descendants count too."""
+        if not self.job or self.job.is_unkillable:
+            return False
+        followed = self.followed()
+        return self.job.root in followed or (self.job.is_ending and bool(followed))
+
+    def stop_tracing(self) -> None:
+        """Takes the probes off and holds no program any more. Only `step_untraced` may follow."""
+        with ExitStack() as steps:  # each is taken even if another fails
+            steps.callback(self._tree.close_files)
+            steps.callback(self._stop_probing)
+            steps.callback(self._detach_events)
+            if self._launch:
+                self._launch.abandon()
+
+    def step_untraced(self) -> None:
+        time.sleep(_UNTRACED_STEP_S)
+        if self.job:
+            self.job.step()
+
+    def _detach_events(self) -> None:
+        links, self._event_links = self._event_links, []
+        self._uprobes.detach(links)
 
     def _tidy(self, now: int) -> None:
         self._tree.check_lives()
@@ -219,6 +290,7 @@ class Recorder:
         if not self._stopping.is_set():
             self._stopping.set()
             self._pump.join()
+            self._kernel.set_timer(False)
             self._tree.stop(time.monotonic_ns())
 
     def finish(self, progress: Callable[[int], None] | None = None) -> int:
@@ -231,7 +303,7 @@ class Recorder:
         self._captures.finish(_NAMING_NS if self._tree.living else _NAMING_AFTER_EXIT_NS, progress)
         if not self.ready:
             name = self.options.command[0]
-            if self._tree.living and not self._tree.error:
+            if (self._tree.living or (self.job and self.job.is_ending)) and not self._tree.error:
                 raise TargetError(
                     f"{name} had run no Python yet when the recording ended.", "Give it more time."
                 )
@@ -241,35 +313,14 @@ class Recorder:
             )
         return max(end, self._streams.released)
 
-    def _end_command(self, launch: Launch) -> None:
-        self._tree.check_lives()
-        self.ended_command = launch.pid in self._followed()
-        deadline = time.monotonic() + _GRACE
-        warned: set[int] = set()
-        while (pids := self._followed()) and time.monotonic() < deadline + _PATIENCE:
-            late = time.monotonic() > deadline
-            for pid in pids if late else pids - warned:
-                self._signal(pid, signal.SIGKILL if late else signal.SIGTERM)
-            warned |= pids
-            launch.abandon()  # only now, so that one that we refused runs no further
-            self._poll.poll(10)
-            self._tree.check_lives()
-        self._command_is_ending = launch.pid not in pids
-
-    def _signal(self, pid: int, number: int) -> None:
-        """A pidfd stays with its process, and a pid leaves the map before it can go to a stranger."""
-        with suppress(FileNotFoundError, ProcessLookupError, PermissionError), ExitStack() as stack:
-            stack.callback(os.close, fd := os.open(f"/proc/{pid}", os.O_RDONLY))  # it serves as a pidfd
-            if self._kernel.processes.get(pid):
-                syscalls.send_signal(fd, number)
-
     def _reap(self, launch: Launch) -> None:
-        self.exit_code = launch.close(ending=self._command_is_ending)
+        self.exit_code = launch.close(wait=self._command_has_ended)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._stack.close()
+        with self._stack:
+            self._command_has_ended = self.job is not None and not self._kernel.processes.get(self.job.root)
 
 
 def _ended(pid: int) -> GilscopeError:

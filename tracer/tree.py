@@ -9,10 +9,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..tracefile.errors import GilscopeError
+from ..tracefile.errors import GilscopeError, HostError
 from ..tracefile.recording import Sink
 from ..tracefile.records import Coverage, Gap, Level, Process, Thread
-from . import procfs
+from . import descriptors, procfs
 from .cpython.interpreter import Interpreter, find_interpreter
 from .governor import Governor
 from .kernel import abi
@@ -65,6 +65,7 @@ class Tree:
         self.probed = 0
         self.noted_until = 0
         self.error: GilscopeError | None = None  # of the first interpreter that could not be probed
+        self.shortfall: HostError | None = None  # the first that was our failure, not the process's
         self._kernel, self._uprobes, self._governor = kernel, uprobes, governor
         self._options, self._sink = options, sink
         self._notes = kernel.ring("notes")
@@ -82,7 +83,7 @@ class Tree:
             return None
         key = next(self._keys)
         self._kernel.processes.put(pid, self._kernel.processes.value(image=key))
-        image = self._begin(key, pid, time.monotonic_ns(), AddressSpace(pid), parent)
+        image = self._begin(key, pid, time.monotonic_ns(), AddressSpace(_within_reach(pid)), parent)
         image.start_ticks = ticks
         return image
 
@@ -104,6 +105,10 @@ class Tree:
         if image.probing or not image.alive:
             return
         try:
+            if not _within_reach(image.pid):
+                raise descriptors.shortage()
+            if image.space.pid != image.pid:  # there were too few descriptors at its start
+                image.space, image.listed = image.space.fork(image.pid), False
             if not image.listed:
                 image.space.refresh(time.monotonic_ns())
                 image.listed = True
@@ -113,9 +118,14 @@ class Tree:
             image.error = None
         except GilscopeError as error:
             image.error = error if procfs.is_running(image.pid) else image.error
+        self._note_shortfall(image.error)
         self.update(image, problem=image.error.cause if image.error else None)
         if image.probing and self._uprobes.multi and procfs.outlives_main_thread(image.pid):
             self._outlive_main_thread(image, image.probing, image.record.start)
+
+    def _note_shortfall(self, error: GilscopeError | None) -> None:
+        if isinstance(error, HostError):
+            self.shortfall = self.shortfall or error
 
     def _describe(self, image: Image, interpreter: Interpreter) -> None:
         self.update(
@@ -175,8 +185,14 @@ class Tree:
         for image in self.living.values():
             if image.probing:
                 image.probing.end(end)
+        for image in self.living.values():  # only now, since writing may fail
             self.error = self.error or image.error
             self.write_coverage(image, end)
+
+    def close_files(self) -> None:
+        """Lets go of every process's binaries, once no more stacks are to be named."""
+        for image in self.images.values():
+            image.space.close()
 
     def check_lives(self) -> None:
         """Ends those whose exit we can't hear of: it came just before we listened, or its note was lost."""
@@ -202,7 +218,7 @@ class Tree:
                 if before := self.living.get(pid):
                     self._finish(before, now, execed=True)
                 parent = before or self.living.get(procfs.parent(pid) or 0)
-                self._catch_up(self._begin(process.image, pid, now, AddressSpace(pid), parent))
+                self._catch_up(self._begin(process.image, pid, now, AddressSpace(_within_reach(pid)), parent))
 
     def forget_ended(self, before: int) -> None:
         for image in [i for i in self.images.values() if i.record.end is not None and i.record.end < before]:
@@ -261,7 +277,9 @@ class Tree:
 
     def _forked(self, note: Any, shares_memory: bool) -> None:
         parent = self.image(note.arg, note.time)
-        child = self._begin(note.image, note.pid, note.time, parent.space.fork(note.pid), parent)
+        child = self._begin(
+            note.image, note.pid, note.time, parent.space.fork(_within_reach(note.pid)), parent
+        )
         child.listed = parent.listed
         self.update(child, name=parent.record.name, rank=parent.record.rank)
         if parent.interpreter and not shares_memory:
@@ -274,7 +292,9 @@ class Tree:
     def _execed(self, note: Any) -> None:
         before = self.image(note.arg, note.time)
         self._finish(before, note.time, execed=True)
-        image = self._begin(note.image, note.pid, note.time, before.space.after_exec(), before)
+        image = self._begin(
+            note.image, note.pid, note.time, before.space.after_exec(_within_reach(note.pid)), before
+        )
         self.update(image, name=_text(note.name))
         self._changed.add(image)
 
@@ -303,6 +323,7 @@ class Tree:
                 if image.probing.add_library(module.binary):
                     self._gap(image, f"{module.binary.name} was not probed yet", note.time)
             except GilscopeError as error:
+                self._note_shortfall(error)
                 self.update(image, problem=error.cause)
 
     def _catch_up(self, image: Image) -> None:
@@ -328,6 +349,11 @@ class Tree:
 
     def _gap(self, image: Image, cause: str, start: int) -> None:
         self._sink.add(Gap(image.record.id, cause, start, time.monotonic_ns()))
+
+
+def _within_reach(pid: int) -> int:
+    """Returns the pid, or 0 if there are no descriptors to spare for reading that process."""
+    return pid if descriptors.are_free(descriptors.FOR_NEW_PROCESS) else 0
 
 
 def _text(name: bytes) -> str:

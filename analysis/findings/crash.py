@@ -42,7 +42,8 @@ def find_crashes(run: Run) -> list[Crash]:
         own = [mark for mark in signals if run.threads[mark.thread].process == process.id]
         fatal = next((mark for mark in own if mark.flags & Flag.FATAL), None)
         number = fatal.arg if fatal else -(process.exit or 0)
-        if not fatal and number not in SIGNALS:
+        obeyed = process.told_to_end is not None and SIGNALS.get(number) == run.end_reasons[process.trace]
+        if not fatal and (number not in SIGNALS or obeyed):
             continue
         # A handler such as faulthandler's raises the signal again, from a stack that is only its own.
         handled = [

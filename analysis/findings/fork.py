@@ -65,7 +65,7 @@ def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:
     """The signal that ends a hung child also ends its wait. No other thread there ever used these locks."""
     for row in run.blame:
         lock = run.locks[row.lock]
-        killed = (run.processes[lock.process].exit or 0) < 0
+        killed = (run.processes[lock.process].own_exit or 0) < 0
         if killed and row.holder is None and not lock.several_threads and not lock.signal:
             yield Waiting(row.waiter, lock.id, lock.site)
 

@@ -66,8 +66,8 @@ def _was_signal(run: Run, hang: Hang) -> bool:
     if not any(run.locks[wait.lock].signal for wait in hang.waits):
         return False
     process = run.processes[hang.snapshot.process]
-    if process.exit is not None:
-        return process.exit == 0  # else Ctrl-C or a timeout may have ended the wait
+    if process.own_exit is not None:
+        return process.own_exit == 0  # else Ctrl-C or a timeout may have ended the wait
     last = blocked(run, next(s for s in reversed(run.snapshots) if s.process == process.id))
     return any(wait.thread not in last or last[wait.thread].lock != wait.lock for wait in hang.waits)
 

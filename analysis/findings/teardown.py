@@ -92,7 +92,7 @@ def _crashed_in_interpreter(run: Run, signal: Mark) -> bool:
 
 def _holds_up_exit(run: Run, wait: Waiting) -> bool:
     thread, process = run.threads[wait.thread], run.process_of(wait.thread)
-    return thread.tid == process.pid or wait.holds_gil or process.exit is None or process.exit < 0
+    return thread.tid == process.pid or wait.holds_gil or process.own_exit is None or process.own_exit < 0
 
 
 def _cleanup(run: Run, marks: Sequence[Mark]) -> Frame | None:
@@ -179,7 +179,7 @@ def _stuck_exit(run: Run, process: int, after: int) -> ThreadState | None:
     ]
     states = [state for s in snapshots[-2:] for state in s.threads if run.threads[state.thread].tid == pid]
     asleep = len(states) == 2 and states[0].switches == states[1].switches and states[1].state != "running"
-    return states[1] if asleep and run.processes[process].exit != 0 else None
+    return states[1] if asleep and run.processes[process].own_exit != 0 else None
 
 
 def _unseen(run: Run, hang: Hang) -> Finding:

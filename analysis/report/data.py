@@ -119,7 +119,10 @@ def _process(process: Process) -> Json:
     return _fields(
         process,
         "id pid host rank python free_threaded exit name parent problem gil_utilization gil_contention",
-    )
+    ) | {
+        "told_to_end_ns": process.told_to_end,
+        "killed": process.killed.name.lower() if process.killed else None,
+    }
 
 
 def _thread(run: Run, thread: Thread, state: ThreadState | None) -> Json:

@@ -11,7 +11,7 @@ from rich.console import Console
 from ..findings import SEVERITIES, Finding
 from ..model import Run
 from ..text import counted, listed
-from . import figures, watched
+from . import ending, figures, watched
 from .findings import STYLES, write_finding, write_findings
 from .page import Page
 from .report import Report
@@ -32,7 +32,7 @@ def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = 
     figures.write_throws(page, run)
     figures.write_pauses(page, run)
     page.heading("What was watched")
-    for sentence in watched.coverage(run):
+    for sentence in (*watched.coverage(run), *ending.sentences(run)):
         page.prose(sentence)
     if report.suppressed:
         ids = listed(finding.id for finding in report.suppressed)

@@ -29,7 +29,8 @@ def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed:
     for number, snapshots in sorted(history.items()):
         process = run.processes[number]
         dump = run.headers[process.trace].level is None
-        if dump or (process.exit != 0 and not process.execed and (number in hung or _still(snapshots))):
+        unfinished = process.own_exit != 0 and not process.execed
+        if dump or (unfinished and (number in hung or _still(snapshots))):
             last[number] = snapshots[-1]
     shown = {(e.thread_id, e.stack) for finding in findings if _is_hang(finding) for e in finding.evidence}
     groups: dict[Hashable, list[ThreadState]] = defaultdict(list)

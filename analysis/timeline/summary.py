@@ -112,6 +112,8 @@ class Summary:
                     exit=record.exit,
                     execed=record.execed,
                     problem=record.problem,
+                    told_to_end=record.told_to_end and record.told_to_end + self._clock,
+                    killed=record.killed,
                     covered_ns={level: windows.covered(number, level, self._start, now) for level in Level},
                 )
             )

@@ -155,6 +155,20 @@ def attached(folder, pid, *flags, **options):
     assert "bug in gilscope" not in recorded.stderr, recorded.stderr
 
 
+@contextmanager
+def launched(folder, *command, flags=(), before=(), **options):
+    """Records a command while the block runs, then waits for the end. The recorder is in `.process`."""
+    recorded = Recorded(new_path(folder))
+    whole = *before, GILSCOPE, "record", "-o", recorded.path, *flags, "--", *command
+    with running(*whole, **{"stderr": subprocess.PIPE, **options}) as recorder:
+        recorded.process = recorder
+        yield recorded
+        stdout, stderr = recorder.communicate(timeout=TIMEOUT)
+        recorded.stdout += stdout or ""
+        recorded.stderr += stderr or ""
+        recorded.status = recorder.returncode
+
+
 def wait_until(condition):
     """For a state that no pipe can announce, such as that a process has gone to sleep."""
     deadline = time.monotonic() + TIMEOUT

@@ -1,15 +1,13 @@
 """What `record` does with its command, its output, signals, and mistakes."""
 
 import os
-import pty
-import re
 import signal
 import subprocess
 
 import pytest
 from gilscope.tracer import procfs
 
-from tests.live.harness import GILSCOPE, attached, read_until, record, run, running, script, tell
+from tests.live.harness import GILSCOPE, attached, record, run, running, script, tell
 from tests.pythons import build, python_for
 
 pytestmark = pytest.mark.live
@@ -107,7 +105,8 @@ def test_a_duration_ends_the_command_and_its_children_even_if_they_resist(tmp_pa
         print(os.getpid(), flush=True)
         time.sleep(1000)
     """
-    recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=("--duration", 1.5))
+    flags = "--duration", 1.5, "--grace", 0.5
+    recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=flags)
     assert recorded.status == 124
     assert [procfs.is_running(int(pid)) for pid in recorded.stdout.split()] == [False, False]
 
@@ -122,17 +121,6 @@ def test_a_process_that_was_attached_to_runs_on_after_ctrl_c(tmp_path):
         assert (target.stdout.read(), target.wait()) == ("done\n", 0)
     assert (recorded.status, recorded.json["complete"], recorded.json["findings"]) == (0, True, [])
     assert recorded.path.stat().st_mode & 0o777 == 0o600
-
-
-def test_a_terminal_gets_a_status_line(tmp_path):
-    ours, theirs = pty.openpty()
-    command = GILSCOPE, "record", "--", python_for("debian"), "-c", WAITING
-    with running(*command, stderr=theirs, cwd=tmp_path) as recorder, os.fdopen(ours) as screen:
-        os.close(theirs)
-        assert re.search(r"\d s  [\d,]+ events  0 lost", read_until(screen, "lost"))
-        recorder.send_signal(signal.SIGTERM)
-        read_until(screen, "The trace is in run.gilscope")
-        assert recorder.wait() == 128 + signal.SIGTERM
 
 
 @pytest.mark.core

@@ -19,6 +19,7 @@ from tests.live.harness import (
     functions,
     read_until,
     running,
+    script,
     threads_of,
     wait_until,
 )
@@ -72,6 +73,26 @@ def test_gilscope_works_inside_a_pid_namespace(tmp_path, nested):
     recorded.status = process.returncode
     check_tour(recorded)
     assert all(each["pid"] < 100 for each in recorded.json["processes"])
+
+
+def test_in_a_shared_pid_namespace_the_target_gets_no_child_and_only_it_is_traced(tmp_path):
+    source = """
+        import os, signal, sys
+        signals = []
+        signal.signal(signal.SIGCHLD, lambda *_: signals.append("SIGCHLD"))
+        print(flush=True)
+        sys.stdin.readline()
+        print(signals, [name for name in os.listdir("/proc") if name.isdigit()])
+    """
+    recorded = Recorded(tmp_path / "beside.gilscope")
+    with running(*UNSHARE, "--mount-proc", python_for("debian"), script(tmp_path, source)) as target:
+        target.stdout.readline()
+        (pid,) = procfs.descendants(target.pid)
+        enter = "nsenter", "--target", str(pid), "--pid", "--mount"
+        command = *enter, GILSCOPE, "record", "-o", recorded.path, "-p", "1", "--duration", "0.3"
+        subprocess.run(command, check=True, timeout=TIMEOUT)
+        assert target.communicate("\n", timeout=TIMEOUT)[0] == "[] ['1']\n"
+    assert [process["pid"] for process in recorded.json["processes"]] == [1]
 
 
 def test_an_interpreter_deleted_and_a_libc_replaced_since_they_were_mapped_are_read_as_they_were(tmp_path):

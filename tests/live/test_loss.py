@@ -281,7 +281,7 @@ def wait_for_cuts(path, count):
             wait_until(lambda: not os.path.samestat(os.fstat(old.fileno()), path.stat()))
 
 
-@pytest.mark.parametrize(("end", "status"), [("deadlock", 124), ("crash", 139), ("interrupt", 143)])
+@pytest.mark.parametrize(("end", "status"), [("deadlock", 124), ("crash", 139), ("interrupt", 130)])
 def test_keep_last_keeps_the_end_and_the_old_holds_and_orders_that_explain_it(tmp_path, end, status):
     with flying(tmp_path) as (recorder, recorded):
         begun = time.monotonic_ns()

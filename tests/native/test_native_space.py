@@ -83,7 +83,7 @@ def test_a_wrong_hint_is_overruled_in_life_and_refused_in_death(build, start, pl
     target = start(build(), "loading", plugin)
     mapping = load(target, plugin)
     wrong = next(m.binary.path for m in target.space.modules if m.binary.soname == "libc.so.6")
-    other = target.space.after_exec()
+    other = target.space.after_exec(target.space.pid)
     assert target.space.add_mapping(20, *mapping, wrong).binary.name == "plugin.so"
     target.kill()
     assert [other.add_mapping(20, *mapping, hint) for hint in (wrong, "", "/", "a\0b")] == [None] * 4

@@ -7,14 +7,10 @@ from dataclasses import dataclass
 
 from ..kernel import syscalls
 
-TRACEPOINTS = (
-    "sched_process_exit",
-    "sched_process_exec",
-    "sched_process_fork",
-    "signal_deliver",
-    "sys_exit",
-    "sys_enter",
-)
+# The first kind keep the map of processes true, which is all that it takes to signal and end a job.
+JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")
+EVENT_TRACEPOINTS = ("signal_deliver", "sys_exit", "sys_enter")
+TRACEPOINTS = (*JOB_TRACEPOINTS, *EVENT_TRACEPOINTS)
 PROGRAMS = {
     "on_uprobe": syscalls.KPROBE_PROGRAM,
     "on_timer": syscalls.PERF_EVENT_PROGRAM,

@@ -3,6 +3,8 @@
 Either change reads the target's page with get_user_pages, which fails once SIGKILL is pending. The kernel
 then gives up ("failed to unregister, leaking uprobe"), and the breakpoint stays for the target's life. So the
 process that people kill only holds the links: closing them at its exit is safe. This one ends with it.
+
+It stays the recorder's child. An orphan would go to PID 1, which in a shared PID namespace is the target.
 """
 
 from __future__ import annotations
@@ -10,7 +12,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import signal
 import socket
 import threading
 from array import array
@@ -33,9 +34,12 @@ def receive(channel: socket.socket) -> tuple[Any, list[int]]:
     data, rights, flags, _ = channel.recvmsg(
         1 << 16, socket.CMSG_SPACE(4 * MOST_FDS), socket.MSG_CMSG_CLOEXEC
     )
+    fds = [fd for _, _, raw in rights for fd in array("i", raw)]
     if flags & socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    return json.loads(data) if data else None, [fd for _, _, raw in rights for fd in array("i", raw)]
+    return json.loads(data) if data else None, fds
 
 
 def _attach(
@@ -66,11 +70,7 @@ def _close_side_by_side(links: list[int]) -> None:
 
 def serve(fd: int) -> None:
     """Answers uprobes.Keeper."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    if os.fork():  # so that it is no child of the recorder's, for whoever kills those too
-        os._exit(0)
-    channel = socket.socket(fileno=os.dup(fd))  # `fd` closes with this process, after the last link has
+    channel = socket.socket(fileno=fd)
     handed: list[int] = []
     with suppress(OSError):
         while (received := receive(channel))[0]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ...tracefile.errors import HostError
-from .. import engines, host
+from .. import engines, host, procfs
 from ..engines.base import PROGRAMS, RINGS, SIZES, TRACEPOINTS
 from ..native.cpu import CPU
 from . import abi, syscalls
@@ -79,9 +79,17 @@ class Kernel(ExitStack):
         self.callback(ring.close)
         return ring
 
-    def attach_tracepoints(self) -> list[int]:
+    def attach_tracepoints(self, names: Collection[str] = TRACEPOINTS) -> list[int]:
         """The caller closes them."""
-        return [syscalls.attach_tracepoint(self.programs[f"on_{name}"], name) for name in TRACEPOINTS]
+        return [syscalls.attach_tracepoint(self.programs[f"on_{name}"], name) for name in names]
+
+    def followed(self) -> set[int]:
+        """The map has orphans too, and those whose notes were lost. It drops one as its exit begins."""
+        pids = self.processes.numbers()
+        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
+        for pid in gone:
+            self.processes.delete(pid)
+        return pids - gone
 
     def lock(self, image: int, address: int) -> Any:
         """Its `struct lock`, or None."""

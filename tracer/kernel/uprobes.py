@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -43,22 +45,27 @@ class Keeper:
         folder, null = Path(__file__).parents[2], subprocess.DEVNULL
         with theirs:
             command = [sys.executable, "-ISB", "-c", _SERVE, str(folder), str(theirs.fileno())]
+            # It inherits the mask, so that a signal for a whole job can't end it before its work is done.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             try:
-                self._starter = subprocess.Popen(
+                self._process = subprocess.Popen(
                     command, stdin=null, stdout=null, stderr=null, cwd="/",
                     pass_fds=[theirs.fileno()], start_new_session=True,
                 )  # fmt: skip
             except OSError as error:
                 self._channel.close()
                 raise _no_keeper(error.strerror) from None
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def attach(self, program: int, binary: int, *arguments: object) -> list[int]:
         with self._lock:
-            self._starter.wait()
             try:
                 keeper.send(self._channel, ["attach", *arguments], [program, binary])
                 error, links = keeper.receive(self._channel)
             except OSError as failure:
+                if failure.errno == errno.EMFILE:
+                    raise
                 raise _no_keeper(failure.strerror) from None
         if error is None:
             raise _no_keeper("it has ended")
@@ -80,9 +87,8 @@ class Keeper:
     def close(self) -> None:
         """Waits until all that was detached is gone."""
         with self._channel, suppress(OSError):
-            self._channel.shutdown(socket.SHUT_WR)
-            self._channel.recv(1)
-        self._starter.wait()
+            self._channel.shutdown(socket.SHUT_WR)  # a fork of our caller's may hold a copy
+        self._process.wait()
 
 
 def _no_keeper(reason: str | None) -> HostError:

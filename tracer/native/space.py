@@ -168,9 +168,9 @@ class AddressSpace:
         child._present = [copy(module) for module in self._present]
         return child
 
-    def after_exec(self) -> AddressSpace:
+    def after_exec(self, pid: int) -> AddressSpace:
         """An empty space for the next program, which knows its root even if that is already dead."""
-        return AddressSpace(self.pid, self._files.root)
+        return AddressSpace(pid, self._files.root)
 
     def module_at(self, address: int, time: int | None = None) -> Module | None:
         if self._index is None:

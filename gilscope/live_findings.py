@@ -1,0 +1,97 @@
+"""Looks for findings while a recording goes on: deadlocks always, and other kinds for --stop-on."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from .tracefile.events import Kind
+from .tracefile.recording import Recording, Table
+from .tracefile.records import Header, Record, Site, Snapshot
+
+if TYPE_CHECKING:
+    from .analysis.findings.gate import Gate
+    from .analysis.findings.suppress import Suppressions
+    from .analysis.report import Report
+
+_CHECK_EVERY_S = 0.5
+_KEPT_SITES = 30_000
+
+
+class _Snapshots(Recording):
+    """Enough to find a hang: the names, and each process's last two snapshots."""
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Snapshot):
+            own = [each for each in self.snapshots if each.process == record.process]
+            living = [s for s in self.snapshots if self.processes[s.process].end is None]
+            self.snapshots = [each for each in living if each.process != record.process] + own[-1:]
+        elif isinstance(record, Site):
+            self.sites.pop(record.id, None)
+            if len(self.sites) >= _KEPT_SITES:
+                del self.sites[next(iter(self.sites))]
+        super().add(record)
+
+    def may_hang(self) -> bool:
+        """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
+        if len(self.snapshots) < 2:
+            return False
+        before, last = self.snapshots[-2:]
+        switches = {state.thread: state.switches for state in before.threads}
+        gil_stood = any(gil in before.gils for gil in last.gils)
+        lasting = [
+            state.state
+            for state in last.threads
+            if (wait := state.waits_for)
+            and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
+        ]
+        return "waiting" in lasting or len(lasting) > 1  # the others are joins
+
+    def add_events(self, events: Table) -> None:
+        pass
+
+    def add_orders(self, orders: Table) -> None:
+        pass
+
+
+class LiveFindings:
+    """Give `sink` a copy of all that is recorded, and call `check` often."""
+
+    def __init__(self, header: Header, stop_on: Gate | None, suppressions: Suppressions | None) -> None:
+        self._suppressions = suppressions
+        self._checked = 0.0
+        self._snapshots = 0
+        # Any other kind shows only in the events, which are expensive to analyze as they come.
+        if stop_on and stop_on != type(stop_on)(frozenset(["deadlock"])):
+            from .analysis.run import Live
+
+            self.sink: Recording = Live(header)
+        else:
+            self.sink = _Snapshots(header)
+
+    def check(self, snapshots: int) -> Report | None:
+        """Returns a report if there may be news. `snapshots` is how many have been taken so far."""
+        recording, now = self.sink, time.monotonic()
+        fresh, self._snapshots = snapshots > self._snapshots, snapshots
+        if isinstance(recording, _Snapshots):
+            if not fresh or not recording.may_hang():
+                return None
+        elif not fresh and now - self._checked < _CHECK_EVERY_S:
+            return None
+        from .analysis.report import from_run
+        from .analysis.run import Live, analyze
+
+        self._checked = now
+        run = recording.read() if isinstance(recording, Live) else analyze([recording])
+        return from_run(run, self._suppressions)
+
+
+def with_deadlocked_gil(report: Report) -> set[int]:
+    """Returns the pids of the processes whose main GIL is in a deadlock, suppressed or not."""
+    run = report.run
+    return {
+        run.processes[process].pid
+        for finding in (*report.findings, *report.suppressed)
+        if finding.kind == "deadlock" and "GIL" in finding.locks
+        for process in finding.processes
+    }
