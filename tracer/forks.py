@@ -14,6 +14,7 @@ import numpy as np
 
 from ..tracefile.events import ADDRESS_MASK, Flag, Kind, Type
 from ..tracefile.recording import Table
+from ..tracefile.records import Hold
 from .kernel.loaded import Kernel
 from .native.memory import Memory, Unreadable
 from .tree import Image, Tree
@@ -36,10 +37,11 @@ class Forks:
         self._kernel, self._tree = kernel, tree
         self._inherited: list[_Inherited] = []
         self._met: set[int] = set()
+        self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
 
     def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
         """Given the latest events, in order, yields each child and lock that has just been found safe."""
-        met, self._met = self._met, set()
+        met, self._met, self._holds = self._met, set(), {}
         for number, batch in enumerate(batches):
             for index in np.flatnonzero(batch["type"] == Type.FORK):
                 fork = batch[index]
@@ -59,9 +61,11 @@ class Forks:
         parent, child = (self._tree.images.get(int(fork[name])) for name in ("image", "arg"))
         if not parent or not child or not child.alive:
             return []
+        if parent not in self._holds:
+            self._holds[parent] = held_locks(self._kernel, parent)
         locks = {
             hold.lock: hold.kind
-            for tid, holds in held_locks(self._kernel, parent).items()
+            for tid, holds in self._holds[parent].items()
             for hold in holds
             if tid != fork["tid"] and (hold.since or 0) < fork["time"]
         }

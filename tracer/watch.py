@@ -278,7 +278,7 @@ def _blocked(threads: Iterable[ThreadState]) -> set[tuple[int, int, Wait]]:
 
 def held_locks(kernel: Kernel, image: Image) -> dict[int, list[Hold]]:
     """Returns, by tid, the locks that each of a process's threads is known to hold."""
-    return {tid: _held_locks(kernel, image, tid) for tid in list(image.threads)}
+    return {tid: holds for tid in list(image.threads) if (holds := _held_locks(kernel, image, tid))}
 
 
 def _held_locks(kernel: Kernel, image: Image, tid: int) -> list[Hold]:

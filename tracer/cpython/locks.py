@@ -121,17 +121,20 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
     """A running frame doesn't store its stack pointer, but all that a handler would keep is live."""
     layout, memory, place = runtime.layout, runtime.memory, (frame.code, frame.instruction)
+    if frame.code is None or place in runtime.stack_depths:
+        return runtime.stack_depths.get(place, 0)
     try:
-        if layout.frame_blocks != ABSENT:
-            count = min(memory.u32(frame.address + layout.frame_block_count), _MAX_BLOCKS)
-            blocks = memory.read(frame.address + layout.frame_blocks, count * _BLOCK_SIZE) if count else b""
-            return max((int32(blocks, at + 8) for at in range(0, len(blocks), _BLOCK_SIZE)), default=0)
-        if frame.code and place not in runtime.stack_depths:
+        if layout.frame_blocks == ABSENT:
             table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
-            runtime.stack_depths[place] = handler_depth(table, frame.instruction)
+            return runtime.stack_depths.setdefault(place, handler_depth(table, frame.instruction))
+        raw = memory.read(frame.address, layout.frame_blocks + _MAX_BLOCKS * _BLOCK_SIZE)
     except Unreadable:
         return 0
-    return runtime.stack_depths.get(place, 0)
+    count = min(int32(raw, layout.frame_block_count), _MAX_BLOCKS)
+    depth = max((int32(raw, layout.frame_blocks + n * _BLOCK_SIZE + 8) for n in range(count)), default=0)
+    if int32(raw, layout.frame_instruction) == frame.instruction:  # else its thread has run on since
+        runtime.stack_depths[place] = depth
+    return depth
 
 
 def _code(runtime: Runtime, frame: PythonFrame) -> int:

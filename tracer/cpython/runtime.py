@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,8 +21,8 @@ from .layout import ABSENT
 from .objects import Objects, Rationed, int32, word
 
 MAX_FRAMES = 1024
-_RATION = 128 << 20  # bytes: about a million frames
-_RATION_PER_THREAD = 32 << 10
+_RATION = 128 << 20  # bytes: from 100,000 scattered frames to a million that lie together
+_RATION_PER_THREAD = 128 << 10
 _MAX_INTERPRETERS = 1024
 _MAX_THREADS = 1 << 15
 _MAX_SECTIONS = 64
@@ -28,6 +30,8 @@ _OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRET
 _TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
 _INACTIVE, _TWO_MUTEXES = 1, 2
 _TRIES = 6
+_READ_BELOW = 1024  # bytes that are read along with a frame
+_word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
 _T = TypeVar("_T")
 
 
@@ -59,7 +63,7 @@ class Runtime:
 
     def pointer(self, address: int) -> int:
         """0 if it can't be read."""
-        return word(self.memory.read_upto(address, 8), 0)
+        return int.from_bytes(self.memory.read_upto(address, 8), "little")
 
     def _chain(self, head: int, link: int, limit: int) -> Iterator[int]:
         seen: set[int] = set()
@@ -165,26 +169,40 @@ class Runtime:
         if layout.cframe_frame != ABSENT:
             address = self.pointer(address + layout.cframe_frame)
         found: dict[int, PythonFrame] = {}
+        size, start, block = self._frame_size, 0, b""
         with suppress(Unreadable):
             while address and address not in found and len(found) < MAX_FRAMES:
-                raw = self.memory.read(address, layout.frame_locals)
-                found[address] = self._frame(address, raw)
-                address = word(raw, layout.frame_previous)
+                if not start <= address <= start + len(block) - size:
+                    # Callers' frames mostly lie just below. No other page is touched for them.
+                    start = max(address - _READ_BELOW, address & -mmap.PAGESIZE)
+                    block = self.memory.read(start, address + size - start)
+                at = address - start
+                found[address] = self._frame(address, block, at)
+                (address,) = _word(block, at + layout.frame_previous)
         return list(found.values()), bool(address)
 
-    def _frame(self, address: int, raw: bytes) -> PythonFrame:
+    @cached_property
+    def _frame_size(self) -> int:
+        """The bytes of a frame that `_frame` reads, even if a damaged binary gave the offsets."""
         layout = self.layout
-        if layout.frame_owner != ABSENT and raw[layout.frame_owner] >= _OWNED_BY_C:
+        words = layout.frame_previous, layout.frame_code, layout.frame_instruction
+        return max(max(words) + 8, layout.frame_tlbc + 4, layout.frame_owner + 1, layout.frame_is_entry + 1)
+
+    def _frame(self, address: int, block: bytes, at: int) -> PythonFrame:
+        """Parses the frame that lies at `address`, and at offset `at` in the block."""
+        layout = self.layout
+        if layout.frame_owner != ABSENT and block[at + layout.frame_owner] >= _OWNED_BY_C:
             return PythonFrame(None, 0, address, entry=True)
-        code = word(raw, layout.frame_code) & ~_TAG_BITS
+        code = _word(block, at + layout.frame_code)[0] & ~_TAG_BITS
         if layout.code_bytecode == ABSENT:
-            return PythonFrame(self.objects.code(code), int32(raw, layout.frame_instruction), address, True)
+            (instruction,) = _int32(block, at + layout.frame_instruction)
+            return PythonFrame(self.objects.code(code), instruction, address, True)
         bytecode = code + layout.code_bytecode
-        if layout.frame_tlbc != ABSENT and (copy := int32(raw, layout.frame_tlbc)):
+        if layout.frame_tlbc != ABSENT and (copy := _int32(block, at + layout.frame_tlbc)[0]):
             # The thread runs a copy of its own. co_tlbc is a length, and then the copies' addresses.
             bytecode = self.pointer(self.pointer(code + layout.code_tlbc) + 8 + 8 * copy)
-        entry = layout.frame_is_entry != ABSENT and bool(raw[layout.frame_is_entry])
-        instruction = word(raw, layout.frame_instruction) - bytecode
+        entry = layout.frame_is_entry != ABSENT and bool(block[at + layout.frame_is_entry])
+        instruction = _word(block, at + layout.frame_instruction)[0] - bytecode
         return PythonFrame(self.objects.code(code), instruction, address, entry)
 
     def section_mutexes(self, state: int) -> Iterator[int]:

@@ -21,7 +21,7 @@ from ..native.cpu import CPU
 from ..native.memory import Memory
 from ..native.space import AddressSpace
 from ..native.unwind import NativeFrame
-from ..native.unwinder import Unwinder
+from ..native.unwinder import Unwinder, Unwound
 from ..primitives import FUTEX_COMMAND
 
 _MAX_STACK = 512 << 10
@@ -34,6 +34,7 @@ _BUSY_NS = 1_000_000
 _PATIENCE_NS = 100_000_000
 _RETRY_SECONDS = 0.001
 _FRAME_TRIES = 3
+_NO_FRAMES = Unwound([], False)
 
 
 @dataclass
@@ -60,21 +61,21 @@ class Observation:
         return self.call.arguments[0] if self.call and self.capture.futex_op is not None else None
 
     @cached_property
-    def unwound(self) -> tuple[list[NativeFrame], bool]:
+    def unwound(self) -> Unwound:
         return self._unwind(self.capture.stack)
 
     @cached_property
     def top(self) -> list[NativeFrame]:
-        """The innermost frames, which cost little."""
-        return self._unwind(self.capture.stack[:_TOP_OF_STACK])[0]
+        """The innermost frames, which cost little. Their sp and cfa may be another thread's."""
+        return self._unwind(self.capture.stack[:_TOP_OF_STACK]).frames
 
-    def _unwind(self, stack: bytes) -> tuple[list[NativeFrame], bool]:
+    def _unwind(self, stack: bytes) -> Unwound:
         if not self.capture.registers:
-            return [], False
-        frames, cut = self.unwinder.unwind(self.capture.registers, stack)
-        if frames[-1].module is None:
+            return _NO_FRAMES
+        unwound = self.unwinder.unwind(self.capture.registers, stack)
+        if unwound.frames[-1].module is None:
             self.schedule = None  # its library may be known by the next time
-        return frames, cut
+        return unwound
 
 
 class Observer:

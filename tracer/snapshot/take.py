@@ -174,18 +174,19 @@ class Draft:
         """Threads with the same frames share one Site, which is named once."""
         capture, target = thread.capture, self._target
         (natives, cut), start = thread.unwound, capture.stack_start
-        end = natives[-1].cfa if natives else start
+        size = natives[-1].cfa - natives[0].sp if natives else 0
         key = (
-            tuple((frame.pc, frame.sp - start, frame.cfa - start) for frame in natives),
+            id(natives),  # alike stacks share the list, and the threads keep it alive
             # Of a Python frame's address, only its place among the native frames matters.
             tuple(
-                (code, instruction, entry, at - start if start <= at < end else None)
+                (code, instruction, entry, at - start if 0 <= at - start < size else None)
                 for code, instruction, at, entry in capture.frames
             ),
-            *(cut, capture.cut, primitive, variable),
+            *(capture.cut, primitive, variable),
         )
         if key not in self._shared_sites:
-            site = merging.merge(capture, natives, cut, primitive, target.space, target.interpreter)
+            placed = thread.unwound.placed_at(start)
+            site = merging.merge(capture, placed, cut, primitive, target.space, target.interpreter)
             self._shared_sites[key] = _with_id(replace(site, variable=variable or site.variable))
         return self._shared_sites[key]
 

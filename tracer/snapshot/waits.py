@@ -175,7 +175,7 @@ class Waits:
         tests: dict[range | None, bool] = {None: False}
         found = self._initializers[key] = set()
         for thread in self._threads:
-            frames = thread.unwound[0]
+            frames = thread.unwound.frames
             for frame in _past_runtime(frames)[1:] if thread.futex == guard else frames:
                 if frame.module is not module:
                     continue
@@ -200,10 +200,10 @@ class Waits:
             return self._initializers[control]
         found = self._initializers[control] = set()
         for thread in self._threads:
-            start, stack = thread.capture.stack_start, thread.capture.stack
-            calls = [f for f in thread.unwound[0] if (known := libc_function(f)) and known.kind is Kind.ONCE]
+            frames, stack = thread.unwound.frames, thread.capture.stack
+            calls = [f for f in frames if (known := libc_function(f)) and known.kind is Kind.ONCE]
             for frame in calls[1:] if thread.futex == control else calls:
-                if control in words(stack[frame.sp - start : frame.cfa - start]):
+                if control in words(stack[frame.sp - frames[0].sp : frame.cfa - frames[0].sp]):
                     found.add(thread.task.ns_tid)
         return found
 
