@@ -12,9 +12,10 @@ from ...tracefile.records import Level
 from ..model import Run, State
 from ..text import counted, duration
 from .bins import Floats
-from .legend import FAINT, RULE, STATES, WAITS
+from .legend import FAINT, LOST, RULE, STATES, WAITS
 from .measure import POINTS, WAIT_EDGES, Measures
 from .sheet import LEFT, PIXELS, Sheet, time_axis
+from .timeline import HATCHES
 
 HEIGHT = 480
 _LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#56b4e9")
@@ -74,7 +75,12 @@ def _waiters(sheet: Sheet, top: int, measures: Measures) -> None:
         above = below + np.nansum(measures.totals.while_watched(state, Level.WAITS), axis=0)
         axes.stairs(above, edges, baseline=below, fill=True, color=STATES[state].color)
         below = above
-    axes.set_ylim(0, max(1, below.max()) * 1.04)
+    height = max(1, below.max()) * 1.04
+    # Waits may be missing where events were lost, so that time must not look quiet.
+    if (lost := measures.totals.lost().any(axis=0)).any():
+        tops = np.where(lost, height, np.nan)
+        axes.stairs(tops, edges, fill=True, facecolor="none", edgecolor=LOST.color, hatch=HATCHES[LOST], lw=0)
+    axes.set_ylim(0, height)
     axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
 
 

@@ -82,7 +82,7 @@ class Totals:
 
     def while_watched(self, state: State, level: Level) -> Floats:
         """Returns the means over the time watched at `level`, and NaN where too little was watched."""
-        seen = np.maximum(0, self.covered(level) - self._cover(_lost(self._run)))
+        seen = np.maximum(0, self.covered(level) - self.lost())
         return np.where(seen > 0.01, self._bins[state].shares() / np.maximum(seen, 0.01), np.nan)
 
     def occurred(self, state: State) -> npt.NDArray[np.bool_]:
@@ -92,6 +92,10 @@ class Totals:
     def covered(self, level: Level) -> Floats:
         """Returns the share of each point's time in which each process was watched at `level` or above."""
         return self._cover(watched(self._run, level))
+
+    def lost(self) -> Floats:
+        """Returns the share of each point's time in which each process's events were lost."""
+        return self._cover(_lost(self._run))
 
     def _new_bins(self) -> Bins:
         return Bins(len(self.processes), POINTS, *self._stretch)

@@ -75,6 +75,9 @@ def test_unwatched_time_and_lost_events_do_not_look_like_quiet_time():
     utilization = figure.axes[1].patches[0].get_data().values
     assert np.nanmax(utilization) == pytest.approx(1)
     assert np.isnan(utilization[len(utilization) // 2 :]).all()
+    tops, edges, _ = next(patch for patch in figure.axes[2].patches if patch.get_hatch()).get_data()
+    hatched = edges[:-1][~np.isnan(tops)]
+    assert (hatched[0], hatched[-1]) == pytest.approx((600 * MS, 700 * MS), abs=10 * MS)
 
 
 def test_a_pause_of_the_world_is_labelled_with_its_cause():
