@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 from ..tracefile.errors import HostError
 
-FOR_NEW_PROCESS = 48  # free descriptors that it takes to trace one more process
-FOR_RECORDING = 8  # and to go on recording at all
+# How many free descriptors it takes to load the probes, to trace one more process, and to go on at all.
+FOR_LOADING, FOR_NEW_PROCESS, FOR_RECORDING = 56, 32, 4
 
 
 def are_free(count: int) -> bool:
@@ -25,6 +25,6 @@ def are_free(count: int) -> bool:
 def shortage() -> HostError:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return HostError(
-        f"gilscope has too few file descriptors: its limit is {limit:,}.",
-        "Raise the hard limit (ulimit -Hn). It takes about ten for each process, or sixty before Linux 6.10.",
+        f"There are too few file descriptors: the limit is {limit:,}.",
+        "Raise the hard limit (ulimit -Hn). It takes about 7 for each process, or 60 before Linux 6.10.",
     )

@@ -107,6 +107,8 @@ class Recorder:
         pids = {pid: procfs.start_ticks(pid) for pid in map(procfs.check_readable, options.pids)}
         if os.getpid() in pids:
             raise TargetError("gilscope can't record its own process.", "Run it from another.")
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < descriptors.FOR_LOADING:
+            raise descriptors.shortage()
         if options.command:
             host.check_launching()
             self._launch = Launch(options)  # before we open anything

@@ -83,7 +83,7 @@ class Tree:
             return None
         key = next(self._keys)
         self._kernel.processes.put(pid, self._kernel.processes.value(image=key))
-        image = self._begin(key, pid, time.monotonic_ns(), AddressSpace(_within_reach(pid)), parent)
+        image = self._begin(key, pid, time.monotonic_ns(), _space_of(pid, parent), parent)
         image.start_ticks = ticks
         return image
 
@@ -170,6 +170,7 @@ class Tree:
         self.error = self.error or image.error
         self.write_coverage(image, end)
         self.update(image, end=end, **how)
+        image.space.forget_process()
         if self.living.get(image.pid) is image:
             del self.living[image.pid]
 
@@ -218,7 +219,7 @@ class Tree:
                 if before := self.living.get(pid):
                     self._finish(before, now, execed=True)
                 parent = before or self.living.get(procfs.parent(pid) or 0)
-                self._catch_up(self._begin(process.image, pid, now, AddressSpace(_within_reach(pid)), parent))
+                self._catch_up(self._begin(process.image, pid, now, _space_of(pid, parent), parent))
 
     def forget_ended(self, before: int) -> None:
         for image in [i for i in self.images.values() if i.record.end is not None and i.record.end < before]:
@@ -292,9 +293,7 @@ class Tree:
     def _execed(self, note: Any) -> None:
         before = self.image(note.arg, note.time)
         self._finish(before, note.time, execed=True)
-        image = self._begin(
-            note.image, note.pid, note.time, before.space.after_exec(_within_reach(note.pid)), before
-        )
+        image = self._begin(note.image, note.pid, note.time, _space_of(note.pid, before), before)
         self.update(image, name=_text(note.name))
         self._changed.add(image)
 
@@ -354,6 +353,11 @@ class Tree:
 def _within_reach(pid: int) -> int:
     """Returns the pid, or 0 if there are no descriptors to spare for reading that process."""
     return pid if descriptors.are_free(descriptors.FOR_NEW_PROCESS) else 0
+
+
+def _space_of(pid: int, relative: Image | None) -> AddressSpace:
+    """Returns an empty address space, which shares its relative's root until it is seen to have another."""
+    return relative.space.after_exec(_within_reach(pid)) if relative else AddressSpace(_within_reach(pid))
 
 
 def _text(name: bytes) -> str:

@@ -168,19 +168,30 @@ def test_with_too_few_descriptors_less_is_traced_and_the_job_ends_by_itself(tmp_
         print({os.wait()[1] for _ in range(int(sys.argv[1]))})
     """
     before = "sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh"
+    wrapper = "sh", "-c", 'for _ in $(seq 60); do /bin/true; done; exec "$@"', "sh"  # as pyenv's shims are
     with launched(
-        tmp_path, python_for("debian"), script(tmp_path, source), workers, before=before
+        tmp_path, *wrapper, python_for("debian"), script(tmp_path, source), workers, before=before
     ) as recorded:
         recorded.stderr = read_until(
-            recorded.process.stderr, f"too few file descriptors: its limit is {limit:,}"
+            recorded.process.stderr, f"too few file descriptors: the limit is {limit:,}"
         )
     assert (recorded.stdout, recorded.status) == ("{0}\n", 2), recorded.stderr
     assert "ulimit -Hn" in recorded.stderr
-    if "recording to" in recorded.stderr:
+    if limit >= 128:
         processes = [process for process in recorded.json["processes"] if process["python"]]
         assert [process["exit"] for process in processes] == [0] * (workers + 1)
         assert processes[0]["problem"] is None
         assert any("descriptors" in (process["problem"] or "") for process in processes)
+
+
+@pytest.mark.parametrize("limit", [20, 50])
+def test_with_too_few_descriptors_to_load_the_probes_the_command_never_runs(tmp_path, limit):
+    with launched(
+        tmp_path, "echo", "ran", before=("sh", "-c", f'ulimit -n {limit}; exec "$@"', "sh")
+    ) as recorded:
+        pass
+    assert (recorded.stdout, recorded.status, len(recorded.stderr.splitlines())) == ("", 2, 2)
+    assert "too few file descriptors" in recorded.stderr
 
 
 def test_if_the_helper_is_killed_later_processes_run_without_probes(tmp_path):

@@ -31,6 +31,14 @@ class Root:
         self._prefix = prefix  # under chroot, /proc shows paths from our root, and not from the process's
         self._cwd = self.inside(cwd)
 
+    def moved_to(self, folder: Descriptor, prefix: str, cwd: str, mounts: Descriptor) -> Root:
+        """Returns the Root of these, with our descriptors if they are the same: a job has few to spare."""
+        ours = self._mounts
+        same_view = ours and prefix == self._prefix and os.path.sameopenfile(mounts.fd, ours.fd)
+        if same_view and os.path.sameopenfile(folder.fd, self._folder.fd):
+            return Root(self._folder, prefix, cwd, ours)
+        return Root(folder, prefix, cwd, mounts)
+
     def inside(self, shown: str) -> str:
         """The process's own name for a path that /proc shows."""
         return shown[len(self._prefix) :] if f"{shown}/".startswith(f"{self._prefix}/") else shown
@@ -63,11 +71,14 @@ class ProcessFiles:
                 os.stat(f"task/{task.name}", dir_fd=self._process.fd)  # still our process's thread
                 root = Descriptor(os.open("root", os.O_PATH, dir_fd=folder.fd))
                 mounts = Descriptor(os.open("ns/mnt", os.O_RDONLY, dir_fd=folder.fd))
-                self.root = Root(
-                    root, _shown("root", folder.fd).rstrip("/"), _shown("cwd", folder.fd), mounts
-                )
-                self._task = folder
+                prefix = _shown("root", folder.fd).rstrip("/")
+                self.root = self.root.moved_to(root, prefix, _shown("cwd", folder.fd), mounts)
+                self._task = self._process if task.name == str(self.pid) else folder
                 return
+
+    def forget_process(self) -> None:
+        """Closes the folders in /proc, once the process has ended. Its root stays."""
+        self._process = self._task = Descriptor(-1)
 
     def code_mappings(self) -> tuple[list[Mapping], bool]:
         """The executable mappings of files and the vDSO, and whether the process lived to list them all."""

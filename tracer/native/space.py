@@ -212,6 +212,10 @@ class AddressSpace:
         """A descriptor, for the caller to close, of a regular file in the process's root. Raises OSError."""
         return self._files.root.open(path)
 
+    def forget_process(self) -> None:
+        """Frees the descriptors that are of use only while the program runs."""
+        self._files.forget_process()
+
     def close(self) -> None:
         """Lets go of the binaries. Each is closed once no other process or cached frame needs it."""
         self._present.clear()
