@@ -97,7 +97,7 @@ class Session:
                 "Name either processes or a command to record.",
                 "For example: gilscope record -p 1234, or: gilscope record -- python train.py",
             )
-        self.recorder = Recorder(options, self._open)
+        self.recorder = Recorder(options, self._open, self._is_interrupted)
         self.reason: str | None = None  # why it is ending, once it is
         self._path, self._overwrite = Path(path), overwrite
         self._observer = observer or Observer()
@@ -121,6 +121,9 @@ class Session:
                 self._outlast(error)
                 raise
         return Outcome(self.reason or "exited", recorder.exit_code, self._ended_command, recorder.shortfall)
+
+    def _is_interrupted(self) -> bool:
+        return any(number in signals.ENDING for number, _ in self._received)
 
     def _open(self, header: Header) -> Sink:
         keep_last = self.recorder.options.keep_last

@@ -33,6 +33,7 @@ _FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
 _MAX_CODES = 1 << 18
 _PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
 _SLICE_NS = 50_000_000
+_HURRIED_NS, _UNHURRIED_NS = 200_000_000, 10_000_000_000  # for the stacks that are left at the end
 _ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
 _NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
 
@@ -117,12 +118,13 @@ class Captures:
                 self._resolved += len(record) + len(stack)
                 self._resolve(head, frames, stack)
 
-    def finish(self, limit_ns: int, progress: Callable[[int], None] | None = None) -> None:
-        """Names the stacks that are left, for about `limit_ns` at most. A Gap tells of those it drops."""
-        deadline, assured = time.monotonic_ns() + limit_ns, self._named + _ASSURED_STACKS
+    def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
+        """Names the stacks that are left, as far as time allows. A Gap tells of those it drops."""
+        start, assured = time.monotonic_ns(), self._named + _ASSURED_STACKS
         self.drain()
         while backlog := self.backlog:
-            if time.monotonic_ns() > deadline and self._named >= assured:
+            limit = _HURRIED_NS if is_hurried() else _UNHURRIED_NS
+            if time.monotonic_ns() - start > limit and self._named >= assured:
                 self._drop_the_rest()
                 return
             if progress:

@@ -34,8 +34,6 @@ _DRAIN_EVERY = 20_000_000
 _HURRY = 0.005  # seconds between the pump's turns while a window is being paid for, or stacks may pour in
 _RELEASE_EVERY = 100_000_000
 _TIDY_EVERY = 400_000_000
-# For the stacks that are left at the end. Someone who stopped the recording expects it to end at once.
-_NAMING_NS, _NAMING_AFTER_EXIT_NS = 200_000_000, 10_000_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
 _UNTRACED_STEP_S = 0.05
@@ -47,11 +45,17 @@ class Recorder:
     Leaving it never ends a launched command: that takes `end_command`, and more steps.
     """
 
-    def __init__(self, options: Options, make_sink: Callable[[Header], Sink]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        make_sink: Callable[[Header], Sink],
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`is_interrupted` tells whether a signal has asked for the end, which hurries the long steps."""
         self.options = options
         self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
         self.job: Job | None = None  # a launched command's processes
-        self._make_sink = make_sink
+        self._make_sink, self._is_interrupted = make_sink, is_interrupted
         self._stack = ExitStack()
         self._launch: Launch | None = None
         self._stopping = threading.Event()
@@ -164,10 +168,13 @@ class Recorder:
             tree.read_notes()
             images = [image for image in tree.images.values() if image.pid in family]
             for image in images:
+                if tree.probed and self._is_interrupted():
+                    tree.update(image, problem="The recording was ended while gilscope was attaching.")
+                    continue
                 tree.inspect(image)
                 if image.probing:
                     self._watch.adopt(image)
-            if not any(image.probing for image in images):
+            if not any(image.probing for image in images) and not (tree.probed and self._is_interrupted()):
                 raise _refusal(root, images)
 
     def step(self) -> bool:
@@ -302,7 +309,7 @@ class Recorder:
         end = time.monotonic_ns()
         self._streams.drain()
         self._streams.release(everything=True)
-        self._captures.finish(_NAMING_NS if self._tree.living else _NAMING_AFTER_EXIT_NS, progress)
+        self._captures.finish(lambda: bool(self._tree.living) or self._is_interrupted(), progress)
         if not self.ready:
             name = self.options.command[0]
             if (self._tree.living or (self.job and self.job.is_ending)) and not self._tree.error:

@@ -204,7 +204,7 @@ class Watch:
                 if not image.alive:
                     return
                 if self._out_of_time():
-                    self._left_out(image, draft, _NO_LAST_LOOK)
+                    self._left_out(image, _NO_LAST_LOOK, draft.time)
                     return
                 yield
         if self._deadline and _may_be_stuck(draft):
@@ -228,7 +228,7 @@ class Watch:
 
     def _affordable_stacks(self, image: Image, draft: Draft) -> Iterator[int]:
         """Yields the tids whose stacks are to be named. One that an earlier snapshot named is free."""
-        cause = None
+        cause, start = None, time.monotonic_ns()
         for number, tid in enumerate(draft.by_interest()):
             if number < _ASSURED_STACKS or draft.was_named(tid):
                 yield tid
@@ -239,10 +239,10 @@ class Watch:
             else:
                 yield tid
         if cause:
-            self._left_out(image, draft, cause)
+            self._left_out(image, cause, start)
 
-    def _left_out(self, image: Image, draft: Draft, cause: str) -> None:
-        self._sink.add(Gap(image.record.id, cause, draft.time, time.monotonic_ns()))
+    def _left_out(self, image: Image, cause: str, start: int) -> None:
+        self._sink.add(Gap(image.record.id, cause, start, time.monotonic_ns()))
 
     def _learn(self, image: Image, taken: Taken) -> None:
         """Notes the threads' names, and from a first snapshot the waits that began before we came."""

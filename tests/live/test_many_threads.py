@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -68,8 +69,20 @@ def test_an_end_in_the_middle_of_a_snapshot_is_on_time_and_is_reported(tmp_path,
         if flags:
             recorded.process.wait(harness.TIMEOUT)
     assert lateness(recorded, due) < ON_TIME_NS
-    assert "a hang may have been missed" in recorded.stderr
+    assert "a hang may have been missed" in " ".join(recorded.stderr.split())
     assert recorded.findings() == []
+
+
+def test_ctrl_c_while_attaching_leaves_the_other_processes_alone_and_says_so(tmp_path):
+    recorded = harness.Recorded(tmp_path / "trace.gilscope")
+    with parked("event", 1, processes=100) as pid:
+        command = harness.GILSCOPE, "record", "-o", recorded.path, "-p", pid
+        with running(*command, stderr=subprocess.PIPE) as recorder:
+            harness.wait_until(recorded.path.exists)  # it is made just before the attaching begins
+            recorder.send_signal(signal.SIGINT)
+            stderr = recorder.communicate(timeout=harness.TIMEOUT)[1]
+    assert "ended while gilscope was attaching" in " ".join(stderr.split())
+    assert sum(bool(process.problem) for process in open_trace(recorded.path).processes.values()) > 50
 
 
 def test_a_backlog_of_stacks_does_not_hold_up_the_end(tmp_path):
