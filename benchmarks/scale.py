@@ -22,8 +22,7 @@ LOCKS = (100_000, 1_000_000)
 RECORD_S = 5
 MAX_CPU_GROWTH = 12  # for ten times the threads
 MAX_LATE_S = 1
-# Memory is flat if, from the middle of the run to its end, it grows by no more than the sum of these.
-FLAT_NOISE_MB, FLAT_MB_PER_S = 2, 1 / 60
+FLAT_MB = 2  # memory is flat if it grows by no more in the second half of a run, however long that is
 
 
 @dataclass
@@ -36,7 +35,9 @@ class Row:
     output_bytes: int | None = None
 
     def cells(self):
-        size = "" if self.output_bytes is None else f"{self.output_bytes / 1e3:,.0f} kB"
+        size = ""
+        if self.output_bytes is not None:
+            size = f"{self.output_bytes / 1e3:,.0f} kB" if self.output_bytes > 500 else "<1 kB"
         missed = [limit for limit, kept in self.limits.items() if not kept]
         return [
             *(f"{self.usage.cpu_s:.1f} s", f"{self.usage.peak_mb:,.0f} MB", size, self.measured),
@@ -92,7 +93,7 @@ class Bench:
         return Row(usage, {"3 s of CPU": usage.cpu_s <= 3}, output_bytes=self._output.stat().st_size)
 
     def plot(self, processes):
-        # At this level a child needs no probes of its own, so even hundreds are watched from their start.
+        # This level is the cheapest to set up in each child, so even hundreds lose no events.
         trace = self._trace("forked_workers", processes, 3, level="waits")
         picture = self._scratch / "plot.png"
         usage = self._measure("plot", trace, "-o", picture)
@@ -127,8 +128,7 @@ class Bench:
             raise Failed(f"`{arguments[0]}` ended early")
         # The highest of ten samples, since memory rises and falls with each batch of events.
         early, middle, late = (max(samples[end - 10 : end]) for end in (10, 50, 100))
-        allowed_mb = FLAT_NOISE_MB + FLAT_MB_PER_S * self._soak_s / 2
-        limits = {f"flat: {allowed_mb:.1f} MB more in the second half": late - middle <= allowed_mb}
+        limits = {f"{FLAT_MB} MB more in the second half": late - middle <= FLAT_MB}
         return Row(usage, limits, f"{early:.0f}, {middle:.0f} and {late:.0f} MB")
 
     def _workload(self, name, *arguments):
