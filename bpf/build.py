@@ -1,6 +1,6 @@
-"""Compiles the probes for libbpf, once for each CPU. The package's build runs this; so can you.
+"""Compiles the probes for libbpf, once for each CPU. The package's build runs this, and so can you.
 
-zig's clang does it, since that comes from PyPI: installing needs no compiler.
+The compiler is zig's clang, which comes from PyPI, so installing needs no compiler on the system.
 """
 
 from __future__ import annotations
@@ -10,18 +10,24 @@ import sys
 from pathlib import Path
 
 MACHINES = ("x86_64", "aarch64")
+SOURCE = Path(__file__).resolve().with_name("gilscope.bpf.c")
+
+
+def compiler_command(machine: str) -> list[str]:
+    """Returns the command that compiles C to BPF for one CPU, without its input and output files."""
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding", "-mcpu=v3"]
+    # -g gives the BTF from which libbpf reads the maps.
+    command += ["-O2", "-g", "-Wall", "-Werror", "-fno-sanitize=all", "-fno-jump-tables"]
+    return [*command, f"-ffile-prefix-map={SOURCE.parent}=.", f"-DGILSCOPE_{machine}"]
 
 
 def compile_objects(out_dir: Path | str) -> list[Path]:
-    source = Path(__file__).resolve().with_name("gilscope.bpf.c")
+    """Writes an object for each CPU into `out_dir`, and returns their paths."""
     objects = []
     for machine in MACHINES:
         target = Path(out_dir).resolve() / f"gilscope-{machine}.bpf.o"
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding", "-mcpu=v3"]
-        # -g gives the BTF from which libbpf reads the maps.
-        command += ["-O2", "-g", "-Wall", "-Werror", "-fno-sanitize=all", "-fno-jump-tables"]
-        command += [f"-ffile-prefix-map={source.parent}=.", f"-DGILSCOPE_{machine}"]
-        subprocess.run([*command, "-c", source.name, "-o", str(target)], cwd=source.parent, check=True)
+        command = [*compiler_command(machine), "-c", SOURCE.name, "-o", str(target)]
+        subprocess.run(command, cwd=SOURCE.parent, check=True)
         objects.append(target)
     return objects
 

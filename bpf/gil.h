@@ -1,217 +1,248 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * The GIL, seen from libc. take_gil and drop_gil are inlined, cloned and unnamed from build to build,
- * but every copy makes the same calls on the same fields of the GIL's struct.
+ * Follows the GIL through the calls that it makes to libc. take_gil and drop_gil are inlined, cloned or
+ * unnamed, depending on the build, but every copy makes the same calls on the same fields of the GIL's struct.
  */
 #pragma once
 
-/* From the struct's `cond`, in every version. */
-#define GIL_INTERVAL -32
-#define GIL_LAST_HOLDER -24
-#define GIL_MUTEX COND_SIZE
-#define GIL_SWITCH_COND (GIL_MUTEX + MUTEX_SIZE)
-#define GIL_SWITCH_MUTEX (GIL_SWITCH_COND + COND_SIZE)
-#define GIL_END (GIL_SWITCH_MUTEX + MUTEX_SIZE)
+#include "events.h"
+#include "gilscope.h"
+#include "glibc.h"
+#include "helpers.h"
+#include "memory.h"
+#include "plan.h"
+#include "python.h"
 
-#define MUTEX_OWNER 8
-#define COND_SIZE 48
+/* Offsets in the GIL's struct, counted from its `cond`. They are the same in every version. */
+#define GIL_INTERVAL_OFFSET -32
+#define GIL_LAST_HOLDER_OFFSET -24
+#define GIL_MUTEX_OFFSET COND_BYTES
+#define GIL_SWITCH_COND_OFFSET (GIL_MUTEX_OFFSET + MUTEX_BYTES)
+#define GIL_SWITCH_MUTEX_OFFSET (GIL_SWITCH_COND_OFFSET + COND_BYTES)
+#define GIL_END_OFFSET (GIL_SWITCH_MUTEX_OFFSET + MUTEX_BYTES)
 
+/* The fields of the GIL's struct that start at GIL_LAST_HOLDER_OFFSET. */
 struct gil_state {
-	u64 last_holder;
+	u64 last_holder; /* a thread state */
 	s32 locked;
 	u64 switch_number;
 };
 
-INLINE u64 cond_of(struct here *here, u64 gil)
+/* Returns the address of a GIL's `cond`. */
+static __always_inline u64 cond_of(struct hit *hit, u64 gil)
 {
-	return gil + here->target->layout.gil_cond;
+	return gil + hit->target->layout.gil_cond;
 }
 
-INLINE struct gil_state read_gil(struct here *here, u64 gil)
+/* Returns the present state of a GIL. */
+static __always_inline struct gil_state read_gil(struct hit *hit, u64 gil)
 {
 	struct gil_state state;
 
-	read_user(&state, sizeof(state), cond_of(here, gil) + GIL_LAST_HOLDER);
+	bpf_probe_read_user(&state, sizeof(state), cond_of(hit, gil) + GIL_LAST_HOLDER_OFFSET);
 	return state;
 }
 
-INLINE int inside_gil(struct here *here, u64 address)
+/* Returns whether `address` is in a mutex or a condition of the GIL that this thread used last. */
+static __always_inline int inside_gil(struct hit *hit, u64 address)
 {
-	return address - cond_of(here, here->thread->near_gil) < GIL_END;
+	return address - cond_of(hit, hit->thread->last_gil) < GIL_END_OFFSET;
 }
 
-/* From 3.12 each GIL lies inside an interpreter, which points back to it. */
-INLINE int adopt_gil(struct here *here, u64 cond)
+/*
+ * Returns whether `cond` is the `cond` of a GIL, and if so makes that the thread's last GIL. From 3.12 each
+ * GIL lies inside an interpreter, which points back to it.
+ */
+static __always_inline int recognize_gil(struct hit *hit, u64 cond)
 {
-	struct layout *layout = &here->target->layout;
+	struct layout *layout = &hit->target->layout;
 	u64 gil = cond - layout->gil_cond;
 
-	if (layout->interp_own_gil < 0 || user64(gil - layout->interp_own_gil + layout->interp_gil_pointer) != gil)
+	if (layout->interp_own_gil < 0 || read_u64(gil - layout->interp_own_gil + layout->interp_gil_pointer) != gil)
 		return 0;
-	here->thread->near_gil = gil;
+	hit->thread->last_gil = gil;
 	return 1;
 }
 
-INLINE int owns_gil_mutex(struct here *here)
+/* Returns whether this thread has locked the `mutex` of its last GIL. */
+static __always_inline int owns_gil_mutex(struct hit *hit)
 {
-	return user32(cond_of(here, here->thread->near_gil) + GIL_MUTEX + MUTEX_OWNER) == here->thread->ns_tid;
+	u64 mutex = cond_of(hit, hit->thread->last_gil) + GIL_MUTEX_OFFSET;
+
+	return read_u32(mutex + MUTEX_OWNER_OFFSET) == hit->thread->ns_tid;
 }
 
-/* Where no probe has followed the GIL, read whether this thread has it. */
-INLINE void look_at_gil(struct here *here)
+/* Reads from memory whether this thread holds a GIL. This is needed when no probe has been following the GIL. */
+static __always_inline void refresh_gil_hold(struct hit *hit)
 {
-	struct layout *layout = &here->target->layout;
-	struct thread *thread = here->thread;
+	struct layout *layout = &hit->target->layout;
+	struct thread *thread = hit->thread;
 	struct gil_state state;
 
 	thread->order.gil.lock = 0;
 	if (layout->runtime_gil >= 0) {
-		thread->near_gil = here->target->runtime + layout->runtime_gil;
+		thread->last_gil = hit->target->runtime + layout->runtime_gil;
 	} else {
-		u64 tstate = bound_tstate(here);
+		u64 tstate = bound_tstate(hit);
 
 		if (tstate)
-			thread->near_gil = user64(user64(tstate + layout->tstate_interp) + layout->interp_gil_pointer);
-		if (!thread->near_gil)
+			thread->last_gil =
+				read_u64(read_u64(tstate + layout->tstate_interp) + layout->interp_gil_pointer);
+		if (!thread->last_gil)
 			return;
 	}
-	state = read_gil(here, thread->near_gil);
-	if (state.locked != 1 || user64(state.last_holder + layout->tstate_thread_id) != pthread_self(here))
+	state = read_gil(hit, thread->last_gil);
+	if (state.locked != 1 || read_u64(state.last_holder + layout->tstate_thread_id) != own_pthread(hit))
 		return;
 	thread->tstate = state.last_holder;
-	thread->order.gil.lock = thread->near_gil;
-	thread->order.gil.since = here->now;
+	thread->order.gil.lock = thread->last_gil;
+	thread->order.gil.since = hit->now;
 }
 
-/* Whether finalization has begun. The first thread to notice says so. */
-INLINE int finalizing(struct here *here)
+/* Returns whether finalization has begun. The first thread to notice it sends the FINALIZE event. */
+static __always_inline int check_finalizing(struct hit *hit)
 {
-	struct target *target = here->target;
-	u64 tstate = user64(target->runtime + target->layout.runtime_finalizing);
+	struct target *target = hit->target;
+	u64 tstate = read_u64(target->runtime + target->layout.runtime_finalizing);
 
 	if (!tstate) {
-		target->finalizer = 0; /* an embedder may initialize Python again */
+		target->finalizer = 0; /* An embedder may initialize Python again. */
 		return 0;
 	}
 	if (!target->finalizer) {
-		target->finalizer = user64(tstate + target->layout.tstate_thread_id) | 1;
-		emit(here, TYPE_FINALIZE, KIND_NONE, 0, 0);
+		target->finalizer = read_u64(tstate + target->layout.tstate_thread_id) | 1;
+		emit_event(hit, TYPE_FINALIZE, KIND_NONE, 0, 0);
 	}
 	return 1;
 }
 
-INLINE void plan_teardown(struct here *here, u32 reason)
+/* Plans a TEARDOWN event. `reason` is an `enum teardown`. */
+static __always_inline void plan_teardown(struct hit *hit, u32 reason)
 {
-	plan_mark(here, TYPE_TEARDOWN, reason, bound_tstate(here) ? 0 : FLAG_NO_THREAD_STATE);
+	plan_rare_event(hit, TYPE_TEARDOWN, reason, bound_tstate(hit) ? 0 : FLAG_NO_THREAD_STATE);
 }
 
-INLINE int intrudes_on_teardown(struct here *here)
+/* Returns whether another thread is finalizing the interpreter. */
+static __always_inline int another_thread_finalizes(struct hit *hit)
 {
-	return finalizing(here) && here->target->finalizer != (pthread_self(here) | 1);
+	return check_finalizing(hit) && hit->target->finalizer != (own_pthread(hit) | 1);
 }
 
-INLINE void took_gil(struct here *here)
+/* Records that this thread has taken its last GIL. */
+static __always_inline void took_gil(struct hit *hit)
 {
-	struct thread *thread = here->thread;
-	u64 gil = thread->near_gil;
+	struct thread *thread = hit->thread;
+	u64 gil = thread->last_gil;
 
 	/* Locks that it holds now were held while it asked for the GIL. */
 	thread->order.gil.lock = 0;
 	if (thread->order.depth)
-		plan(here, TYPE_ACQUIRE, KIND_GIL, gil, 0, TODO_SITE | TODO_ORDER | TODO_EMIT);
+		plan_step(hit, TYPE_ACQUIRE, KIND_GIL, gil, 0, DO_SITE | DO_ORDER | DO_EMIT);
 	else
-		plan(here, TYPE_ACQUIRE, KIND_GIL, gil, 0, TODO_EMIT);
-	thread->tstate = user64(cond_of(here, gil) + GIL_LAST_HOLDER);
+		plan_step(hit, TYPE_ACQUIRE, KIND_GIL, gil, 0, DO_EMIT);
+	thread->tstate = read_u64(cond_of(hit, gil) + GIL_LAST_HOLDER_OFFSET);
 	thread->order.gil.lock = gil;
-	thread->order.gil.since = here->now;
+	thread->order.gil.since = hit->now;
 	thread->waits_for_gil = 0;
 	thread->polls = 0;
-	if (here->target->finalizer && intrudes_on_teardown(here)) {
-		emit(here, TYPE_ACQUIRE, KIND_GIL, gil, 0);
-		plan_teardown(here, TEARDOWN_ASKED);
+	if (hit->target->finalizer && another_thread_finalizes(hit)) {
+		emit_event(hit, TYPE_ACQUIRE, KIND_GIL, gil, 0);
+		plan_teardown(hit, TEARDOWN_ASKED);
 	}
 }
 
-INLINE void dropped_gil(struct here *here)
+/* Records that this thread has dropped its last GIL. */
+static __always_inline void dropped_gil(struct hit *hit)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 
 	thread->order.gil.lock = 0;
-	plan(here, TYPE_RELEASE, KIND_GIL, thread->near_gil, 0, TODO_EMIT);
+	plan_step(hit, TYPE_RELEASE, KIND_GIL, thread->last_gil, 0, DO_EMIT);
 }
 
 /*
- * Level gil: take_gil signals switch_cond and drop_gil signals cond, once each, under the GIL's mutex.
- * glibc also signals a cond itself when a waiter times out, but without the mutex.
+ * Handles pthread_cond_signal, which shows the GIL at level `gil`. take_gil signals `switch_cond` and drop_gil
+ * signals `cond`, once each, under the GIL's mutex. glibc also signals a condition itself when a waiter times
+ * out, but without the mutex.
  */
-INLINE void on_cond_signal(struct here *here, u64 cond)
+static __always_inline void on_cond_signal(struct hit *hit, u64 cond)
 {
 	u64 field;
 
-	if (!inside_gil(here, cond) && !adopt_gil(here, cond - GIL_SWITCH_COND))
+	if (!inside_gil(hit, cond) && !recognize_gil(hit, cond - GIL_SWITCH_COND_OFFSET))
 		return;
-	if (!owns_gil_mutex(here))
+	if (!owns_gil_mutex(hit))
 		return;
-	field = cond - cond_of(here, here->thread->near_gil);
-	if (field == GIL_SWITCH_COND)
-		took_gil(here);
-	else if (here->thread->order.gil.lock)
-		dropped_gil(here);
+	field = cond - cond_of(hit, hit->thread->last_gil);
+	if (field == GIL_SWITCH_COND_OFFSET)
+		took_gil(hit);
+	else if (hit->thread->order.gil.lock)
+		dropped_gil(hit);
 }
 
 /*
- * Level locks: the GIL's mutexes trap anyway, so they serve instead. take_gil alone unlocks switch_mutex
- * while it has the other. A few functions besides drop_gil take the other with the GIL held.
+ * Handles the unlock of one of the GIL's mutexes, which shows the GIL at level `locks`, where unlocks are
+ * probed anyway. Only take_gil unlocks `switch_mutex` while it has `mutex`. drop_gil unlocks `mutex`, but so do
+ * a few functions that keep the GIL, so `locked` is checked too.
  */
-INLINE void on_gil_unlock(struct here *here, u64 mutex)
+static __always_inline void on_gil_unlock(struct hit *hit, u64 mutex)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 
-	if (mutex - cond_of(here, thread->near_gil) == GIL_SWITCH_MUTEX) {
-		if (owns_gil_mutex(here))
-			took_gil(here);
-	} else if (thread->order.gil.lock == thread->near_gil && !read_gil(here, thread->near_gil).locked) {
-		dropped_gil(here);
+	if (mutex - cond_of(hit, thread->last_gil) == GIL_SWITCH_MUTEX_OFFSET) {
+		if (owns_gil_mutex(hit))
+			took_gil(hit);
+	} else if (thread->order.gil.lock == thread->last_gil && !read_gil(hit, thread->last_gil).locked) {
+		dropped_gil(hit);
 	}
 }
 
-INLINE void on_gilstate(struct here *here, u32 type, u32 reason)
+/* Handles PyGILState_Ensure and PyGILState_Release. */
+static __always_inline void on_gilstate(struct hit *hit, u32 type, u32 reason)
 {
-	emit(here, type, KIND_NONE, 0, 0);
-	if (intrudes_on_teardown(here))
-		plan_teardown(here, reason);
+	emit_event(hit, type, KIND_NONE, 0, 0);
+	if (another_thread_finalizes(hit))
+		plan_teardown(hit, reason);
 }
 
-/* To 3.9, a thread that ends by itself calls pthread_exit too, but it has deleted its thread state. */
-INLINE void on_pthread_exit(struct here *here, u64 caller)
+/*
+ * Handles pthread_exit, with which the interpreter ends a thread that asks for the GIL during finalization.
+ * Up to 3.9, a thread that ends normally calls it too, but has deleted its thread state by then.
+ */
+static __always_inline void on_pthread_exit(struct hit *hit, u64 caller)
 {
-	struct target *target = here->target;
+	struct target *target = hit->target;
 
-	if (caller >= target->text_start && caller < target->text_end && finalizing(here) && bound_tstate(here))
-		plan_teardown(here, TEARDOWN_ENDED);
+	if (caller >= target->text_start && caller < target->text_end && check_finalizing(hit) && bound_tstate(hit))
+		plan_teardown(hit, TEARDOWN_ENDED);
 }
 
 /* ---- Free-threaded builds ---- */
 
-#define SECTION_INACTIVE 1
-#define SECTION_MUTEX 8
+#define SECTION_INACTIVE 1 /* a tag on the pointer to a PyCriticalSection */
+#define SECTION_MUTEX_OFFSET 8
+#define PY_MUTEX_LOCKED 1 /* a bit in a PyMutex */
 
-INLINE void on_section(struct here *here, u32 type, u64 tstate)
+/* Handles the suspension or the resumption of a thread's innermost critical section. */
+static __always_inline void on_critical_section(struct hit *hit, u32 type, u64 tstate)
 {
-	u64 section = user64(tstate + here->target->layout.tstate_section);
-	u64 mutex = user64((section & ~3ULL) + SECTION_MUTEX);
+	u64 section = read_u64(tstate + hit->target->layout.tstate_section);
+	u64 mutex = read_u64((section & ~POINTER_TAG_MASK) + SECTION_MUTEX_OFFSET);
 	struct step *step;
 
 	if (!mutex || (type == TYPE_SUSPEND && section & SECTION_INACTIVE))
 		return;
-	step = plan_mark(here, type, type == TYPE_RESUME ? user8(mutex) & 1 : 0, 0);
+	step = plan_rare_event(hit, type, type == TYPE_RESUME ? read_u8(mutex) & PY_MUTEX_LOCKED : 0, 0);
 	step->request.lock = mutex;
 	step->request.kind = KIND_PY_MUTEX;
 }
 
-/* "The global interpreter lock (GIL) has been enabled to load module '%U'", from Python/import.c. */
-INLINE void on_warning(struct here *here, u64 format, u64 module)
+/*
+ * Handles PyErr_WarnFormat, and looks for this warning from Python/import.c:
+ * "The global interpreter lock (GIL) has been enabled to load module '%U'".
+ */
+static __always_inline void on_warning(struct hit *hit, u64 format, u64 module)
 {
-	if (user64(format) == WORD("The glob") && user64(format + 8) == WORD("al inter"))
-		plan_mark(here, TYPE_GIL_ENABLED, 0, 0)->text = module;
+	if (read_u64(format) == WORD("The glob") && read_u64(format + WORD_BYTES) == WORD("al inter"))
+		plan_rare_event(hit, TYPE_GIL_ENABLED, 0, 0)->text = module;
 }

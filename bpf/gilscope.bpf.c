@@ -1,25 +1,23 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * The maps and the programs. This file holds all that differs between the engines: BCC rewrites map
- * calls only in the main file and outside macros, so each sits behind a small function.
- * tracer/engines/base.py gives the maps their sizes.
+ * Defines the maps and the programs, for both engines. __init__.py defines the terms and lists the files.
+ *
+ * BCC rewrites a map call only if it is in this file and outside any macro. So each call sits in a small
+ * function, written once for each engine, which maps.h declares for the other files.
+ * tracer/sources/ebpf/engines/base.py gives the maps their sizes, and gilscope.h describes their contents.
  */
-#ifndef GILSCOPE_BCC
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef int s32;
-typedef long long s64;
-#endif
-
 #include "gilscope.h"
-#include "kernel.h"
+#include "helpers.h"
+#include "interrupts.h"
+#include "maps.h"
+#include "processes.h"
+#include "queries.h"
+#include "syscalls.h"
+#include "uprobes.h"
 
 #ifdef GILSCOPE_BCC
 
 #define BPF_LICENSE Dual MIT/GPL
-#define PROGRAM(section)
 
 BPF_RINGBUF_OUTPUT(captures, SIZE_captures / PAGE_SIZE_HERE);
 BPF_ARRAY(settings, struct settings, 1);
@@ -33,106 +31,175 @@ BPF_RINGBUF_OUTPUT(events, SIZE_events / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(orders, SIZE_orders / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(notes, SIZE_notes / PAGE_SIZE_HERE);
 
-INLINE struct settings *find_settings(u32 *key) { return settings.lookup(key); }
-INLINE struct loss *find_loss(u32 *key) { return losses.lookup(key); }
-INLINE struct process *find_process(u32 *key) { return processes.lookup(key); }
-INLINE struct target *find_target(u32 *key) { return targets.lookup(key); }
-INLINE struct thread *find_thread(u32 *key) { return threads.lookup(key); }
-INLINE struct lock *find_lock(struct lock_key *key) { return locks.lookup(key); }
-INLINE struct seen *find_seen(u64 *key) { return seen.lookup(key); }
-INLINE long put_process(u32 *key, struct process *value) { return processes.update(key, value); }
-INLINE long put_target(u32 *key, struct target *value) { return targets.update(key, value); }
-INLINE long put_thread(u32 *key, struct thread *value) { return threads.update(key, value); }
-INLINE long put_lock(struct lock_key *key, struct lock *value) { return locks.update(key, value); }
-INLINE long put_seen(u64 *key, struct seen *value) { return seen.update(key, value); }
-INLINE long delete_process(u32 *key) { return processes.delete(key); }
-INLINE long delete_target(u32 *key) { return targets.delete(key); }
-INLINE long delete_thread(u32 *key) { return threads.delete(key); }
-INLINE long delete_lock(struct lock_key *key) { return locks.delete(key); }
-INLINE long delete_seen(u64 *key) { return seen.delete(key); }
-INLINE void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
-INLINE void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
-INLINE void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
-/* BCC 0.26 has no method for this. Until it loads them, it numbers maps -1, -2 and so on. */
-INLINE u64 query_captures(u64 what) { return ring_query((void *)bpf_pseudo_fd(1, -1), what); }
-INLINE long output_order(void *order, u64 size) { return orders.ringbuf_output(order, size, NO_WAKEUP); }
+static __always_inline struct settings *lookup_settings(u32 *key) { return settings.lookup(key); }
+static __always_inline struct loss *lookup_loss(u32 *key) { return losses.lookup(key); }
+static __always_inline struct process *lookup_process(u32 *key) { return processes.lookup(key); }
+static __always_inline struct target *lookup_target(u32 *key) { return targets.lookup(key); }
+static __always_inline struct thread *lookup_thread(u32 *key) { return threads.lookup(key); }
+static __always_inline struct lock *lookup_lock(struct lock_key *key) { return locks.lookup(key); }
+static __always_inline struct seen *lookup_seen(u64 *key) { return seen.lookup(key); }
+static __always_inline long update_process(u32 *key, struct process *value) { return processes.update(key, value); }
+static __always_inline long update_target(u32 *key, struct target *value) { return targets.update(key, value); }
+static __always_inline long update_thread(u32 *key, struct thread *value) { return threads.update(key, value); }
+static __always_inline long update_lock(struct lock_key *key, struct lock *value)
+{
+	return locks.update(key, value);
+}
+static __always_inline long update_seen(u64 *key, struct seen *value) { return seen.update(key, value); }
+static __always_inline long delete_process(u32 *key) { return processes.delete(key); }
+static __always_inline long delete_target(u32 *key) { return targets.delete(key); }
+static __always_inline long delete_thread(u32 *key) { return threads.delete(key); }
+static __always_inline long delete_lock(struct lock_key *key) { return locks.delete(key); }
+static __always_inline long delete_seen(u64 *key) { return seen.delete(key); }
+static __always_inline void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
+static __always_inline void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
+static __always_inline void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
+/* BCC 0.26 has no method for this. It numbers maps -1, -2 and so on until it loads them, and `captures` is first. */
+static __always_inline u64 query_captures(u64 property)
+{
+	return bpf_ringbuf_query((void *)bpf_pseudo_fd(1, -1), property);
+}
+static __always_inline long output_order(void *order, u64 size)
+{
+	return orders.ringbuf_output(order, size, BPF_RB_NO_WAKEUP);
+}
+
+/* BCC puts each program in a section of its own choosing. It needs its SEC() back afterwards, for the license. */
+#pragma push_macro("SEC")
+#undef SEC
+#define SEC(name)
 
 #else
 
-#define PROGRAM(name) __attribute__((section(name), used))
-char LICENSE[] PROGRAM("license") = "Dual MIT/GPL";
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-enum { HASH = 1, ARRAY = 2, LRU_HASH = 9, RINGBUF = 27 };
-#define MAP(name, kind, key_type, value_type, entries) \
-	struct { \
-		int (*type)[kind], (*max_entries)[entries]; \
-		int (*key_size)[sizeof(key_type)], (*value_size)[sizeof(value_type)]; \
-	} name PROGRAM(".maps")
-#define RING(name) struct { int (*type)[RINGBUF], (*max_entries)[1]; } name PROGRAM(".maps")
+#define SIZED_AT_LOAD 1 /* The loader sets the real size. */
 
-MAP(settings, ARRAY, u32, struct settings, 1);
-MAP(losses, ARRAY, u32, struct loss, CAUSES);
-MAP(processes, HASH, u32, struct process, 1);
-MAP(targets, HASH, u32, struct target, 1);
-MAP(threads, HASH, u32, struct thread, 1);
-MAP(locks, LRU_HASH, struct lock_key, struct lock, 1);
-MAP(seen, LRU_HASH, u64, struct seen, 1);
-RING(events);
-RING(orders);
-RING(notes);
-RING(captures);
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct settings);
+} settings SEC(".maps");
 
-HELPER(1, void *, map_find, void *, void *);
-HELPER(2, long, map_put, void *, void *, void *, u64);
-HELPER(3, long, map_delete, void *, void *);
-HELPER(130, long, ring_output, void *, void *, u64, u64);
-HELPER(131, void *, ring_reserve, void *, u64, u64);
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, CAUSES);
+	__type(key, u32);
+	__type(value, struct loss);
+} losses SEC(".maps");
 
-INLINE struct settings *find_settings(u32 *key) { return map_find(&settings, key); }
-INLINE struct loss *find_loss(u32 *key) { return map_find(&losses, key); }
-INLINE struct process *find_process(u32 *key) { return map_find(&processes, key); }
-INLINE struct target *find_target(u32 *key) { return map_find(&targets, key); }
-INLINE struct thread *find_thread(u32 *key) { return map_find(&threads, key); }
-INLINE struct lock *find_lock(struct lock_key *key) { return map_find(&locks, key); }
-INLINE struct seen *find_seen(u64 *key) { return map_find(&seen, key); }
-INLINE long put_process(u32 *key, struct process *value) { return map_put(&processes, key, value, 0); }
-INLINE long put_target(u32 *key, struct target *value) { return map_put(&targets, key, value, 0); }
-INLINE long put_thread(u32 *key, struct thread *value) { return map_put(&threads, key, value, 0); }
-INLINE long put_lock(struct lock_key *key, struct lock *value) { return map_put(&locks, key, value, 0); }
-INLINE long put_seen(u64 *key, struct seen *value) { return map_put(&seen, key, value, 0); }
-INLINE long delete_process(u32 *key) { return map_delete(&processes, key); }
-INLINE long delete_target(u32 *key) { return map_delete(&targets, key); }
-INLINE long delete_thread(u32 *key) { return map_delete(&threads, key); }
-INLINE long delete_lock(struct lock_key *key) { return map_delete(&locks, key); }
-INLINE long delete_seen(u64 *key) { return map_delete(&seen, key); }
-INLINE void *reserve_event(void) { return ring_reserve(&events, sizeof(struct event), 0); }
-INLINE void *reserve_note(void) { return ring_reserve(&notes, sizeof(struct note), 0); }
-INLINE void *reserve_capture(u64 size) { return ring_reserve(&captures, size, 0); }
-INLINE u64 query_captures(u64 what) { return ring_query(&captures, what); }
-INLINE long output_order(void *order, u64 size) { return ring_output(&orders, order, size, NO_WAKEUP); }
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, SIZED_AT_LOAD);
+	__type(key, u32);
+	__type(value, struct process);
+} processes SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, SIZED_AT_LOAD);
+	__type(key, u32);
+	__type(value, struct target);
+} targets SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, SIZED_AT_LOAD);
+	__type(key, u32);
+	__type(value, struct thread);
+} threads SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, SIZED_AT_LOAD);
+	__type(key, struct lock_key);
+	__type(value, struct lock);
+} locks SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, SIZED_AT_LOAD);
+	__type(key, u64);
+	__type(value, struct seen);
+} seen SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, SIZED_AT_LOAD);
+} events SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, SIZED_AT_LOAD);
+} orders SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, SIZED_AT_LOAD);
+} notes SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, SIZED_AT_LOAD);
+} captures SEC(".maps");
+
+static __always_inline struct settings *lookup_settings(u32 *key) { return bpf_map_lookup_elem(&settings, key); }
+static __always_inline struct loss *lookup_loss(u32 *key) { return bpf_map_lookup_elem(&losses, key); }
+static __always_inline struct process *lookup_process(u32 *key) { return bpf_map_lookup_elem(&processes, key); }
+static __always_inline struct target *lookup_target(u32 *key) { return bpf_map_lookup_elem(&targets, key); }
+static __always_inline struct thread *lookup_thread(u32 *key) { return bpf_map_lookup_elem(&threads, key); }
+static __always_inline struct lock *lookup_lock(struct lock_key *key) { return bpf_map_lookup_elem(&locks, key); }
+static __always_inline struct seen *lookup_seen(u64 *key) { return bpf_map_lookup_elem(&seen, key); }
+static __always_inline long update_process(u32 *key, struct process *value)
+{
+	return bpf_map_update_elem(&processes, key, value, BPF_ANY);
+}
+static __always_inline long update_target(u32 *key, struct target *value)
+{
+	return bpf_map_update_elem(&targets, key, value, BPF_ANY);
+}
+static __always_inline long update_thread(u32 *key, struct thread *value)
+{
+	return bpf_map_update_elem(&threads, key, value, BPF_ANY);
+}
+static __always_inline long update_lock(struct lock_key *key, struct lock *value)
+{
+	return bpf_map_update_elem(&locks, key, value, BPF_ANY);
+}
+static __always_inline long update_seen(u64 *key, struct seen *value)
+{
+	return bpf_map_update_elem(&seen, key, value, BPF_ANY);
+}
+static __always_inline long delete_process(u32 *key) { return bpf_map_delete_elem(&processes, key); }
+static __always_inline long delete_target(u32 *key) { return bpf_map_delete_elem(&targets, key); }
+static __always_inline long delete_thread(u32 *key) { return bpf_map_delete_elem(&threads, key); }
+static __always_inline long delete_lock(struct lock_key *key) { return bpf_map_delete_elem(&locks, key); }
+static __always_inline long delete_seen(u64 *key) { return bpf_map_delete_elem(&seen, key); }
+static __always_inline void *reserve_event(void) { return bpf_ringbuf_reserve(&events, sizeof(struct event), 0); }
+static __always_inline void *reserve_note(void) { return bpf_ringbuf_reserve(&notes, sizeof(struct note), 0); }
+static __always_inline void *reserve_capture(u64 size) { return bpf_ringbuf_reserve(&captures, size, 0); }
+static __always_inline u64 query_captures(u64 property) { return bpf_ringbuf_query(&captures, property); }
+static __always_inline long output_order(void *order, u64 size)
+{
+	return bpf_ringbuf_output(&orders, order, size, BPF_RB_NO_WAKEUP);
+}
 
 #endif
 
-#include "threads.h"
-#include "python.h"
-#include "stacks.h"
-#include "gil.h"
-#include "locks.h"
-#include "pylocks.h"
-#include "steps.h"
-#include "probes.h"
-#include "waits.h"
-#include "interrupts.h"
-#include "processes.h"
+/* The programs. At a raw tracepoint, `ctx` holds the tracepoint's arguments. BCC knows an iterator by its name. */
+SEC("uprobe") int on_uprobe(u64 *ctx) { return handle_uprobe(ctx); }
+SEC("raw_tp") int on_sys_enter(u64 *ctx) { return handle_sys_enter(ctx[0], ctx[1]); }
+SEC("raw_tp") int on_sys_exit(u64 *ctx) { return handle_sys_exit(ctx[0], ctx[1]); }
+SEC("raw_tp") int on_signal_deliver(u64 *ctx) { return handle_signal(ctx[0], ctx[2]); }
+SEC("raw_tp") int on_signal_generate(u64 *ctx) { return handle_signal_sent(ctx[0], ctx[2], ctx[4]); }
+SEC("raw_tp") int on_sched_process_fork(u64 *ctx) { return handle_fork(ctx[0], ctx[1]); }
+SEC("raw_tp") int on_sched_process_exec(u64 *ctx) { return handle_exec(ctx[0]); }
+SEC("raw_tp") int on_sched_process_exit(u64 *ctx) { return handle_exit(ctx[0]); }
+SEC("raw_tp") int locate_recorder(u64 *ctx) { return handle_locate_recorder(); }
+SEC("perf_event") int on_timer(void *ctx) { return handle_timer(); }
+SEC("iter/task") int bpf_iter__task(void ***ctx) { return handle_task(ctx); }
 
-PROGRAM("uprobe") int on_uprobe(u64 *ctx) { return handle_uprobe(ctx); }
-PROGRAM("raw_tp") int on_sys_enter(u64 *ctx) { return handle_sys_enter(ctx[0], ctx[1]); }
-PROGRAM("raw_tp") int on_sys_exit(u64 *ctx) { return handle_sys_exit(ctx[0], ctx[1]); }
-PROGRAM("raw_tp") int on_signal_deliver(u64 *ctx) { return handle_signal(ctx[0], ctx[2]); }
-PROGRAM("raw_tp") int on_signal_generate(u64 *ctx) { return handle_signal_sent(ctx[0], ctx[2], ctx[4]); }
-PROGRAM("raw_tp") int on_sched_process_fork(u64 *ctx) { return handle_fork(ctx[0], ctx[1]); }
-PROGRAM("raw_tp") int on_sched_process_exec(u64 *ctx) { return handle_exec(ctx[0]); }
-PROGRAM("raw_tp") int on_sched_process_exit(u64 *ctx) { return handle_exit(ctx[0]); }
-PROGRAM("raw_tp") int locate_recorder(u64 *ctx) { return handle_locate(); }
-PROGRAM("perf_event") int on_timer(void *ctx) { return handle_timer(); }
-PROGRAM("iter/task") int bpf_iter__task(void ***ctx) { return handle_task(ctx); }
+#ifdef GILSCOPE_BCC
+#pragma pop_macro("SEC")
+#endif

@@ -1,24 +1,33 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * What the probes and the recorder share: the records in the rings, and the values in the maps.
- * tracer/abi.py reads this file, so keep to one field a line, and to plain numbers in defines.
- * tracefile/events.py and tracer/probes/ops.py say what the enums mean.
+ * Defines what the probes and the recorder share: the records in the rings, and the values in the maps.
+ * __init__.py defines the terms.
+ *
+ * tracer/sources/ebpf/abi.py parses this file, so keep to one field a line, and to plain numbers in defines.
+ *
+ * Times are CLOCK_MONOTONIC nanoseconds. A `pid` or a `tid` is an id in the recorder's PID namespace. An
+ * `ns_tid`, or native id, is a thread's id in its own namespace, which is the one that glibc stores in locks.
  */
 #pragma once
 
-#define MAX_HELD 48
-#define MAX_FRAMES 256
-#define MAX_NEW_CODES 64
-#define MAX_PAGES 16
-#define MAX_SECTIONS 4
-#define PAGE 4096
-#define TEXT_SIZE 504
-#define SMALL_TABLE 1024
-#define LARGE_TABLE 65536
-#define REGISTERS 34
+#include "types.h"
 
+#define MAX_HELD 48 /* locks in a thread's held set */
+#define MAX_FRAMES 256 /* Python frames in a capture */
+#define MAX_NEW_CODES 64 /* code objects sent with a capture */
+#define MAX_PAGES 16 /* pages of native stack sent with a capture */
+#define MAX_SECTIONS 4 /* nested critical sections in a capture */
+#define MAX_REGISTERS 34 /* words of struct pt_regs, on the CPU that needs most */
+#define STACK_PAGE_BYTES 4096
+#define TEXT_BYTES 504
+#define SMALL_TABLE_BYTES 1024 /* A line table is sent in a record of one of these two sizes. */
+#define LARGE_TABLE_BYTES 65536
+#define FRAME_COPY_WORDS 16 /* room for the start of a Python frame; a power of two */
+
+/* How much is traced: futex waits only, the GIL too, or every lock too. */
 enum level { LEVEL_WAITS = 1, LEVEL_GIL = 2, LEVEL_LOCKS = 3 };
 
+/* What an event says. tracefile/events.py explains this enum, `flag` and `teardown`. */
 enum type {
 	TYPE_ACQUIRE = 1, TYPE_RELEASE = 2, TYPE_WAIT = 3, TYPE_WOKEN = 4, TYPE_SAMPLE = 5, TYPE_ENSURE = 6,
 	TYPE_ENSURE_RELEASE = 7, TYPE_THREAD_START = 8, TYPE_THREAD_EXIT = 9, TYPE_FORK = 10,
@@ -26,6 +35,7 @@ enum type {
 	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17,
 };
 
+/* What sort of lock an event is about. tracefile/kinds.py has the traits of each kind. */
 enum kind {
 	KIND_NONE = 0, KIND_GIL = 1, KIND_MUTEX = 2, KIND_RWLOCK = 3, KIND_PY_LOCK = 4, KIND_PY_RLOCK = 5,
 	KIND_PY_THREAD = 6, KIND_PY_MUTEX = 7, KIND_GUARD = 8, KIND_ONCE = 9, KIND_FUTEX = 10, KIND_IDLE = 11,
@@ -42,6 +52,7 @@ enum teardown {
 	TEARDOWN_ASKED = 1, TEARDOWN_ENSURE = 2, TEARDOWN_RELEASE = 3, TEARDOWN_ENDED = 4, TEARDOWN_PARKED = 5,
 };
 
+/* Which function a uprobe is on. tracer/sources/ebpf/sites/ops.py explains this enum and `hint`. */
 enum op {
 	OP_RESULT = 1, OP_THREAD_EXIT = 2, OP_THROW = 3, OP_STOP_WORLD = 4, OP_START_WORLD = 5,
 	OP_WARN_FORMAT = 6,
@@ -57,22 +68,22 @@ enum op {
 
 enum hint { HINT_NO_ARGUMENTS = 1, HINT_FASTCALL = 2, HINT_IN_ARGUMENT = 4, HINT_TIMEOUT = 8 };
 
-/* A uprobe's cookie. The token must be the target's `attachment` or `window`, or the hit is ignored. */
+/* The eight bytes that the recorder attaches to a uprobe, to say what a hit of it means. */
 struct cookie {
 	u8 op;
 	u8 hint;
-	u8 pushed; /* in words */
+	u8 pushed; /* words that the function has pushed on the stack before this instruction */
 	u8 stepped; /* 1 if the kernel single-steps the instruction */
-	u32 token;
+	u32 token; /* The hit is ignored unless this is the target's `attachment` or `window`. */
 };
 
 /* ---- The `events` ring ---- */
 
-/* Ids are those of the recorder's PID namespace. An image is one program in one process, up to its exec. */
+/* One thing that a thread did. tracefile/events.py says what the fields mean for each type. */
 struct event {
 	s64 time;
-	u64 lock;
-	u64 site;
+	u64 lock; /* the lock's address, with the low 16 bits of its birth above it */
+	u64 site; /* 0 if the event has no stack */
 	u32 tid;
 	u32 image;
 	u32 arg;
@@ -81,34 +92,38 @@ struct event {
 	u8 kind;
 };
 
-/* ---- The `orders` ring: a request, then the locks that were held at it ---- */
+/* ---- The `orders` ring ---- */
 
+/* A lock that a thread holds, or its request for one. */
 struct hold {
 	s64 since;
-	u64 lock;
-	u64 site;
-	u32 birth;
+	u64 lock; /* as in struct event */
+	u64 site; /* where the lock was asked for */
+	u32 birth; /* as in struct lock, or 0 if it is not known */
 	u16 flags;
 	u8 kind;
-	u8 recursive;
+	u8 recursive; /* 1 if an unlock may leave the mutex held */
 };
 
+/* A blocking request for a lock. In the ring it is followed by the holds that its thread had just then. */
 struct order {
 	struct hold request;
-	struct hold gil; /* its lock is 0 if the thread has no GIL */
+	struct hold gil; /* Its `lock` is 0 if the thread holds no GIL. */
 	u32 tid;
 	u32 image;
-	u32 count;
-	u32 depth;
+	u32 count; /* how many times this order has been made, at least */
+	u32 depth; /* how many holds follow */
 };
 
-/* ---- The `notes` ring: processes, threads and mappings, kept apart so that no flood delays them ---- */
+/* ---- The `notes` ring, which is separate so that no flood of events delays a note ---- */
 
+/* What a record is. Those up to WHAT_MAPPING are notes, and the rest are in the `captures` ring. */
 enum what {
 	WHAT_THREAD = 1, WHAT_THREAD_END = 2, WHAT_FORK = 3, WHAT_VFORK = 4, WHAT_EXEC = 5, WHAT_EXIT = 6,
 	WHAT_MAPPING = 7, WHAT_CAPTURE = 8, WHAT_PAGE = 9, WHAT_CODE = 10, WHAT_TABLE = 11,
 };
 
+/* News of a process, a thread or an executable mapping. */
 struct note {
 	u32 what;
 	u32 image;
@@ -116,82 +131,92 @@ struct note {
 	u32 pid;
 	u32 tid;
 	u32 ns_tid;
-	u32 arg; /* the image before a fork or an exec; the wait status at an exit */
-	u64 address;
+	/*
+	 * At a fork or an exec, `arg` is the earlier image. At an exit, it is the wait status. At a thread's end, it
+	 * is 1 if the thread ended by itself while others go on.
+	 */
+	u32 arg;
+	u64 address; /* This field, `length`, `offset` and `path` are set only for a mapping. */
 	u64 length;
-	u64 offset;
-	char name[16];
+	u64 offset; /* in the file */
+	char name[16]; /* the kernel's name for the thread that was running */
 	char path[512];
 };
 
-/* ---- The `captures` ring: a stack's pages, its `capture`, then any code objects that are new ---- */
+/* ---- The `captures` ring: a stack's pages, its `struct capture`, then any code objects that are new ---- */
 
+/* The characters of a string, cut short if they don't fit. */
 struct text {
-	u32 width; /* bytes a character, as in a Python string */
-	u32 size;
-	u8 data[TEXT_SIZE];
+	u32 width; /* bytes per character, as in a Python string; 0 if there is no text */
+	u32 size; /* in bytes */
+	u8 data[TEXT_BYTES];
 };
 
+/* The names of a Python code object. Its line table comes just before it, as a blob. */
 struct code {
 	u32 what;
 	s32 first_line;
-	u64 key;
+	u64 key; /* what frames call this code object */
 	struct text name;
 	struct text file;
 };
 
-/* Followed by a page of a stack, whose key is the site, or by a line table, whose key is the code's. */
+/* The head of a copy of memory: a page of a native stack, or a code object's line table. */
 struct blob {
 	u32 what;
-	u32 size;
-	u64 key;
-	s64 time;
+	u32 size; /* bytes that follow; 0 if the memory could not be read */
+	u64 key; /* the site of a page, or the key of a table's code object */
+	s64 time; /* of a page's capture; 0 for a table */
 };
 
+/* One Python frame of a capture. */
 struct frame {
-	u64 code; /* a key, or 0 */
+	u64 code; /* the key of its code object, or 0 if the frame runs no Python code */
 	u64 address;
-	s32 instruction;
-	u32 entry;
+	s32 instruction; /* an offset in the bytecode, in bytes; up to 3.10, f_lasti */
+	u32 entry; /* 1 if a native call of the interpreter starts at this frame */
 };
 
+/* A code object that a capture refers to, and that the recorder has not been sent yet. */
 struct new_code {
 	u64 address;
 	u64 key;
 };
 
+/* The stack of a new site. The native stack's pages come before it in the ring, as blobs. */
 struct capture {
 	u32 what;
 	u32 image;
 	s64 time;
 	u64 site; /* 0 if only the thread's name was wanted */
-	u64 sp; /* 0 without native frames */
-	u64 registers[REGISTERS];
-	u64 sections[MAX_SECTIONS];
-	u32 ns_tid;
-	u32 futex_op;
+	u64 sp; /* the address at which the pages start, or 0 if there are none */
+	u64 registers[MAX_REGISTERS]; /* struct pt_regs, if `sp` is not 0 */
+	u64 sections[MAX_SECTIONS]; /* the open critical sections, innermost first, then zeros */
+	u32 ns_tid; /* the thread whose stack this is */
+	u32 futex_op; /* For a WAIT, this and `futex_value` are the arguments of the futex call. */
 	u32 futex_value;
-	u16 depth;
+	u16 depth; /* how many of `frames` are set */
 	u8 type;
 	u8 kind;
-	u64 cut;
+	u64 cut; /* not 0 if there were more Python frames */
 	struct text thread_name;
-	struct text text;
-	struct frame frames[MAX_FRAMES];
-	u64 new_count; /* from here on, only the probes' working space */
+	struct text text; /* a THROW's type, or the module of a GIL_ENABLED */
+	struct frame frames[MAX_FRAMES]; /* innermost first */
+	u64 new_count; /* This field and the next are only the probes' working space. */
 	struct new_code new_codes[MAX_NEW_CODES];
 };
 
 /* ---- What the task iterator writes ---- */
 
+/* The struct pt_regs with which a thread last entered the kernel. */
 struct task_registers {
 	u64 tid;
-	u64 registers[REGISTERS];
+	u64 registers[MAX_REGISTERS];
 };
 
 /* ---- Maps ---- */
 
-/* tracer/cpython/layout.py describes these. */
+/* Offsets in CPython's structs, or -1 where a version has no such field. tracer/cpython/layout.py explains each. */
 struct layout {
 	s32 runtime_finalizing;
 	s32 runtime_gil;
@@ -246,138 +271,145 @@ struct layout {
 	s32 rlock_count;
 };
 
-#define LOW_SIGNALS 16 /* up to SIGTERM */
+#define LOW_SIGNALS 16 /* Signals up to SIGTERM are recorded. */
+#define STEPPED_WEIGHT 4 /* A single-stepped uprobe counts as this many hits. */
 
-/* By pid: every process that we follow. Only the probes change one. */
+/* A process that we follow, in the `processes` map, by pid. Once it is there, only the probes change it. */
 struct process {
 	u32 image;
-	u32 unused;
-	u64 hits; /* of uprobes, with a single-stepped one counted as STEPPED_WEIGHT */
+	u32 unused; /* padding */
+	u64 hits; /* how many uprobes it has hit, for the overhead limit */
 	s64 signalled[LOW_SIGNALS]; /* when it was last sent each signal that it doesn't ignore */
 };
-#define STEPPED_WEIGHT 4
 
-/* By image: those that run an interpreter. The recorder writes it, and a fork copies it. */
+/* An image that runs an interpreter, in the `targets` map, by image. The recorder writes it, and a fork copies it. */
 struct target {
-	u64 runtime;
-	u64 true_address;
-	u64 text_start;
+	u64 runtime; /* the address of _PyRuntime */
+	u64 true_address; /* the address of True */
+	u64 text_start; /* The file that has the interpreter is mapped from here to `text_end`. */
 	u64 text_end;
-	u64 tls_index; /* if not 0, tstate_slot counts from what __tls_get_addr returns for this */
-	s32 tstate_slot;
-	s32 pthread_offset;
-	s32 tid_offset;
-	u32 frame_size; /* the part of a frame that holds the fields in `layout` */
-	u32 parking_lot; /* PyMutex exists */
+	u64 tls_index; /* If this is not 0, `tstate_slot` counts from what __tls_get_addr returns for it. */
+	s32 tstate_slot; /* from the thread pointer to where the thread state is kept; 0 if unknown */
+	s32 pthread_offset; /* from the thread pointer to struct pthread */
+	s32 tid_offset; /* of the native id in struct pthread */
+	u32 frame_size; /* the bytes at the start of a frame that the probes copy */
+	u32 parking_lot; /* 1 if this version has PyMutex */
 	u32 level;
 	u32 attachment; /* the token of the probes that are always on */
-	u32 window; /* the token of those of `level`; 0 at LEVEL_WAITS */
+	u32 window; /* the token of the probes of `level`; 0 at LEVEL_WAITS */
 	struct layout layout;
-	/* The probes' own. */
+	/* The probes write the rest. */
 	u32 handovers; /* counts the holds that were ended by a thread other than their holder */
-	u64 finalizer; /* the pthread_t of the thread that runs Py_Finalize */
-	s64 next_sample;
+	u64 finalizer; /* the pthread_t of the thread that runs Py_Finalize, with its lowest bit set */
+	s64 next_sample; /* the earliest time at which a waiter may sample the GIL's holder again */
 	s64 starved; /* when a waiter last found that a GIL had not moved for two switch intervals */
-	u64 starved_gil;
+	u64 starved_gil; /* the address of that GIL */
 };
 
+/* The key of the `locks` map. */
 struct lock_key {
 	u64 address;
 	u64 image;
 };
 
-/* Python locks and semaphores, which record no owner, and native locks whose birth was seen. */
+/*
+ * What is known of a lock, in the `locks` map. The map has Python locks and semaphores, which record no
+ * owner themselves, and the native locks whose initialization was seen.
+ */
 struct lock {
 	u64 object; /* the field of the Lock or RLock that points to this semaphore */
-	u32 birth;
-	u32 born_in; /* a window */
-	u32 holder;
-	u32 held_in; /* a window */
+	u32 birth; /* a number that tells this lock from others that lived at its address */
+	u32 born_in; /* the token of the window in which it got that number */
+	u32 holder; /* a tid, or 0 */
+	u32 held_in; /* the token of the window in which `holder` took it */
 	u32 kind;
-	u32 signal;
+	u32 signal; /* 1 once it has turned out to be a signal: see pylocks.h */
 };
 
-/* A site, a code object or an order that was sent. */
+/* Something that has been sent, in the `seen` map, by its hash: a site, a code object, an order or a place. */
 struct seen {
-	u32 count;
-	u32 tid; /* the only thread that made it, or 0 */
-	u64 site; /* the latest of its variants */
+	u32 count; /* how many times an order was made, or how many stacks a place has */
+	u32 tid; /* the only thread that has made this order, or 0 */
+	u64 site; /* the latest site of this place: see needs_own_stack() in sites.h */
 };
 
-/* What a hit has asked of finish(). It lives in a map, where the verifier doesn't track it. */
+/* The work that a handler has planned for run_step(). It lives in a map, where the verifier doesn't track it. */
 struct step {
-	struct hold request;
-	u64 ip;
+	struct hold request; /* the event's time, lock, site, flags and kind */
+	u64 ip; /* where the thread is; at a uprobe, the return address */
 	u64 sp;
-	u64 entry_sp;
+	u64 entry_sp; /* the stack pointer on entry to the probed function */
 	u64 bp;
-	u64 tstate;
-	u64 text;
-	u64 hash;
-	u64 outer_frame;
-	u64 outer_code;
-	u64 frame[16];
-	u32 arg;
+	u64 tstate; /* the thread state whose Python frames are read */
+	u64 text; /* the address of the capture's text, or 0 */
+	u64 hash; /* a hash of the Python frames that were last read */
+	u64 outer_frame; /* the outermost Python frame that was read */
+	u64 outer_code; /* that frame's code object */
+	u64 frame[FRAME_COPY_WORDS]; /* a copy of the Python frame that is being read */
+	u32 arg; /* the event's `arg`; a capture reuses it as working space */
 	u32 futex_op;
 	u32 futex_value;
-	u32 ns_tid; /* whose stack is captured */
-	u32 todo;
+	u32 ns_tid; /* the thread whose stack is captured */
+	u32 actions; /* bits of `enum action` in plan.h */
 	u32 type;
 };
 
-/* By tid. All from `window` on is about the current window. */
+/* A thread that we follow, in the `threads` map, by tid. */
 struct thread {
 	u32 pid;
 	u32 tid;
 	u32 ns_tid;
 	u32 image;
 	u64 pointer; /* the thread pointer */
-	u64 opened; /* the path given to the last openat */
-	u64 map_length; /* of the executable mmap under way */
+	u64 opened_path; /* the path given to the last openat */
+	u64 map_length; /* of the executable mmap that is under way, or 0 */
 	u64 map_offset;
-	u64 futex_lock; /* of the WAIT that this system call's return ends */
-	u64 switch_number;
-	u64 yielded; /* the last site whose capture gave way to a sample */
+	u64 futex_lock; /* the lock of the futex wait that is under way, or 0 */
+	u64 switch_number; /* the GIL's count of switches at this thread's last poll */
+	u64 postponed_site; /* the last site whose capture was put off for a sample */
 	u32 futex_kind;
-	u32 polls;
-	u32 hits;
-	u32 steps;
-	u32 name_at; /* the step at which its name is read next */
+	u32 polls; /* how many polls in a row found that the GIL had not changed hands */
+	u32 hits; /* uprobe hits that are not yet in its process's total */
+	u32 steps; /* counts its steps, to time the reading of its name */
+	u32 next_name_step; /* the step at which its name is read next */
+	/* The rest is about the window that has this token. */
 	u32 window;
-	u64 near_gil; /* the GIL that it used last */
-	u64 tstate; /* while it has the GIL */
-	u64 held_hash;
-	u64 site_hash;
-	u64 wanted_sp; /* on entry to the function whose result is awaited, or 0 */
-	u64 intent; /* the semaphore that a Python-level acquire is about to try */
-	u64 intent_object;
-	u64 cond;
-	u32 intent_kind;
-	u32 intent_flags;
-	u32 relocking; /* its condition wait has woken, and it is taking `wanted` back */
-	u32 waits_for_gil;
-	u32 handovers;
-	u32 excess; /* holds beyond MAX_HELD */
-	u32 onces;
-	u32 wanted_op;
-	u64 cursor; /* of a loop over `held` */
-	struct hold wanted;
+	u64 last_gil; /* the address of the GIL that it used last */
+	u64 tstate; /* its thread state, while it holds the GIL */
+	u64 held_hash; /* the sum of its held locks' hashes */
+	u64 site_hash; /* the sum of its held locks' sites */
+	u64 wanted_sp; /* the stack pointer on entry to the function whose result is awaited, or 0 */
+	u64 next_sem; /* the semaphore that a Lock's or an RLock's acquire is about to try */
+	u64 next_sem_field; /* the field of that object that points to the semaphore */
+	u64 cond; /* the condition that it waits on, or 0 */
+	u32 next_sem_kind;
+	u32 next_sem_flags;
+	u32 relocking; /* 1 if its condition wait has woken, and it is taking `wanted` back */
+	u32 waits_for_gil; /* 1 if the WAIT for the GIL has been sent, so that further polls send none */
+	u32 handovers; /* the target's `handovers` when the held set was last checked */
+	u32 excess_holds; /* how many holds did not fit in `held` */
+	u32 once_holds; /* how many of its holds are of a pthread_once */
+	u32 wanted_op; /* the `enum op` of the function whose result is awaited */
+	u64 cursor; /* the index of a loop over `held` */
+	struct hold wanted; /* its latest request */
 	struct step step;
-	struct step sample; /* the timer's, which may interrupt any other probe */
-	struct order order;
-	struct hold held[MAX_HELD]; /* right after `order`, so that one copy sends both */
+	struct step sample; /* The timer has its own step, since it may interrupt any other probe. */
+	struct order order; /* Its `gil` and `depth` are always current. The rest is set when it is sent. */
+	struct hold held[MAX_HELD]; /* This must follow `order`, so that one copy sends both. */
 };
 
+/* Why something was lost: a full ring, a full map, a full held set, or no room for a stack. */
 enum cause { CAUSE_RING = 0, CAUSE_MAP = 1, CAUSE_NESTING = 2, CAUSE_STACK = 3 };
 #define CAUSES 4
 
-/* By cause. `first` is the time of the first loss that the recorder has not yet acknowledged. */
+/* The losses from one cause, in the `losses` map, by cause. */
 struct loss {
 	u64 count;
-	s64 first;
-	s64 last;
+	s64 first; /* the time of the first loss that the recorder has not yet acknowledged */
+	s64 last; /* the time of the latest loss */
 };
 
+/* What the probes need to know of the kernel and the recorder. It is the only entry of the `settings` map. */
 struct settings {
 	/* Offsets in kernel structs, from the kernel's BTF. */
 	u32 task_thread_pointer;
@@ -390,12 +422,11 @@ struct settings {
 	u32 signal_group_exit_code;
 	u32 pid_level;
 	u32 pid_numbers;
-	/* The recorder's PID namespace, which locate_recorder fills in. */
-	u32 ns_level;
-	u32 iterated_pid;
-	u64 ns;
-	u64 acknowledged[CAUSES];
-	/* Zeros to start from, which are too large for the BPF stack. */
+	u32 ns_level; /* how deeply the recorder's PID namespace is nested; locate_recorder sets it */
+	u32 iterated_pid; /* the process whose registers the task iterator writes */
+	u64 ns; /* the kernel's address of the recorder's PID namespace; locate_recorder sets it */
+	u64 acknowledged[CAUSES]; /* for each cause, the count of losses that the recorder has read */
+	/* New map entries are copied from these zeros, since they are too large to build on the BPF stack. */
 	struct thread blank;
 	struct process blank_process;
 };

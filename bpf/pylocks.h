@@ -1,215 +1,208 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Python's locks, which are semaphores or PyMutexes. They record no owner and any thread may release
- * one, so the `locks` map says who holds each, and whether it has turned out to be a signal.
+ * Handles Python's locks, which are semaphores or PyMutexes. They record no owner, and any thread may release
+ * one. So the `locks` map says who holds each, and whether it has turned out to be a signal: a lock that one
+ * thread takes and another releases, to wake a waiter.
  */
 #pragma once
 
-#define SEM_SHARED 8 /* the `private` field, which is 0 in a private semaphore */
-#define OWN_STACK 2048 /* how near the stack pointer the parking lot's semaphore lies */
+#include "events.h"
+#include "gilscope.h"
+#include "glibc.h"
+#include "helpers.h"
+#include "holds.h"
+#include "maps.h"
+#include "memory.h"
+#include "plan.h"
+#include "python.h"
 
-INLINE struct lock *python_lock(struct here *here, u64 address)
+/* A thread that waits for a PyMutex sleeps on a semaphore that is at most this far above its stack pointer. */
+#define PARKING_DISTANCE_BYTES 2048
+
+/* Returns the map's entry for a Python lock, and adds one if needed. A holder from an earlier window is cleared. */
+static __always_inline struct lock *get_python_lock(struct hit *hit, u64 address)
 {
-	struct lock *lock = known_lock(here, address);
+	struct lock *lock = known_lock(hit, address);
 
 	if (!lock)
-		return new_lock(here, address);
-	if (lock->held_in != here->target->window)
+		return add_lock(hit, address);
+	if (lock->held_in != hit->target->window)
 		lock->holder = 0;
 	return lock;
 }
 
-/* Ends the hold of whichever thread has it, and treats the lock as a signal from now on. */
-INLINE void turn_into_signal(struct here *here, u64 address, struct lock *lock)
+/* Ends the hold of whichever thread has the lock, and treats the lock as a signal from now on. */
+static __always_inline void turn_into_signal(struct hit *hit, u64 address, struct lock *lock)
 {
-	emit(here, TYPE_RELEASE, lock->kind, tagged(address, lock), FLAG_SIGNAL);
+	emit_event(hit, TYPE_RELEASE, lock->kind, tagged_address(address, lock), FLAG_SIGNAL);
 	lock->holder = 0;
 	lock->signal = 1;
-	here->target->handovers++;
+	hit->target->handovers++;
 }
 
-INLINE void request_python_lock(struct here *here, u32 op, u32 kind, u64 address, u32 flags)
+/* Plans a request for a Python lock. A request for a signal is only remembered, so that its waits count as idle. */
+static __always_inline void request_python_lock(struct hit *hit, u32 op, u32 kind, u64 address, u32 flags)
 {
-	struct lock *lock = kind == KIND_IDLE ? 0 : python_lock(here, address);
-	struct step *step = plan_attempt(here, op, kind, address, flags);
+	struct lock *lock = kind == KIND_IDLE ? 0 : get_python_lock(hit, address);
+	struct step *step = plan_attempt(hit, op, kind, address, flags);
 
-	step->todo |= TODO_DEEP;
-	if (lock && lock->holder == here->thread->tid) {
-		step->todo &= ~TODO_ORDER;
-		/* SimpleQueue waits this way. With a Lock, it may as well be a deadlock. */
+	step->actions |= DO_DEEP_SITE;
+	if (lock && lock->holder == hit->thread->tid) {
+		step->actions &= ~DO_ORDER;
+		/* SimpleQueue waits by asking for a lock that it holds. On a Lock, that could be a deadlock. */
 		if (kind == KIND_PY_THREAD && !(flags & FLAG_TRY))
-			turn_into_signal(here, address, lock);
+			turn_into_signal(hit, address, lock);
 	}
 	if (!lock || lock->signal) {
 		step->request.kind = KIND_IDLE;
-		step->todo = TODO_WANT;
+		step->actions = DO_REMEMBER;
 	}
-	identify(here, &step->request, lock);
+	set_birth(hit, &step->request, lock);
 }
 
-/* The request in `step` has succeeded. */
-INLINE void took_python_lock(struct here *here, struct step *step)
+/* Records that the request in `step` has succeeded. If the lock is a signal, the step's event is cancelled. */
+static __always_inline void took_python_lock(struct hit *hit, struct step *step)
 {
 	u64 address = step->request.lock & ADDRESS_MASK;
-	struct lock *lock = step->request.kind == KIND_IDLE ? 0 : python_lock(here, address);
+	struct lock *lock = step->request.kind == KIND_IDLE ? 0 : get_python_lock(hit, address);
 
 	if (lock && lock->holder)
-		turn_into_signal(here, address, lock);
+		turn_into_signal(hit, address, lock);
 	if (!lock || lock->signal) {
-		step->todo = TODO_NAME;
+		step->actions = DO_NAME;
 		return;
 	}
-	lock->holder = here->thread->tid;
-	lock->held_in = here->target->window;
+	lock->holder = hit->thread->tid;
+	lock->held_in = hit->target->window;
 	lock->kind = step->request.kind;
-	if (address == here->thread->intent)
-		lock->object = here->thread->intent_object;
+	if (address == hit->thread->next_sem)
+		lock->object = hit->thread->next_sem_field;
 }
 
-INLINE void release_python_lock(struct here *here, u64 address)
+/* Handles the release of a Python lock, by its holder or by any other thread. */
+static __always_inline void release_python_lock(struct hit *hit, u64 address)
 {
-	struct lock *lock = known_lock(here, address);
+	struct lock *lock = known_lock(hit, address);
 
-	if (!lock || !lock->holder || lock->held_in != here->target->window)
+	if (!lock || !lock->holder || lock->held_in != hit->target->window)
 		return;
-	if (lock->holder != here->thread->tid) {
-		turn_into_signal(here, address, lock);
+	if (lock->holder != hit->thread->tid) {
+		turn_into_signal(hit, address, lock);
 		return;
 	}
 	lock->holder = 0;
-	release(here, find_hold(here->thread, address), address, lock->kind, 0);
+	release_hold(hit, find_hold(hit->thread, address), address, lock->kind, 0);
 }
 
-INLINE void on_destroy(struct here *here, u64 address)
+/* Forgets a lock of any kind that is being destroyed, and ends any hold that the `locks` map has for it. */
+static __always_inline void on_destroy(struct hit *hit, u64 address)
 {
-	struct lock_key key = { address, here->thread->image };
-	struct lock *lock = find_lock(&key);
+	struct lock_key key = { address, hit->thread->image };
+	struct lock *lock = lookup_lock(&key);
 
-	if (here->thread->intent == address)
-		here->thread->intent = 0;
+	if (hit->thread->next_sem == address)
+		hit->thread->next_sem = 0;
 	if (!lock)
 		return;
-	if (lock->holder && lock->held_in == here->target->window)
-		turn_into_signal(here, address, lock);
+	if (lock->holder && lock->held_in == hit->target->window)
+		turn_into_signal(hit, address, lock);
 	delete_lock(&key);
 }
 
 /* ---- Semaphores ---- */
 
-INLINE void on_semaphore(struct here *here, u32 op, u64 address)
+/* Handles a wait or a try on a semaphore. One that is shared between processes, or counts above 1, is no lock. */
+static __always_inline void on_semaphore(struct hit *hit, u32 op, u64 address)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 	u32 kind = KIND_PY_THREAD, flags = op == OP_SEM_WAIT ? 0 : FLAG_TRY;
 
-	if (here->target->parking_lot && address - thread->step.sp < OWN_STACK)
+	if (hit->target->parking_lot && address - thread->step.sp < PARKING_DISTANCE_BYTES)
 		return;
-	if (address == thread->intent) {
-		kind = thread->intent_kind;
-		flags = thread->intent_flags;
-	} else if (user32(address + SEM_SHARED) || user32(address) > 1) {
+	if (address == thread->next_sem) {
+		kind = thread->next_sem_kind;
+		flags = thread->next_sem_flags;
+	} else if (read_u32(address + SEM_SHARED_OFFSET) || read_u32(address) > 1) {
 		kind = KIND_IDLE;
 	}
-	request_python_lock(here, op, kind, address, flags);
+	request_python_lock(hit, op, kind, address, flags);
 }
 
 /* ---- Lock and RLock ---- */
 
-/* To 3.11 an int's size is negative. From 3.12 the low two bits of the same word are 2. */
-INLINE int is_negative_int(struct here *here, u64 object)
-{
-	u64 word = user64(object + here->target->layout.var_size);
+/* From 3.12, the word that was an int's size holds its number of digits, a flag and its sign. */
+#define INT_DIGITS_SHIFT 3
+#define INT_FLAG_BIT 4ULL
+#define INT_SIGN_NEGATIVE 2
 
-	return word == -1ULL || (word & ~4ULL) == (1 << 3 | 2);
+/* Returns whether an object is a negative int of one digit. Up to 3.11, such an int has the size -1. */
+static __always_inline int is_negative_int(struct hit *hit, u64 object)
+{
+	u64 word = read_u64(object + hit->target->layout.var_size);
+
+	return word == -1ULL || (word & ~INT_FLAG_BIT) == (1 << INT_DIGITS_SHIFT | INT_SIGN_NEGATIVE);
 }
 
-/* Whether acquire()'s arguments let it wait for ever. With keywords, assume not. */
-INLINE int blocks(struct here *here, u32 hint, u64 args, u64 second, u64 third)
+/*
+ * Returns whether the arguments of acquire(blocking, timeout) let it wait for ever. With keywords, it assumes
+ * not. `args`, `second` and `third` are the C function's arguments after `self`.
+ */
+static __always_inline int acquire_blocks(struct hit *hit, u32 hint, u64 args, u64 second, u64 third)
 {
-	struct layout *layout = &here->target->layout;
+	struct layout *layout = &hit->target->layout;
 	u64 count = second, keywords = third;
 
 	if (hint & HINT_NO_ARGUMENTS)
 		return 1;
 	if (!(hint & HINT_FASTCALL)) {
-		count = user64(args + layout->var_size);
+		count = read_u64(args + layout->var_size);
 		keywords = second;
 		args += layout->tuple_items;
 	}
 	if (keywords || count > 2)
 		return 0;
-	if (count && user64(args) != here->target->true_address)
+	if (count && read_u64(args) != hit->target->true_address)
 		return 0;
-	return count < 2 || is_negative_int(here, user64(args + 8));
+	return count < 2 || is_negative_int(hit, read_u64(args + WORD_BYTES));
 }
 
-INLINE int owns_rlock(struct here *here, u64 self)
+/* Returns whether this thread owns the RLock object `self`. */
+static __always_inline int owns_rlock(struct hit *hit, u64 self)
 {
-	struct layout *layout = &here->target->layout;
+	struct layout *layout = &hit->target->layout;
 
-	return user64(self + layout->rlock_owner) == pthread_self(here) &&
-	       (layout->rlock_mutex >= 0 || user64(self + layout->rlock_count));
+	return read_u64(self + layout->rlock_owner) == own_pthread(hit) &&
+	       (layout->rlock_mutex >= 0 || read_u64(self + layout->rlock_count));
 }
 
-INLINE void on_acquire(struct here *here, u32 op, u64 self, u32 flags)
+/*
+ * Handles the acquire method of a Lock or an RLock. Where that wraps a semaphore, this only notes what is
+ * about to be tried, and the probe on the semaphore makes the request.
+ */
+static __always_inline void on_acquire(struct hit *hit, u32 op, u64 self, u32 flags)
 {
-	struct layout *layout = &here->target->layout;
-	struct thread *thread = here->thread;
+	struct layout *layout = &hit->target->layout;
+	struct thread *thread = hit->thread;
 	s32 semaphore = layout->lock_semaphore, mutex = layout->lock_mutex;
 	u32 kind = KIND_PY_LOCK;
 
 	if (op == OP_RLOCK_ACQUIRE) {
-		if (owns_rlock(here, self)) {
+		if (owns_rlock(hit, self)) {
 			thread->wanted_sp = 0;
 			return;
 		}
 		kind = KIND_PY_RLOCK;
 		semaphore = layout->rlock_semaphore;
 		mutex = layout->rlock_mutex;
-	} else if (in_threading_wait(here)) {
+	} else if (in_threading_wait(hit)) {
 		kind = KIND_IDLE;
 	}
 	if (mutex >= 0) {
-		request_python_lock(here, op, kind, self + mutex, flags);
+		request_python_lock(hit, op, kind, self + mutex, flags);
 		return;
 	}
-	thread->intent_object = self + semaphore;
-	thread->intent = user64(self + semaphore);
-	thread->intent_kind = kind;
-	thread->intent_flags = flags;
-}
-
-/* ---- Results, of native attempts too ---- */
-
-INLINE void on_result(struct here *here, u32 hint, u64 result, u64 argument)
-{
-	struct thread *thread = here->thread;
-	struct step *step = &thread->step;
-	int success;
-
-	if (thread->wanted_sp != step->entry_sp)
-		return;
-	thread->wanted_sp = 0;
-	switch (thread->wanted_op) {
-	case OP_LOCK_ACQUIRE:
-	case OP_RLOCK_ACQUIRE:
-		if (hint & HINT_IN_ARGUMENT)
-			success = argument != 0;
-		else /* One that blocks fails only by an exception. _acquire_restore returns None. */
-			success = thread->wanted.flags & FLAG_TRY ? result == here->target->true_address : result != 0;
-		break;
-	case OP_GUARD_ACQUIRE: /* 0 if another thread has run the initializer meanwhile */
-	case OP_PYTHREAD_ACQUIRE:
-		success = (u32)result == 1;
-		break;
-	default:
-		success = (u32)result == 0;
-	}
-	if (!success)
-		return;
-	plan(here, TYPE_ACQUIRE, KIND_NONE, 0, 0, TODO_EMIT | TODO_HOLD);
-	step->request = thread->wanted;
-	step->request.since = here->now;
-	FORGET();
-	if (step->request.kind != KIND_MUTEX && step->request.kind != KIND_RWLOCK && step->request.kind != KIND_GUARD)
-		took_python_lock(here, step);
+	thread->next_sem_field = self + semaphore;
+	thread->next_sem = read_u64(self + semaphore);
+	thread->next_sem_kind = kind;
+	thread->next_sem_flags = flags;
 }

@@ -1,163 +1,196 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Reading CPython's objects: thread states, frames, strings, and a thread's name. */
+/* Reads CPython's objects: thread states, frames, strings, and a thread's name. */
 #pragma once
 
-#define MAX_ATTRIBUTES 48
-#define MAX_TSS_KEY 32 /* glibc keeps the first 32 keys inside struct pthread */
-#define FIRST_ENTRY_OWNER 3 /* from 3.12, a frame with this owner or above runs no Python code */
+#include "events.h"
+#include "gilscope.h"
+#include "glibc.h"
+#include "hash.h"
+#include "helpers.h"
+#include "memory.h"
 
-/* Eight characters, as a little-endian word. */
+#define POINTER_TAG_MASK 3ULL /* CPython keeps flags in the low bits of some pointers. */
+#define FIRST_ENTRY_OWNER 3 /* From 3.12, a frame with this owner or a higher one runs no Python code. */
+
+/* The bits of a string's state, counted from layout->str_kind_shift. Its kind is its bytes per character. */
+#define STR_KIND_MASK 7
+#define STR_COMPACT_BIT 3
+#define STR_ASCII_BIT 4
+
+#define MAX_ATTRIBUTES 48 /* This many of a Thread's attributes are searched for its name. */
+#define HASHED_ENTRY_BYTES 24 /* Up to 3.10, a dict's entry is a hash, a key and a value. */
+#define UNHASHED_ENTRY_BYTES 16 /* From 3.11, it is a key and a value if all keys are strings. */
+
+/* Packs eight characters into a little-endian word, so that they can be compared at once. */
 #define WORD(s) \
 	((u64)s[0] | (u64)s[1] << 8 | (u64)s[2] << 16 | (u64)s[3] << 24 | (u64)s[4] << 32 | (u64)s[5] << 40 | \
 	 (u64)s[6] << 48 | (u64)s[7] << 56)
 
-INLINE u64 pthread_self(struct here *here)
+/* Compares a word with a literal of at most seven characters. Bytes after the final NUL are ignored. */
+#define IGNORED_BITS(s) (8 * (WORD_BYTES - sizeof(s)))
+#define WORD_EQUALS(word, s) ((word) << IGNORED_BITS(s) == WORD((s "\0\0\0\0\0\0\0")) << IGNORED_BITS(s))
+
+/* Returns what pthread_self() would return on the current thread. */
+static __always_inline u64 own_pthread(struct hit *hit)
 {
-	return here->thread->pointer + here->target->pthread_offset;
+	return hit->thread->pointer + hit->target->pthread_offset;
 }
 
-/* __tls_get_addr on x86-64: the thread's vector of blocks follows its pointer. `index` is a module and an offset. */
-INLINE u64 tls_address(struct here *here, u64 index)
+/* Returns what __tls_get_addr(index) would return on x86-64. `index` points to a module number and an offset. */
+static __always_inline u64 tls_address(struct hit *hit, u64 index)
 {
-	return user64(user64(here->thread->pointer + 8) + 16 * user64(index)) + user64(index + 8);
+	return read_u64(read_u64(hit->thread->pointer + DTV_OFFSET) + DTV_ENTRY_BYTES * read_u64(index)) +
+	       read_u64(index + WORD_BYTES);
 }
 
-/* PyGILState_GetThisThreadState(). At teardown it may point to freed memory. */
-INLINE u64 bound_tstate(struct here *here)
+/* Returns what PyGILState_GetThisThreadState() would return. At teardown that may point to freed memory. */
+static __always_inline u64 bound_tstate(struct hit *hit)
 {
-	struct target *target = here->target;
+	struct target *target = hit->target;
 	u64 key = 0;
 
 	if (target->tls_index)
-		return user64(tls_address(here, target->tls_index) + target->tstate_slot);
+		return read_u64(tls_address(hit, target->tls_index) + target->tstate_slot);
 	if (!target->tstate_slot)
-		return here->thread->tstate;
+		return hit->thread->tstate;
 	if (target->layout.runtime_tss_key >= 0)
-		key = user32(target->runtime + target->layout.runtime_tss_key);
-	if (key >= MAX_TSS_KEY)
-		return here->thread->tstate;
-	return user64(here->thread->pointer + target->tstate_slot + 16 * key);
+		key = read_u32(target->runtime + target->layout.runtime_tss_key);
+	if (key >= INLINE_TSS_KEYS)
+		return hit->thread->tstate;
+	return read_u64(hit->thread->pointer + target->tstate_slot + TSS_ENTRY_BYTES * key);
 }
 
-INLINE u64 own_tstate(struct here *here)
+/* Returns the thread state with which this thread holds the GIL, or else the one that is bound to the thread. */
+static __always_inline u64 own_tstate(struct hit *hit)
 {
-	return here->thread->order.gil.lock ? here->thread->tstate : bound_tstate(here);
+	return hit->thread->order.gil.lock ? hit->thread->tstate : bound_tstate(hit);
 }
 
-INLINE u32 native_id_of(struct target *target, u64 tstate)
+/* Returns the native id of the thread that a thread state belongs to. */
+static __always_inline u32 native_id_of(struct target *target, u64 tstate)
 {
-	return user32(user64(tstate + target->layout.tstate_thread_id) + target->tid_offset);
+	return read_u32(read_u64(tstate + target->layout.tstate_thread_id) + target->tid_offset);
 }
 
-INLINE u64 top_frame(struct layout *layout, u64 tstate)
+/* Returns the address of a thread state's innermost Python frame, or 0. */
+static __always_inline u64 top_frame(struct layout *layout, u64 tstate)
 {
 	u64 frame;
 
-	/* A read that faults costs about a microsecond. */
+	/* Avoid reading address 0: a read that faults costs about a microsecond. */
 	if (!tstate)
 		return 0;
-	frame = user64(tstate + layout->tstate_frame);
-	return frame && layout->cframe_frame >= 0 ? user64(frame + layout->cframe_frame) : frame;
+	frame = read_u64(tstate + layout->tstate_frame);
+	return frame && layout->cframe_frame >= 0 ? read_u64(frame + layout->cframe_frame) : frame;
 }
 
-/* One read for all of a frame's fields, which the functions below then pick out. */
-INLINE int load_frame(struct target *target, struct step *step, u64 frame)
+/* Copies a frame into step->frame with one read, for frame_field() to use. Returns false if there is none. */
+static __always_inline int load_frame(struct target *target, struct step *step, u64 frame)
 {
-	return frame && !read_user(step->frame, target->frame_size & (sizeof(step->frame) - 1), frame);
+	return frame && !bpf_probe_read_user(step->frame, target->frame_size & (sizeof(step->frame) - 1), frame);
 }
 
-INLINE u64 frame_field(struct step *step, u64 offset)
+/* Returns the field at `offset` in the loaded frame. If the field is narrower than a word, cast the result. */
+static __always_inline u64 frame_field(struct step *step, u64 offset)
 {
-	u64 index = offset >> 3;
+	u64 index = offset / WORD_BYTES;
 
-	PIN(index);
-	return step->frame[index & 15] >> (offset & 7) * 8;
+	barrier_var(index);
+	return step->frame[index % FRAME_COPY_WORDS] >> (offset % WORD_BYTES) * 8;
 }
 
-INLINE u64 frame_code(struct layout *layout, struct step *step)
+/* Returns the address of the loaded frame's code object. */
+static __always_inline u64 frame_code(struct layout *layout, struct step *step)
 {
-	return frame_field(step, layout->frame_code) & ~3ULL; /* a tagged _PyStackRef from 3.14 */
+	return frame_field(step, layout->frame_code) & ~POINTER_TAG_MASK; /* From 3.14 it is a tagged _PyStackRef. */
 }
 
-INLINE u64 mix_frame(struct layout *layout, struct step *step, u64 hash)
+/* Returns `hash` with the loaded frame's code object and instruction mixed into it. */
+static __always_inline u64 mix_frame(struct layout *layout, struct step *step, u64 hash)
 {
-	return mix(hash, frame_code(layout, step) ^ frame_field(step, layout->frame_instruction) << 32);
+	return mix_hash(hash, frame_code(layout, step) ^ frame_field(step, layout->frame_instruction) << 32);
 }
 
-INLINE u64 ascii_word(struct layout *layout, u64 string)
+/* Returns the first eight bytes of an ASCII string object, to compare with a WORD(). */
+static __always_inline u64 ascii_word(struct layout *layout, u64 string)
 {
-	return user64(string + layout->str_ascii_data);
+	return read_u64(string + layout->str_ascii_data);
 }
 
-INLINE void read_text(struct layout *layout, struct text *text, u64 string)
+/* Copies a string object's characters into `text`, as far as they fit. */
+static __always_inline void read_text(struct layout *layout, struct text *text, u64 string)
 {
-	u64 state = user32(string + layout->str_state) >> layout->str_kind_shift;
-	u64 size = user64(string + layout->str_length) * (state & 7);
-	u64 ascii = state >> 4 & 1;
+	u64 state = read_u32(string + layout->str_state) >> layout->str_kind_shift;
+	u64 size = read_u64(string + layout->str_length) * (state & STR_KIND_MASK);
+	u64 ascii = state >> STR_ASCII_BIT & 1;
 
-	PIN(ascii);
+	barrier_var(ascii);
 	string += layout->str_compact_data - ascii * (layout->str_compact_data - layout->str_ascii_data);
-	/* A subclass of str is not compact, and keeps its characters elsewhere: width 0. */
-	text->width = (state & 7) * (state >> 3 & 1);
-	PIN(size);
-	if (size > TEXT_SIZE)
-		size = TEXT_SIZE;
-	PIN(size);
+	/* A subclass of str is not compact, and keeps its characters elsewhere. It gets the width 0. */
+	text->width = (state & STR_KIND_MASK) * (state >> STR_COMPACT_BIT & 1);
+	barrier_var(size);
+	if (size > TEXT_BYTES)
+		size = TEXT_BYTES;
+	barrier_var(size);
 	text->size = size;
-	read_user(text->data, size, string);
+	bpf_probe_read_user(text->data, size, string);
 }
 
-/* Whether the running function is one of threading.py's that use a plain Lock as a signal. */
-INLINE int in_threading_wait(struct here *here)
+/*
+ * Returns whether the running function is one of those in threading.py that use a plain Lock as a signal:
+ * wait, _set_tstate_lock or _wait_for_tstate_lock.
+ */
+static __always_inline int in_threading_wait(struct hit *hit)
 {
-	struct layout *layout = &here->target->layout;
-	u64 code = user64(top_frame(layout, own_tstate(here)) + layout->frame_code) & ~3ULL;
-	u64 name = ascii_word(layout, user64(code + layout->code_name));
+	struct layout *layout = &hit->target->layout;
+	u64 code = read_u64(top_frame(layout, own_tstate(hit)) + layout->frame_code) & ~POINTER_TAG_MASK;
+	u64 name = ascii_word(layout, read_u64(code + layout->code_name));
 	u64 file, end;
 
-	if (name << 24 != WORD("wait\0\0\0\0") << 24 && name != WORD("_set_tst") && name != WORD("_wait_fo"))
+	if (!WORD_EQUALS(name, "wait") && name != WORD("_set_tst") && name != WORD("_wait_fo"))
 		return 0;
-	file = user64(code + layout->code_file);
-	end = file + user64(file + layout->str_length);
-	return ascii_word(layout, end - 12) == WORD("threadin");
+	file = read_u64(code + layout->code_file);
+	end = file + read_u64(file + layout->str_length);
+	return ascii_word(layout, end - (sizeof("threading.py") - 1)) == WORD("threadin");
 }
 
-/* The `_name` of the Thread whose _bootstrap is `frame`, or 0. */
-INLINE u64 thread_name(struct layout *layout, u64 frame, u64 code)
+/* If `frame` runs Thread._bootstrap, returns the address of that Thread's `_name`. Otherwise returns 0. */
+static __always_inline u64 thread_name(struct layout *layout, u64 frame, u64 code)
 {
 	u64 self, type, dict, keys, values, entry, stride;
 
-	if (ascii_word(layout, user64(code + layout->code_name)) != WORD("_bootstr"))
+	if (ascii_word(layout, read_u64(code + layout->code_name)) != WORD("_bootstr"))
 		return 0;
-	self = user64(frame + layout->frame_locals) & ~3ULL;
-	type = user64(self + layout->object_type);
+	self = read_u64(frame + layout->frame_locals) & ~POINTER_TAG_MASK;
+	type = read_u64(self + layout->object_type);
 	if (layout->type_dict_offset >= 0)
-		dict = user64(self + user64(type + layout->type_dict_offset));
+		dict = read_u64(self + read_u64(type + layout->type_dict_offset));
 	else
-		dict = user64(self - layout->object_dict_before);
+		dict = read_u64(self - layout->object_dict_before);
+	/* On 3.12, an odd word is not a dict. It is the address of the values, less one. */
 	if (dict && !(dict & 1)) {
-		keys = user64(dict + layout->dict_keys);
-		values = user64(dict + layout->dict_values);
+		keys = read_u64(dict + layout->dict_keys);
+		values = read_u64(dict + layout->dict_values);
 	} else {
-		keys = user64(type + layout->type_cached_keys);
+		keys = read_u64(type + layout->type_cached_keys);
 		if (layout->object_inline_values >= 0)
 			values = self + layout->object_inline_values;
 		else if (layout->object_values_before >= 0)
-			values = user64(self - layout->object_values_before);
+			values = read_u64(self - layout->object_values_before);
 		else
 			values = dict + 1;
 	}
-	/* `entry` points to a key, and its value follows it. To 3.10, a hash comes first. */
+	/* `entry` points to a key, and its value follows it. Up to 3.10, a hash comes first. */
 	if (layout->keys_size >= 0) {
-		entry = keys + layout->keys_indices + user64(keys + layout->keys_size) + 8;
-		stride = 24;
+		entry = keys + layout->keys_indices + read_u64(keys + layout->keys_size) + WORD_BYTES;
+		stride = HASHED_ENTRY_BYTES;
 	} else {
-		entry = keys + layout->keys_indices + (1ULL << user8(keys + layout->keys_log2_index_bytes));
-		stride = 16;
+		entry = keys + layout->keys_indices + (1ULL << read_u8(keys + layout->keys_log2_index_bytes));
+		stride = UNHASHED_ENTRY_BYTES;
 	}
 #pragma nounroll
 	for (u64 i = 0; i < MAX_ATTRIBUTES; i++, entry += stride)
-		if (ascii_word(layout, user64(entry)) << 16 == WORD("_name\0\0\0") << 16)
-			return user64(values ? values + layout->values_items + 8 * i : entry + 8);
+		if (WORD_EQUALS(ascii_word(layout, read_u64(entry)), "_name"))
+			return read_u64(values ? values + layout->values_items + WORD_BYTES * i : entry + WORD_BYTES);
 	return 0;
 }

@@ -1,119 +1,152 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * What every handler begins and ends with. A handler only plans a step; finish() then does the dear part,
- * so that it is compiled and verified once for each program.
+ * Begins and runs a step. The expensive work is in one function, run_step(), so that each program has one
+ * copy of it and the verifier checks it only once. The barriers in it let the verifier's paths join again.
  */
 #pragma once
 
-#define SAMPLE_PERIOD 1000000
-#define NEW_SAMPLE_PERIOD 5000000 /* after one that needed a capture */
-#define LONG_INTERVAL_US 20000
+#include "events.h"
+#include "gil.h"
+#include "gilscope.h"
+#include "helpers.h"
+#include "holds.h"
+#include "maps.h"
+#include "memory.h"
+#include "orders.h"
+#include "plan.h"
+#include "python.h"
+#include "sites.h"
+#include "stacks.h"
 
-/* Nothing that a thread did in one window is carried into the next. */
-INLINE void enter_window(struct here *here)
+#define SAMPLE_PERIOD_NS 1000000
+#define SAMPLE_PERIOD_AFTER_CAPTURE_NS 5000000
+#define LONG_SWITCH_INTERVAL_US 20000
+
+/* A thread's name is read again each time its steps have grown by a factor, and later at a fixed period. */
+#define NAME_BACKOFF_FACTOR 8
+#define NAME_BACKOFF_LIMIT_STEPS (1 << 14)
+#define NAME_PERIOD_STEPS (1 << 16)
+#define FIRST_FRAME_WAIT_STEPS 64 /* For this long, the first read waits until the thread has a Python frame. */
+
+/*
+ * Sets the hit's time and empties its step. If this is the thread's first hit in a window, or no window is
+ * open, it also forgets what the thread held and asked for, since no probe has been following that.
+ */
+static __always_inline void begin_step(struct hit *hit)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 
-	here->now = now_ns();
-	thread->step.todo = 0;
-	if (thread->window == here->target->window && thread->window)
+	hit->now = bpf_ktime_get_ns();
+	thread->step.actions = 0;
+	if (thread->window == hit->target->window && thread->window)
 		return;
-	thread->window = here->target->window;
-	thread->order.depth = thread->excess = thread->onces = thread->waits_for_gil = 0;
-	thread->held_hash = thread->site_hash = thread->wanted_sp = thread->intent = thread->cond = 0;
+	thread->window = hit->target->window;
+	thread->order.depth = thread->excess_holds = thread->once_holds = thread->waits_for_gil = 0;
+	thread->held_hash = thread->site_hash = thread->wanted_sp = thread->next_sem = thread->cond = 0;
 	thread->wanted.lock = 0;
-	look_at_gil(here);
+	refresh_gil_hold(hit);
 }
 
-/* A waiter shares the holder's memory, so it can read where the holder is, at no cost to the holder. */
-INLINE void sample_holder(struct here *here, struct step *step)
+/*
+ * Turns the step into a sample of the GIL's holder. A waiter shares the holder's memory, so it can read where
+ * the holder is, at no cost to the holder.
+ */
+static __always_inline void sample_holder(struct hit *hit, struct step *step)
 {
-	struct target *target = here->target;
-	struct gil_state gil = read_gil(here, here->thread->near_gil);
+	struct target *target = hit->target;
+	struct gil_state gil = read_gil(hit, hit->thread->last_gil);
 
-	step->todo = 0;
+	step->actions = 0;
 	if (gil.locked != 1)
 		return;
 	step->type = TYPE_SAMPLE;
-	step->todo = TODO_DEEP | TODO_SAMPLE;
+	step->actions = DO_DEEP_SITE | DO_SAMPLE;
 	step->tstate = gil.last_holder;
 	step->ns_tid = native_id_of(target, gil.last_holder);
-	step->request.site = hash_python(target, step, gil.last_holder, here->thread->image) | 1;
-	target->next_sample = here->now + SAMPLE_PERIOD;
-	if (!find_seen(&step->request.site)) {
-		step->todo |= TODO_CAPTURE;
-		target->next_sample = here->now + NEW_SAMPLE_PERIOD;
+	step->request.site = hash_python(target, step, gil.last_holder, hit->thread->image) | 1;
+	target->next_sample = hit->now + SAMPLE_PERIOD_NS;
+	if (!lookup_seen(&step->request.site)) {
+		step->actions |= DO_CAPTURE;
+		target->next_sample = hit->now + SAMPLE_PERIOD_AFTER_CAPTURE_NS;
 	}
 }
 
 /*
- * A hit makes one capture, since two don't pass Linux 6.1's verifier. The waiter's own stack goes first,
- * and the holder's a switch interval later. Where that is set to be long, they go the other way round.
+ * Returns whether the waiter should put off capturing its own stack, so that the holder's can be captured.
+ *
+ * A hit makes only one capture, since Linux 6.1's verifier refuses two. Normally the waiter's own stack goes
+ * first, and the holder's follows a switch interval later. If that interval is long, they change places.
  */
-INLINE int yields_to_sample(struct here *here, struct step *step)
+static __always_inline int postpone_own_capture(struct hit *hit, struct step *step)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 
-	if (!(step->todo & TODO_SAMPLE) || thread->yielded == step->request.site ||
-	    user64(cond_of(here, thread->near_gil) + GIL_INTERVAL) < LONG_INTERVAL_US)
+	if (!(step->actions & DO_SAMPLE) || thread->postponed_site == step->request.site ||
+	    read_u64(cond_of(hit, thread->last_gil) + GIL_INTERVAL_OFFSET) < LONG_SWITCH_INTERVAL_US)
 		return 0;
-	thread->yielded = step->request.site;
+	thread->postponed_site = step->request.site;
 	return 1;
 }
 
-/* A thread may live for less time than the recorder needs to look, and it may rename itself. */
-INLINE void read_name_when_due(struct here *here, struct step *step)
+/*
+ * From time to time, turns the step into a capture that only carries the thread's name. A thread may live for
+ * less time than the recorder needs to look, and it may rename itself.
+ */
+static __always_inline void read_name_when_due(struct hit *hit, struct step *step)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 
-	if (++thread->steps < thread->name_at)
+	if (++thread->steps < thread->next_name_step)
 		return;
-	step->tstate = own_tstate(here);
-	if (!top_frame(&here->target->layout, step->tstate) && thread->steps < 64)
+	step->tstate = own_tstate(hit);
+	if (!top_frame(&hit->target->layout, step->tstate) && thread->steps < FIRST_FRAME_WAIT_STEPS)
 		return;
-	thread->name_at = thread->steps < (1 << 14) ? thread->steps * 8 : thread->steps + (1 << 16);
+	thread->next_name_step = thread->steps < NAME_BACKOFF_LIMIT_STEPS ? thread->steps * NAME_BACKOFF_FACTOR :
+									    thread->steps + NAME_PERIOD_STEPS;
 	step->request.site = 0;
 	step->ns_tid = thread->ns_tid;
-	step->todo = step->tstate ? TODO_CAPTURE : 0;
+	step->actions = step->tstate ? DO_CAPTURE : 0;
 }
 
-INLINE void finish(struct here *here, const int may_sample)
+/* Does what the handler has planned. Programs that never sample pass 0 for `may_sample`, to leave that code out. */
+static __always_inline void run_step(struct hit *hit, const int may_sample)
 {
-	struct thread *thread = here->thread;
+	struct thread *thread = hit->thread;
 	struct step *step = &thread->step;
 	struct hold *request = &step->request;
 
-	FORGET();
-	if (!step->todo)
+	barrier();
+	if (!step->actions)
 		return;
-	if (step->todo & TODO_SITE) {
-		request->site = site_of(here, step);
-		if (!find_seen(&request->site) && is_news(here, step) && !(may_sample && yields_to_sample(here, step)))
-			step->todo |= TODO_CAPTURE | TODO_NATIVE;
+	if (step->actions & DO_SITE) {
+		request->site = site_of(hit, step);
+		if (!lookup_seen(&request->site) && needs_own_stack(hit, step) &&
+		    !(may_sample && postpone_own_capture(hit, step)))
+			step->actions |= DO_CAPTURE | DO_NATIVE_STACK;
 	}
-	FORGET();
-	if (step->todo & TODO_ORDER)
-		send_order(here, request);
-	FORGET();
-	if (step->todo & TODO_EMIT)
-		emit_for(here, thread->tid, step->type, request->kind, request->lock, request->site, step->arg,
-			 request->flags);
-	if (step->todo & TODO_HOLD)
-		push_hold(here, request);
-	if (step->todo & TODO_WANT)
+	barrier();
+	if (step->actions & DO_ORDER)
+		send_order(hit, request);
+	barrier();
+	if (step->actions & DO_EMIT)
+		emit_event_for(hit, thread->tid, step->type, request->kind, request->lock, request->site, step->arg,
+			       request->flags);
+	if (step->actions & DO_HOLD)
+		push_hold(hit, request);
+	if (step->actions & DO_REMEMBER)
 		thread->wanted = *request;
-	FORGET();
-	if (step->todo & TODO_CAPTURE)
-		step->todo &= ~TODO_SAMPLE; /* one capture a hit */
-	else if (may_sample && step->todo & TODO_SAMPLE)
-		sample_holder(here, step);
+	barrier();
+	if (step->actions & DO_CAPTURE)
+		step->actions &= ~DO_SAMPLE; /* A hit makes only one capture. */
+	else if (may_sample && step->actions & DO_SAMPLE)
+		sample_holder(hit, step);
 	else
-		read_name_when_due(here, step);
-	FORGET();
-	if (step->todo & TODO_CAPTURE)
-		send_capture(here, step);
-	FORGET();
-	if (may_sample && step->todo & TODO_SAMPLE)
-		emit_for(here, thread->tid, TYPE_SAMPLE, KIND_GIL, thread->near_gil, request->site, step->ns_tid,
-			 thread->polls > 1 ? FLAG_TIMED_OUT : 0);
+		read_name_when_due(hit, step);
+	barrier();
+	if (step->actions & DO_CAPTURE)
+		send_capture(hit, step);
+	barrier();
+	if (may_sample && step->actions & DO_SAMPLE)
+		emit_event_for(hit, thread->tid, TYPE_SAMPLE, KIND_GIL, thread->last_gil, request->site, step->ns_tid,
+			       thread->polls > 1 ? FLAG_TIMED_OUT : 0);
 }

@@ -183,7 +183,7 @@ def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targ
     modules = "gilscope numpy bcc pycxxfilt rich zstandard json ctypes resource sitecustomize matplotlib"
     for name in modules.split():
         script(work, f"open({str(tripped)!r}, 'a').write({name!r})", f"{name}.py")
-    for name in ("gilscope.h", "kernel.h", "probes.h"):
+    for name in ("gilscope.h", "helpers.h", "uprobes.h"):
         script(work, "#error taken from the working folder", name)
     for name in ("c++filt", "addr2line", "clang", "python3", "latex"):
         script(work, f"#!/bin/sh\necho {name} >> {tripped}", name).chmod(0o755)

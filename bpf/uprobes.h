@@ -1,0 +1,212 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Handles the uprobes. They all run one program, and each one's cookie says which function was hit. */
+#pragma once
+
+#include "cpu.h"
+#include "events.h"
+#include "gil.h"
+#include "gilscope.h"
+#include "helpers.h"
+#include "holds.h"
+#include "locks.h"
+#include "maps.h"
+#include "memory.h"
+#include "plan.h"
+#include "pylocks.h"
+#include "steps.h"
+#include "threads.h"
+
+#define HITS_PER_FLUSH 32
+#define TYPE_INFO_NAME_OFFSET 8 /* The name in a std::type_info follows its vtable pointer. */
+
+/* Counts a hit for the overhead limit. The process's total is shared, so each thread adds to it in batches. */
+static __always_inline void count_hit(struct thread *thread, u32 weight)
+{
+	struct process *process;
+
+	thread->hits += weight;
+	if (thread->hits < HITS_PER_FLUSH)
+		return;
+	process = lookup_process(&thread->pid);
+	if (process)
+		__sync_fetch_and_add(&process->hits, thread->hits);
+	thread->hits = 0;
+}
+
+/* Handles the return from a request that could fail, and plans the ACQUIRE if the lock was taken. */
+static __always_inline void on_result(struct hit *hit, u32 hint, u64 result, u64 argument)
+{
+	struct thread *thread = hit->thread;
+	struct step *step = &thread->step;
+	int success;
+
+	if (thread->wanted_sp != step->entry_sp)
+		return;
+	thread->wanted_sp = 0;
+	switch (thread->wanted_op) {
+	case OP_LOCK_ACQUIRE:
+	case OP_RLOCK_ACQUIRE:
+		if (hint & HINT_IN_ARGUMENT)
+			success = argument != 0;
+		else /* A blocking acquire fails only by an exception, and _acquire_restore returns None. */
+			success = thread->wanted.flags & FLAG_TRY ? result == hit->target->true_address : result != 0;
+		break;
+	case OP_GUARD_ACQUIRE: /* It returns 0 if another thread has run the initializer meanwhile. */
+	case OP_PYTHREAD_ACQUIRE:
+		success = (u32)result == 1;
+		break;
+	default:
+		success = (u32)result == 0;
+	}
+	if (!success)
+		return;
+	plan_step(hit, TYPE_ACQUIRE, KIND_NONE, 0, 0, DO_EMIT | DO_HOLD);
+	step->request = thread->wanted;
+	step->request.since = hit->now;
+	barrier();
+	if (step->request.kind != KIND_MUTEX && step->request.kind != KIND_RWLOCK && step->request.kind != KIND_GUARD)
+		took_python_lock(hit, step);
+}
+
+/* Calls the handler for a uprobe's `enum op`. */
+static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u32 hint)
+{
+	struct layout *layout = &hit->target->layout;
+	struct thread *thread = hit->thread;
+	u64 first = registers[REG_ARG0];
+
+	switch (op) {
+	case OP_MUTEX_LOCK:
+	case OP_MUTEX_TRY:
+		return on_mutex_lock(hit, op, first);
+	case OP_MUTEX_UNLOCK:
+		return on_mutex_unlock(hit, first);
+	case OP_COND_SIGNAL:
+		return on_cond_signal(hit, first);
+	case OP_COND_WAIT:
+		return on_cond_wait(hit, first, registers[REG_ARG1]);
+	case OP_RESULT:
+		return on_result(hit, hint, registers[REG_RESULT], first);
+	case OP_INIT:
+		add_lock(hit, first);
+		return;
+	case OP_LOCK_DEALLOC:
+	case OP_RLOCK_DEALLOC:
+		first += op == OP_LOCK_DEALLOC ? layout->lock_mutex : layout->rlock_mutex;
+		/* fall through */
+	case OP_DESTROY:
+		return on_destroy(hit, first);
+	case OP_RW_READ:
+	case OP_RW_WRITE:
+	case OP_RW_TRY_READ:
+	case OP_RW_TRY_WRITE:
+		return on_rwlock(hit, op, first);
+	case OP_RW_UNLOCK:
+	case OP_GUARD_RELEASE:
+		return release_hold(hit, find_hold(thread, first), first,
+				    op == OP_RW_UNLOCK ? KIND_RWLOCK : KIND_GUARD, 0);
+	case OP_GUARD_ACQUIRE:
+		plan_attempt(hit, op, KIND_GUARD, first, 0);
+		return;
+	case OP_ONCE:
+		/* prune_holds() ends the hold, so OP_ONCE_DONE has nothing more to do. */
+		thread->once_holds += thread->order.depth < MAX_HELD;
+		plan_acquire(hit, KIND_ONCE, first, 0);
+		return;
+	case OP_SEM_TRIED:
+		if ((u32)registers[REG_RESULT])
+			return;
+		/* fall through */
+	case OP_SEM_WAIT:
+	case OP_SEM_TRY:
+		on_semaphore(hit, op, first);
+		barrier();
+		if (op == OP_SEM_TRIED && thread->step.actions) {
+			thread->wanted_sp = 0;
+			thread->step.actions |= DO_EMIT | DO_HOLD;
+			took_python_lock(hit, &thread->step);
+		}
+		return;
+	case OP_LOCK_ACQUIRE:
+	case OP_RLOCK_ACQUIRE:
+		return on_acquire(hit, op, first,
+				  acquire_blocks(hit, hint, registers[REG_ARG1], registers[REG_ARG2],
+						 registers[REG_ARG3]) ? 0 : FLAG_TRY);
+	case OP_PYTHREAD_ACQUIRE: {
+		u64 wait = registers[REG_ARG1];
+
+		return request_python_lock(hit, op, KIND_PY_THREAD, first,
+					   (hint & HINT_TIMEOUT ? (s64)wait < 0 : (u32)wait != 0) ? 0 : FLAG_TRY);
+	}
+	case OP_RLOCK_RELEASE:
+	case OP_RLOCK_RELEASE_ALL:
+		if (!owns_rlock(hit, first) || (op == OP_RLOCK_RELEASE && read_u64(first + layout->rlock_count)))
+			return;
+		/* fall through */
+	case OP_LOCK_RELEASE:
+		first += op == OP_LOCK_RELEASE ? layout->lock_mutex : layout->rlock_mutex;
+		/* fall through */
+	case OP_SEM_POST:
+	case OP_PYTHREAD_RELEASE:
+		return release_python_lock(hit, first);
+	case OP_ENSURE:
+		return on_gilstate(hit, TYPE_ENSURE, TEARDOWN_ENSURE);
+	case OP_ENSURE_RELEASE:
+		return on_gilstate(hit, TYPE_ENSURE_RELEASE, TEARDOWN_RELEASE);
+	case OP_THREAD_EXIT:
+		return on_pthread_exit(hit, return_address(registers, thread->step.entry_sp));
+	case OP_THROW:
+		plan_rare_event(hit, TYPE_THROW, 0, 0)->text = read_u64(registers[REG_ARG1] + TYPE_INFO_NAME_OFFSET);
+		return;
+	case OP_STOP_WORLD:
+		plan_step(hit, TYPE_ACQUIRE, KIND_WORLD, first, 0, DO_SITE | DO_DEEP_SITE | DO_EMIT);
+		return;
+	case OP_START_WORLD:
+		return emit_event(hit, TYPE_RELEASE, KIND_WORLD, first, 0);
+	case OP_SUSPEND:
+		return on_critical_section(hit, TYPE_SUSPEND, first);
+	case OP_RESUME:
+		return on_critical_section(hit, TYPE_RESUME, first);
+	case OP_WARN_FORMAT:
+		return on_warning(hit, registers[REG_ARG2], registers[REG_ARG3]);
+	}
+}
+
+/* Runs at every uprobe. */
+static __always_inline int handle_uprobe(u64 *registers)
+{
+	union {
+		u64 word;
+		struct cookie fields;
+	} cookie = { bpf_get_attach_cookie(registers) };
+	struct hit hit;
+	struct step *step;
+
+	if (!load_thread(&hit))
+		return 0;
+	count_hit(hit.thread, 1 + cookie.fields.stepped * (STEPPED_WEIGHT - 1));
+	/* In most programs, half of all hits lock the GIL's mutexes. Their unlocks tell all that is needed. */
+	if (cookie.fields.op == OP_MUTEX_LOCK && registers[REG_ARG0] - hit.thread->last_gil < GIL_END_OFFSET)
+		return 0;
+	if (!load_target(&hit))
+		return 0;
+	/* Ignore the probes of a window that has closed, of the image before an exec, or of a vfork's parent. */
+	if (cookie.fields.token != hit.target->window && cookie.fields.token != hit.target->attachment)
+		return 0;
+	begin_step(&hit);
+	barrier();
+	finish_relock(&hit);
+	barrier();
+	prune_holds(&hit);
+	step = &hit.thread->step;
+	step->sp = registers[REG_SP];
+	step->bp = registers[REG_BP];
+	step->entry_sp = registers[REG_SP] + WORD_BYTES * cookie.fields.pushed;
+	barrier();
+	dispatch(&hit, registers, cookie.fields.op, cookie.fields.hint);
+	barrier();
+	if (step->actions & DO_SITE)
+		step->ip = return_address(registers, step->entry_sp);
+	run_step(&hit, 0);
+	return 0;
+}
