@@ -51,6 +51,7 @@ class Captures:
         self._pages: dict[tuple[int, int], list[bytes]] = {}
         self._tables: dict[int, bytes] = {}
         self._codes: OrderedDict[int, Code] = OrderedDict()
+        self._keys: dict[int, set[int]] = {}  # by image: its entries in `_codes` and `idle_sites`
         self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
         self._rare: deque[tuple[bytes, bytes]] = deque()
         self._queued = self._resolved = 0  # bytes, each counted by one thread
@@ -61,6 +62,17 @@ class Captures:
     @property
     def backlog(self) -> int:
         return len(self._queue) + len(self._rare) or self._ring.backlog()
+
+    def oldest(self, now: int) -> int:
+        """Returns the time of the oldest stack that waits to be named, or `now` if none does."""
+        return min([now, *(_head(queue[0][0]).time for queue in (self._rare, self._queue) if queue)])
+
+    def forget_ended(self) -> None:
+        """Drops the code objects and sites of the processes that the tree has forgotten. Each has its own."""
+        for image in self._keys.keys() - self._tree.images.keys():
+            for key in self._keys.pop(image):
+                self._codes.pop(key, None)
+                self.idle_sites.discard(key)
 
     def drain(self) -> None:
         """Runs in the thread that empties the rings."""
@@ -134,13 +146,16 @@ class Captures:
 
     def _drop_the_rest(self) -> None:
         now = time.monotonic_ns()
-        times = [_head(queue[0][0]).time for queue in (self._rare, self._queue) if queue]
-        self._sink.add(Gap(None, _NO_TIME, min([now, *times]), now))
+        self._sink.add(Gap(None, _NO_TIME, self.oldest(now), now))
         self._rare.clear()
         self._queue.clear()
 
     def _resolve(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
         image = self._tree.image(head.image, head.time)
+        keys = self._keys.setdefault(image.key, set())
+        keys.update(key for key, *_ in frames)
+        if len(keys) > _MAX_CODES * 2:  # a process that compiles code without end
+            keys &= self._codes.keys() | self.idle_sites
         if frames and (tid := image.by_native_id.get(head.ns_tid)):
             thread = image.threads[tid]
             read = python_text(head.thread_name)
@@ -171,4 +186,5 @@ class Captures:
         site = resolve(capture, image.space, image.interpreter)
         if site.primitive == Kind.IDLE:
             self.idle_sites.add(site.id)
+            keys.add(site.id)
         self._sink.add(site)

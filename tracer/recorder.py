@@ -36,6 +36,7 @@ _RELEASE_EVERY = 100_000_000
 _TIDY_EVERY = 400_000_000
 _SLICE = 4_000_000  # of naming stacks, before looking for new processes again
 _LINGER = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
+_LONGEST_LINGER_NS = 60_000_000_000  # the same, for stacks that wait to be named
 _UNTRACED_STEP_S = 0.05
 
 
@@ -275,9 +276,11 @@ class Recorder:
             self._tree.recover()
         for image in self._tree.living.values():
             self._tree.write_coverage(image, self._streams.released)
-        if not self._captures.backlog:
-            self._tree.forget_ended(now - _LINGER)
-            self._streams.forget_threads(now - _LINGER)
+        # A stack that is still to be named needs its process and thread. On a busy host there is always one.
+        before = max(self._captures.oldest(now), now - _LONGEST_LINGER_NS) - _LINGER
+        self._tree.forget_ended(before)
+        self._streams.forget_threads(before)
+        self._captures.forget_ended()
 
     def _run_pump(self) -> None:
         """Each wake-up costs the target a little, so they are frequent only while that matters."""
