@@ -9,8 +9,19 @@ import numpy as np
 
 from ..tracefile.events import Flag, Kind, Type
 from .model import NOBODY
+from .naming import merge_stacks
+from .timeline import crowds
 from .timeline.holds import HOLD
-from .timeline.overlap import overlap_by_group, overlaps
+from .timeline.overlap import (
+    FEW_SPANS,
+    longest_at,
+    overlap_by_group,
+    overlap_by_holder,
+    overlaps,
+    reach,
+    time_in,
+    waiting_in,
+)
 from .timeline.rows import (
     NEVER,
     Array,
@@ -22,6 +33,7 @@ from .timeline.rows import (
     has,
     repeats,
     search,
+    sums,
     time_order,
 )
 from .timeline.stalls import Stalls
@@ -32,13 +44,17 @@ HANDOFF = -2  # as a `holder`, where NOBODY means unknown
 BACKLOG = 1 << 18  # with more rows unsettled, all is settled as if the trace ended here
 SAMPLE_PERIOD_NS = 1_000_000  # a waiter takes no sample if another has just done so
 
-# Bits of `basis`.
+MAX_READER_SLICES = 1 << 19  # past this many at once, a crowd of readers is blamed as one
+_MANY_WAITERS = 256
+
+# Bits of `basis`, with crowds.MIXED.
 DURING = 1  # `site` was seen in the hold, not at its start
 SHORT = 2  # a GIL hold of less than a switch interval
 ESTIMATED = 4
 
 # `since` and `until` bound the whole hold.
 _PART = "lock thread start end site basis since until"
+_BLAME = "lock waiter holder site basis"
 _WAIT = "lock thread start end told"
 # A thread's stack at one time. One that is `sampled` is the present stack; any other is an event's site.
 _SIGHTING = "thread time site lock sampled"
@@ -54,12 +70,27 @@ class Blamer:
         self.reset(0)
 
     def reset(self, start: int) -> None:
-        self.tally = Tally("lock waiter holder site basis")
+        self.tally = Tally(_BLAME)
+        self._crowded = False  # the blame is known to be too large to be kept pair by pair
+        self._checked_rows = 0
         self._start = start
 
     @property
     def busy(self) -> list[Array]:
-        return [self._waits.lock, self._holds.lock, self._sightings.lock]
+        return [rows.lock for rows in self.carried]
+
+    @property
+    def carried(self) -> list[Rows]:
+        """The tables of what is not settled yet."""
+        return [self._waits, self._holds, self._sightings]
+
+    def drop(self, threads: Array) -> None:
+        """Forgets what the threads in this mask have left unsettled."""
+        self._waits, self._holds, self._sightings = (rows[~threads[rows.thread]] for rows in self.carried)
+
+    def renumber(self, kept_threads: Array) -> None:
+        """Follows a renumbering that kept the threads in this mask. Leaves `carried` alone."""
+        self._settled = self._settled[kept_threads]
 
     def add(self, step: Step, away_since: Array, everything: bool) -> None:
         """`away_since` is for each event, if it takes the GIL and has a site, when its thread dropped it."""
@@ -165,7 +196,7 @@ class Blamer:
 
         free, unseen = self._between(holds, np.flatnonzero(wanted), now)
         nobody = np.zeros(len(waits), np.int64)
-        handoff = _time_in(free, waits)
+        handoff = time_in(free, waits)
         self.tally.add(
             lock=waits.lock,
             waiter=waits.thread,
@@ -178,23 +209,76 @@ class Blamer:
             self._blame_named(waits[i], start, end)
 
     def _blame_holders(self, waits: Rows, parts: Rows) -> None:
-        waits.group, waiters = classes(waits.lock, waits.thread)
-        parts.group, holders = classes(parts.thread, parts.site, parts.basis)
-        for waiter, holder, value in overlap_by_group(waits, len(waiters), parts, len(holders)):
-            wait, part = waiters[waiter], holders[holder]
-            self.tally.add(
-                lock=waits.lock[wait],
-                waiter=waits.thread[wait],
-                holder=parts.thread[part],
-                site=parts.site[part],
-                basis=parts.basis[part],
-                value=value,
-            )
+        self._crowded = self._crowded or not self._blame_pairs(waits, parts)
+        if self._crowded:
+            self._blame_crowd(waits, parts)
+        self._check_size()
         long = parts[self._stalls.is_long(parts.lock, parts.until - parts.since)]
+        if self._crowded and len(long):
+            waits, unlisted = crowds.with_fewer_waiters(waits, long)
+            rest = long[unlisted > 0]
+            rest.waiter, rest.end = np.full(len(rest), NOBODY), rest.start + unlisted[unlisted > 0]
+            self._stalls.add_long_holds(rest)
         for i, j, start, end in overlaps(waits, long):
             kept = long[j]
             kept.waiter, kept.start, kept.end = waits.thread[i], start, end
             self._stalls.add_long_holds(kept)
+
+    def _blame_pairs(self, waits: Rows, parts: Rows) -> bool:
+        """Blames each holder for each waiter. Gives up and returns False once that makes too many rows."""
+        waits.group, waiters = classes(waits.lock, waits.thread)
+        parts.group, holders = classes(parts.thread, parts.site, parts.basis)
+        if len(waiters) > _MANY_WAITERS * len(holders):
+            shares = overlap_by_holder(waits, parts)
+        else:
+            by_group = overlap_by_group(waits, len(waiters), parts, len(holders))
+            shares = ((waiters[waiter], holders[holder], value) for waiter, holder, value in by_group)
+        fresh, checked = Tally(_BLAME), crowds.MAX_ROWS
+        for wait, part, value in shares:
+            _add_shares(fresh, waits, wait, parts, part, value)
+            if fresh.size > checked:
+                if crowds.is_too_large(fresh.rows()):
+                    return False
+                checked = fresh.size
+        self.tally.add(**vars(fresh.rows()))
+        return True
+
+    def _blame_crowd(self, waits: Rows, parts: Rows) -> None:
+        """Blames the waits that lasted through many holds on a few holders and stacks, and on the rest."""
+        first, stop = reach(waits, parts)
+        narrow, wide = waits[stop - first <= FEW_SPANS], waits[stop - first > FEW_SPANS]
+        for wait, part, start, end in overlaps(narrow, parts):
+            _add_shares(self.tally, narrow, wait, parts, part, end - start)
+        if len(wide):
+            cost = waiting_in(parts, wide)
+            fewer = crowds.with_fewer_holders(self._with_like_stacks_merged(parts, cost), cost)
+            for wait, part, value in overlap_by_holder(wide, fewer):
+                _add_shares(self.tally, wide, wait, fewer, part, value)
+
+    def _with_like_stacks_merged(self, parts: Rows, cost: Array) -> Rows:
+        """Returns the parts with one site for each piece of work, so that it is ranked by its whole cost."""
+        cast, sampled = self._timeline.cast, has(parts.basis, DURING)
+        weights, ids = sums(parts.site[sampled], cost[sampled], len(cast.sites)), list(cast.sites)
+        costly = {number: int(weights[number]) for number in np.flatnonzero(weights).tolist()}
+        known = cast.recording.sites
+        merged = merge_stacks({n: known[ids[n]] for n in costly if ids[n] in known}, costly)
+        stands_for = np.arange(len(ids))
+        stands_for[list(merged)] = list(merged.values())
+        parts = Rows(**vars(parts))
+        parts.site = np.where(sampled, stands_for[parts.site], parts.site)
+        return parts
+
+    def _check_size(self) -> None:
+        """Notes when the blame so far has grown too large, and keeps a crowd's from growing with time."""
+        if self.tally.size <= max(2 * self._checked_rows, crowds.MAX_ROWS):
+            return
+        rows = self.tally.rows()
+        self._crowded = self._crowded or crowds.is_too_large(rows)
+        if len(rows) > 2 * crowds.MAX_UNMERGED_ROWS:
+            rows = self._with_like_stacks_merged(rows, rows.value)
+            self.tally = Tally(_BLAME)
+            self.tally.add(**vars(crowds.summed(rows)))
+        self._checked_rows = self.tally.size
 
     def _blame_named(self, waits: Rows, start: Array, end: Array) -> None:
         """Where no hold was seen, the holder is the one that the WAIT named, or else a sample."""
@@ -280,25 +364,22 @@ class Blamer:
         return free, unseen[time_order(unseen.lock, unseen.start)]
 
 
+def _add_shares(tally: Tally, waits: Rows, wait: Array, parts: Rows, part: Array, value: Array) -> None:
+    tally.add(
+        lock=waits.lock[wait],
+        waiter=waits.thread[wait],
+        holder=parts.thread[part],
+        site=parts.site[part],
+        basis=parts.basis[part],
+        value=value,
+    )
+
+
 def _earliest(size: int, *pairs: tuple[Array, Array]) -> Array:
     result = np.full(size, NEVER)
     for index, time in pairs:
         np.minimum.at(result, index, time)
     return result
-
-
-def _time_in(spans: Rows, waits: Rows) -> Array:
-    """How much of each wait lies in `spans`, which are sorted, disjoint, and have a row for its lock."""
-    lengths = spans.end - spans.start
-    earlier = np.cumsum(lengths) - lengths
-    first = np.searchsorted(spans.lock, np.arange(spans.lock[-1] + 1))[waits.lock]
-
-    def running_total(time: Array) -> Array:
-        at = np.maximum(search(spans.lock, spans.start, waits.lock, time, "right") - 1, first)
-        result: Array = earlier[at] + np.minimum(np.maximum(time - spans.start[at], 0), lengths[at])
-        return result
-
-    return running_total(waits.end) - running_total(waits.start)
 
 
 def _shared_out(parts: Rows, waits: Rows) -> Rows:
@@ -308,12 +389,25 @@ def _shared_out(parts: Rows, waits: Rows) -> Rows:
         edges = edges + Rows(lock=rows.lock, time=rows.start) + Rows(lock=rows.lock, time=rows.end)
     edges = edges[time_order(edges.lock, edges.time)]
     edges = edges[~repeats(edges.lock, edges.time)]
-    part, edge = expand(
-        *(search(edges.lock, edges.time, parts.lock, t, "left") for t in (parts.start, parts.end))
-    )
+    first, stop = (search(edges.lock, edges.time, parts.lock, t, "left") for t in (parts.start, parts.end))
+    crowded = np.zeros(len(edges), bool)
+    if (stop - first).sum() > MAX_READER_SLICES:
+        begun, ended = (np.bincount(index, minlength=len(edges)) for index in (first, stop))
+        crowded = np.cumsum(begun - ended) > FEW_SPANS
+    calm = np.flatnonzero(~crowded)
+    part, edge = expand(np.searchsorted(calm, first), np.searchsorted(calm, stop))
+    edge = calm[edge]
     order = np.argsort(edge, kind="stable")
     slices, edge = parts[part[order]], edge[order]
     rank, readers = np.arange(len(edge)) - np.searchsorted(edge, edge), np.bincount(edge)[edge]
     start, length = edges.time[edge], edges.time[edge + 1] - edges.time[edge]
     slices.start, slices.end = start + length * rank // readers, start + length * (rank + 1) // readers
+    if len(edge := np.flatnonzero(crowded)):
+        # The stack of the reader that stays the longest stands for the whole crowd.
+        parts = parts[time_order(parts.lock, parts.start)]
+        crowd = parts[longest_at(parts, edges.lock[edge], edges.time[edge])]
+        crowd.start, crowd.end = edges.time[edge], edges.time[edge + 1]
+        crowd.thread, crowd.basis = np.full(len(edge), crowds.SEVERAL), crowd.basis | ESTIMATED
+        slices += crowd
+        slices = slices[time_order(slices.lock, slices.start)]
     return slices[slices.end > slices.start]

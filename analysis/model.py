@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ..tracefile.records import Coverage, Gap, Header, KillReason, Level, Site
 
 NOBODY = -1  # in an array, where a dataclass has None
 NO_FLAGS = Flag(0)
+SEVERAL_THREADS = "(several threads)"  # the name of the holder in a row of blame that sums them
 
 
 class State(IntEnum):
@@ -158,13 +160,19 @@ class Blame:
     lock: int
     waiter: int
     cause: Cause
-    holder: int | None  # a thread, if `cause` is HELD
+    holder: int | None  # a thread, if `cause` is HELD and the row doesn't sum several
     site: int  # the holder's stack
     basis: Basis
     wait_ns: int
     # The hold wasn't watched, so all of a sleep went to whoever held the lock as it began; or the hold
     # had no sample, and `site` is from the same thread's other short holds.
     estimated: bool = False
+    mixed: bool = False  # it sums several stacks, so `site` has only the frames that they share, or is 0
+
+    @property
+    def summed(self) -> bool:
+        """Whether the row stands for several holders or stacks, since the table was too large."""
+        return self.mixed or (self.cause is Cause.HELD and self.holder is None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,13 +236,18 @@ class GilState:
     switch_number: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Snapshot:
     process: int
     time: int
     threads: tuple[ThreadState, ...]
     gils: tuple[GilState, ...] = ()
     finalizing: bool = False
+
+    @cached_property
+    def states(self) -> dict[int, ThreadState]:
+        """The threads' states, by thread."""
+        return {state.thread: state for state in reversed(self.threads)}
 
 
 @dataclass(slots=True)
@@ -250,6 +263,7 @@ class LongHold:
     cost_ns: int  # all the waiting during these holds
     waiters: set[int] = field(default_factory=set)
     ongoing: bool = False  # one had not ended when the trace or its thread did
+    more_waiters: bool = False  # in a crowd, `waiters` has only some of them
 
 
 LONG_HOLD = 3
@@ -331,6 +345,12 @@ class Run:
     def lock_at(self, process: int, key: int) -> Lock | None:
         found = self.lock_ids.get((process, key))
         return None if found is None else self.locks[found]
+
+    def holder_name(self, row: Blame) -> str | None:
+        """Returns who is blamed, or None for a hand-off and for a holder that wasn't seen."""
+        if row.holder is not None:
+            return self.threads[row.holder].name
+        return SEVERAL_THREADS if row.cause is Cause.HELD else None
 
     def process_of(self, thread: int) -> Process:
         return self.processes[self.threads[thread].process]

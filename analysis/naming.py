@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ..tracefile.events import ADDRESS_MASK, Kind
 from ..tracefile.records import Frame, Owner, Site
 from .model import Process
-from .stacks import culprit, function, is_plumbing, location
+from .stacks import culprit, function, is_plumbing, location, place
 
 _NOUNS = {
     Kind.MUTEX: "mutex",
@@ -77,6 +77,23 @@ def label_processes(processes: Sequence[Process]) -> None:
         if process.execed and images[process.host, process.pid] > 1:
             label += " before exec"
         process.label = label if process.rank is None else f"rank {process.rank} ({label})"
+
+
+def common_stacks(sites: Mapping[int, Site]) -> Iterator[tuple[list[int], Site]]:
+    """Yields each group of sites that are one place to a reader, with the frames that they all have."""
+
+    def identity(frame: Frame) -> Hashable:
+        return (frame.function, frame.file, frame.line) if frame.python else (frame.function, frame.library)
+
+    places: dict[str, list[int]] = {}
+    for number, site in sites.items():
+        places.setdefault(place(site.frames), []).append(number)
+    for name, members in places.items():
+        shared = set.intersection(*(set(map(identity, sites[number].frames)) for number in members))
+        first = sites[members[0]]
+        frames = tuple(frame for frame in first.frames if identity(frame) in shared)
+        if len(members) > 1 and frames and place(frames) == name:
+            yield members, Site(0, frames, cut=first.cut)
 
 
 def merge_stacks(sites: Mapping[int, Site], weights: Mapping[int, int]) -> dict[int, int]:

@@ -7,12 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from ..tracefile.recent import Recent
 from ..tracefile.recording import Recording, Table
 from ..tracefile.records import Header, Site
 from .model import Run
 from .naming import label_processes
 from .timeline.analysis import Analysis
+from .timeline.forgetting import forget
 from .timeline.intervals import replay
+from .timeline.needed import needed_orders
 from .timeline.stream import BATCH, rebatched
 from .timeline.summary import Summary
 
@@ -25,7 +28,8 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
     replays, starts = [], []
     for recording in recordings:
         analysis = Analysis(recording)
-        analysis.timeline.refresh()
+        orders, left_out = needed_orders(recording)
+        analysis.timeline.refresh(orders)
         for batch in rebatched(recording.events()):
             analysis.feed(batch)
             done += len(batch)
@@ -33,6 +37,12 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
                 progress(done, max(done, total))
         shift, last = recording.header.wall_start - wall_start, analysis.settle(_length(recording))
         summary = Summary(run, analysis, last, shift)
+        if left_out:
+            run.complete = False
+            run.warnings.append(
+                f"So many locks were taken in conflicting orders that {left_out:,} rows of the lock order "
+                "were left out, so an inversion may be missing. Record for a shorter time."
+            )
         replays.append(
             partial(replay, analysis.timeline, summary.ids, summary.merged, analysis.figures.start)
         )
@@ -47,8 +57,8 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
     return _sorted(run)
 
 
-class Live(Recording):
-    """A Sink that analyzes events as they come and keeps none, so that its memory stays flat."""
+class Live(Recent):
+    """A Sink that analyzes events as they come and forgets what has ended, so that its memory stays flat."""
 
     LAG_NS = 100_000_000  # events reach a Sink later than records, since they are first put in order
 
@@ -59,26 +69,35 @@ class Live(Recording):
 
     def add_events(self, events: Table) -> None:
         super().add_events(events)
+        self._events.append(events)
+        self.event_count += len(events)
         self._waiting += len(events)
         if self._waiting >= BATCH:
             self._catch_up()
 
+    def add_orders(self, orders: Table) -> None:
+        super().add_orders(orders)
+        self._orders.append(orders)
+
     def read(self) -> Run:
         """The figures since the last reading, from Run.start to Run.duration_ns, which start afresh.
 
-        Marks, order rows and each process's last few snapshots stay. There are no intervals.
+        Marks, order rows and each process's last few snapshots stay for as long as a finding may need them.
+        There are no intervals.
         """
         last = self._analysis.settle(self._catch_up())
         run = Run([], self.header.wall_start, last.now, self._analysis.figures.start, sites=[Site(0, ())])
         Summary(run, self._analysis, last, 0)
         self._analysis.reset(last.now)
+        if self.forgetting_is_due:
+            forget(self._analysis, self)
         return _sorted(run)
 
     def _catch_up(self) -> int:
         """Analyzes up to the time for which it is known what was watched, and returns that time."""
         timeline, until = self._analysis.timeline, _length(self) - (0 if self.end else self.LAG_NS)
-        timeline.refresh()
-        self.snapshots, timeline.snapshots_taken = [], 0
+        timeline.refresh(self.orders())
+        self._orders, self.snapshots, timeline.snapshots_taken = [], [], 0
         batches, self._events, self._waiting = self._events, [], 0
         for batch in rebatched(batches):
             known = (

@@ -52,13 +52,9 @@ class Trace:
     @cached_property
     def intervals(self) -> DataFrame:
         """Every hold and wait, in order of start. The only table that grows with the number of events."""
-        import pandas as pd
-
         from .analysis.export import tables
 
-        return pd.concat(tables.intervals(self._report.run)).sort_values(
-            "start_ns", kind="stable", ignore_index=True
-        )
+        return tables.all_intervals(self._report.run)
 
     @cached_property
     def threads(self) -> DataFrame:

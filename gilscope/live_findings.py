@@ -6,7 +6,8 @@ import time
 from typing import TYPE_CHECKING
 
 from .tracefile.events import Kind
-from .tracefile.recording import Recording, Table
+from .tracefile.recent import Recent
+from .tracefile.recording import Recording
 from .tracefile.records import Header, Record, Site, Snapshot
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _CHECK_EVERY_S = 0.5
 _KEPT_SITES = 30_000
 
 
-class _Snapshots(Recording):
+class _Snapshots(Recent):
     """Enough to find a hang: the names, and each process's last two snapshots."""
 
     def add(self, record: Record) -> None:
@@ -26,11 +27,11 @@ class _Snapshots(Recording):
             own = [each for each in self.snapshots if each.process == record.process]
             living = [s for s in self.snapshots if self.processes[s.process].end is None]
             self.snapshots = [each for each in living if each.process != record.process] + own[-1:]
-        elif isinstance(record, Site):
-            self.sites.pop(record.id, None)
-            if len(self.sites) >= _KEPT_SITES:
-                del self.sites[next(iter(self.sites))]
+        elif isinstance(record, Site) and len(self.sites) >= _KEPT_SITES:
+            del self.sites[next(iter(self.sites))]
         super().add(record)
+        if self.forgetting_is_due:
+            self.forget(*self.ended())
 
     def may_hang(self) -> bool:
         """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
@@ -46,12 +47,6 @@ class _Snapshots(Recording):
             and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
         ]
         return "waiting" in lasting or len(lasting) > 1  # the others are joins
-
-    def add_events(self, events: Table) -> None:
-        pass
-
-    def add_orders(self, orders: Table) -> None:
-        pass
 
 
 class LiveFindings:

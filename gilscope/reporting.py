@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -65,10 +64,10 @@ def show(
     report: Report, gate: Gate | None, out: IO[str], *, as_json: bool = False, full_stacks: bool = False
 ) -> bool:
     """True if the gate fails."""
-    from .analysis.report import print_report, to_json
+    from .analysis.report import print_report, write_json
 
     if as_json:
-        print(json.dumps(to_json(report), indent=1), file=out)
+        write_json(report, out)
     else:
         print_report(report, out, full_stacks=full_stacks)
     failures = gate.failures(report.run, report.findings) if gate else []

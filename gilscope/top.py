@@ -59,7 +59,9 @@ class View:
             known = self.findings.get(finding.id)
             if finding.severity != "info" and (known is None or finding.rank > known[1].rank):
                 self.findings.pop(finding.id, None)
-                self.findings[finding.id] = run, finding
+                # All that printing a finding needs: a hundred whole Runs would be large.
+                context = Run(run.headers, run.wall_start, run.duration_ns, processes=run.processes)
+                self.findings[finding.id] = context, finding
                 new.append(finding)
         for old in list(self.findings)[:-MAX_FINDINGS]:
             del self.findings[old]

@@ -7,23 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from . import columns, fields
+from . import columns, fields, orders
 from .chunks import Parts, Payload
-from .events import EVENT, ORDER, Flag, Kind, Type
+from .columns import digest, last_of_each
+from .events import ADDRESS_MASK, EVENT, ORDER, Flag, Kind, Type
+from .orders import MAX_ORDERS
 from .recording import Table
 from .records import Coverage, Gap, Level, LockName, Process, Record, Snapshot, Thread
 
 MAX_OPEN = 1 << 16
-MAX_ORDERS = 1 << 16
 MAX_SITE_BYTES = 32 << 20  # compressed
+_MAX_OVERDUE = 1 << 14
 _REPACKS = 4  # chunks of sites at each cut, to keep it short
+_ENDED_IN_FULL = 16  # The processes that ended last keep their lock order, with or without a cycle.
 
 _MARKS = (Type.THREAD_EXIT, Type.FINALIZE, Type.GIL_ENABLED)
-_EDGE = ("lock", "site", "held", "held_site", "birth", "held_birth", "thread", "flags", "held_flags")
 
 
 class Carry:
@@ -41,6 +43,8 @@ class Carry:
         self._users: dict[int, set[int]] = defaultdict(set)  # the sites that a thread has used
         self._process_sites: dict[int, set[int]] = defaultdict(set)
         self._orphans: set[int] = set()  # sites whose users have ended
+        self._overdue: dict[int, None] = {}  # those of them that have not come yet, the oldest first
+        self._last_dropped = -1  # the highest id of a thread that was dropped
         self._open: Table = np.empty(0, EVENT)
         self._orders: Table = np.empty(0, ORDER)
         self._signals: Table = np.empty(0, EVENT)  # the latest uses of locks as signals
@@ -49,6 +53,16 @@ class Carry:
     def add_sites(self, ids: list[int], payload: Payload) -> None:
         self._sites.append((ids, payload))
         self._orphans.difference_update(ids)
+        for site in self._overdue.keys() & ids:
+            del self._overdue[site]
+            self._orphans.add(site)
+
+    def has_forgotten(self, record: Record) -> bool:
+        """Returns whether this is a late record of a thread that was dropped, which must not come back."""
+        # Ids are given in order.
+        return (
+            isinstance(record, Thread) and record.id <= self._last_dropped and record.id not in self._threads
+        )
 
     def add_records(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -77,16 +91,16 @@ class Carry:
         signals = events[events["flags"] & int(Flag.SIGNAL) != 0]
         if len(signals):
             signals = columns.join([self._signals, signals])
-            self._signals = signals[_last_of_each(signals["thread"], signals["lock"])[-MAX_OPEN:]]
+            self._signals = signals[last_of_each(signals["thread"], signals["lock"])[-MAX_OPEN:]]
         self._open = self._still_open(columns.join([self._open, events]))
         if len(self._open) > MAX_OPEN:
             self._drop("open holds", int(self._open["time"][-MAX_OPEN - 1]))
             self._open = self._open[-MAX_OPEN:]
 
-    def add_orders(self, orders: Table) -> None:
-        self._note_users(orders["thread"], orders["site"])
-        self._note_users(orders["thread"], orders["held_site"])
-        self._orders = np.concatenate([self._orders, orders])
+    def add_orders(self, rows: Table) -> None:
+        self._note_users(rows["thread"], rows["site"])
+        self._note_users(rows["thread"], rows["held_site"])
+        self._orders = np.concatenate([self._orders, rows])
         if len(self._orders) > 2 * MAX_ORDERS:
             self._trim_orders()
 
@@ -95,7 +109,7 @@ class Carry:
         # Records trail events, so a thing that has ended is remembered for one more round.
         settled, self._last_cut = self._last_cut, time
         live = {p.id for p in self._processes.values() if p.end is None or p.end >= settled}
-        self._forget_signals()
+        self._forget_signals(settled)
         self._trim_orders()
         self._trim_open(live)
         self._gaps = [gap for gap in self._gaps if gap.end >= time and gap.process in (None, *live)]
@@ -121,7 +135,7 @@ class Carry:
         )
 
     def _note_users(self, threads: columns.Column, sites: columns.Column) -> None:
-        rows = _last_of_each(threads, sites)
+        rows = last_of_each(threads, sites)
         threads, sites = threads[rows], sites[rows]
         homes = self._homes(threads)
         for home in columns.distinct(homes[homes >= 0]).tolist():
@@ -140,7 +154,7 @@ class Carry:
         types, threads, locks, flags = (events[name].copy() for name in ("type", "thread", "lock", "flags"))
 
         def last(rows: columns.Column, *keys: columns.Column) -> columns.Column:
-            return rows[_last_of_each(*(key.take(rows) for key in keys))]
+            return rows[last_of_each(*(key.take(rows) for key in keys))]
 
         def of(*wanted: Type) -> columns.Column:
             table = np.zeros(256, bool)
@@ -171,12 +185,17 @@ class Carry:
         kept: Table = events[np.sort(np.concatenate([waits, rows, changes[pending], marks]))]
         return kept
 
-    def _forget_signals(self) -> None:
+    def _forget_signals(self, settled: int) -> None:
         """A signal gives no edge, and without the events that show it to be one it would pass for a mutex."""
-        signals = _digest([self._homes(self._signals["thread"]), self._signals["lock"]])
+        owners, locks = self._homes(self._signals["thread"]), self._signals["lock"]
+        signals = digest([owners, locks])
         homes = self._homes(self._orders["thread"])
-        wanted, held = (np.isin(_digest([homes, self._orders[name]]), signals) for name in ("lock", "held"))
+        wanted, held = (np.isin(digest([homes, self._orders[name]]), signals) for name in ("lock", "held"))
         self._orders = self._orders[~(wanted | held)]
+        # No order row can come any more for a lock whose address has gone to another.
+        latest = np.zeros(len(locks), bool)
+        latest[last_of_each(owners, locks & np.uint64(ADDRESS_MASK))] = True
+        self._signals = self._signals[(latest & (owners >= 0)) | (self._signals["time"] >= settled)]
 
     def _trim_open(self, live: set[int]) -> None:
         events = self._open
@@ -201,27 +220,20 @@ class Carry:
         self._open = events[keep]
 
     def _trim_orders(self) -> None:
-        """Keeps the latest of equal requests. Past the bound, ended processes' go, then the oldest."""
-        orders = self._orders[np.lexsort((self._orders["thread"], self._orders["time"]))]
-        if not len(orders):
-            return
-        first = np.ones(len(orders), bool)
-        first[1:] = (orders["time"][1:] != orders["time"][:-1]) | (
-            orders["thread"][1:] != orders["thread"][:-1]
-        )
-        starts, request = np.flatnonzero(first), first.cumsum() - 1
-        digests = _digest([orders[name] for name in _EDGE])
-        digests ^= digests >> np.uint64(29)
-        keep = _last_of_each(np.add.reduceat(digests, starts))
-        sizes = np.bincount(request)[keep]
-        if sizes.sum() > MAX_ORDERS:
-            ended = [process.id for process in self._processes.values() if process.end is not None]
-            live = ~np.isin(self._homes(orders["thread"][starts[keep]]), ended)
-            best = np.lexsort((keep, live))[::-1]
-            fits = sizes[best].cumsum() <= MAX_ORDERS
-            self._drop("lock orders", int(orders["time"][starts[keep[best[~fits]]]].max()))
-            keep = keep[best[fits]]
-        self._orders = orders[np.isin(request, keep)]
+        """Keeps what a cycle may need. Past the bound, ended processes' rows go, then the oldest."""
+        rows = self._orders[np.lexsort((self._orders["thread"], self._orders["time"]))]
+        rows = rows[orders.without_repeats(rows, self._homes(rows["thread"]))]
+        homes = self._homes(rows["thread"])
+        ends = sorted((p.end, p.id) for p in self._processes.values() if p.end is not None)
+        ended = [process for _, process in ends]
+        # An ended process gets no more edges, so only the cycles that it has can matter.
+        keep = ~np.isin(homes, ended[:-_ENDED_IN_FULL])
+        keep[~keep] = orders.near_cycles(rows[~keep], homes[~keep])
+        rows, homes = rows[keep], homes[keep]
+        fits = orders.fitting(rows, MAX_ORDERS, np.isin(homes, ended))
+        if not fits.all():
+            self._drop("lock orders", int(rows["time"][~fits].max()))
+        self._orders = rows[fits]
 
     def _trim_threads(self, live: set[int], snapshots: list[Snapshot], settled: int) -> None:
         exits = self._open["type"] == Type.THREAD_EXIT
@@ -235,6 +247,7 @@ class Carry:
             # A main thread that has exited stays in /proc as a zombie, so a snapshot may yet name it.
             if process.id not in live or (thread.id in gone and thread.tid != process.pid):
                 del self._threads[thread.id]
+                self._last_dropped = max(self._last_dropped, thread.id)
         self._open = self._open[~exits | np.isin(self._open["thread"], list(self._threads))]
 
     def _trim_processes(self, live: set[int]) -> None:
@@ -255,6 +268,8 @@ class Carry:
         for process in (self._process_sites.keys() & self._processes.keys()) - live:
             self._orphans |= self._process_sites.pop(process)
         self._orphans.difference_update(*self._process_sites.values(), *self._users.values())
+        had = {site for ids, _ in self._sites for site in ids}
+        self._overdue = dict.fromkeys([*self._overdue, *(self._orphans - had)][-_MAX_OVERDUE:])
         ordered = {*self._orders["site"].tolist(), *self._orders["held_site"].tolist()}
         unwanted = self._orphans - ordered
         kept: list[tuple[list[int], Payload]] = []
@@ -282,41 +297,12 @@ class Carry:
         self._sites = kept
         stored = {site for ids, _ in kept for site in ids}
         self._orphans &= stored
+        dropped = had - stored
         for sites_used in (*self._process_sites.values(), *self._users.values()):
-            sites_used &= stored
+            sites_used -= dropped
 
 
 def _sites_of(snapshot: Snapshot) -> Iterator[int]:
     for state in snapshot.threads:
         yield state.site
         yield from (hold.site for hold in state.holds)
-
-
-def _last_of_each(*keys: columns.Column) -> columns.Column:
-    """The index of the last row with each combination of the keys, in order."""
-    keys = tuple(np.ascontiguousarray(key) for key in keys)
-    rows = np.arange(len(keys[0]), dtype=np.int32)
-    # A hash table in which the last row wins rules out most rows, and spares sorting them.
-    slots = (_digest(keys) >> np.uint64(46)).view(np.int64)
-    table = np.empty(1 << 18, np.int32)
-    table[slots] = rows
-    winners = table.take(slots).astype(np.intp)
-    beaten = winners > rows
-    for key in keys:
-        beaten &= key.take(winners) == key
-    left = np.flatnonzero(~beaten)
-    left = left[np.lexsort([key[left] for key in keys])] if (winners[left] != left).any() else left
-    last = np.zeros(len(left), bool)
-    last[-1:] = True
-    for key in keys:
-        last[:-1] |= key[left[1:]] != key[left[:-1]]
-    return np.sort(left[last])
-
-
-def _digest(keys: Sequence[columns.Column]) -> columns.Column:
-    digest = np.zeros(len(keys[0]), np.uint64)
-    for key in keys:
-        digest ^= digest >> np.uint64(29)
-        digest ^= key.astype(np.uint64, copy=False)
-        digest *= columns.GOLDEN
-    return digest

@@ -6,7 +6,7 @@ Numbers are split into byte planes, each of which gets its own Huffman code.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -222,3 +222,34 @@ def _numbers(parts: Parts, rows: int, width: int) -> Column:
         numbers <<= 8
         numbers |= planes.pop()
     return numbers
+
+
+def last_of_each(*keys: Column) -> Column:
+    """The index of the last row with each combination of the keys, in order."""
+    keys = tuple(np.ascontiguousarray(key) for key in keys)
+    rows = np.arange(len(keys[0]), dtype=np.int32)
+    # A hash table in which the last row wins rules out most rows, and spares sorting them.
+    slots = (digest(keys) >> np.uint64(46)).view(np.int64)
+    table = np.empty(1 << 18, np.int32)
+    table[slots] = rows
+    winners = table.take(slots).astype(np.intp)
+    beaten = winners > rows
+    for key in keys:
+        beaten &= key.take(winners) == key
+    left = np.flatnonzero(~beaten)
+    left = left[np.lexsort([key[left] for key in keys])] if (winners[left] != left).any() else left
+    last = np.zeros(len(left), bool)
+    last[-1:] = True
+    for key in keys:
+        last[:-1] |= key[left[1:]] != key[left[:-1]]
+    return np.sort(left[last])
+
+
+def digest(keys: Sequence[Column]) -> Column:
+    """Returns a 64-bit hash of each combination of the keys."""
+    result = np.zeros(len(keys[0]), np.uint64)
+    for key in keys:
+        result ^= result >> np.uint64(29)
+        result ^= key.astype(np.uint64, copy=False)
+        result *= GOLDEN
+    return result

@@ -12,6 +12,7 @@ from .events import ORDER
 from .records import Coverage, End, Gap, Header, LockName, Process, Record, Site, Snapshot, Thread
 
 Table = npt.NDArray[np.void]
+_ORDER_BATCH = 1 << 16  # rows
 
 
 class Sink(Protocol):
@@ -76,6 +77,17 @@ class Recording:
     def events(self) -> Iterator[Table]:
         """The events in order of time, a batch at a time. May be called again."""
         return iter(self._events)
+
+    def order_batches(self) -> Iterator[Table]:
+        """Yields the order rows without copying them all at once. No request is split."""
+        parts: list[Table] = []
+        count = 0
+        for number, part in enumerate(self._orders, 1):
+            parts.append(part)
+            count += len(part)
+            if count >= _ORDER_BATCH or number == len(self._orders):
+                yield np.concatenate(parts) if len(parts) > 1 else part
+                parts, count = [], 0
 
     def orders(self) -> Table:
         return np.concatenate(self._orders) if self._orders else np.empty(0, ORDER)

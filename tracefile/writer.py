@@ -48,7 +48,7 @@ class TraceWriter:
     def add(self, record: Record) -> None:
         if isinstance(record, Site):
             self._sites.append(record)
-        else:
+        elif not (self._flight and self._flight.carry.has_forgotten(record)):
             self._records.append(record)
         if len(self._sites) + len(self._records) >= _PENDING_RECORDS:
             self._write_pending()

@@ -19,7 +19,7 @@ def folded(run: Run) -> Iterator[bytes]:
         lines[_line(run, "wait", lock, run.threads[thread].name, site)] += ns
     for row in run.blame:
         nobody = "[hand-off]" if row.cause is Cause.HANDOFF else "[holder not seen]"
-        holder = nobody if row.holder is None else run.threads[row.holder].name
+        holder = run.holder_name(row) or nobody
         lines[_line(run, "blame", row.lock, holder, row.site)] += row.wait_ns
     yield "".join(f"{line} {ns}\n" for line, ns in sorted(lines.items()) if ns).encode()
 

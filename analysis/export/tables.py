@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 
 import numpy as np
 import pandas as pd
 
+from ...tracefile.errors import GilscopeError
 from ...tracefile.records import Level
 from .. import stacks
 from ..findings.finding import Finding
 from ..model import INTERVAL, Run, State
 from ..text import safe
+
+MAX_INTERVAL_EVENTS = 20_000_000  # about half as many rows, which take 3 GB while they are sorted
 
 _TEXT, _INT, _MAYBE, _NAME = "string", "int64", "Int64", "category"
 _WHERE = {"process": _INT, "host": _TEXT, "rank": _MAYBE, "pid": _INT}
@@ -57,7 +61,7 @@ COLUMNS = {
         "holder_tid": _MAYBE,
         **dict.fromkeys(("holder", "place", "holder_stack"), _TEXT),
         "wait_ns": _INT,
-        "estimated": "bool",
+        **dict.fromkeys(("estimated", "summed"), "bool"),
     },
     "findings": {
         **_WHERE,
@@ -118,18 +122,21 @@ def locks(run: Run) -> pd.DataFrame:
 
 
 def blame(run: Run) -> pd.DataFrame:
-    def who(thread: int | None) -> tuple[int | None, str | None]:
-        return (None, None) if thread is None else (run.threads[thread].tid, run.threads[thread].name)
+    def tid(thread: int | None) -> int | None:
+        return None if thread is None else run.threads[thread].tid
+
+    @cache
+    def stack(site: int) -> tuple[str | None, str | None]:
+        return _place(run, site), "; ".join(map(stacks.label, run.sites[site].frames)) or None
 
     return _frame(
         "blame",
         (
             (
                 *_where(run, run.locks[row.lock].process),
-                *(row.lock, run.locks[row.lock].name, *who(row.waiter), row.cause.value, *who(row.holder)),
-                _place(run, row.site),
-                "; ".join(map(stacks.label, run.sites[row.site].frames)) or None,
-                *(row.wait_ns, row.estimated),
+                *(row.lock, run.locks[row.lock].name, tid(row.waiter), run.threads[row.waiter].name),
+                *(row.cause.value, tid(row.holder), run.holder_name(row), *stack(row.site)),
+                *(row.wait_ns, row.estimated, row.summed),
             )
             for row in run.blame
         ),
@@ -145,6 +152,21 @@ def findings(run: Run, found: Sequence[Finding]) -> pd.DataFrame:
             for process in f.processes
         ),
     )
+
+
+def all_intervals(run: Run) -> pd.DataFrame:
+    """Returns the intervals as one table, in order of start. Refuses at once if that would be too large."""
+    remedy = 'Write it with trace.export("parquet", folder), which needs little memory, and query that.'
+    if run.event_count > MAX_INTERVAL_EVENTS:
+        raise GilscopeError(
+            f"The table of intervals is held in memory only for up to {MAX_INTERVAL_EVENTS:,} events, and "
+            f"this trace has {run.event_count:,}.",
+            remedy,
+        )
+    try:
+        return pd.concat(intervals(run)).sort_values("start_ns", kind="stable", ignore_index=True)
+    except MemoryError:
+        raise GilscopeError("There is not enough memory for the table of intervals.", remedy) from None
 
 
 def intervals(run: Run) -> Iterator[pd.DataFrame]:

@@ -14,15 +14,17 @@ __all__ = ["KINDS", "SEVERITIES", "Edge", "Evidence", "Finding", "Severity", "fi
 def find_all(run: Run) -> list[Finding]:
     """Every finding, the worst first."""
     after_fork, at_exit, others = [], [], []
+    forked = {child for mark in run.marks for child in mark.children}
     for hang in find_hangs(run):
-        if fork.explains(run, hang):
+        if fork.explains(run, hang, forked):
             after_fork.append(hang)
         elif teardown.explains_hang(hang):
             at_exit.append(hang)
         else:
             others.append(hang)
     crashes = crash.find_crashes(run)
-    late = [each for each in crashes if teardown.explains_crash(run, each)]
+    late = teardown.explained_crashes(run, crashes)
+    explained = {each.process for each in late}
 
     deadlocks = list(deadlock.find(run, others))
     fatal = [*deadlocks, *fork.find(run, after_fork), *teardown.find(run, at_exit, late)]
@@ -32,7 +34,7 @@ def find_all(run: Run) -> list[Finding]:
         run,
         [
             *fatal,
-            *crash.find(run, [each for each in crashes if each not in late]),
+            *crash.find(run, [each for each in crashes if each.process not in explained]),
             *(each for each in inversion.find(run, deadlocks) if set(each.locks) not in stuck_exits),
             *suspended.find(run),
             *blocked.find(run, hung),

@@ -19,6 +19,10 @@ def find(run: Run) -> Iterator[Finding]:
     by_waiter: dict[tuple[int, int], list[Convoy]] = defaultdict(list)
     for convoy in run.convoys:
         by_waiter[convoy.lock, convoy.waiter].append(convoy)
+    # The blame has the greatest row first, and of equal keys the last is stored.
+    blamed = (
+        {(b.lock, b.waiter, b.holder): b.site for b in reversed(run.blame) if b.site} if by_waiter else {}
+    )
     for (lock, waiter), convoys in by_waiter.items():
         count, cost = sum(c.count for c in convoys), sum(c.wait_ns for c in convoys)
         start = min(convoy.time for convoy in convoys)
@@ -29,10 +33,8 @@ def find(run: Run) -> Iterator[Finding]:
         rival = "another thread"
         if worst.holder is not None:
             rival = run.threads[worst.holder].name
-            blamed = (
-                b.site for b in run.blame if (b.lock, b.waiter, b.holder) == (lock, waiter, worst.holder)
-            )
-            shown.append(evidence(run, worst.holder, "ran meanwhile", next(filter(None, blamed), 0), side=1))
+            site = blamed.get((lock, waiter, worst.holder), 0)
+            shown.append(evidence(run, worst.holder, "ran meanwhile", site, side=1))
         process = run.process_of(waiter)
         yield Finding(
             make_id(KIND, python_identity(run.sites[worst.site].frames)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -36,10 +37,13 @@ class Crash:
 
 
 def find_crashes(run: Run) -> list[Crash]:
-    signals = [mark for mark in run.marks if mark.type == Type.SIGNAL]
+    signals: dict[int, list[Mark]] = defaultdict(list)
+    for mark in run.marks:
+        if mark.type == Type.SIGNAL:
+            signals[run.threads[mark.thread].process].append(mark)
     crashes = []
     for process in run.processes:
-        own = [mark for mark in signals if run.threads[mark.thread].process == process.id]
+        own = signals[process.id]
         fatal = next((mark for mark in own if mark.flags & Flag.FATAL), None)
         number = fatal.arg if fatal else -(process.exit or 0)
         obeyed = process.told_to_end is not None and SIGNALS.get(number) == run.end_reasons[process.trace]

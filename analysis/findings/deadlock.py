@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...tracefile.events import Kind
 from .. import stacks
-from ..model import Held, Lock, Run, Waiting
+from ..model import Held, Lock, Run, Snapshot, Waiting
 from ..text import counted, listed
 from .describe import (
     GUARDS,
@@ -25,27 +26,63 @@ from .hangs import Hang, Shape, blocked, is_join
 KIND = "deadlock"
 
 
+class _Scene:
+    """One snapshot, indexed once for all the hangs that it shows."""
+
+    def __init__(
+        self, run: Run, snapshot: Snapshot, open_holds: Mapping[tuple[int | None, int], Held]
+    ) -> None:
+        self._holds = _by_holder(hold for state in snapshot.threads for hold in state.holds)
+        self._open_holds = open_holds
+        self._by_holder: dict[int | None, list[int]] = defaultdict(list)
+        self._by_lock: dict[int, list[int]] = defaultdict(list)
+        self._places: dict[int, int] = {}
+        for thread, wait in blocked(run, snapshot).items():
+            self._places[thread] = len(self._places)
+            self._by_holder[wait.holder].append(thread)
+            self._by_lock[wait.lock].append(thread)
+
+    def hold_of(self, wait: Waiting) -> Held | None:
+        """Returns where the holder took the lock that `wait` is for, if that was seen."""
+        key = wait.holder, wait.lock
+        return self._holds.get(key) or self._open_holds.get(key)
+
+    def behind(self, threads: set[int], locks: set[int]) -> list[int]:
+        """Returns the other threads that wait for these threads or locks, the nearest first."""
+        found: list[int] = []
+        stuck, last = set(threads), set(threads)
+        more = {thread for lock in locks for thread in self._by_lock[lock]}
+        while last := more.union(*(self._by_holder[thread] for thread in last)) - stuck:
+            found += sorted(last, key=self._places.__getitem__)
+            stuck |= last
+            more = set()
+        return found
+
+
+def _by_holder(holds: Iterable[Held]) -> dict[tuple[int | None, int], Held]:
+    return {(hold.thread, hold.lock): hold for hold in reversed(list(holds)) if hold.site}
+
+
 def find(run: Run, hangs: Iterable[Hang]) -> Iterator[Finding]:
     abandoned: set[int] = set()
+    open_holds = _by_holder(run.open_holds)
+    scenes: dict[int, _Scene] = {}
     for hang in hangs:
+        if id(hang.snapshot) not in scenes:
+            scenes[id(hang.snapshot)] = _Scene(run, hang.snapshot, open_holds)
+        scene = scenes[id(hang.snapshot)]
         if hang.shape == Shape.CYCLE and (len(hang.waits) > 1 or is_join(run, hang.waits[0])):
-            yield _cycle(run, hang)
+            yield _cycle(run, hang, scene)
         elif hang.waits[0].lock not in abandoned:
             abandoned.add(hang.waits[0].lock)
-            yield _single(run, hang)
-
-
-def hold_of(run: Run, hang: Hang, wait: Waiting) -> Held | None:
-    """Where the holder took the lock that `wait` is for, if that was seen."""
-    holds = [*(hold for state in hang.snapshot.threads for hold in state.holds), *run.open_holds]
-    return next((h for h in holds if (h.thread, h.lock) == (wait.holder, wait.lock) and h.site), None)
+            yield _single(run, hang, scene)
 
 
 def _goal(run: Run, wait: Waiting, lock: Lock) -> str:
     return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_name(lock)
 
 
-def _cycle(run: Run, hang: Hang) -> Finding:
+def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
     count = len(hang.waits)
     # The GIL's holder comes first, as in an inversion.
     first = next((i + 1 for i, w in enumerate(hang.waits) if run.locks[w.lock].kind == Kind.GIL), 0)
@@ -61,7 +98,7 @@ def _cycle(run: Run, hang: Hang) -> Finding:
         rival = hang.state(behind.thread).site or behind.site
         edge = Edge(run.threads[wait.thread].name, _goal(run, behind, held), _goal(run, wait, wanted))
         placeless = held.kind in (Kind.GIL, Kind.IDLE)
-        hold = None if placeless else hold_of(run, hang, behind)
+        hold = None if placeless else scene.hold_of(behind)
         if hold:
             shown.append(evidence(run, wait.thread, f"took {edge.held}", hold.site, hold.since, side))
         doing = f"holds {edge.held} and " * (not is_join(run, behind)) + f"waits for {edge.wanted}"
@@ -85,16 +122,16 @@ def _cycle(run: Run, hang: Hang) -> Finding:
         hang.time,
         (hang.snapshot.process,),
         tuple(edges),
-        tuple(_notes(run, hang)),
+        tuple(_notes(run, hang, scene)),
         lock_ids=tuple(lock.id for lock in locks),
     )
 
 
-def _single(run: Run, hang: Hang) -> Finding:
+def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
     wait = hang.waits[0]
     lock, waiter = run.locks[wait.lock], run.threads[wait.thread].name
     name, site = lock_name(lock), hang.state(wait.thread).site or wait.site
-    hold = hold_of(run, hang, wait)
+    hold = scene.hold_of(wait)
     shown = [evidence(run, wait.thread, f"waits for {name}", site, wait.since or hang.time)]
     release = "Release it on every path out of the code that takes it, with a `with` block or a scope guard."
     if hang.shape == Shape.CYCLE:
@@ -129,20 +166,16 @@ def _single(run: Run, hang: Hang) -> Finding:
         hang.time,
         (hang.snapshot.process,),
         (Edge(waiter, name, name),) if hang.shape == Shape.CYCLE else (),
-        tuple(_notes(run, hang)),
+        tuple(_notes(run, hang, scene)),
         lock_ids=(lock.id,),
     )
 
 
-def _notes(run: Run, hang: Hang) -> Iterator[str]:
+def _notes(run: Run, hang: Hang, scene: _Scene) -> Iterator[str]:
     if inferred := [lock_name(run.locks[wait.lock]) for wait in hang.waits if wait.inferred]:
         yield f"Who holds {listed(inferred)} is inferred from the stacks: such locks don't record it."
     stuck = {wait.thread for wait in hang.waits}
     locks = {wait.lock for wait in hang.waits if not is_join(run, wait)}
-    waits, behind = blocked(run, hang.snapshot), []
-    while more := [t for t, w in waits.items() if t not in stuck and (w.holder in stuck or w.lock in locks)]:
-        stuck.update(more)
-        behind += more
-    if behind:
+    if behind := scene.behind(stuck, locks):
         names = listed(run.threads[thread].name for thread in behind)
         yield f"It also blocks {counted(len(behind), 'more thread')}: {names}."

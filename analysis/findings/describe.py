@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -37,17 +38,19 @@ def told_apart(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
     """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
     names = [lock_name(run.locks[lock]) for lock in locks]
     found = {lock: run.locks[lock] for lock in locks}
-    for index, (lock, name) in enumerate(zip(locks, names, strict=True)):
-        if names.count(name) > 1:
-            found[lock] = replace(found[lock], name=f"{found[lock].name} #{names[: index + 1].count(name)}")
+    totals, so_far = Counter(names), Counter[str]()
+    for lock, name in zip(locks, names, strict=True):
+        so_far[name] += 1
+        if totals[name] > 1:
+            found[lock] = replace(found[lock], name=f"{found[lock].name} #{so_far[name]}")
     return found
 
 
 def thread_names(run: Run, threads: Sequence[int]) -> list[str]:
     """With the tid where two of them have one name."""
     who = [run.threads[thread] for thread in threads]
-    shared = {one.name for one in who for other in who if one.name == other.name and one is not other}
-    return [f"{one.name} (tid {one.tid})" if one.name in shared else one.name for one in who]
+    uses = Counter(run.threads[thread].name for thread in set(threads))
+    return [f"{one.name} (tid {one.tid})" if uses[one.name] > 1 else one.name for one in who]
 
 
 def holder_name(run: Run, wait: Waiting) -> str:

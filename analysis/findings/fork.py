@@ -20,8 +20,11 @@ _ADVICE = (
 )
 
 
-def explains(run: Run, hang: Hang) -> bool:
-    """Whether the hang is a forked child's wait for a lock that came with its parent's memory."""
+def explains(run: Run, hang: Hang, forked: set[int]) -> bool:
+    """Whether the hang is a forked child's wait for a lock that came with its parent's memory.
+
+    `forked` are the processes whose fork was seen.
+    """
     child, wait = run.processes[hang.snapshot.process], hang.waits[0]
     if child.parent is None or hang.shape not in (Shape.GONE, Shape.ALONE):
         return False
@@ -29,8 +32,7 @@ def explains(run: Run, hang: Hang) -> bool:
         return False
     parent = run.processes[child.parent]
     # A dump has seen no fork. A child that has not execed still has its parent's name.
-    seen = any(child.id in mark.children for mark in run.marks)
-    return parent.pid != child.pid and (seen or parent.name == child.name)
+    return parent.pid != child.pid and (child.id in forked or parent.name == child.name)
 
 
 def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:

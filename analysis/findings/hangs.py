@@ -32,7 +32,7 @@ class Hang:
     time: int  # when it formed, or else when it was first seen
 
     def state(self, thread: int) -> ThreadState:
-        return next(state for state in self.snapshot.threads if state.thread == thread)
+        return self.snapshot.states[thread]
 
 
 def find_hangs(run: Run) -> list[Hang]:
@@ -51,24 +51,30 @@ def find_hangs(run: Run) -> list[Hang]:
             ]
             seen = first_seen.setdefault((who, tuple(moved)), snapshot.time)
             # A recorder takes stacks in some snapshots only.
-            stacks = sum(bool(s.site) for s in snapshot.threads if any(s.thread == w.thread for w in waits))
+            stacks = sum(bool(snapshot.states[wait.thread].site) for wait in waits)
             if who not in richest or stacks > richest[who][0]:
                 richest[who] = stacks, snapshot
             if seen < snapshot.time:
                 since = [wait.since for wait in waits if wait.since is not None]
                 formed = max(since) if len(since) == len(waits) else seen
                 hangs[who] = Hang(shape, waits, richest[who][1], formed)
-    return [hang for hang in hangs.values() if not _was_signal(run, hang)]
+    latest = {snapshot.process: snapshot for snapshot in run.snapshots}
+    last = {
+        process: blocked(run, latest[process]) for process in {h.snapshot.process for h in hangs.values()}
+    }
+    return [hang for hang in hangs.values() if not _was_signal(run, hang, last[hang.snapshot.process])]
 
 
-def _was_signal(run: Run, hang: Hang) -> bool:
-    """Any thread may release a plain lock. If one did and the program went on, this was no hang."""
+def _was_signal(run: Run, hang: Hang, last: dict[int, Waiting]) -> bool:
+    """Any thread may release a plain lock. If one did and the program went on, this was no hang.
+
+    `last` are the waits in the process's last snapshot.
+    """
     if not any(run.locks[wait.lock].signal for wait in hang.waits):
         return False
     process = run.processes[hang.snapshot.process]
     if process.own_exit is not None:
         return process.own_exit == 0  # else Ctrl-C or a timeout may have ended the wait
-    last = blocked(run, next(s for s in reversed(run.snapshots) if s.process == process.id))
     return any(wait.thread not in last or last[wait.thread].lock != wait.lock for wait in hang.waits)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ...tracefile.records import Frame, Owner
 from .. import stacks
-from ..model import LongHold, Process, Run, Snapshot
+from ..model import BlockedWithGil, LongHold, Process, Run, Snapshot
 from ..text import counted, duration, listed
 from .describe import evidence, lock_name, place, python_identity
 from .finding import Finding, make_id
@@ -20,16 +21,21 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
     """Leaves out the holds that one of `hung`, or a wait for a lock, already explains."""
     stuck = {thread for finding in hung for thread in finding.threads}
     traced_until: dict[int, int] = {}
+    blocks: dict[int, list[BlockedWithGil]] = defaultdict(list)
+    for block in run.blocked_with_gil:
+        blocks[block.thread].append(block)
+    history: dict[int, list[Snapshot]] = defaultdict(list)
+    for snapshot in run.snapshots:
+        history[snapshot.process].append(snapshot)
     for hold in run.long_holds:
         end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
         hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
         if hold.longest_ns < _threshold(run.process_of(hold.thread)) or hangs:
             continue
         traced_until[hold.thread] = max(end, traced_until.get(hold.thread, 0))
-        if not _was_blocked(run, hold):
+        if not _was_blocked(blocks[hold.thread], hold):
             yield _traced(run, hold)
-    for process in run.processes:
-        snapshots = [snapshot for snapshot in run.snapshots if snapshot.process == process.id]
+    for _, snapshots in sorted(history.items()):
         for finding in _standing(run, snapshots, stuck):
             if traced_until.get(finding.threads[0], -1) < (finding.time or 0):
                 yield finding
@@ -45,19 +51,20 @@ def _seen_waiting(run: Run, hold: LongHold, end: int) -> bool:
     return any(s.thread == hold.thread and s.waits_for for snapshot in during for s in snapshot.threads)
 
 
-def _was_blocked(run: Run, hold: LongHold) -> bool:
+def _was_blocked(blocks: Sequence[BlockedWithGil], hold: LongHold) -> bool:
     """Whether the holder spent most of its longest hold asleep on a lock."""
     return any(
         2 * (min(b.time + b.longest_ns, hold.time + hold.longest_ns) - max(b.time, hold.time))
         > hold.longest_ns
-        for b in run.blocked_with_gil
-        if b.thread == hold.thread and b.cost_ns
+        for b in blocks
+        if b.cost_ns
     )
 
 
 def _traced(run: Run, hold: LongHold) -> Finding:
     thread = run.threads[hold.thread]
-    waiters = listed(sorted({run.threads[waiter].name for waiter in hold.waiters}), 3)
+    names = sorted({run.threads[waiter].name for waiter in hold.waiters})
+    waiters = listed([*names[:2], "others"] if hold.more_waiters else names, 3)
     length = ("up to " if hold.count > 1 else "") + duration(hold.longest_ns)
     often = f", {counted(hold.count, 'time')}" if hold.count > 1 else ""
     summary = (

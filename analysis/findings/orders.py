@@ -13,13 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tracefile.events import Flag, Kind
+from ...tracefile.orders import edge_rows
 from ...tracefile.recording import Table
 from ...tracefile.records import Level
 from ..model import Lock, Run
 from .graph import Graph, Ints, components
-
-# These let go of the GIL while they block, so holding it then is no edge.
-_LET_GO = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_MUTEX)
 
 
 class Order(NamedTuple):
@@ -76,10 +74,7 @@ def order_components(run: Run) -> Iterator[Component]:
     keys = [rows[a].astype(np.int64) << 32 | rows[b] for a, b in (("held", "held_birth"), ("lock", "birth"))]
     nodes, numbers = np.unique(np.concatenate(keys), return_inverse=True)
     held, wanted = np.split(numbers.astype(np.int64), 2)
-    plain = np.flatnonzero(~((rows["held_kind"] == Kind.GIL) & np.isin(rows["kind"], _LET_GO)))
-    # M -> GIL also stands for GIL -> M where that very hold of M was requested with the GIL.
-    with_gil = rows["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL
-    both = np.flatnonzero((rows["kind"] == Kind.GIL) & with_gil & ~np.isin(rows["held_kind"], _LET_GO))
+    plain, both = edge_rows(rows)
     row_of = np.concatenate([plain, both])
     sources, targets = (
         np.concatenate([held[plain], wanted[both]]),

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ...tracefile.events import Flag, Teardown, Type
 from ...tracefile.records import Frame, Owner
 from .. import stacks
-from ..model import Mark, Run, ThreadState, Waiting
+from ..model import Mark, Run, Snapshot, ThreadState, Waiting
 from .crash import Crash, crash_evidence, find_crashes
 from .describe import evidence, holder_name, lock_identity, lock_name
 from .finding import Finding, Severity, make_id
@@ -41,26 +42,41 @@ def explains_hang(hang: Hang) -> bool:
     return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
 
 
-def explains_crash(run: Run, crash: Crash) -> bool:
-    return _blamed(run, _uses(run), crash) is not None
+def explained_crashes(run: Run, crashes: Sequence[Crash]) -> list[Crash]:
+    """Returns those of the crashes that a use of the GIL during finalization explains."""
+    return list(_culprits(run, _uses(run), crashes).values()) if crashes else []
+
+
+def _culprits(run: Run, uses: dict[int, list[Mark]], crashes: Sequence[Crash]) -> dict[int, Crash]:
+    """Returns the crashes that have a thread to blame, by that thread."""
+    by_process: dict[int, dict[int, list[Mark]]] = defaultdict(dict)
+    for thread, marks in uses.items():
+        by_process[run.threads[thread].process][thread] = marks
+    blamed = ((_blamed(run, by_process[crash.process], crash), crash) for crash in crashes)
+    return {thread: crash for thread, crash in blamed if thread is not None}
 
 
 def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[Finding]:
     """`hangs` and `crashes` are those that teardown explains."""
     uses = _uses(run)
-    crashed = {_blamed(run, uses, crash): crash for crash in crashes}
+    crashed = _culprits(run, uses, crashes)
     waits = [hang.waits[0] for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
+    # Another daemon thread that waits behind it harms nobody: the process exits all the same.
+    waits = [wait for wait in waits if _holds_up_exit(run, wait)]
+    by_lock: dict[int, list[int]] = defaultdict(list)
+    by_holder: dict[int | None, list[int]] = defaultdict(list)
+    for index, wait in enumerate(waits):
+        by_lock[wait.lock].append(index)
+        by_holder[wait.holder].append(index)
+    still_held = {hold.lock for hold in run.open_holds}
+    history: dict[int, list[Snapshot]] = defaultdict(list)
+    for snapshot in run.snapshots:
+        history[snapshot.process].append(snapshot)
     for thread, marks in uses.items():
-        held = {hold.lock for mark in marks for hold in mark.held} & {hold.lock for hold in run.open_holds}
-        # Another daemon thread that waits behind it harms nobody: the process exits all the same.
-        victims = [
-            wait
-            for wait in waits
-            if (wait.lock in held or wait.holder == thread)
-            and wait.thread != thread
-            and _holds_up_exit(run, wait)
-        ]
-        yield _use(run, marks, victims[0] if victims else None, crashed.get(thread))
+        held = {hold.lock for mark in marks for hold in mark.held} & still_held
+        behind = sorted(chain(by_holder[thread], *(by_lock[lock] for lock in held)))
+        victim = next((waits[index] for index in behind if waits[index].thread != thread), None)
+        yield _use(run, marks, victim, crashed.get(thread), history[run.threads[thread].process])
     for hang in hangs:
         if hang.waits[0].holder not in uses and _holds_up_exit(run, hang.waits[0]):
             yield _unseen(run, hang)
@@ -116,7 +132,13 @@ def _blamed(run: Run, uses: dict[int, list[Mark]], crash: Crash) -> int | None:
     )
 
 
-def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash | None) -> Finding:
+def _use(
+    run: Run,
+    marks: Sequence[Mark],
+    victim: Waiting | None,
+    crash: Crash | None,
+    snapshots: Sequence[Snapshot],
+) -> Finding:
     first = next((mark for mark in marks if run.sites[mark.site].frames), marks[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
     fate = next((mark.arg for mark in marks if mark.arg in _FATE), 0)
@@ -148,7 +170,7 @@ def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash |
         name = lock_name(run.locks[victim.lock])
         summary += f", and {run.threads[victim.thread].name} waits for {name}, which it held"
         shown.append(evidence(run, victim.thread, f"waits for {name}", victim.site, victim.since, 1))
-    elif severity != "info" and not crash and (stuck := _stuck_exit(run, thread.process, first.time)):
+    elif severity != "info" and not crash and (stuck := _stuck_exit(run, snapshots, first.time)):
         summary += ", and the exit hangs"
         shown.append(evidence(run, stuck.thread, "is stuck in the exit", stuck.site, side=1))
         severity = "error"
@@ -171,13 +193,15 @@ def _use(run: Run, marks: Sequence[Mark], victim: Waiting | None, crash: Crash |
     )
 
 
-def _stuck_exit(run: Run, process: int, after: int) -> ThreadState | None:
+def _stuck_exit(run: Run, snapshots: Sequence[Snapshot], after: int) -> ThreadState | None:
     """The main thread, if it slept right through the last two snapshots."""
+    late = [snapshot for snapshot in snapshots[-2:] if snapshot.time > after]
+    if len(late) < 2:
+        return None
+    process = late[0].process
     pid = run.processes[process].pid
-    snapshots = [
-        snapshot for snapshot in run.snapshots if snapshot.process == process and snapshot.time > after
-    ]
-    states = [state for s in snapshots[-2:] for state in s.threads if run.threads[state.thread].tid == pid]
+    mains = (next((state for state in s.threads if run.threads[state.thread].tid == pid), None) for s in late)
+    states = list(filter(None, mains))
     asleep = len(states) == 2 and states[0].switches == states[1].switches and states[1].state != "running"
     return states[1] if asleep and run.processes[process].own_exit != 0 else None
 

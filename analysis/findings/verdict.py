@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...tracefile.events import Flag, Kind
+from ...tracefile.orders import EXAMPLES, REPEATED
 from ...tracefile.records import Owner
 from ..model import Lock, Run, State, Thread
 from ..stacks import in_import
@@ -18,8 +19,7 @@ from .describe import GUARDS, PYTHON_LOCKS, lock_name
 from .finding import SEVERITIES, Severity
 from .orders import Order
 
-REPEATED = 8  # the kernel reports an order again at its 8th time
-FEW_LOCKS = 4  # a site that took more different locks than this may well be reusing an address
+FEW_LOCKS = EXAMPLES - 1  # a site that took more different locks than this may well be reusing an address
 _SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's operators are slow
 
 

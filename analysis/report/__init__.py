@@ -1,6 +1,6 @@
 """From recordings to a report, as text or as JSON."""
 
-from .data import finding_json, to_json
+from .data import finding_json, to_json, write_json
 from .report import Report, build, from_run
 from .text import print_finding, print_report, render
 
@@ -13,4 +13,5 @@ __all__ = [
     "print_report",
     "render",
     "to_json",
+    "write_json",
 ]

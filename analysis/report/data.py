@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
-from typing import Any
+from typing import IO, Any
 
 from ...tracefile.events import Flag, Type
 from ...tracefile.records import Frame
@@ -15,6 +16,7 @@ from .pauses import pauses
 from .report import Report
 
 SCHEMA = 1
+_INDENTED_ROWS = 20_000  # in all tables together
 Json = dict[str, Any]
 
 
@@ -49,7 +51,7 @@ def to_json(report: Report) -> Json:
             for g in run.gaps
         ],
         "processes": [_process(process) for process in run.processes],
-        "threads": [_thread(run, thread, states.get(thread.id)) for thread in run.threads],
+        "threads": [_thread(run, thread, states.get(thread.id), stack) for thread in run.threads],
         "locks": [
             {"id": lock.id, "process": lock.process, "name": lock.name, "kind": lock.kind.name.lower()}
             | _fields(
@@ -64,16 +66,18 @@ def to_json(report: Report) -> Json:
                 "lock": run.locks[b.lock].name,
                 "waiter": run.threads[b.waiter].name,
                 "waiter_tid": run.threads[b.waiter].tid,
-                "holder": None if b.holder is None else run.threads[b.holder].name,
+                "holder": run.holder_name(b),
                 "holder_tid": None if b.holder is None else run.threads[b.holder].tid,
                 "wait_ns": b.wait_ns,
                 "holder_stack": stack(b.site),
                 "cause": b.cause.value,
                 "stack_basis": b.basis.value,
                 "estimated": b.estimated,
+                "summed": b.summed,
             }
             for b in run.blame
         ],
+        "blame_summed": any(b.summed for b in run.blame),
         "throws": [
             {
                 "process": run.threads[mark.thread].process,
@@ -97,6 +101,27 @@ def to_json(report: Report) -> Json:
         "findings": [finding_json(finding) for finding in report.findings],
         "suppressed": [_fields(finding, "id kind severity summary") for finding in report.suppressed],
     }
+
+
+def write_json(report: Report, out: IO[str]) -> None:
+    """Prints the JSON. A large report has one row on each line, which is a third smaller and much faster."""
+    data = to_json(report)
+    if (
+        not data["blame_summed"]
+        and sum(len(rows) for rows in data.values() if isinstance(rows, list)) <= _INDENTED_ROWS
+    ):
+        out.writelines(json.JSONEncoder(indent=1).iterencode(data))
+        out.write("\n")
+        return
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    for number, (key, value) in enumerate(data.items()):
+        out.write(f'{"," if number else "{"}\n "{key}": ')
+        if isinstance(value, list) and value:
+            out.writelines(f"{',' if index else '['}\n  {compact(row)}" for index, row in enumerate(value))
+            out.write("\n ]")
+        else:
+            out.write(compact(value))
+    out.write("\n}\n")
 
 
 def finding_json(finding: Finding) -> Json:
@@ -125,7 +150,7 @@ def _process(process: Process) -> Json:
     }
 
 
-def _thread(run: Run, thread: Thread, state: ThreadState | None) -> Json:
+def _thread(run: Run, thread: Thread, state: ThreadState | None, stack: Callable[[int], list[Json]]) -> Json:
     wait = state.waits_for if state and state.state != "idle" else None
     return _fields(
         thread,
@@ -136,7 +161,7 @@ def _thread(run: Run, thread: Thread, state: ThreadState | None) -> Json:
         "waits_for": wait.lock if wait else None,
         "holder_tid": run.threads[wait.holder].tid if wait and wait.holder is not None else None,
         "holds": [held.lock for held in state.holds] if state else None,
-        "stack": _stack(run.sites[state.site].frames) if state else None,
+        "stack": stack(state.site) if state else None,
     }
 
 

@@ -9,7 +9,7 @@ from ...tracefile.events import Flag, Kind, Type
 from ...tracefile.records import Level
 from .. import stacks
 from ..findings.describe import lock_name
-from ..model import Basis, Cause, Lock, Process, Run, Thread
+from ..model import SEVERAL_THREADS, Basis, Cause, Lock, Process, Run, Thread
 from ..text import counted, duration, listed, percent
 from .page import Page
 from .pauses import cause, pauses
@@ -22,6 +22,7 @@ THROWS = 5
 BUSY = 0.8  # of the time held, and
 QUEUED = 0.3  # of the time waited for: then the GIL is what limits a process
 CALM = 0.05
+NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named beside summed ones
 
 
 def write_gil(page: Page, run: Run) -> None:
@@ -163,6 +164,8 @@ def write_blame(page: Page, run: Run) -> None:
             continue
         if blame.cause != Cause.HELD:
             code = "(hand-off: nobody held it)" if blame.cause == Cause.HANDOFF else "(holder not seen)"
+        elif blame.mixed and not blame.site:
+            code = "(other stacks, summed)"
         elif not run.sites[blame.site].frames:
             code = "(holds too short to sample)" if lock.kind == Kind.GIL else "(no stack)"
         else:
@@ -173,8 +176,8 @@ def write_blame(page: Page, run: Run) -> None:
         totals[key] += blame.wait_ns
         estimated[key] += blame.wait_ns * blame.estimated
         waiters[key][run.threads[blame.waiter].name] += blame.wait_ns
-        if blame.holder is not None:
-            holders[key][run.threads[blame.holder].name] += blame.wait_ns
+        if (holder := run.holder_name(blame)) is not None:
+            holders[key][holder] += blame.wait_ns
     everything = totals.total()
     if not everything:
         return
@@ -185,9 +188,7 @@ def write_blame(page: Page, run: Run) -> None:
         doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
         figure = f"{duration(time):>8} {percent(time / everything):>4}  "
         page.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
-        held, waited = (
-            listed((name for name, _ in names[key].most_common()), 3) for names in (holders, waiters)
-        )
+        held, waited = _holders(holders[key]), listed((name for name, _ in waiters[key].most_common()), 3)
         page.prose(
             f"{held} kept {waited} from {key[0]}" if held else f"{waited} waited for {key[0]}",
             "dim",
@@ -195,6 +196,21 @@ def write_blame(page: Page, run: Run) -> None:
         )
     if rest := everything - sum(time for _, time in shown):
         page.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
+    if any(blame.summed for blame in run.blame):
+        page.prose(
+            "There were too many waiters and holders to list each pair, so the holders and stacks that cost "
+            "the least are summed.",
+            "dim",
+        )
+
+
+def _holders(costs: Counter[str]) -> str:
+    """Names the holders, the costliest first. Summed ones can't be counted."""
+    names = [name for name, _ in costs.most_common() if name != SEVERAL_THREADS]
+    if SEVERAL_THREADS not in costs:
+        return listed(names, 3)
+    great = [name for name in names[:2] if costs[name] >= NAMED_SHARE * costs.total()]
+    return listed([*great, "other threads"]) if great else "several threads"
 
 
 def write_throws(page: Page, run: Run) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ...tracefile.errors import GilscopeError
 from ...tracefile.recording import Recording
 from ..findings import Finding, find_all
 from ..findings.suppress import Suppressions
@@ -25,7 +26,13 @@ def build(
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
     """Takes milliseconds on a Recording without events, so a recorder can call it after each snapshot."""
-    return from_run(analyze(recordings, progress), suppressions)
+    try:
+        return from_run(analyze(recordings, progress), suppressions)
+    except MemoryError:
+        raise GilscopeError(
+            "There is not enough memory to analyze this trace.",
+            "Read it on a machine with more, or record less with --duration or --keep-last.",
+        ) from None
 
 
 def from_run(run: Run, suppressions: Suppressions | None = None) -> Report:

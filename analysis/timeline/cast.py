@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import compress
+from typing import TypeVar
+
 import numpy as np
 
 from ...tracefile.events import Kind
@@ -9,13 +12,20 @@ from ...tracefile.recording import Recording
 from ..model import NOBODY
 from .rows import NEVER, Array, classes
 
+_Key = TypeVar("_Key")
+
 
 def _grown(column: Array, size: int, fill: int) -> Array:
     return np.concatenate((column, np.full(size - len(column), fill, np.int64)))
 
 
+def _renumbered(numbers: dict[_Key, int], new: Array) -> dict[_Key, int]:
+    table = new.tolist()
+    return {key: table[number] for key, number in numbers.items() if table[number] != NOBODY}
+
+
 class Cast:
-    """Numbers are given in order of appearance and never change. Site 0 is no site."""
+    """Numbers are given in order of appearance, and only `renumber` changes them. Site 0 is no site."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -45,6 +55,21 @@ class Cast:
         self.exited = _grown(self.exited, len(self.threads), NEVER)
         self.active = _grown(self.active, len(self.threads), 0)
         self.gil = _grown(self.gil, len(self.threads), NOBODY)
+
+    def renumber(self, processes: Array, threads: Array, sites: Array) -> None:
+        """Gives each number the new one at its index, or forgets it if that is NOBODY. The order stays."""
+        kept = threads[: len(self.threads)] != NOBODY
+        self.processes, self.threads = (
+            _renumbered(self.processes, processes),
+            _renumbered(self.threads, threads),
+        )
+        self.sites = _renumbered(self.sites, sites)
+        self.process = processes[self.process[kept]]
+        self.born, self.exited, self.gil = self.born[kept], self.exited[kept], self.gil[kept]
+        self.active = self.active[kept]
+        homes = processes.tolist()
+        self._native_ids = [(homes[home], id) for home, id in compress(self._native_ids, kept)]
+        self._native = {(homes[home], id): n for (home, id), n in _renumbered(self._native, threads).items()}
 
     def number_threads(self, ids: Array) -> Array:
         """NOBODY for a thread without a record."""

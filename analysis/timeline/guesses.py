@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..blame import DURING, ESTIMATED, SHORT
+from .crowds import is_held
 from .rows import Rows, classes, expand, has, repeats, sums
 
 
@@ -14,7 +15,7 @@ def with_guesses(blame: Rows) -> Rows:
     If none did, the row gets the stack of that holder's greatest sampled row. No total changes.
     """
     blame = blame[blame.value > 0]
-    short = has(blame.basis, SHORT) & (blame.holder >= 0)
+    short = has(blame.basis, SHORT) & is_held(blame.holder)
     sampled = short & has(blame.basis, DURING)
     pair, pairs = classes(blame.lock, blame.holder, blame.waiter)
     holder, holders = classes(blame.lock, blame.holder)

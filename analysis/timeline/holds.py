@@ -58,6 +58,13 @@ class Holds:
             ended = ended[time_order(ended.lock, ended.end)]
         return ended, held[held.limit >= now]
 
+    def drop(self, ended: Array, dead: Array) -> None:
+        """Forgets the holds of the `dead` threads, and all but the latest that the `ended` ones left open."""
+        rows = self.carried[~dead[self.carried.thread]]
+        left = np.sort(rows.time[ended[rows.thread]])
+        oldest = left[-MOST_OPEN] if len(left) > MOST_OPEN else -NEVER
+        self.carried = rows[~ended[rows.thread] | (rows.time >= oldest)]
+
     def _relevant(self, events: Rows) -> Rows:
         """A thread's exit is given the lock of its GIL, which it releases."""
         wanted = among(events.type, Type.ACQUIRE, Type.RELEASE)

@@ -38,7 +38,7 @@ def replay(
     start, end = start - ids.shift, end - ids.shift
     timeline = Timeline(first.recording)
     timeline.cast.sites = dict(first.cast.sites)
-    timeline.refresh()
+    timeline.refresh(first.recorded_orders)
     stands_for = np.arange(len(ids.sites))
     stands_for[list(merged)] = list(merged.values())
     samples = Rows.empty("thread time site")

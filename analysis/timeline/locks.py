@@ -31,6 +31,7 @@ _BLANK = {
     "longest": 0,  # wait
     "waited": 0,  # only to rank by
 }
+_FORGOTTEN = -2  # as a `user`: a thread that has ended, and so is not the next one
 _FLAGS = ("used", "pinned", "signal", "several")
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -53,6 +54,7 @@ class LockTable:
         self._groups: dict[tuple[int, int, int, bool], int] = {}
         self._free = np.empty(0, np.int64)
         self._kept = 0
+        self._tagged: Rows | None = None  # the locks that have a tag, by address; made when it is needed
 
     def number(self, process: Array, key: Array, kind: Array, time: Array) -> Array:
         """The slots of these locks, which are added if they are new."""
@@ -67,6 +69,8 @@ class LockTable:
             self._slots.update(zip(identity[new].tolist(), fresh.tolist(), strict=True))
             row = first[new]
             locks.process[fresh], locks.key[fresh], locks.kind[fresh] = process[row], key[row], kind[row]
+            if (key[row] > ADDRESS_MASK).any():
+                self._tagged = None
         locks.born[slots] = np.minimum(locks.born[slots], time[first])
         result = slots.take(number)
         if (locks.kind[slots] == Kind.FUTEX).any():
@@ -80,8 +84,8 @@ class LockTable:
         if kind == Kind.IDLE:
             key = 0
         elif key <= ADDRESS_MASK:
-            here = np.flatnonzero(((locks.key & np.uint64(ADDRESS_MASK)) == key) & (locks.process == process))
-            here = here[locks.used[here] & (locks.born[here] <= time)]
+            here = self._at(process, key)
+            here = here[locks.born[here] <= time]
             if len(here):
                 key = int(locks.key[here[locks.born[here].argmax()]])
         one = np.array([process]), np.array([key], np.uint64), np.array([kind]), np.array([time])
@@ -89,6 +93,18 @@ class LockTable:
         locks.pinned[slot] = True
         locks.signal[slot] |= kind == Kind.IDLE
         return slot
+
+    def _at(self, process: int, address: int) -> Array:
+        """Returns the slots of the locks that have lived at an address, in order."""
+        locks = self.columns
+        if self._tagged is None:
+            slots = np.flatnonzero(locks.used & (locks.key > ADDRESS_MASK))
+            places = _identity(locks.process[slots], locks.key[slots] & np.uint64(ADDRESS_MASK))
+            self._tagged = Rows(slot=slots, place=places)[np.argsort(places)]
+        place = _identity(np.array([process]), np.array([address], np.uint64))
+        low, high = (np.searchsorted(self._tagged.place, place, side)[0] for side in ("left", "right"))
+        bare = [self._slots[int(place[0])]] if int(place[0]) in self._slots else []
+        return np.sort(np.append(self._tagged.slot[low:high], np.array(bare, np.int64)))
 
     def note_users(self, lock: Array, thread: Array) -> None:
         locks = self.columns
@@ -148,10 +164,38 @@ class LockTable:
             del self._slots[identity]
         locks.used[slots] = False
         self._free = np.concatenate((slots, self._free))
-        self._kept = len(self._slots)
+        self._kept, self._tagged = len(self._slots), None
         heirs = np.arange(len(locks))
         heirs[slots] = heir
         return heirs
+
+    def drop(self, processes: Array, pinned: Array) -> None:
+        """Frees the locks of the processes in the one mask, and leaves only those in the other pinned."""
+        locks = self.columns
+        slots = np.flatnonzero(locks.used)
+        locks.used[slots[processes[locks.process[slots]]]] = False
+        locks.pinned &= pinned
+        for name in "process", "taken_at", "waited_at", "user":
+            getattr(locks, name)[~locks.used] = _BLANK[name]
+        self._free = np.flatnonzero(~locks.used)[1:]
+
+    def renumber(self, processes: Array, threads: Array, sites: Array) -> None:
+        """Gives the processes, threads and sites the new numbers at their indexes."""
+        locks = self.columns
+        locks.process = processes[locks.process] * locks.used
+        locks.taken_at, locks.waited_at = sites[locks.taken_at], sites[locks.waited_at]
+        known = np.flatnonzero(locks.user >= 0)
+        users = threads[locks.user[known]]
+        locks.user[known] = np.where(users == NOBODY, _FORGOTTEN, users)
+        slots = np.fromiter(self._slots.values(), np.int64)
+        slots = slots[locks.used[slots]]
+        identities = _identity(locks.process[slots], locks.key[slots])
+        self._slots, self._tagged = dict(zip(identities.tolist(), slots.tolist(), strict=True)), None
+        self._groups = {
+            (int(processes[process]), kind, int(sites[site]), signal): slot
+            for (process, kind, site, signal), slot in self._groups.items()
+            if locks.used[slot]
+        }
 
     def heirs_in(self, other: LockTable, slots: Array) -> Array:
         """Where these locks ended up in a table made from the same events; 0 if that can't be told."""

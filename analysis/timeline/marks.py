@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Set
+from typing import Any
+
 import numpy as np
 
 from ...tracefile import records
 from ...tracefile.events import Flag, Kind, Type
 from ..model import NOBODY, GilState, Held, Mark, Snapshot, ThreadState, Waiting
 from .holds import HOLD
-from .rows import Rows, classes, has
+from .rows import Array, Rows, classes, has
 from .sleepers import ASSUMED, kind_of
 from .stream import Step, Timeline
 
 MARKS_WITH_LOCKS = 2000  # past this many, new marks that differ only in their lock are one, with no lock
 _SNAPSHOTS_KEPT = 3  # of each process, across a reset
+# These bear on their process for as long as it lives, even if their thread has ended.
+_LASTING = Type.FINALIZE, Type.TEARDOWN, Type.GIL_ENABLED, Type.REINIT
 
 
 def optional(thread: int) -> int | None:
     return None if thread == NOBODY else thread
+
+
+def _key(
+    type: int, thread: int, site: int, lock: int, arg: int, flags: int, others: tuple[Held, ...]
+) -> tuple[object, ...]:
+    """Returns what the events that make one Mark have in common."""
+    detail = frozenset((held.thread, held.lock, held.site) for held in others) if type == Type.FORK else arg
+    return type, thread, site, lock, detail, flags
 
 
 class Marks:
@@ -42,6 +55,31 @@ class Marks:
         self._locks.pinned[abandoned.lock] = True
         self._abandoned += self._waiting(abandoned, step)
 
+    def drop(self, ended: Array, dead: Array, dead_ids: Set[int]) -> None:
+        """Forgets the `ended` threads and the `dead` processes. `dead_ids` are those by recorded id."""
+        homes, known = self._cast.process, self._cast.processes
+
+        def matters(mark: Mark) -> bool:
+            if dead[homes[mark.thread]]:
+                return False
+            if mark.type == Type.FORK:
+                mark.children = [child for child in mark.children if child in known and child not in dead_ids]
+                return bool(mark.children)
+            return mark.type in _LASTING or not ended[mark.thread]
+
+        self.marks = {key: mark for key, mark in self.marks.items() if matters(mark)}
+        self.snapshots = [snapshot for snapshot in self.snapshots if not dead[snapshot.process]]
+        self._abandoned = [wait for wait in self._abandoned if not ended[wait.thread]]
+
+    def update(self, change: Callable[[Any], Any]) -> None:
+        """Replaces each mark, snapshot and wait with what `change` makes of it."""
+        marks = map(change, self.marks.values())
+        self.marks = {_key(m.type, m.thread, m.site, m.lock or 0, m.arg, m.flags, m.others): m for m in marks}
+        self.snapshots, self._abandoned = (
+            list(map(change, self.snapshots)),
+            list(map(change, self._abandoned)),
+        )
+
     def open_holds(self, step: Step) -> list[Held]:
         return self._held(step.open_holds)
 
@@ -65,8 +103,7 @@ class Marks:
         ):
             fork = type == Type.FORK
             others = self._held_at(holds, time, thread, others=True) if fork else ()
-            detail = frozenset((held.thread, held.lock, held.site) for held in others) if fork else arg
-            key = type, thread, site, lock, detail, flags
+            key = _key(type, thread, site, lock, arg, flags, others)
             if key not in self.marks:
                 held = self._held_at(holds, time, thread, others=False)
                 self._locks.pinned[lock] = True

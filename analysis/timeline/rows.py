@@ -188,6 +188,11 @@ class Tally:
         self._fresh: list[Rows] = []
         self._count = 0  # of rows in `_fresh`
 
+    @property
+    def size(self) -> int:
+        """The number of rows when they were last summed, which trails the true number by a bounded factor."""
+        return len(self._rows)
+
     def add(self, **columns: Array) -> None:
         if len(rows := Rows(**columns)):
             self._fresh.append(rows)

@@ -13,7 +13,7 @@ from ...tracefile.events import Flag, Kind, Type
 from ...tracefile.records import Level, Snapshot, ThreadState, Wait
 from .cast import Cast
 from .locks import LockTable
-from .rows import NEVER, Rows, among, classes, has
+from .rows import NEVER, Array, Rows, among, classes, has
 from .windows import Windows
 
 ASSUMED = 1 << 19  # a bit of `flags`, after those of waits.py
@@ -55,6 +55,19 @@ class Sleepers:
                 elif thread is not None and wait and snapshot.process not in self._seen:
                     self._sleepers[thread] = _Sleeper(state, wait, time, time)
             self._seen.add(snapshot.process)
+
+    @property
+    def locks(self) -> Rows:
+        """The locks of the waits that were made up."""
+        return Rows(lock=np.array([sleeper.lock for sleeper in self._sleepers.values()], np.int64))
+
+    def drop(self, threads: Array) -> None:
+        """Forgets the threads in this mask."""
+        self._sleepers = {thread: each for thread, each in self._sleepers.items() if not threads[thread]}
+
+    def renumber(self, threads: Array) -> None:
+        self._sleepers = {int(threads[thread]): each for thread, each in self._sleepers.items()}
+        self._seen &= self._cast.processes.keys()
 
     @property
     def unwoven(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...tracefile.events import Flag, Kind, Type
-from ..model import LONG_HOLD, BlockedWithGil, Convoy, LongHold
+from ..model import LONG_HOLD, NOBODY, BlockedWithGil, Convoy, LongHold
 from .marks import optional
 from .rows import NEVER, Array, Rows, among, classes, has, repeats, search, stable_order, sums
 from .stream import Step, Timeline
@@ -72,6 +72,15 @@ class Stalls:
         away_since[back] = _before(holds, events.thread[back], events.time[back]).end
         return away_since
 
+    @property
+    def carried(self) -> list[Rows]:
+        """The tables that last across a reset."""
+        return [self._last_hold, self._last_poll]
+
+    def drop(self, threads: Array) -> None:
+        """Forgets the threads in this mask."""
+        self._last_hold, self._last_poll = (rows[~threads[rows.thread]] for rows in self.carried)
+
     def is_short(self, lock: Array, length: Array) -> Array:
         result: Array = length < np.where(self._locks.kind == int(Kind.GIL), self._by_lock, 0)[lock]
         return result
@@ -82,7 +91,7 @@ class Stalls:
         return result
 
     def add_long_holds(self, blamed: Rows) -> None:
-        """Takes the parts of waits that are blamed on long holds."""
+        """Takes the parts of waits that are blamed on long holds. NOBODY stands for unlisted waiters."""
         number, first = classes(
             blamed.lock, blamed.thread, blamed.since, blamed.until, blamed.waiter, blamed.site
         )
@@ -117,15 +126,17 @@ class Stalls:
         return list(self._long_holds.values())
 
     def _sum_up(self, lock: int, thread: int, episode: _Episode, ongoing: bool) -> None:
-        longest = max(episode.waited.values())
+        unlisted = episode.waited.pop(NOBODY, 0) > 0
+        longest = max(episode.waited.values(), default=0)
         if longest < LONG_HOLD * self._interval[self._locks.process[lock]]:
             return
         cost: Counter[int] = Counter()
         for site, value in episode.cost.items():
             cost[self._merged.get(site, site)] += value
         site = max(cost, key=lambda site: (site != 0, cost[site]))
-        waiters = set(episode.waited)
-        self._count(LongHold(lock, thread, site, 1, longest, episode.time, cost.total(), waiters, ongoing))
+        holds = LongHold(lock, thread, site, 1, longest, episode.time, cost.total(), set(episode.waited))
+        holds.ongoing, holds.more_waiters = ongoing, unlisted
+        self._count(holds)
 
     def _count(self, holds: LongHold) -> None:
         holds.site = self._merged.get(holds.site, holds.site)
@@ -135,6 +146,7 @@ class Stalls:
             row.cost_ns += holds.cost_ns
             row.waiters |= holds.waiters
             row.ongoing |= holds.ongoing
+            row.more_waiters |= holds.more_waiters
             if holds.longest_ns > row.longest_ns:
                 row.longest_ns, row.time = holds.longest_ns, holds.time
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...tracefile import records
 from ...tracefile.columns import join
-from ...tracefile.events import ADDRESS_MASK, EVENT, Flag, Kind, Type
+from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Flag, Kind, Type
 from ...tracefile.recording import Recording, Table
 from ..model import NOBODY
 from .cast import Cast
@@ -80,16 +80,17 @@ class Timeline:
         self.locks = self.table.columns
         self.windows = Windows(self.cast)
         self.orders = Rows.empty("time lock site held held_site held_since thread row")
+        self.recorded_orders: Table = np.empty(0, ORDER)  # which `row` indexes
         self.now = 0
         self.orphans = 0  # events of threads that have no record
         self._holds = Holds(self.cast, self.locks)
         self._waits = Waits(self.cast, self.locks)
         self._sleepers = Sleepers(self.cast, self.table)
-        self._orders_taken = self.snapshots_taken = 0
+        self.snapshots_taken = 0
         self._snapshots: list[records.Snapshot] = []
 
-    def refresh(self) -> None:
-        """Takes in the records and order rows that have come since the last call."""
+    def refresh(self, orders: Table) -> None:
+        """Takes in the records that have come since the last call, and these further order rows."""
         self.cast.refresh()
         self.windows = Windows(self.cast)
         fresh = self.recording.snapshots[self.snapshots_taken :]
@@ -97,7 +98,7 @@ class Timeline:
         self._snapshots += [snapshot for snapshot in fresh if snapshot.process in self.cast.processes]
         self._pin_holds(fresh)
         self._sleepers.add(fresh)
-        self._take_orders(self.recording.orders()[self._orders_taken :])
+        self._take_orders(orders)
 
     def step(self, batch: Table | None = None, until: int = 0) -> Step:
         events, quiet = self._without_quiet(self._decode(np.empty(0, EVENT) if batch is None else batch))
@@ -123,6 +124,28 @@ class Timeline:
         processes = self.cast.processes
         named = [(processes[p], address) for p, address in self.recording.lock_names if p in processes]
         return self.table.fold([*busy, self._holds.carried.lock, self._waits.carried.lock], named)
+
+    @property
+    def carried(self) -> list[Rows]:
+        """The tables that last from one step to the next, and that name threads, sites or locks."""
+        return [self.orders, self._holds.carried, *self._waits.tables, self._sleepers.locks]
+
+    def drop(self, ended: Array, dead: Array) -> None:
+        """Lets go of threads. The masks say which have ended, and which of them with their process."""
+        self.orders = self.orders[~dead[self.orders.thread]]
+        self._holds.drop(ended, dead)
+        self._waits.drop(ended)
+        self._sleepers.drop(ended)
+
+    def renumber(self, processes: Array, threads: Array, sites: Array) -> None:
+        """Gives each number the new one at its index, or forgets it for NOBODY. Leaves `carried` alone."""
+        self.cast.renumber(processes, threads, sites)
+        self.table.renumber(processes, threads, sites)
+        self._sleepers.renumber(threads)
+        self._snapshots = [
+            snapshot for snapshot in self._snapshots if snapshot.process in self.cast.processes
+        ]
+        self.windows = Windows(self.cast)
 
     def _pin_holds(self, snapshots: list[records.Snapshot]) -> None:
         """A hold has its lock's tag, and a wait only the address, by which it must find that lock."""
@@ -214,8 +237,8 @@ class Timeline:
         return waits
 
     def _take_orders(self, orders: Table) -> None:
-        row = self._orders_taken + np.arange(len(orders))
-        self._orders_taken += len(orders)
+        row = len(self.recorded_orders) + np.arange(len(orders))
+        self.recorded_orders = np.concatenate((self.recorded_orders, orders))
         thread = self.cast.number_threads(orders["thread"])
         orders, row, thread = orders[thread >= 0], row[thread >= 0], thread[thread >= 0]
         origin, process = self.recording.header.start, self.cast.process[thread]

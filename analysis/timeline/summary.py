@@ -30,7 +30,8 @@ from ..model import (
     ThreadState,
     Waiting,
 )
-from ..naming import gil_name, lock_name, merge_stacks
+from ..naming import common_stacks, gil_name, lock_name, merge_stacks
+from . import crowds
 from .analysis import Analysis
 from .figures import bin_middle
 from .guesses import with_guesses
@@ -247,24 +248,39 @@ class Summary:
         rows.site = ids.sites[np.where(has(rows.basis, DURING), stands_for[rows.site], rows.site)]
         rows.basis = np.where(rows.site, rows.basis, rows.basis & ~DURING)
         rows = with_guesses(rows)
-        totals = Tally("lock waiter holder site during estimated")
+        totals = Tally("lock waiter holder site basis")
         totals.add(
             lock=ids.locks[rows.lock],
             waiter=rows.waiter + ids.threads,
             holder=rows.holder,
             site=rows.site,
-            during=has(rows.basis, DURING),
-            estimated=has(rows.basis, ESTIMATED),
+            basis=rows.basis & (DURING | ESTIMATED | crowds.MIXED),
             value=rows.value,
         )
         rows = totals.rows()
+        if len(rows) > crowds.MAX_ROWS or (rows.holder == crowds.SEVERAL).any():
+            rows = crowds.summed(self._with_common_stacks(rows))
         rows = rows[np.argsort(-rows.value, kind="stable")]
         causes = np.array([Cause.UNKNOWN, Cause.HELD, Cause.HANDOFF], object)
         bases = np.array([Basis.NONE, Basis.TAKEN, Basis.DURING], object)
-        rows.cause = causes[(rows.holder >= 0) + 2 * (rows.holder == HANDOFF)]
-        rows.basis, rows.estimated = bases[(rows.site != 0) + rows.during], rows.estimated != 0
+        rows.cause = causes[crowds.is_held(rows.holder) + 2 * (rows.holder == HANDOFF)]
+        rows.estimated, rows.mixed = has(rows.basis, ESTIMATED), has(rows.basis, crowds.MIXED)
+        rows.basis = bases[(rows.site != 0).astype(np.int64) + has(rows.basis, DURING)]
         rows.holder = np.where(rows.holder >= 0, rows.holder + ids.threads, np.array(None))
-        self._run.blame += starmap(Blame, rows.tuples("lock waiter cause holder site basis value estimated"))
+        self._run.blame += starmap(
+            Blame, rows.tuples("lock waiter cause holder site basis value estimated mixed")
+        )
+
+    def _with_common_stacks(self, rows: Rows) -> Rows:
+        """Returns the blame with one new site for all the stacks of each place in the program."""
+        sites = self._run.sites
+        stands_for = np.arange(len(sites))
+        for members, site in common_stacks({n: sites[n] for n in np.unique(rows.site).tolist() if n}):
+            stands_for[members] = len(sites)
+            sites.append(replace(site, id=len(sites)))
+        rows.basis = rows.basis | (stands_for[rows.site] != rows.site) * crowds.MIXED
+        rows.site = stands_for[rows.site]
+        return rows
 
     def _add_records(self) -> None:
         run, recording, start = self._run, self._recording, self._start + self.ids.shift
@@ -280,9 +296,11 @@ class Summary:
         for gap in recording.gaps:
             run.lost_events += gap.lost
             run.gaps += [
-                replace(gap, process=process, start=gap.start + self._clock, end=gap.end + self._clock)
-                for recorded, process in processes.items()
-                if gap.process in (None, recorded)
+                replace(
+                    gap, process=processes[each], start=gap.start + self._clock, end=gap.end + self._clock
+                )
+                for each in (processes if gap.process is None else [gap.process])
+                if each in processes
             ]
         run.headers.append(recording.header)
         run.end_reasons.append(recording.end.reason if recording.end else None)
@@ -294,7 +312,7 @@ class Summary:
 
     def _add_orders(self) -> None:
         rows, ids = self._timeline.orders, self.ids
-        recorded = self._recording.orders()[rows.row]
+        recorded = self._timeline.recorded_orders[rows.row]
         edges = np.empty(len(rows), EDGE)
         for name in EDGE.names or ():
             if name in ("lock", "held"):

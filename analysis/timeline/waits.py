@@ -10,7 +10,7 @@ import numpy as np
 from ...tracefile.events import Flag, Kind, Type
 from ...tracefile.records import Level
 from .cast import Cast
-from .rows import NEVER, Rows, among, following, has, repeats, stable_order
+from .rows import NEVER, Array, Rows, among, following, has, repeats, stable_order
 from .windows import HOLD_LEVEL, Windows
 
 # A thread that blocks again on the same lock within this time is still making the same request.
@@ -72,6 +72,14 @@ class Waits:
             flags=woken.timed_out * int(Flag.TIMED_OUT),
         )
         return pieces.only(PIECE + " blocked")[~undecided], going
+
+    @property
+    def tables(self) -> list[Rows]:
+        return [self.carried, self._woken]
+
+    def drop(self, threads: Array) -> None:
+        """Forgets the waits of the threads in this mask."""
+        self.carried, self._woken = (rows[~threads[rows.thread]] for rows in self.tables)
 
     def _calls(self, events: Rows, waits: Rows, windows: Windows, now: int) -> Rows:
         """One row for each WAIT, by thread and then time, with how it ended."""

@@ -5,6 +5,8 @@ No hold or wait reaches from one stretch into another.
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 
 from ...tracefile.events import Kind
@@ -70,7 +72,10 @@ class Windows:
                 # A window that a flight recorder clipped also vouches for the events carried over the cut.
                 start = 0 if window.start - origin == cut else window.start - origin
                 windows[window.process].append((window.level, start, window.end - origin))
-        losses = [gap for gap in recording.gaps if gap.lost]
+        losses: dict[int | None, list[Span]] = defaultdict(list)
+        for gap in recording.gaps:
+            if gap.lost:
+                losses[gap.process].append((gap.start - origin, gap.end - origin))
         stretches: list[tuple[int, int, int]] = []
         self.last = np.full(len(windows), NEVER, np.int64)  # when each process ceased to be watched
         for process, number in cast.processes.items():
@@ -80,9 +85,7 @@ class Windows:
                 self.last[number] = ended - origin
             elif recording.end and windows[process]:
                 self.last[number] = last
-            gaps = _union(
-                [(g.start - origin, g.end - origin) for g in losses if g.process in (None, process)]
-            )
+            gaps = _union(losses[None] + losses[process])
             for level in Level:
                 spans = [(a, NEVER if b == last else b) for seen, a, b in windows[process] if seen >= level]
                 stretches += [(number * _TRACKS + level, *span) for span in _without(_union(spans), gaps)]
@@ -106,7 +109,8 @@ class Windows:
         return np.where(passed & 1, passed >> 1, -1)
 
     def covered(self, process: int, level: Level, start: int, end: int) -> int:
-        mine = self._track == process * _TRACKS + level
+        track = process * _TRACKS + level
+        mine = slice(*np.searchsorted(self._track[:-1], [track, track + 1]))
         lengths = np.minimum(self.end[mine], min(end, self.last[process])) - np.maximum(
             self.start[mine], start
         )

@@ -147,6 +147,15 @@ def test_the_file_stays_flat_while_processes_come_and_go(flight):
     assert max(sizes[140:]) < 1.1 * max(sizes[:70])
 
 
+def test_a_name_or_a_stack_that_comes_after_its_process_was_dropped_does_not_stay(flight):
+    flight.add(Process(2, 9, "gone", 0, 1, end=2100), Thread(9, 2, 9, 9))
+    flight.do(Type.THROW, 9, site=7)
+    flight.tick(45)
+    flight.add(Thread(9, 2, 9, 9, name="late"), site(7))
+    trace = flight.much_later()
+    assert (set(trace.threads), set(trace.sites)) == ({1, 2, 3}, set())
+
+
 def test_equal_requests_are_kept_once_and_whole(flight):
     for time, held in ((10, (1, 2)), (20, (1,)), (30, (1, 2))):
         flight.writer.add_orders(np.concatenate([order(time, 8, lock) for lock in held]))

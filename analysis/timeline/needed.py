@@ -1,0 +1,78 @@
+"""Chooses the rows of a very large lock order that the analysis needs.
+
+A lock in an order row is never folded, so a million locks would make a million rows in every table.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...tracefile import orders
+from ...tracefile.columns import digest, distinct
+from ...tracefile.events import ORDER, Kind
+from ...tracefile.recording import Recording, Table
+from .cast import Cast
+from .rows import Array, among, classes
+
+MAX_ROWS = 100_000
+
+
+def needed_orders(recording: Recording) -> tuple[Table, int]:
+    """Returns the order rows to analyze, and how many had to be left out though they may be on a cycle."""
+    if sum(map(len, recording.order_batches())) <= MAX_ROWS:
+        return recording.orders(), 0
+    cast = Cast(recording)
+    cast.refresh()
+
+    def batches() -> Iterator[tuple[Table, Array, Array, Array]]:
+        """Yields each batch, with the row, source and target of each of its edges."""
+        for batch in recording.order_batches():
+            homes = np.append(cast.process, -1)[cast.number_threads(batch["thread"])]
+            yield batch, *orders.edges(batch, homes)
+
+    # Nearly every lock is only ever taken last or first, and a batch at a time is enough to drop those.
+    held, wanted = zip(*((distinct(a), distinct(b)) for _, _, a, b in batches()), strict=True)
+    inner = np.intersect1d(distinct(np.concatenate(held)), distinct(np.concatenate(wanted)), True)
+    del held, wanted
+    found = []
+    for number, (_, row, source, target) in enumerate(batches()):
+        keep = _within(source, inner) & _within(target, inner)
+        found.append((number << 32 | row[keep], source[keep], target[keep]))
+    place, source, target = map(np.concatenate, zip(*found, strict=True))
+    del found
+    place = np.sort(place[orders.possibly_on_cycles(source, target)])
+    del source, target
+
+    kept, left_out = np.empty(0, ORDER), 0
+    on_cycle = np.empty(0, bool)
+    for number, batch in enumerate(recording.order_batches()):
+        request = orders.requests(batch)
+        own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
+        # An initializer that imports is a finding without a cycle.
+        guards = np.flatnonzero(among(batch["held_kind"], Kind.GUARD, Kind.ONCE))
+        telling = orders.whole(request, np.append(own, guards))
+        keep = telling | orders.whole(request, _examples(batch))
+        kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, telling[keep])
+        fits = orders.fitting(kept, MAX_ROWS, ~on_cycle)
+        left_out += int(on_cycle[~fits].sum())
+        kept, on_cycle = kept[fits], on_cycle[fits]
+    return kept, left_out
+
+
+def _within(values: Array, members: Array) -> Array:
+    """Returns whether each value is among the sorted `members`."""
+    if not len(members):
+        return np.zeros(len(values), bool)
+    result: Array = members.take(np.searchsorted(members, values), mode="clip") == values
+    return result
+
+
+def _examples(batch: Table) -> Array:
+    """Returns rows with a few of the locks that each place took, which show whether it takes many."""
+    rows = []
+    for site, lock in ("site", "lock"), ("held_site", "held"):
+        first = classes(digest([batch[site], batch[lock]]))[1]
+        rows.append(first[orders.later_equals(batch[site][first]) < orders.EXAMPLES])
+    return np.concatenate(rows)

@@ -1,0 +1,183 @@
+"""Cuts a lock order down to what can matter, since a program may make locks and threads without end.
+
+A *request* is the rows that share a thread and a time, and it is kept or dropped whole. A *node* is one lock
+object: a process, a tagged address and a birth. `homes` is always the process of each row.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .columns import Column, digest
+from .events import ADDRESS_MASK, Flag, Kind
+from .recording import Table
+
+MAX_ORDERS = 1 << 16  # rows that a recording without end keeps
+REPEATED = 8  # the kernel reports an order again at its 8th time
+EXAMPLES = 5  # of equal things, so many are kept: enough to show that there were more than a few
+# These let go of the GIL while they block, so holding it then is no edge.
+_LET_GO = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_MUTEX)
+_TRIMS = 16
+
+
+def edge_rows(orders: Table) -> tuple[Column, Column]:
+    """Returns the rows that are an edge from `held` to `lock`, and those that are one the other way too."""
+    plain = np.flatnonzero(~((orders["held_kind"] == Kind.GIL) & np.isin(orders["kind"], _LET_GO)))
+    # M -> GIL also stands for GIL -> M where that very hold of M was requested with the GIL.
+    with_gil = orders["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL
+    both = np.flatnonzero((orders["kind"] == Kind.GIL) & with_gil & ~np.isin(orders["held_kind"], _LET_GO))
+    return plain, both
+
+
+def nodes(orders: Table, homes: Column) -> tuple[Column, Column]:
+    """Returns a hash of the node that each row held, and of the one that it asked for."""
+    return (
+        digest([homes, orders["held"], orders["held_birth"] * (orders["held_kind"] != Kind.GIL)]),
+        digest([homes, orders["lock"], orders["birth"] * (orders["kind"] != Kind.GIL)]),
+    )
+
+
+def edges(orders: Table, homes: Column) -> tuple[Column, Column, Column]:
+    """Returns each edge's row, source and target."""
+    (held, wanted), (plain, both) = nodes(orders, homes), edge_rows(orders)
+    return np.append(plain, both), np.append(held[plain], wanted[both]), np.append(wanted[plain], held[both])
+
+
+def possibly_on_cycles(sources: Column, targets: Column) -> Column:
+    """Returns the indexes of all the edges that are on a cycle, and perhaps of some that are not."""
+    index = np.flatnonzero(sources != targets)
+    ends = np.column_stack((sources[index], targets[index])).ravel()
+    _, first, number = np.unique(ends, return_index=True, return_inverse=True)
+    size = len(ends)
+    sources, targets = first[number[::2]], first[number[1::2]]  # numbered in order of appearance
+    for _ in range(_TRIMS):
+        inner = np.zeros(size, bool)
+        inner[sources] = True
+        keep = inner[targets]
+        inner[:], inner[targets] = False, True
+        keep &= inner[sources]
+        # A cycle has to step back over every node that it steps forward over. A long chain never does.
+        back = keep & (sources > targets)
+        spanned = np.bincount(targets[back] + 1, minlength=size + 1)
+        spanned -= np.bincount(sources[back] + 1, minlength=size + 1)
+        stretch = np.cumsum(np.cumsum(spanned, out=spanned) == 0, out=spanned)
+        keep &= stretch[sources] == stretch[targets]
+        if keep.all():
+            break
+        index, sources, targets = index[keep], sources[keep], targets[keep]
+    return index
+
+
+def requests(orders: Table) -> Column:
+    """Returns the number of each row's request. The numbers are in order of time."""
+    order = np.lexsort((orders["thread"], orders["time"]))
+    time, thread = orders["time"][order], orders["thread"][order]
+    number = np.zeros(len(orders), np.int64)
+    number[order[1:]] = np.cumsum((time[1:] != time[:-1]) | (thread[1:] != thread[:-1]))
+    return number
+
+
+def whole(request: Column, rows: Column) -> Column:
+    """Returns whether each row belongs to the same request as one of `rows`."""
+    result: Column = (np.bincount(request[rows], minlength=len(request)) > 0)[request]
+    return result
+
+
+def near_cycles(orders: Table, homes: Column) -> Column:
+    """Returns whether each row's request may be part of a cycle."""
+    row, sources, targets = edges(orders, homes)
+    return whole(requests(orders), row[possibly_on_cycles(sources, targets)])
+
+
+def without_repeats(orders: Table, homes: Column) -> Column:
+    """Returns which rows to keep so that every cycle that is there, or that could yet form, still shows.
+
+    Of equal requests, the latest few threads' are kept. A lock is dead once another was born at its address,
+    and can get no further edge. Of the dead locks that were used alike, the latest few are kept.
+    """
+    if not len(orders):
+        return np.zeros(0, bool)
+    request, (held, wanted) = requests(orders), nodes(orders, homes)
+    traits = [orders[name] for name in ("site", "held_site", "flags", "held_flags")]
+    traits += [homes, orders["count"] >= REPEATED]
+    same = _by_request(request, digest([held, wanted, *traits]))
+    thread = np.zeros(len(same), np.int64)
+    thread[request] = orders["thread"]
+    newest = np.flatnonzero(later_equals(digest([same, thread])) == 0)
+    keep = np.zeros(len(same), bool)
+    keep[newest[later_equals(same[newest]) < EXAMPLES]] = True
+
+    node, dead = np.append(held, wanted), _dead(orders, homes, np.append(held, wanted))
+    shape = _by_request(request, digest([*np.split(node * ~dead, 2), *traits, near_cycles(orders, homes)]))
+    mentions = np.flatnonzero(dead & np.tile(keep[request], 2))
+    mentions = mentions[np.argsort(request[mentions % len(orders)], kind="stable")]
+    node, used_in = node[mentions], request[mentions % len(orders)]
+    use = _mixed(digest([shape[used_in], mentions < len(orders)]))
+    distinct = later_equals(digest([node, use])) == 0
+    number = np.unique(node, return_inverse=True)[1]
+    uses = np.zeros(len(node), np.uint64)
+    np.add.at(uses, number[distinct], use[distinct])
+    last = number[later_equals(node) == 0]  # each dead lock once, the most recently used last
+    example = np.zeros(len(node), bool)
+    example[last[later_equals(uses[last]) < EXAMPLES]] = True
+    keep[used_in] = False
+    keep[used_in[example[number]]] = True
+    result: Column = keep[request]
+    return result
+
+
+def fitting(orders: Table, limit: int, expendable: Column) -> Column:
+    """Returns which rows to keep so that there are at most `limit`.
+
+    The `expendable` go first. Then go the oldest from the places that made the most, so that a flood from
+    one place leaves the other places' orders alone.
+    """
+    if len(orders) <= limit:
+        return np.ones(len(orders), bool)
+    request = requests(orders)
+    rank = later_equals(_by_request(request, digest([orders["site"], orders["held_site"]])))
+    best = np.lexsort((-np.arange(len(rank)), rank, np.bincount(request, expendable) > 0))
+    keep = np.zeros(len(rank), bool)
+    keep[best[np.bincount(request)[best].cumsum() <= limit]] = True
+    result: Column = keep[request]
+    return result
+
+
+def later_equals(keys: Column) -> Column:
+    """Returns for each key how many equal ones come after it."""
+    order = np.argsort(keys, kind="stable")
+    keys, result = keys[order], np.empty(len(keys), np.int64)
+    result[order] = np.searchsorted(keys, keys, "right") - np.arange(len(keys)) - 1
+    return result
+
+
+def _dead(orders: Table, homes: Column, node: Column) -> Column:
+    """Returns whether each `node`, the held ones and then the wanted, has a successor at its address."""
+    key, birth, kind, time = (
+        np.append(orders[one], orders[other])
+        for one, other in (
+            ("held", "lock"),
+            ("held_birth", "birth"),
+            ("held_kind", "kind"),
+            ("held_since", "time"),
+        )
+    )
+    born = np.flatnonzero((birth != 0) & (kind != Kind.GIL))
+    born = born[np.argsort(time[born], kind="stable")]
+    place = digest([np.tile(homes, 2)[born], key[born] & np.uint64(ADDRESS_MASK)])
+    dead = np.zeros(len(node), bool)
+    dead[born] = ~np.isin(node[born], node[born[later_equals(place) == 0]])
+    return dead
+
+
+def _by_request(request: Column, hashes: Column) -> Column:
+    """Returns a hash of each request that doesn't depend on the order of its rows."""
+    total = np.zeros(int(request.max()) + 1, np.uint64)
+    np.add.at(total, request, _mixed(hashes))
+    return total
+
+
+def _mixed(hashes: Column) -> Column:
+    """Returns hashes that may be added up. Those from `digest` are linear in their last key."""
+    result: Column = hashes ^ hashes >> np.uint64(29)
+    return result
