@@ -233,6 +233,10 @@ class Blamer:
         else:
             by_group = overlap_by_group(waits, len(waiters), parts, len(holders))
             shares = ((waiters[waiter], holders[holder], value) for waiter, holder, value in by_group)
+        if len(waiters) * len(holders) <= crowds.MAX_ROWS:
+            for wait, part, value in shares:
+                _add_shares(self.tally, waits, wait, parts, part, value)
+            return True
         fresh, checked = Tally(_BLAME), crowds.MAX_ROWS
         for wait, part, value in shares:
             _add_shares(fresh, waits, wait, parts, part, value)

@@ -45,11 +45,9 @@ def edges(orders: Table, homes: Column) -> tuple[Column, Column, Column]:
 
 def possibly_on_cycles(sources: Column, targets: Column) -> Column:
     """Returns the indexes of all the edges that are on a cycle, and perhaps of some that are not."""
-    index = np.flatnonzero(sources != targets)
-    ends = np.column_stack((sources[index], targets[index])).ravel()
-    _, first, number = np.unique(ends, return_index=True, return_inverse=True)
-    size = len(ends)
-    sources, targets = first[number[::2]], first[number[1::2]]  # numbered in order of appearance
+    number = _in_order_of_appearance(np.column_stack((sources, targets)).ravel())
+    size, index = int(number.max(initial=0)) + 1, np.flatnonzero(sources != targets)
+    sources, targets = number[::2][index], number[1::2][index]
     for _ in range(_TRIMS):
         inner = np.zeros(size, bool)
         inner[sources] = True
@@ -66,6 +64,19 @@ def possibly_on_cycles(sources: Column, targets: Column) -> Column:
             break
         index, sources, targets = index[keep], sources[keep], targets[keep]
     return index
+
+
+def _in_order_of_appearance(keys: Column) -> Column:
+    """Numbers the distinct keys from 0, in half the memory that np.unique takes."""
+    order = np.argsort(keys, kind="stable").astype(np.int32)
+    keys = keys[order]
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    del keys
+    number = np.empty(len(order), np.int32)
+    rank = np.argsort(np.argsort(order[is_first])).astype(np.int32)
+    number[order] = rank[np.cumsum(is_first, dtype=np.int32) - 1]
+    return number
 
 
 def requests(orders: Table) -> Column:

@@ -15,6 +15,7 @@ from .records import Coverage, Header, Level, Process, Record, Site, Thread
 LINGER_NS = 5_000_000_000  # Records trail events, so what has ended is remembered for this long.
 FORGET_EVERY_NS = 1_000_000_000
 _KEPT_EXITS = 64  # The threads that ended last stay, to show that the process has had others.
+_LOST_SITES = 1 << 16  # that events have named, and whose stacks have not come
 _SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
 
 
@@ -108,6 +109,9 @@ class Recent(Recording):
         gone = self._used_sites.keys() - self.processes.keys()
         unwanted = set[int]().union(*map(self._used_sites.pop, gone))
         needed = needed.union(*self._used_sites.values())
+        for used in self._used_sites.values():
+            if len(used) > len(self.sites) + _LOST_SITES:
+                used &= self.sites.keys()
         spare = [site for site in self.sites if site not in needed and site not in unwanted]
         # A stack may come before its event, so it gets one more round.
         unwanted |= self._spare_sites.intersection(spare[:-_SPARE_SITES])

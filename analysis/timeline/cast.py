@@ -12,6 +12,7 @@ from ...tracefile.recording import Recording
 from ..model import NOBODY
 from .rows import NEVER, Array, classes
 
+MAX_LOST_SITES = 10_000  # Past this many whose stacks were lost, further ones count as no site.
 _Key = TypeVar("_Key")
 
 
@@ -93,6 +94,9 @@ class Cast:
         return result
 
     def site(self, site: int) -> int:
+        known = self.recording.sites
+        if len(self.sites) > len(known) + MAX_LOST_SITES and site not in known:
+            return self.sites.get(site, 0)
         return self.sites.setdefault(site, len(self.sites))
 
     def primitives(self, ids: Array) -> Array:

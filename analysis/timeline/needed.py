@@ -46,14 +46,14 @@ def needed_orders(recording: Recording) -> tuple[Table, int]:
     del source, target
 
     kept, left_out = np.empty(0, ORDER), 0
-    on_cycle = np.empty(0, bool)
+    on_cycle, named = np.empty(0, bool), np.sort(np.fromiter(recording.sites, np.uint64))
     for number, batch in enumerate(recording.order_batches()):
         request = orders.requests(batch)
         own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
         # An initializer that imports is a finding without a cycle.
         guards = np.flatnonzero(among(batch["held_kind"], Kind.GUARD, Kind.ONCE))
         telling = orders.whole(request, np.append(own, guards))
-        keep = telling | orders.whole(request, _examples(batch))
+        keep = telling | orders.whole(request, _examples(batch, named))
         kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, telling[keep])
         fits = orders.fitting(kept, MAX_ROWS, ~on_cycle)
         left_out += int(on_cycle[~fits].sum())
@@ -69,10 +69,11 @@ def _within(values: Array, members: Array) -> Array:
     return result
 
 
-def _examples(batch: Table) -> Array:
-    """Returns rows with a few of the locks that each place took, which show whether it takes many."""
+def _examples(batch: Table, sites: Array) -> Array:
+    """Returns rows with a few of the locks that each of `sites` took, which show whether it takes many."""
     rows = []
     for site, lock in ("site", "lock"), ("held_site", "held"):
         first = classes(digest([batch[site], batch[lock]]))[1]
+        first = first[_within(batch[site][first], sites)]
         rows.append(first[orders.later_equals(batch[site][first]) < orders.EXAMPLES])
     return np.concatenate(rows)

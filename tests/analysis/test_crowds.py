@@ -169,6 +169,16 @@ def test_a_flood_of_locks_is_folded_and_the_inversion_in_it_is_found(monkeypatch
     assert len(run.locks) < 20
 
 
+def test_locks_that_each_have_a_lost_stack_of_their_own_are_folded(monkeypatch):
+    monkeypatch.setattr("gilscope.analysis.timeline.cast.MAX_LOST_SITES", 10)
+    h = History()
+    thread = h.thread("one")
+    for number in range(300):
+        h.hold(thread, h.lock(), 10 * number, 10 * number + 5, site=1000 + number)
+    locks = h.run().locks
+    assert (len(locks), sum(lock.acquisitions for lock in locks)) == (11, 300)
+
+
 def test_too_many_rows_on_cycles_are_left_out_with_a_warning(monkeypatch):
     monkeypatch.setattr(needed, "MAX_ROWS", 100)
     h = History()
