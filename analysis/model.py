@@ -13,9 +13,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ..tracefile.events import ORDER, Flag, Kind, Type
+from ..tracefile.events import ORDER, Flag, Type
+from ..tracefile.kinds import Kind
+from ..tracefile.levels import Level
 from ..tracefile.recording import Table
-from ..tracefile.records import Coverage, Gap, Header, KillReason, Level, Site
+from ..tracefile.records import Coverage, Gap, Header, KillReason, Site
 
 NOBODY = -1  # in an array, where a dataclass has None
 NO_FLAGS = Flag(0)

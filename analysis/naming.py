@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from ..tracefile.events import ADDRESS_MASK, Kind
+from ..tracefile.events import ADDRESS_MASK
+from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
 from .model import Process
 from .stacks import culprit, function, is_plumbing, location, place

@@ -10,14 +10,14 @@ import numpy as np
 from ..tracefile.recent import Recent
 from ..tracefile.recording import Recording, Table
 from ..tracefile.records import Header, Site
+from .metrics.analysis import Analysis
+from .metrics.summary import Summary
 from .model import Run
 from .naming import label_processes
-from .timeline.analysis import Analysis
 from .timeline.forgetting import forget
 from .timeline.intervals import replay
 from .timeline.needed import needed_orders
 from .timeline.stream import BATCH, rebatched
-from .timeline.summary import Summary
 
 
 def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None] | None = None) -> Run:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import chain, groupby, takewhile
 
 from ..tracefile.records import Frame, Owner
-from .text import clip, counted, shorten
+from .words import clip, counted, shorten
 
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")

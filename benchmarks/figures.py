@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from gilscope.tracefile.output import create
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
 
 from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
+from gilscope.base.output import create
 from tests.pythons import python_for
 
 _ENDLESS = 10_000  # a scale that outlasts every recording here

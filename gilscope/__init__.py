@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .analysis.findings.finding import Evidence, Finding
     from .api import Trace, dump, load, record
-    from .tracefile.errors import GilscopeError
+    from .base.errors import GilscopeError
     from .tracefile.records import Frame
 
 __all__ = ["Evidence", "Finding", "Frame", "GilscopeError", "Trace", "dump", "load", "record"]
@@ -20,7 +20,7 @@ _HOMES = {
     **dict.fromkeys(("Trace", "dump", "load", "record"), ".api"),
     **dict.fromkeys(("Evidence", "Finding"), ".analysis.findings.finding"),
     "Frame": ".tracefile.records",
-    "GilscopeError": ".tracefile.errors",
+    "GilscopeError": ".base.errors",
 }
 
 if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid

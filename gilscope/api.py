@@ -10,14 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from .analysis import plot
-from .analysis.export import export
 from .analysis.findings import Finding
-from .analysis.report import Report, build, render, to_json
-from .analysis.text import counted, duration
-from .tracefile.errors import GilscopeError
+from .analysis.report import Report, build
+from .analysis.views import plot
+from .analysis.views.exports import export
+from .analysis.views.json_report import to_json
+from .analysis.views.text import render
+from .analysis.words import counted, duration
+from .base.errors import GilscopeError
+from .tracefile.levels import Level
 from .tracefile.reader import open_traces
-from .tracefile.records import Level
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,26 +54,26 @@ class Trace:
     @cached_property
     def intervals(self) -> DataFrame:
         """Every hold and wait, in order of start. The only table that grows with the number of events."""
-        from .analysis.export import tables
+        from .analysis.views.exports import tables
 
         return tables.all_intervals(self._report.run)
 
     @cached_property
     def threads(self) -> DataFrame:
-        from .analysis.export import tables
+        from .analysis.views.exports import tables
 
         return tables.threads(self._report.run)
 
     @cached_property
     def locks(self) -> DataFrame:
-        from .analysis.export import tables
+        from .analysis.views.exports import tables
 
         return tables.locks(self._report.run)
 
     @cached_property
     def blame(self) -> DataFrame:
         """Who made whom wait, the greatest first."""
-        from .analysis.export import tables
+        from .analysis.views.exports import tables
 
         return tables.blame(self._report.run)
 

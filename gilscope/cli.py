@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import stdio
-from .tracefile.errors import GilscopeError
-from .tracefile.folder import working_in
+from .base.errors import GilscopeError
+from .base.folder import working_in
 
 
 def _amount(text: str) -> float:
@@ -164,21 +164,21 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if arguments.name in ("plot", "demo"):
         _import_matplotlib()
     if arguments.name == "record":
-        from . import record_command
+        from .commands import record
 
         if arguments.command[:1] == ["--"]:
             del arguments.command[0]
-        return record_command.run(arguments)
+        return record.run(arguments)
     if arguments.name == "top":
-        from . import record_command, top
+        from .commands import record, top
 
-        return top.run(record_command.options_from(arguments))
+        return top.run(record.options_from(arguments))
     if arguments.name == "demo":
-        from . import demo
+        from .commands import demo
 
         return demo.run(arguments.output)
     if arguments.name == "doctor":
-        from . import doctor
+        from .commands import doctor
 
         return doctor.run(arguments.pid)
     from . import reporting
@@ -202,7 +202,7 @@ def _run(argv: Sequence[str] | None) -> int:
     except GilscopeError as error:
         if isinstance(error, stdio.OutputError) and error.reader_left:  # as in `gilscope report | head`
             return 128 + signal.SIGPIPE
-        from .analysis.text import safe
+        from .analysis.words import safe
 
         print("gilscope:", "\n".join(map(safe, str(error).split("\n"))), file=sys.stderr)
         return 2

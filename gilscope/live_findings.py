@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from .tracefile.events import Kind
+from .tracefile.kinds import Kind
 from .tracefile.recent import Recent
 from .tracefile.recording import Recording
 from .tracefile.records import Header, Record, Site, Snapshot

@@ -36,7 +36,7 @@ def rules(arguments: argparse.Namespace) -> tuple[Gate | None, Suppressions | No
 
 def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
     from .analysis.report import build
-    from .analysis.text import safe
+    from .analysis.words import safe
     from .tracefile.reader import open_traces
 
     recordings = open_traces(paths)
@@ -64,7 +64,7 @@ def show(
     report: Report, gate: Gate | None, out: IO[str], *, as_json: bool = False, full_stacks: bool = False
 ) -> bool:
     """True if the gate fails."""
-    from .analysis.report import print_report, write_json
+    from .analysis.views.text import print_report, write_json
 
     if as_json:
         write_json(report, out)
@@ -97,7 +97,7 @@ def dump(arguments: argparse.Namespace) -> int:
 
 
 def plot(arguments: argparse.Namespace) -> int:
-    from .analysis.plot import save
+    from .analysis.views.plot import save
     from .terminal import interval_progress
 
     loaded = load(arguments.files)
@@ -107,7 +107,7 @@ def plot(arguments: argparse.Namespace) -> int:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    from .analysis.export import export
+    from .analysis.views.exports import export
     from .terminal import interval_progress
 
     loaded = load(arguments.files)

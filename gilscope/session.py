@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import signals
+from .base import output
+from .base.errors import GilscopeError
 from .live_findings import LiveFindings, with_deadlocked_gil
 from .terminal import restoring_modes
-from .tracefile import output
-from .tracefile.errors import GilscopeError
 from .tracefile.recording import Recording, Sink, Table
 from .tracefile.records import End, Header, Record
 from .tracefile.writer import TraceWriter
-from .tracer import dump as dumping
 from .tracer.job import SAME_SIGNAL_NS
-from .tracer.kernel.loaded import register_reader
 from .tracer.options import Options
 from .tracer.recorder import Recorder
+from .tracer.snapshot import dump as dumping
+from .tracer.sources.ebpf.loaded import register_reader
 
 if TYPE_CHECKING:
     from .analysis.findings.gate import Gate

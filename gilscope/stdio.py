@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from .tracefile.errors import GilscopeError
+from .base.errors import GilscopeError
 
 
 class OutputError(GilscopeError):

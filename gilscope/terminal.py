@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from .tracer import procfs
+from .tracer.process import procfs
 
 if TYPE_CHECKING:
     from .analysis.model import Run

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
-from gilscope.tracer.kernel import syscalls
-from gilscope.tracer.kernel.ring import Ring
+from gilscope.tracer.sources.ebpf import syscalls
+from gilscope.tracer.sources.ebpf.ring import Ring
 
 pytestmark = [pytest.mark.live, pytest.mark.core]
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import zstandard
 
-from .output import writing
+from ..base.output import writing
 
 MAGIC = b"\x89gilscope\r\n\x1a"
 VERSION = 1

@@ -13,8 +13,9 @@ import numpy as np
 import numpy.typing as npt
 
 from .chunks import EVENTS, ORDERS, Malformed, Parts, Payload, pack
-from .events import EVENT, ORDER, Kind, Type
+from .events import EVENT, ORDER, Type
 from .fields import IDS, TIMES, array, integer
+from .kinds import Kind
 from .recording import Table
 
 Column = npt.NDArray[Any]

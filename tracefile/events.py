@@ -82,24 +82,6 @@ class Type(IntEnum):
     REINIT = 18  # a forked child freed or replaced `lock`, which another thread held at the fork
 
 
-class Kind(IntEnum):
-    """What sort of lock an event is about."""
-
-    NONE = 0
-    GIL = 1
-    MUTEX = 2  # pthread_mutex_t, so std::mutex too
-    RWLOCK = 3
-    PY_LOCK = 4  # threading.Lock; lets go of the GIL while it blocks
-    PY_RLOCK = 5  # threading.RLock; likewise
-    PY_THREAD = 6  # PyThread_type_lock, or any private binary sem_t
-    PY_MUTEX = 7  # PyMutex, which is seen only when a thread waits for it
-    GUARD = 8  # a C++ static's __cxa_guard
-    ONCE = 9  # pthread_once
-    FUTEX = 10  # some other futex: waits are seen, holds are not
-    IDLE = 11  # a condition, event, queue, semaphore or join: waiting for it is not contention
-    WORLD = 12  # free-threaded stop-the-world, "held" from the stop to the start
-
-
 class Flag(IntFlag):
     HOLDS_GIL = 1 << 0  # the thread held a GIL at this event
     # The ACQUIRE was seen on entry. The hold starts at the latest of this time, the thread's last WOKEN

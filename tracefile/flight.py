@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from typing import BinaryIO
 
-from .carry import Carry
+from ..base.errors import TraceFileError
+from ..base.output import Output, RegularOutput
 from .chunks import HEADER, Appender, Payload, pack
-from .errors import TraceFileError
 from .fields import to_json
-from .output import Output, RegularOutput
 from .records import Header
+from .retained import Carry
 
 
 class FlightRecorder:

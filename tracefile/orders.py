@@ -9,7 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from .columns import Column, digest
-from .events import ADDRESS_MASK, Flag, Kind
+from .events import ADDRESS_MASK, Flag
+from .kinds import Kind
 from .recording import Table
 
 MAX_ORDERS = 1 << 16  # rows that a recording without end keeps

@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from . import chunks, columns, fields, mend
+from ..base.errors import TraceFileError
+from . import chunks, columns, fields, repair
 from .chunks import Chunk, Malformed, Parts, TooLarge
-from .errors import TraceFileError
 from .events import EVENT
 from .recording import Recording, Table
 from .records import Frame, Gap, Header
@@ -225,23 +225,23 @@ class _Loader:
             )
             if self.damage and self.damage[-1].stop == self.size:
                 self.missing = max(self.missing, 1)
-        last = max(mend.last_time(trace), self.latest or 0)
+        last = max(repair.last_time(trace), self.latest or 0)
         self.close_gap(last)
         if doubt:
             self.warn("A record of lost events is itself missing.")
             trace.add(
                 Gap(None, "events were lost, and the record of when is damaged", trace.header.start, last, 1)
             )
-        for warning in mend.add_placeholders(trace, self.threads, self.children):
+        for warning in repair.add_placeholders(trace, self.threads, self.children):
             self.warn(warning)
         if trace.end and trace.kept_from is None:
             trace.kept_from = trace.end.kept_from
         if trace.kept_from is not None:
             if self.carried and len(
-                events := mend.still_open(trace, columns.join(self.carried), trace.kept_from)
+                events := repair.still_open(trace, columns.join(self.carried), trace.kept_from)
             ):
                 trace.add_events(events)
-            mend.clip(trace, trace.kept_from)
+            repair.clip(trace, trace.kept_from)
             trace.end = trace.end and dataclasses.replace(trace.end, kept_from=trace.kept_from)
         return trace
 
@@ -324,7 +324,7 @@ class _Loader:
         self.children.update(summary.children)
         if (
             len(self.threads) + len(self.children)
-            > len(trace.threads) + len(trace.processes) + mend.MAX_UNKNOWN
+            > len(trace.threads) + len(trace.processes) + repair.MAX_UNKNOWN
         ):
             raise TooLarge("its events name too many threads and processes that it doesn't describe")
 

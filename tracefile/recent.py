@@ -9,8 +9,9 @@ import numpy as np
 
 from .columns import Column, last_of_each
 from .events import Type
+from .levels import Level
 from .recording import Recording, Table
-from .records import Coverage, Header, Level, Process, Record, Site, Thread
+from .records import Coverage, Header, Process, Record, Site, Thread
 
 LINGER_NS = 5_000_000_000  # Records trail events, so what has ended is remembered for this long.
 FORGET_EVERY_NS = 1_000_000_000

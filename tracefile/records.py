@@ -9,15 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from .events import Kind
-
-
-class Level(IntEnum):
-    """How much is watched. Each level sees all that the one before it sees."""
-
-    WAITS = 1
-    GIL = 2
-    LOCKS = 3
+from .kinds import Kind
+from .levels import Level
 
 
 class Owner(IntEnum):

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from . import columns, fields, output
+from ..base import output
+from ..base.errors import TraceFileError
+from . import columns, fields
 from .chunks import HEADER, Appender, Payload, TooLarge, pack
-from .errors import TraceFileError
 from .flight import FlightRecorder
 from .recording import Recording, Table
 from .records import Coverage, End, Header, LockName, Record, Site, Snapshot

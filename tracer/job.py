@@ -15,10 +15,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from ..tracefile.records import KillReason
-from . import procfs
-from .kernel import syscalls
-from .kernel.loaded import Kernel
-from .native.cpu import CPU
+from .binary.cpu import CPU
+from .process import procfs
+from .sources.ebpf import syscalls
+from .sources.ebpf.loaded import Kernel
 
 # A sender that signals one process after another gets this long to reach the job, before we pass it on.
 SAME_SIGNAL_NS = 100_000_000

@@ -17,10 +17,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..tracefile.errors import HostError, TargetError
-from ..tracefile.output import invoking_user
-from . import procfs
+from ..base.errors import HostError, TargetError
+from ..base.output import invoking_user
 from .options import Options
+from .process import procfs
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.ptrace.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p

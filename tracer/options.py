@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
-from ..tracefile.errors import GilscopeError
-from ..tracefile.records import Level
-from .engines import ENGINES
-from .engines.base import RINGS, SIZES
+from ..base.errors import GilscopeError
+from ..tracefile.levels import Level
+from .sources.ebpf.engines import ENGINES
+from .sources.ebpf.engines.base import RINGS, SIZES
 
 DEFAULT_OVERHEAD = 10.0
 DEFAULT_GRACE_S = 30.0

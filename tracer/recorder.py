@@ -12,21 +12,23 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from types import TracebackType
 
-from ..tracefile.errors import GilscopeError, TargetError, UnsupportedError
+from ..base.errors import GilscopeError, TargetError, UnsupportedError
 from ..tracefile.events import Type
+from ..tracefile.levels import Level
 from ..tracefile.recording import Sink
-from ..tracefile.records import Header, KillReason, Level, Process
-from . import descriptors, host, procfs
-from .captures import Captures
-from .engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS, SIZES
-from .forks import Forks
-from .governor import Governor
+from ..tracefile.records import Header, KillReason, Process
 from .job import SAME_SIGNAL_NS, Job
-from .kernel.loaded import Kernel
-from .kernel.uprobes import Keeper, Uprobes
 from .launch import Launch
 from .options import Options
-from .streams import Streams
+from .process import descriptors, procfs
+from .sources.ebpf import host
+from .sources.ebpf.engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS, SIZES
+from .sources.ebpf.forks import Forks
+from .sources.ebpf.loaded import Kernel
+from .sources.ebpf.overhead import Governor
+from .sources.ebpf.stack_ring import Captures
+from .sources.ebpf.streams import Streams
+from .sources.ebpf.uprobes import Keeper, Uprobes
 from .tree import Image, Tree
 from .watch import Watch
 

@@ -9,19 +9,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..tracefile.errors import GilscopeError, HostError
+from ..base.errors import GilscopeError, HostError
+from ..tracefile.levels import Level
 from ..tracefile.recording import Sink
-from ..tracefile.records import Coverage, Gap, Level, Process, Thread
-from . import descriptors, procfs
+from ..tracefile.records import Coverage, Gap, Process, Thread
 from .cpython.interpreter import Interpreter, find_interpreter
-from .governor import Governor
-from .kernel import abi
-from .kernel.loaded import Kernel
-from .kernel.uprobes import Uprobes
-from .native.space import AddressSpace
 from .options import Options
-from .probes import plan
-from .probing import Probing
+from .process import descriptors, procfs
+from .process.space import AddressSpace
+from .sources.ebpf import abi
+from .sources.ebpf.loaded import Kernel
+from .sources.ebpf.overhead import Governor
+from .sources.ebpf.probing import Probing
+from .sources.ebpf.sites import plan
+from .sources.ebpf.uprobes import Uprobes
 
 _Note = abi.struct("note")
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}

@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from ..tracefile.events import ADDRESS_MASK, Flag, Kind, Type
+from ..tracefile.events import ADDRESS_MASK, Flag, Type
+from ..tracefile.kinds import Kind
 from ..tracefile.recording import Sink, Table
 from ..tracefile.records import Gap, Hold, Snapshot, ThreadState, Wait
-from .captures import Captures
-from .kernel.loaded import Kernel
 from .snapshot import Draft, Taken, Target
 from .snapshot.observe import Observation
+from .sources.ebpf.loaded import Kernel
+from .sources.ebpf.stack_ring import Captures
 from .tree import Image, Tree
 
 _LONG_WAIT = 100_000_000

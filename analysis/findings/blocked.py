@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Run
-from ..text import counted, duration
+from ..words import counted, duration
 from .describe import evidence, lock_name, place
 from .finding import Finding, make_id
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..model import Convoy, Run
-from ..text import duration
+from ..words import duration
 from .describe import evidence, python_identity
 from .finding import Finding, make_id
 

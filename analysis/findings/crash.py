@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...tracefile.events import Flag, Type
 from .. import stacks
 from ..model import Mark, Run
-from ..text import listed
+from ..words import listed
 from .describe import evidence, lock_name, place
 from .finding import Evidence, Finding, make_id
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Held, Lock, Run, Snapshot, Waiting
-from ..text import counted, listed
+from ..words import counted, listed
 from .describe import (
     GUARDS,
     cycle_advice,

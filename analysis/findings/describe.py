@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
 from ...tracefile.records import Frame
 from .. import stacks
 from ..model import Lock, Run, Waiting
-from ..text import shorten
+from ..words import shorten
 from .finding import Evidence
 
 PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)

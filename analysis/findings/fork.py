@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...tracefile.events import ADDRESS_MASK, Flag, Kind, Type
+from ...tracefile.events import ADDRESS_MASK, Flag, Type
+from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Held, Mark, Run, ThreadState, Waiting
 from .describe import PYTHON_LOCKS, evidence, lock_identity, lock_name

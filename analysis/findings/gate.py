@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...tracefile.errors import GilscopeError
+from ...base.errors import GilscopeError
 from ..model import Run
-from ..text import clip, counted, safe
+from ..words import clip, counted, safe
 from .finding import KINDS, SEVERITIES, Finding
 
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
 from ..model import Run, Snapshot, ThreadState, Waiting
 
 # A futex of unknown make may be shared with another process, and the others have no holder to wait for.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...tracefile.records import Frame, Owner
 from .. import stacks
 from ..model import BlockedWithGil, LongHold, Process, Run, Snapshot
-from ..text import counted, duration, listed
+from ..words import counted, duration, listed
 from .describe import evidence, lock_name, place, python_identity
 from .finding import Finding, make_id
 

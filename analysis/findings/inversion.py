@@ -8,10 +8,11 @@ from itertools import chain, islice, product
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind
+from ...tracefile.events import Flag
+from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Lock, Run
-from ..text import listed
+from ..words import listed
 from . import graph
 from .describe import (
     GUARDS,

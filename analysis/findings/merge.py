@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..model import Run
-from ..text import counted, listed
+from ..words import counted, listed
 from .finding import KINDS, Finding
 
 

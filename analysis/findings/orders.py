@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind
+from ...tracefile.events import Flag
+from ...tracefile.kinds import Kind
+from ...tracefile.levels import Level
 from ...tracefile.orders import edge_rows
 from ...tracefile.recording import Table
-from ...tracefile.records import Level
 from ..model import Lock, Run
 from .graph import Graph, Ints, components
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ...tracefile.errors import GilscopeError
+from ...base.errors import GilscopeError
 from ...tracefile.records import Frame
 from ..stacks import function
-from ..text import clip, safe
+from ..words import clip, safe
 from .finding import KINDS, Finding
 
 MAX_BYTES = 1 << 20

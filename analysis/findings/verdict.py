@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind
+from ...tracefile.events import Flag
+from ...tracefile.kinds import Kind
 from ...tracefile.orders import EXAMPLES, REPEATED
 from ...tracefile.records import Owner
 from ..model import Lock, Run, State, Thread

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording
 from ..model import NOBODY
 from .rows import NEVER, Array, classes

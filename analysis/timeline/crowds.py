@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .overlap import FEW_SPANS, longest_at, reach, waiting_in
+from ..metrics.overlap import FEW_SPANS, longest_at, reach, waiting_in
 from .rows import Array, Rows, classes, repeats, sums, time_order
 
 MAX_ROWS = 10_000  # A trace's blame is summed if it has more rows than this.

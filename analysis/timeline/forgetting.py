@@ -15,8 +15,8 @@ import numpy as np
 from ...tracefile import orders
 from ...tracefile.recent import Recent
 from ...tracefile.records import Gap
+from ..metrics.analysis import Analysis
 from ..model import NOBODY
-from .analysis import Analysis
 from .rows import Array, Rows
 
 _MEANINGS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...tracefile.events import Type
-from ...tracefile.records import Level
+from ...tracefile.levels import Level
 from .holds import MOST_OPEN
 from .rows import Rows, among, following, repeats, stable_order
 from .stream import Step, Timeline

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind, Type
+from ...tracefile.events import Flag, Type
+from ...tracefile.kinds import Kind
 from .cast import Cast
 from .rows import NEVER, Array, Rows, among, following, has, repeats, search, stable_order, time_order
 from .windows import HOLD_LEVEL, Windows

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tracefile.events import Kind, Type
+from ...tracefile.events import Type
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ..model import INTERVAL, NOBODY, State
 from .gilstate import GilStates

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...tracefile.events import ADDRESS_MASK, Kind
+from ...tracefile.events import ADDRESS_MASK
+from ...tracefile.kinds import Kind
 from ..model import NOBODY
 from .rows import NEVER, Array, Rows, classes
 

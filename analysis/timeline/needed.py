@@ -11,7 +11,8 @@ import numpy as np
 
 from ...tracefile import orders
 from ...tracefile.columns import digest, distinct
-from ...tracefile.events import ORDER, Kind
+from ...tracefile.events import ORDER
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording, Table
 from .cast import Cast
 from .rows import Array, among, classes

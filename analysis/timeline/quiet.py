@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...tracefile.events import Kind, Type
+from ...tracefile.events import Type
+from ...tracefile.kinds import Kind
 from .rows import Array, Rows, among, following, repeats, stable_order
 from .windows import HOLD_LEVEL, Windows
 

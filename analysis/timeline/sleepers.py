@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind, Type
-from ...tracefile.records import Level, Snapshot, ThreadState, Wait
+from ...tracefile.events import Flag, Type
+from ...tracefile.kinds import Kind
+from ...tracefile.levels import Level
+from ...tracefile.records import Snapshot, ThreadState, Wait
 from .cast import Cast
 from .locks import LockTable
 from .rows import NEVER, Array, Rows, among, classes, has

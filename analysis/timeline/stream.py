@@ -9,7 +9,8 @@ import numpy as np
 
 from ...tracefile import records
 from ...tracefile.columns import join
-from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Flag, Kind, Type
+from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Flag, Type
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording, Table
 from ..model import NOBODY
 from .cast import Cast

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...tracefile.events import Flag, Kind, Type
-from ...tracefile.records import Level
+from ...tracefile.events import Flag, Type
+from ...tracefile.kinds import Kind
+from ...tracefile.levels import Level
 from .cast import Cast
 from .rows import NEVER, Array, Rows, among, following, has, repeats, stable_order
 from .windows import HOLD_LEVEL, Windows

@@ -9,9 +9,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tracefile.events import Kind
+from ...tracefile.kinds import Kind
+from ...tracefile.levels import Level
 from ...tracefile.recording import Recording
-from ...tracefile.records import Level
 from .cast import Cast
 from .rows import NEVER, Array, search
 

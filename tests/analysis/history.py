@@ -11,9 +11,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from gilscope.tracefile.events import EVENT, ORDER, Flag, Kind, Type
+from gilscope.tracefile.events import EVENT, ORDER, Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.recording import Recording
-from gilscope.tracefile.records import Coverage, End, Frame, Header, Level, LockName, Process, Site, Thread
+from gilscope.tracefile.records import Coverage, End, Frame, Header, LockName, Process, Site, Thread
 
 US, MS, S = 10**3, 10**6, 10**9
 

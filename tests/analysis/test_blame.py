@@ -4,11 +4,13 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
-from gilscope.analysis import blame
+from gilscope.analysis.metrics import blame, overlap
 from gilscope.analysis.model import Basis, Cause
-from gilscope.analysis.timeline import overlap, stream
-from gilscope.tracefile.events import Flag, Kind, Type
-from gilscope.tracefile.records import Coverage, Frame, Level, Owner
+from gilscope.analysis.timeline import stream
+from gilscope.tracefile.events import Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Coverage, Frame, Owner
 from history import GIL, MS, US, History
 from hypothesis import given, settings
 from hypothesis import strategies as st

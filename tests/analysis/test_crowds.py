@@ -7,12 +7,15 @@ from io import StringIO
 
 import numpy as np
 import pytest
-from gilscope.analysis import blame
-from gilscope.analysis.export import tables
 from gilscope.analysis.findings import find_all
-from gilscope.analysis.report import from_run, render, to_json, write_json
+from gilscope.analysis.metrics import blame
+from gilscope.analysis.report import from_run
 from gilscope.analysis.timeline import crowds, needed, rows
-from gilscope.tracefile.events import Flag, Kind
+from gilscope.analysis.views.exports import tables
+from gilscope.analysis.views.json_report import to_json
+from gilscope.analysis.views.text import render, write_json
+from gilscope.tracefile.events import Flag
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.orders import possibly_on_cycles
 from hypothesis import given, settings
 from hypothesis import strategies as st

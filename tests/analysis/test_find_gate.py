@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 from gilscope.analysis.findings import Evidence, Finding, gate, suppress
-from gilscope.tracefile.errors import GilscopeError
 from gilscope.tracefile.records import Frame, Gap
 
+from gilscope.base.errors import GilscopeError
 from tests.analysis.history import MS, History
 
 STACK = (

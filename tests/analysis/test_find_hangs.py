@@ -2,8 +2,10 @@
 
 import pytest
 from gilscope.analysis.findings import find_all
-from gilscope.tracefile.events import Flag, Kind, Teardown, Type
-from gilscope.tracefile.records import Frame, GilState, Hold, Level, Snapshot, ThreadState, Wait
+from gilscope.tracefile.events import Flag, Teardown, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Frame, GilState, Hold, Snapshot, ThreadState, Wait
 
 from tests.analysis.history import GIL, MS, History, S
 

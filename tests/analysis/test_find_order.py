@@ -4,7 +4,8 @@ import time
 
 import pytest
 from gilscope.analysis.findings import find_all
-from gilscope.tracefile.events import Flag, Kind, Type
+from gilscope.tracefile.events import Flag, Type
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.records import Frame, Owner
 
 from tests.analysis.history import GIL, MS, History, Lock

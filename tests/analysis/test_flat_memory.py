@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from gilscope.analysis.findings import find_all
 from gilscope.analysis.run import Live, analyze
-from gilscope.tracefile import output
-from gilscope.tracefile.events import ADDRESS_BITS, EVENT, ORDER, Flag, Kind, Type
+from gilscope.tracefile.events import ADDRESS_BITS, EVENT, ORDER, Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracefile.records import Coverage, Gap, Level, LockName
+from gilscope.tracefile.records import Coverage, Gap, LockName
 from gilscope.tracefile.writer import TraceWriter
 
+from gilscope.base import output
 from gilscope.live_findings import _Snapshots
 from tests.analysis.history import GIL, MS, US, History, Lock, S
 

@@ -4,10 +4,16 @@ import io
 import json
 
 import pytest
-from gilscope.analysis import report, stacks, text
+from gilscope.analysis import stacks
 from gilscope.analysis.findings.suppress import Rule, Suppressions
-from gilscope.tracefile.events import Kind, Type
-from gilscope.tracefile.records import Coverage, Frame, Gap, Level, Owner, ThreadState
+from gilscope.analysis.report import build
+from gilscope.analysis.views import text
+from gilscope.analysis.views.json_report import to_json
+from gilscope.analysis.words import duration, shorten
+from gilscope.tracefile.events import Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Coverage, Frame, Gap, Owner, ThreadState
 from rich.console import Console
 
 from tests.analysis.history import GIL, MS, History, S
@@ -17,7 +23,7 @@ EVAL = Frame("_PyEval_EvalFrameDefault", library="python3", owner=Owner.INTERPRE
 
 
 def rendered(h, end=None, **options):
-    return report.render(report.build([h.recording(end)]), **options)
+    return text.render(build([h.recording(end)]), **options)
 
 
 def words(h, end=None):
@@ -50,7 +56,7 @@ def busy(level=Level.LOCKS, threads=2):
     ],
 )
 def test_long_native_names_are_shortened(name, short):
-    assert text.shorten(name) == short
+    assert shorten(name) == short
 
 
 @pytest.mark.parametrize(
@@ -58,7 +64,7 @@ def test_long_native_names_are_shortened(name, short):
     [(0, "0"), (850, "850 ns"), (999_999, "1.00 ms"), (12_340_000, "12.3 ms"), (90 * S, "90.0 s")],
 )
 def test_durations_have_three_digits(ns, shown):
-    assert text.duration(ns) == shown
+    assert duration(ns) == shown
 
 
 def test_folding_drops_the_interpreter_but_keeps_both_ends_and_the_marked_frame():
@@ -96,11 +102,11 @@ def test_names_stay_text_on_a_terminal_and_in_json():
     h.wait(two, lock, 2, MS, site, holder=one)
     h.event(Type.THROW, 3, one, site=site)
     h.add(Gap(None, name, 0, 1))
-    built, out = report.build([h.recording()]), io.StringIO()
-    report.print_report(built, Console(file=out, force_terminal=True, color_system=None))
+    built, out = build([h.recording()]), io.StringIO()
+    text.print_report(built, Console(file=out, force_terminal=True, color_system=None))
     assert r"[red]\x1b]0;x\x07\u202e\n\udc80:smile:" in out.getvalue()
     assert out.getvalue().replace("\n", "").isprintable()
-    assert json.loads(json.dumps(report.to_json(built)))["threads"][0]["name"] == name
+    assert json.loads(json.dumps(to_json(built)))["threads"][0]["name"] == name
 
 
 def test_a_dump_puts_the_deadlock_first_and_then_says_who_waits_for_whom():
@@ -150,7 +156,7 @@ def test_figures_from_windows_are_marked_as_estimates():
 
 def test_what_was_not_measured_is_null_and_is_said_not_to_have_been_watched():
     h = busy(Level.WAITS)
-    thread = report.to_json(report.build([h.recording()]))["threads"][0]
+    thread = to_json(build([h.recording()]))["threads"][0]
     assert (thread["gil_hold_ns"], thread["gil_acquisitions"], thread["gil_wait_ns"]) == (
         None,
         None,
@@ -170,10 +176,10 @@ def test_pauses_are_summed_by_their_cause():
 
 
 def test_a_suppressed_finding_is_counted_but_not_shown():
-    built = report.build([gil_deadlock()[0].recording()], Suppressions((Rule("function", "clear_*"),)))
+    built = build([gil_deadlock()[0].recording()], Suppressions((Rule("function", "clear_*"),)))
     assert (built.findings, len(built.suppressed)) == ([], 1)
-    assert report.render(built).startswith("No findings (1 suppressed)")
-    assert "no lock cycle" not in report.render(built)
+    assert text.render(built).startswith("No findings (1 suppressed)")
+    assert "no lock cycle" not in text.render(built)
 
 
 def test_the_json_has_the_promised_keys():
@@ -183,7 +189,7 @@ def test_the_json_has_the_promised_keys():
     h.order(2, two, lock, GIL)
     h.event(Type.THROW, 3, one, site=h.site("fail", text="c10::Error"))
     h.add(Gap(1, "late probes", 0, 1))
-    data = json.loads(json.dumps(report.to_json(report.build([h.recording()]))))
+    data = json.loads(json.dumps(to_json(build([h.recording()]))))
     promised = {
         "coverage": "process level from_ns to_ns",
         "gaps": "process cause from_ns to_ns",

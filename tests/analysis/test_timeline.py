@@ -7,7 +7,9 @@ import pytest
 from gilscope.analysis.model import INTERVAL, Cause, Held, State
 from gilscope.analysis.run import Live, analyze
 from gilscope.analysis.timeline import locks, stream
-from gilscope.tracefile.events import Flag, Kind, Type
+from gilscope.tracefile.events import Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.records import (
     Coverage,
     End,
@@ -15,7 +17,6 @@ from gilscope.tracefile.records import (
     Gap,
     GilState,
     Hold,
-    Level,
     Owner,
     Snapshot,
     ThreadState,

@@ -5,7 +5,8 @@ from gilscope.analysis.model import Held, State
 from gilscope.analysis.run import analyze
 from gilscope.analysis.timeline import stream
 from gilscope.tracefile.events import Type
-from gilscope.tracefile.records import Coverage, Level
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Coverage
 from history import GIL, MS, US
 from test_timeline import spans, two
 

@@ -6,8 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 from gilscope.analysis.timeline import stream
-from gilscope.tracefile.events import Flag, Kind, Type
-from gilscope.tracefile.records import Coverage, Level
+from gilscope.tracefile.events import Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Coverage
 from history import GIL, US, History
 
 

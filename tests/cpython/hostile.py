@@ -7,13 +7,13 @@ import struct
 from contextlib import suppress
 from dataclasses import replace
 
-from gilscope.tracer.capture import Code, PythonFrame
 from gilscope.tracer.cpython import locks
+from gilscope.tracer.cpython.frames import Code, PythonFrame
 from gilscope.tracer.cpython.lines import handler_depth, line_of
 from gilscope.tracer.cpython.objects import MAX_STRING
 from gilscope.tracer.cpython.runtime import MAX_FRAMES, Runtime
 from gilscope.tracer.cpython.tables import layout_for
-from gilscope.tracer.native.memory import Memory, Unreadable
+from gilscope.tracer.process.memory import Memory, Unreadable
 
 from tests.snapshot.stuck import target_of
 

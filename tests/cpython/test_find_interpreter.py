@@ -10,12 +10,12 @@ import threading
 from dataclasses import replace
 
 import pytest
-from gilscope.tracefile.errors import UnsupportedError
 from gilscope.tracer.cpython import debug_offsets
 from gilscope.tracer.cpython.interpreter import thread_local
-from gilscope.tracer.native.memory import Memory
-from gilscope.tracer.native.space import AddressSpace
+from gilscope.tracer.process.memory import Memory
+from gilscope.tracer.process.space import AddressSpace
 
+from gilscope.base.errors import UnsupportedError
 from tests.pythons import BUILDS, build, python_for
 from tests.snapshot.stuck import running, settled, target_of
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from gilscope.tracer.cpython.objects import Rationed
-from gilscope.tracer.native.memory import Memory
+from gilscope.tracer.process.memory import Memory
 
 from tests.cpython.hostile import BUILDS, exercise
 

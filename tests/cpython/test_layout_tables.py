@@ -6,9 +6,9 @@ import sys
 from dataclasses import asdict
 
 import pytest
-from gilscope.tracer import glibc
 from gilscope.tracer.cpython.layout import ABSENT
 from gilscope.tracer.cpython.tables import layout_for
+from gilscope.tracer.process import glibc
 
 from tests.live.builds import config, headers
 from tests.pythons import BUILDS, python_for

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from gilscope.tracer.capture import Code
+from gilscope.tracer.cpython.frames import Code
 from gilscope.tracer.cpython.lines import handler_depth, line_of
 
 from tests.pythons import BUILDS, python_for

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from gilscope.tracer.capture import Code, PythonFrame
+from gilscope.tracer.cpython.frames import Code, PythonFrame
 from gilscope.tracer.cpython.variables import Variables
-from gilscope.tracer.native.space import AddressSpace
+from gilscope.tracer.process.space import AddressSpace
 
 
 def name_at(path, line):

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import pytest
-from gilscope.tracefile.events import Kind, Type
+from gilscope.tracefile.events import Type
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.records import Owner
 from gilscope.tracer.cpython.runtime import Runtime
-from gilscope.tracer.native.memory import Memory
+from gilscope.tracer.process.memory import Memory
 from gilscope.tracer.snapshot.observe import Observer
-from gilscope.tracer.stacks import resolve
+from gilscope.tracer.stacks.merge import resolve
 
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import PROGRAMS, running, settled, target_of

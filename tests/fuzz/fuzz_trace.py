@@ -12,8 +12,9 @@ import atheris
 
 with atheris.instrument_imports(include=["gilscope"]):
     from gilscope.tracefile import chunks
-    from gilscope.tracefile.errors import TraceFileError
     from gilscope.tracefile.reader import open_trace
+
+    from gilscope.base.errors import TraceFileError
 
 import zstandard
 

@@ -8,10 +8,10 @@ import threading
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from gilscope.tracefile.errors import GilscopeError
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracefile.records import Level
 
+from gilscope.base.errors import GilscopeError
 from tests.live.harness import PROGRAMS, TIMEOUT, attached, tell
 from tests.live.test_gil import takes_between_marks
 

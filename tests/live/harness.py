@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 import gilscope
 from tests.machine import SLOWDOWN

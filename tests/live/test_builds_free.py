@@ -1,7 +1,7 @@
 """Free-threaded builds: PyMutex waits, stop-the-world pauses, the GIL's return, and suspended sections."""
 
 import pytest
-from gilscope.tracefile.events import Kind
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.reader import open_trace
 
 from tests import pythons

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 from tests.live.harness import GILSCOPE, attached, record, run, running, script, tell
 from tests.pythons import build, python_for

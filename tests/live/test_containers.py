@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 from tests.live.builds import ON_CUE, TOUR, check_tour, config, on_cue
 from tests.live.harness import (

@@ -9,8 +9,8 @@ from collections import Counter
 from contextlib import ExitStack
 
 import pytest
-from gilscope.analysis.export import tables
 from gilscope.analysis.run import Live
+from gilscope.analysis.views.exports import tables
 from gilscope.tracer.options import Options
 from gilscope.tracer.recorder import Recorder
 

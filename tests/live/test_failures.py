@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 import gilscope
 from tests.live.harness import (

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gilscope.tracefile.events import Kind, Type
+from gilscope.tracefile.events import Type
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.reader import open_trace
 from matplotlib.text import Text
 

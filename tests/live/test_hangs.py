@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from gilscope.tracer import procfs
-from gilscope.tracer.dump import INTERVAL_NS
+from gilscope.tracer.process import procfs
+from gilscope.tracer.snapshot.dump import INTERVAL_NS
 
 from tests.live import harness
 from tests.live.harness import PROGRAMS, attached, dump, findings, functions, read_until, running, threads_of

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 from tests.live.harness import (
     GILSCOPE,
@@ -104,12 +104,12 @@ def test_a_kill_while_probes_come_and_go_leaves_no_breakpoint(tmp_path):
     """The kernel gives up on a uprobe's removal once the process that asked for it has SIGKILL pending."""
     source = """
         import os, sys
-        from gilscope.tracer.glibc import find_glibc
-        from gilscope.tracer.kernel.loaded import Kernel
-        from gilscope.tracer.kernel.uprobes import Keeper, Uprobes
-        from gilscope.tracer.native.space import AddressSpace
+        from gilscope.tracer.process.glibc import find_glibc
+        from gilscope.tracer.sources.ebpf.loaded import Kernel
+        from gilscope.tracer.sources.ebpf.uprobes import Keeper, Uprobes
+        from gilscope.tracer.process.space import AddressSpace
         from gilscope.tracer.cpython.interpreter import find_interpreter
-        from gilscope.tracer.probes.plan import libc_probes
+        from gilscope.tracer.sources.ebpf.sites.plan import libc_probes
         from gilscope.tracefile.records import Level
 
         space = AddressSpace(pid := int(sys.argv[1]))

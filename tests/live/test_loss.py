@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from gilscope.tracefile.errors import GilscopeError
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
+from gilscope.base.errors import GilscopeError
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,

@@ -96,7 +96,7 @@ def can_be_run_by_all():
 def test_these_capabilities_suffice_without_root_and_a_missing_one_is_named(folder):
     if not can_be_run_by_all():
         pytest.skip("gilscope is installed where other users can't read it")
-    from gilscope.tracer.kernel.syscalls import has_uprobe_multi
+    from gilscope.tracer.sources.ebpf.syscalls import has_uprobe_multi
 
     # perf_event_open wants CAP_SYS_ADMIN for a uprobe on many kernels.
     needed = ["bpf", "perfmon"] + ["sys_admin"] * (not has_uprobe_multi())

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from gilscope.tracer import procfs
+from gilscope.tracer.process import procfs
 
 from tests.live.harness import (
     CASES,

@@ -15,10 +15,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracefile.records import Level
-from gilscope.tracer import procfs
-from gilscope.tracer.kernel.syscalls import has_uprobe_multi
+from gilscope.tracer.process import procfs
+from gilscope.tracer.sources.ebpf.syscalls import has_uprobe_multi
 
 from tests.live.builds import TOUR, announcing_probes, check_tour
 from tests.live.harness import (

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
-from gilscope.analysis.plot import legend
+from gilscope.analysis.views.lanes import legend
 
 import gilscope
 from tests import pythons

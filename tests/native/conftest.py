@@ -3,8 +3,8 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-from gilscope.tracer.native import symbolize
-from gilscope.tracer.native.debugdata import Budget
+from gilscope.tracer.binary.debugdata import Budget
+from gilscope.tracer.stacks import symbolize
 
 from .targets import SOURCE, Target
 

@@ -3,13 +3,13 @@
 import os
 import struct
 
-from gilscope.tracer.native import unwind as unwinding
-from gilscope.tracer.native.cpu import X86_64
-from gilscope.tracer.native.debugdata import Budget
-from gilscope.tracer.native.debugfile import debug_file
-from gilscope.tracer.native.elf import BadBinary, Binary
-from gilscope.tracer.native.lines import LineTable
-from gilscope.tracer.native.space import AddressSpace, Module, _bias
+from gilscope.tracer.binary.cpu import X86_64
+from gilscope.tracer.binary.debugdata import Budget
+from gilscope.tracer.binary.debugfile import debug_file
+from gilscope.tracer.binary.elf import BadBinary, Binary
+from gilscope.tracer.binary.lines import LineTable
+from gilscope.tracer.process.space import AddressSpace, Module, _bias
+from gilscope.tracer.stacks import unwind as unwinding
 
 
 def exercise(data):

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gilscope.tracefile.records import Owner
-from gilscope.tracer.native.cpu import CPU
-from gilscope.tracer.native.memory import Memory
-from gilscope.tracer.native.space import AddressSpace
-from gilscope.tracer.native.symbolize import describe
-from gilscope.tracer.native.unwind import unwind
+from gilscope.tracer.binary.cpu import CPU
+from gilscope.tracer.process.memory import Memory
+from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.stacks.symbolize import describe
+from gilscope.tracer.stacks.unwind import unwind
 
 SOURCE = Path(__file__).parent.parent / "programs" / "native_frames.cc"
 SINGLESTEP, GETREGSET, SEIZE, INTERRUPT, DETACH, WALL = 9, 0x4204, 0x4206, 0x4207, 17, 0x40000000

@@ -2,13 +2,13 @@ import subprocess
 import tracemalloc
 
 import pytest
-from gilscope.tracer.native.cfi import row_at
-from gilscope.tracer.native.cpu import X86_64
-from gilscope.tracer.native.demangle import demangle
-from gilscope.tracer.native.ehframe import Cie, Fde
-from gilscope.tracer.native.elf import BadBinary, Binary
-from gilscope.tracer.native.expression import evaluate
-from gilscope.tracer.native.unwind import MAX_FRAMES
+from gilscope.tracer.binary.cfi import row_at
+from gilscope.tracer.binary.cpu import X86_64
+from gilscope.tracer.binary.demangle import demangle
+from gilscope.tracer.binary.ehframe import Cie, Fde
+from gilscope.tracer.binary.elf import BadBinary, Binary
+from gilscope.tracer.binary.expression import evaluate
+from gilscope.tracer.stacks.unwind import MAX_FRAMES
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 

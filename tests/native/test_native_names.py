@@ -4,11 +4,11 @@ import sys
 import time
 
 import pytest
-from gilscope.tracer.native import demangle as demangling
-from gilscope.tracer.native.debugdata import Budget
-from gilscope.tracer.native.demangle import demangle, demangle_type
-from gilscope.tracer.native.elf import Binary
-from gilscope.tracer.native.lines import LineTable
+from gilscope.tracer.binary import demangle as demangling
+from gilscope.tracer.binary.debugdata import Budget
+from gilscope.tracer.binary.demangle import demangle, demangle_type
+from gilscope.tracer.binary.elf import Binary
+from gilscope.tracer.binary.lines import LineTable
 
 from .targets import SOURCE, library, line_of
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 from gilscope.tracefile.records import Owner
-from gilscope.tracer.native import files
-from gilscope.tracer.native.elf import BadBinary, Binary
-from gilscope.tracer.native.memory import Memory, Unreadable
-from gilscope.tracer.native.procfs import ProcessFiles
-from gilscope.tracer.native.space import AddressSpace
-from gilscope.tracer.native.symbolize import describe
-from gilscope.tracer.native.unwind import unwind
+from gilscope.tracer.binary import files
+from gilscope.tracer.binary.elf import BadBinary, Binary
+from gilscope.tracer.process.mapped_files import ProcessFiles
+from gilscope.tracer.process.memory import Memory, Unreadable
+from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.stacks.symbolize import describe
+from gilscope.tracer.stacks.unwind import unwind
 
 from .targets import library
 

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 from gilscope.tracefile.records import Owner
-from gilscope.tracer.native.cpu import ARM64, CPU, X86_64
-from gilscope.tracer.native.elf import Binary
-from gilscope.tracer.native.symbolize import describe
-from gilscope.tracer.native.unwind import unwind
+from gilscope.tracer.binary.cpu import ARM64, CPU, X86_64
+from gilscope.tracer.binary.elf import Binary
+from gilscope.tracer.stacks.symbolize import describe
+from gilscope.tracer.stacks.unwind import unwind
 
 from .targets import library
 

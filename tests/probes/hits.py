@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from gilscope.tracer.native.cpu import CPU
-from gilscope.tracer.native.space import AddressSpace
-from gilscope.tracer.probes.ops import Hint, Op, Probe
+from gilscope.tracer.binary.cpu import CPU
+from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op, Probe
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
 

@@ -7,15 +7,15 @@ import sys
 from dataclasses import replace
 
 import pytest
-from gilscope.tracefile.errors import UnsupportedError
-from gilscope.tracefile.records import Level
+from gilscope.tracefile.levels import Level
+from gilscope.tracer.binary.code import Code
+from gilscope.tracer.binary.elf import Binary
 from gilscope.tracer.cpython.interpreter import find_interpreter
-from gilscope.tracer.native.elf import Binary
-from gilscope.tracer.probes import plan
-from gilscope.tracer.probes.code import Code
-from gilscope.tracer.probes.methods import Tables
-from gilscope.tracer.probes.ops import Op
+from gilscope.tracer.cpython.methods import Tables
+from gilscope.tracer.sources.ebpf.sites import plan
+from gilscope.tracer.sources.ebpf.sites.ops import Op
 
+from gilscope.base.errors import UnsupportedError
 from tests.probes.hits import PROGRAMS, compile_program, started
 from tests.pythons import BUILDS, build, python_for
 

@@ -5,19 +5,19 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from gilscope.tracefile.errors import UnsupportedError
-from gilscope.tracer.native.elf import Binary
-from gilscope.tracer.probes import libc
-from gilscope.tracer.probes.code import Code
-from gilscope.tracer.probes.ops import Hint, Op
-from gilscope.tracer.probes.sites import (
+from gilscope.tracer.binary.code import Code
+from gilscope.tracer.binary.elf import Binary
+from gilscope.tracer.sources.ebpf.sites import libc
+from gilscope.tracer.sources.ebpf.sites.choice import (
     Function,
     keeps_first_argument,
     probe_function,
     probe_functions,
     result_probes,
 )
+from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op
 
+from gilscope.base.errors import UnsupportedError
 from tests.probes.hits import compile_program
 
 X86, ARM = "x86_64", "aarch64"

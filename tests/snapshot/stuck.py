@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gilscope.tracefile.recording import Recording
-from gilscope.tracer import procfs
 from gilscope.tracer.cpython.interpreter import find_interpreter
-from gilscope.tracer.native.space import AddressSpace
+from gilscope.tracer.process import procfs
+from gilscope.tracer.process.space import AddressSpace
 from gilscope.tracer.snapshot import Target, take_snapshot
 
 from tests.machine import SLOWDOWN

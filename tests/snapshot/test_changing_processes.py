@@ -6,10 +6,10 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from gilscope.tracefile.events import Kind
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.recording import Recording
-from gilscope.tracer import procfs
 from gilscope.tracer.cpython.runtime import MAX_FRAMES
+from gilscope.tracer.process import procfs
 from gilscope.tracer.snapshot import take_snapshot
 
 from tests.pythons import BUILDS, build, python_for

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from gilscope.tracefile.errors import TargetError, UnsupportedError
-from gilscope.tracer import procfs
-from gilscope.tracer.dump import INTERVAL_NS, dump
+from gilscope.tracer.process import procfs
+from gilscope.tracer.snapshot.dump import INTERVAL_NS, dump
 
+from gilscope.base.errors import TargetError, UnsupportedError
 from tests.pythons import build, python_for
 from tests.snapshot.stuck import PROGRAMS, running, settled, target_of
 
@@ -62,7 +62,9 @@ def test_a_tree_without_python_is_an_error():
 @pytest.mark.live
 def test_another_users_process_is_an_error():
     with running(python_for("debian"), "-c", WAIT) as process:
-        program = f"from gilscope.tracer.dump import *; import os; os.setuid(65534); dump([{process.pid}])"
+        program = (
+            f"from gilscope.tracer.snapshot.dump import *; import os; os.setuid(65534); dump([{process.pid}])"
+        )
         result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"no permission to read process {process.pid}" in result.stderr
 

@@ -4,8 +4,8 @@ import struct
 import subprocess
 
 import pytest
-from gilscope.tracefile.events import Kind
-from gilscope.tracer.native.cpu import CPU
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracer.binary.cpu import CPU
 
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import PROGRAMS, View, running, settled, target_of, until

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from gilscope.tracefile.events import Kind
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.records import Hold, Owner
 from gilscope.tracer.snapshot.waits import GONE
 

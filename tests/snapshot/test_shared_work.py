@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from gilscope.tracer.native.unwind import unwind
+from gilscope.tracer.stacks.unwind import unwind
 
 from tests.live.harness import library, script
 from tests.pythons import BUILDS, python_for

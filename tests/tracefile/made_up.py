@@ -5,7 +5,9 @@ import io
 import numpy as np
 import zstandard
 from gilscope.tracefile import chunks
-from gilscope.tracefile.events import EVENT, ORDER, Flag, Kind, Type
+from gilscope.tracefile.events import EVENT, ORDER, Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.records import (
     Coverage,
     End,
@@ -14,7 +16,6 @@ from gilscope.tracefile.records import (
     GilState,
     Header,
     Hold,
-    Level,
     LockName,
     Owner,
     Process,

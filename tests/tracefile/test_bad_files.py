@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import zstandard
 from gilscope.tracefile import chunks
-from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 from tests.tracefile.made_up import all_events, check_sound, contents, forge, part, split
 
@@ -188,7 +188,7 @@ def test_bombs_are_refused_quickly_in_little_memory(tmp_path):
         (tmp_path / name).write_bytes(data)
     program = """
 import resource, sys
-from gilscope.tracefile.errors import TraceFileError
+from gilscope.base.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (400 << 20),) * 2)

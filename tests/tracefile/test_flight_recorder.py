@@ -7,15 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gilscope.tracefile import carry, output
-from gilscope.tracefile.errors import TraceFileError
-from gilscope.tracefile.events import Flag, Kind, Type
+from gilscope.tracefile import retained
+from gilscope.tracefile.events import Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
 from gilscope.tracefile.reader import open_trace
-from gilscope.tracefile.records import Coverage, End, Frame, Gap, Level, LockName, Process, Site, Thread
+from gilscope.tracefile.records import Coverage, End, Frame, Gap, LockName, Process, Site, Thread
 from gilscope.tracefile.writer import TraceWriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gilscope.base import output
+from gilscope.base.errors import TraceFileError
 from tests.tracefile.made_up import HEADER, all_events, check_sound, event, order
 
 KEEP = 1000
@@ -169,8 +172,8 @@ def test_a_signals_orders_do_not_outlive_the_proof_that_it_is_one(flight):
 
 
 def test_beyond_their_bounds_holds_and_stacks_go_with_a_gap(flight, monkeypatch):
-    monkeypatch.setattr(carry, "MAX_OPEN", 2)
-    monkeypatch.setattr(carry, "MAX_SITE_BYTES", 200)
+    monkeypatch.setattr(retained, "MAX_OPEN", 2)
+    monkeypatch.setattr(retained, "MAX_SITE_BYTES", 200)
     for number in (1, 2, 3):
         flight.add(site(number))
         flight.do(Type.ACQUIRE, 2, 8 * number, site=1)
@@ -183,7 +186,7 @@ def test_beyond_their_bounds_holds_and_stacks_go_with_a_gap(flight, monkeypatch)
 
 def test_beyond_the_bound_ended_processes_orders_go_first_then_the_oldest(flight):
     flight.add(Process(2, 9, "gone", 0, end=2100), Thread(9, 2, 9, 9))
-    orders = np.repeat(order(10, 8, 16), carry.MAX_ORDERS + 2)
+    orders = np.repeat(order(10, 8, 16), retained.MAX_ORDERS + 2)
     orders["lock"] = orders["time"] = np.arange(len(orders))
     orders["thread"][-1] = 9
     flight.writer.add_orders(orders)
@@ -195,7 +198,7 @@ def test_beyond_the_bound_ended_processes_orders_go_first_then_the_oldest(flight
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4)), max_size=40))
 def test_what_is_carried_is_what_a_plain_replay_leaves_open(steps):
-    state, holds, waits = carry.Carry(), {}, {}
+    state, holds, waits = retained.Carry(), {}, {}
     for time, (thread, lock, type) in enumerate(steps):
         state.add_events(event(time, type, thread, lock, flags=Flag.PENDING))
         if type == Type.WAIT:

@@ -7,11 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from gilscope.tracefile import output
-from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
 
+from gilscope.base import output
+from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
@@ -104,7 +104,7 @@ def test_a_bad_path_gets_a_remedy_and_leaks_no_descriptor(tmp_path, path):
 
 
 def test_dev_stdout_is_the_standard_output_be_it_a_pipe_or_a_file(tmp_path):
-    program = "from gilscope.tracefile.output import create; create('/dev/stdout').write(b'hello')"
+    program = "from gilscope.base.output import create; create('/dev/stdout').write(b'hello')"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"hello"
     (tmp_path / "log").write_text("before ")
     with (tmp_path / "log").open("a") as log:

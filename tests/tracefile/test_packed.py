@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from gilscope.tracefile.errors import TraceFileError
 from gilscope.tracefile.reader import open_trace
 
+from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 
 GOOD = made_up.small_trace()

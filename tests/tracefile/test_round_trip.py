@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gilscope.tracefile import chunks, columns, output
-from gilscope.tracefile.events import EVENT, Kind, Type
+from gilscope.tracefile import chunks, columns
+from gilscope.tracefile.events import EVENT, Type
+from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.recording import Recording
 from gilscope.tracefile.records import Frame, Process, Site, Thread
@@ -15,6 +16,7 @@ from gilscope.tracefile.writer import TraceWriter, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gilscope.base import output
 from tests.tracefile import made_up
 from tests.tracefile.made_up import END, HEADER, RECORDS, all_events
 

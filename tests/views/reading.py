@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
-from gilscope.analysis.export import export
+from gilscope.analysis.views.exports import export
 from matplotlib.colors import to_rgb
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 

@@ -2,11 +2,13 @@
 
 import numpy as np
 from gilscope.analysis.report import build
-from gilscope.tracefile.events import EVENT, Flag, Kind, Type
-from gilscope.tracefile.output import create
-from gilscope.tracefile.records import Coverage, Gap, Level
+from gilscope.tracefile.events import EVENT, Flag, Type
+from gilscope.tracefile.kinds import Kind
+from gilscope.tracefile.levels import Level
+from gilscope.tracefile.records import Coverage, Gap
 from gilscope.tracefile.writer import TraceWriter
 
+from gilscope.base.output import create
 from tests.analysis.history import GIL, MS, US, History
 
 ODD_NAME = "$\\frac{$ </script><b id=bold>[red]\x1b[2J;\n线程\udc80"

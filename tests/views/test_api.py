@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from gilscope.tracefile.records import Level
+from gilscope.tracefile.levels import Level
 
 import gilscope
 from tests.analysis.history import MS, History

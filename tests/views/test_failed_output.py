@@ -7,8 +7,8 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from gilscope.analysis import plot
-from gilscope.analysis.export import FORMATS
+from gilscope.analysis.views import plot
+from gilscope.analysis.views.exports import FORMATS
 
 import gilscope
 from tests.views import scenes

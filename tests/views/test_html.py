@@ -2,7 +2,8 @@ import os
 import shutil
 
 import pytest
-from gilscope.analysis.export import export, page_data
+from gilscope.analysis.views.exports import export
+from gilscope.analysis.views.html import page_data
 from selenium import webdriver
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 

@@ -5,11 +5,11 @@ import warnings
 
 import numpy as np
 import pytest
-from gilscope.analysis import plot
 from gilscope.analysis.model import INTERVAL, State
-from gilscope.analysis.plot import legend
-from gilscope.analysis.plot.bins import Bins, Longest
-from gilscope.analysis.plot.lanes import MAX_LANES, MAX_PLOTTED_PROCESSES
+from gilscope.analysis.views import plot
+from gilscope.analysis.views.lanes import legend
+from gilscope.analysis.views.lanes.bins import Bins, Longest
+from gilscope.analysis.views.lanes.choice import MAX_LANES, MAX_PLOTTED_PROCESSES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image

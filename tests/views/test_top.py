@@ -10,7 +10,7 @@ import time
 import pytest
 from rich.console import Console
 
-from gilscope.top import View
+from gilscope.commands.top import View
 from tests.analysis.history import MS
 from tests.views import scenes
 

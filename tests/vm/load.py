@@ -4,9 +4,10 @@ import platform
 import sys
 import time
 
-from gilscope.tracefile.errors import HostError
-from gilscope.tracer.engines import ENGINES
-from gilscope.tracer.kernel.loaded import Kernel
+from gilscope.tracer.sources.ebpf.engines import ENGINES
+from gilscope.tracer.sources.ebpf.loaded import Kernel
+
+from gilscope.base.errors import HostError
 
 refused = False
 for engine in sys.argv[1:] or ENGINES:

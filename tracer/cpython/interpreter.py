@@ -9,11 +9,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...tracefile.errors import UnsupportedError
-from ..glibc import Glibc, find_glibc
-from ..native.elf import Binary
-from ..native.space import AddressSpace, Module
-from ..references import data_addresses, dynamic_thread_local, thread_pointer_offset
+from ...base.errors import UnsupportedError
+from ..binary.elf import Binary
+from ..binary.references import data_addresses, dynamic_thread_local, thread_pointer_offset
+from ..process.glibc import Glibc, find_glibc
+from ..process.space import AddressSpace, Module
 from . import debug_offsets
 from .layout import ABSENT, Layout
 from .tables import SUPPORTED, layout_for

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..capture import Code
+from .frames import Code
 
 
 class Location(NamedTuple):

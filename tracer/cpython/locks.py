@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...tracefile.events import Kind
-from ..capture import PythonFrame
-from ..native.memory import Unreadable
+from ...tracefile.kinds import Kind
+from ..process.memory import Unreadable
+from .frames import PythonFrame
 from .layout import ABSENT
 from .lines import handler_depth
 from .objects import int32, words

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import struct
 
-from ..capture import Code
-from ..native.memory import Memory, Unreadable
+from ..process.memory import Memory, Unreadable
+from .frames import Code
 from .layout import ABSENT, Layout
 
 MAX_STRING = 1024  # characters

@@ -12,10 +12,10 @@ from functools import cached_property, partial
 from itertools import chain, islice
 from typing import TypeVar
 
-from .. import procfs
-from ..capture import Code, PythonFrame
-from ..glibc import COND_SIZE, MUTEX_SIZE
-from ..native.memory import Memory, Unreadable
+from ..process import procfs
+from ..process.glibc import COND_SIZE, MUTEX_SIZE
+from ..process.memory import Memory, Unreadable
+from .frames import Code, PythonFrame
 from .interpreter import Interpreter
 from .layout import ABSENT
 from .objects import Objects, Rationed, int32, word

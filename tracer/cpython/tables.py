@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..glibc import MUTEX_SIZE
+from ..process.glibc import MUTEX_SIZE
 from .layout import ABSENT, Layout
 
 # To 3.11 the gilstate key lies behind the GIL's two mutexes, whose size depends on the CPU.

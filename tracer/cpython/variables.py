@@ -11,8 +11,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from ..capture import PythonFrame
-from ..native.space import AddressSpace
+from ..process.space import AddressSpace
+from .frames import PythonFrame
 from .lines import line_of, locations_back_from
 
 _LARGEST_FILE = 2 << 20

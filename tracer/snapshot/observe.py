@@ -12,17 +12,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ...tracefile.events import Kind, Type
+from ...tracefile.events import Type
+from ...tracefile.kinds import Kind
 from ...tracefile.records import Site
-from .. import procfs
-from ..capture import Capture, PythonFrame
+from ..binary.cpu import CPU
+from ..cpython.frames import PythonFrame
 from ..cpython.runtime import Runtime
-from ..native.cpu import CPU
-from ..native.memory import Memory
-from ..native.space import AddressSpace
-from ..native.unwind import NativeFrame
-from ..native.unwinder import Unwinder, Unwound
-from ..primitives import FUTEX_COMMAND
+from ..process import procfs
+from ..process.memory import Memory
+from ..process.space import AddressSpace
+from ..stacks.capture import Capture
+from ..stacks.primitives import FUTEX_COMMAND
+from ..stacks.unwind import NativeFrame
+from ..stacks.unwinder import Unwinder, Unwound
 
 _MAX_STACK = 512 << 10
 _TOP_OF_STACK = 4096  # holds the frames of any primitive, and its caller's

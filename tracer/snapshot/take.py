@@ -9,16 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from ...tracefile.events import ADDRESS_MASK, Kind
+from ...tracefile.events import ADDRESS_MASK
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink
 from ...tracefile.records import Frame, GilState, Hold, LockName, Site, Snapshot, Thread, ThreadState, Wait
-from .. import procfs
-from .. import stacks as merging
+from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil, Runtime, ration_for
-from ..native.cpu import CPU
-from ..native.memory import Memory, Unreadable
-from ..native.space import AddressSpace
+from ..process import procfs
+from ..process.memory import Memory, Unreadable
+from ..process.space import AddressSpace
+from ..stacks import merge as merging
 from .observe import Observation, Observer
 from .waits import Waits
 

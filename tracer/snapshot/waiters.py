@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..capture import PythonFrame
+from ..cpython.frames import PythonFrame
 from ..cpython.runtime import Runtime
-from ..native.memory import Unreadable
+from ..process.memory import Unreadable
 
 
 class Module(NamedTuple):

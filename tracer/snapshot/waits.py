@@ -11,16 +11,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import dropwhile
 
-from ...tracefile.events import ADDRESS_MASK, Kind
+from ...tracefile.events import ADDRESS_MASK
+from ...tracefile.kinds import Kind
 from ...tracefile.records import Hold, Wait
-from .. import glibc
+from ..binary.references import data_addresses
 from ..cpython import locks
 from ..cpython.objects import int32, words
 from ..cpython.runtime import Gil, Runtime
-from ..native.memory import Memory
-from ..native.unwind import NativeFrame
-from ..primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
-from ..references import data_addresses
+from ..process import glibc
+from ..process.memory import Memory
+from ..stacks.primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
+from ..stacks.unwind import NativeFrame
 from . import waiters
 from .observe import Observation
 

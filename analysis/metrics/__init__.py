@@ -1,0 +1,1 @@
+"""Sums the timeline into totals and blame."""

@@ -1,0 +1,44 @@
+"""A Report: a Run with its findings, less those that the user suppressed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..base.errors import GilscopeError
+from ..tracefile.recording import Recording
+from .findings import Finding, find_all
+from .findings.suppress import Suppressions
+from .model import Run
+from .run import analyze
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    run: Run
+    findings: list[Finding]  # the worst first
+    suppressed: list[Finding]
+
+
+def build(
+    recordings: Sequence[Recording],
+    suppressions: Suppressions | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Takes milliseconds on a Recording without events, so a recorder can call it after each snapshot."""
+    try:
+        return from_run(analyze(recordings, progress), suppressions)
+    except MemoryError:
+        raise GilscopeError(
+            "There is not enough memory to analyze this trace.",
+            "Read it on a machine with more, or record less with --duration or --keep-last.",
+        ) from None
+
+
+def from_run(run: Run, suppressions: Suppressions | None = None) -> Report:
+    report = Report(run, [], [])
+    for finding in find_all(run):
+        (report.suppressed if suppressions and suppressions.matches(finding) else report.findings).append(
+            finding
+        )
+    return report

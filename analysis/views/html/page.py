@@ -1,0 +1,142 @@
+"""The HTML report: one file that needs no network. All but its timeline can be read without scripts."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from importlib.resources import files
+from itertools import groupby
+
+from ...findings.finding import Evidence, Finding
+from ...model import Run
+from ...report import Report
+from ...words import counted, duration, listed
+from ..lanes.choice import has_timeline
+from ..text import watched
+from .markup import Markup, cycle, stack, tag
+from .page_data import timeline_data
+from .sections import sections
+
+MAX_FINDINGS = 60
+_MAX_EVIDENCE = 12
+
+
+def page(report: Report) -> str:
+    run, findings = report.run, report.findings
+    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    programs = [process for process in run.processes if process.python] or run.processes
+    title = f"gilscope: {listed(dict.fromkeys(process.name for process in programs), 3)}"
+    body = [tag("h1", title), tag("p.faint", _facts(run))]
+    body += [tag("p.notice", note) for note in watched.caveats(run)]
+    body += [tag("h2", "Findings"), *_findings(report)]
+    if has_timeline(run):
+        data, notes = timeline_data(run, findings)
+        body += _timeline(notes)
+        # Without "<", no name can end the script element.
+        encoded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+        scripts = [tag("script", Markup(encoded), id="data", type="application/json")]
+        scripts.append(tag("script", Markup(script)))
+    else:
+        scripts = []
+    policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    head = tag(
+        "head",
+        Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),
+        Markup(f'<meta http-equiv="Content-Security-Policy" content="{policy}">'),
+        tag("title", title),
+        tag("style", Markup(style)),
+    )
+    whole = tag("html", head, tag("body", *body, *sections(report), *scripts), lang="en")
+    return f"<!doctype html>\n{whole}\n"
+
+
+def _digest(source: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+def _facts(run: Run) -> str:
+    began = datetime.fromtimestamp(run.wall_start // 10**9, timezone.utc)
+    pythons = dict.fromkeys(f"Python {process.python}" for process in run.processes if process.python)
+    facts = [
+        f"{began:%Y-%m-%d %H:%M:%S} UTC",
+        listed(dict.fromkeys(header.host for header in run.headers)),
+        listed(pythons),
+        counted(len({(p.trace, p.pid) for p in run.processes}), "process", "processes"),
+        counted(len(run.threads), "thread"),
+        duration(run.duration_ns - run.start) if has_timeline(run) else "",
+    ]
+    return " · ".join(filter(None, facts))
+
+
+def _findings(report: Report) -> list[Markup]:
+    run, findings = report.run, report.findings
+    parts = [_finding(run, number, finding) for number, finding in enumerate(findings[:MAX_FINDINGS], 1)]
+    if len(findings) > MAX_FINDINGS:
+        parts.append(tag("p.notice", f"{len(findings) - MAX_FINDINGS:,} more are in the text report."))
+    if not findings:
+        parts.append(tag("p", "None."))
+    if report.suppressed:
+        parts.append(tag("p", f"Suppressed: {listed(finding.id for finding in report.suppressed)}."))
+    return [*parts, tag("p.faint", "What was watched. ", " ".join(watched.coverage(run)))]
+
+
+def _finding(run: Run, number: int, finding: Finding) -> Markup:
+    facts = [finding.id]
+    if len(run.processes) > 1:
+        facts.append(f"in {listed(run.processes[process].label for process in finding.processes)}")
+    if finding.cost_ns:
+        facts.append(f"cost others {duration(finding.cost_ns)}")
+    heading = (
+        tag("span.badge", finding.severity),
+        f"{number}. {finding.kind}",
+        tag("span.faint", " · ".join(facts)),
+    )
+    parts = [tag("summary", *heading), tag("p", finding.summary)]
+    if finding.cycle:
+        parts.append(cycle(finding.cycle))
+    evidence = sorted(finding.evidence[:_MAX_EVIDENCE], key=lambda each: each.side)
+    parts.append(
+        tag("div.sides", *(_side(list(side)) for _, side in groupby(evidence, lambda each: each.side)))
+    )
+    if len(finding.evidence) > _MAX_EVIDENCE:
+        parts.append(tag("p.faint", "More stacks are in the text report."))
+    parts += [tag("p", note) for note in finding.notes]
+    parts.append(tag("p.advice", tag("b", "What to change: "), finding.advice))
+    if finding.time is not None and finding.time >= run.start and has_timeline(run):
+        thread = finding.threads[0] if finding.threads else -1
+        parts.append(tag("button", "Show on the timeline", data_time=finding.time, data_thread=thread))
+    return tag(
+        f"details.finding.{finding.severity}", *parts, **({} if finding.severity == "info" else {"open": ""})
+    )
+
+
+def _side(evidence: Sequence[Evidence]) -> Markup:
+    parts = []
+    for each in evidence:
+        parts.append(tag("h3", each.thread, " ", tag("span.role", each.role)))
+        parts.append(stack(each.stack, each.marked, cut=each.cut))
+    return tag("div.side", *parts)
+
+
+def _timeline(notes: Sequence[str]) -> list[Markup]:
+    buttons = {"in": "Zoom in", "out": "Zoom out", "all": "Show all", "longest": "Next longest wait"}
+    hint = "Click a wait for its holder. Wheel or W and S to zoom; drag or A and D to pan."
+    return [
+        tag("h2", "Timeline", id="timeline"),
+        *(tag("p.notice", note) for note in notes),
+        tag(
+            "div",
+            *(tag("button", label, id=name) for name, label in buttons.items()),
+            tag("span", id="range"),
+            tag("span.faint", hint),
+            id="controls",
+        ),
+        tag("div", id="legend"),
+        tag("canvas", id="axis"),
+        tag("div", tag("div", tag("canvas", id="lanes", tabindex=0), id="extent"), id="scroller"),
+        tag("p.faint", id="hover"),
+        tag("div", id="detail", aria_live="polite"),
+    ]

@@ -1,0 +1,86 @@
+"""The text report's own sections as HTML, so that the two never disagree, and blame with its stacks."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ....tracefile.records import Frame
+from ...model import Basis, Run
+from ...report import Report
+from ...words import duration
+from ..text import figures
+from ..text.page import Page, Part
+from ..text.threads import write_threads
+from . import markup
+from .markup import Markup, tag
+
+_MAX_PARTS = 500
+_BLAMED = 10
+
+
+class HtmlPage(Page):
+    def __init__(self) -> None:
+        super().__init__(io.StringIO())
+        self.parts: list[Markup] = []
+
+    def line(self, *parts: Part, indent: int = 0) -> None:
+        pairs = ((part, "") if isinstance(part, str) else part for part in parts)
+        self.parts.append(tag("p.line", *(tag(_element(style), words) for words, style in pairs)))
+
+    def gap(self) -> None:
+        """The style sheet does the spacing."""
+
+    def heading(self, title: str) -> None:
+        self.parts.append(tag("h2", title))
+
+    def prose(self, text: str, style: str = "", *, indent: int = 2, lead: tuple[str, str] = ("", "")) -> None:
+        self.parts.append(tag("p.indented" if indent > 2 else "p", tag(_element(style), lead[0] + text)))
+
+    def table(self, head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
+        def row(cell: str, cells: Sequence[str]) -> Markup:
+            return tag("tr", *(tag(cell if i in left else f"{cell}.number", c) for i, c in enumerate(cells)))
+
+        self.parts.append(tag("table", row("th", head), *(row("td", cells) for cells in rows)))
+
+    def stack(
+        self, frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = False, limit: int = 12
+    ) -> None:
+        self.parts.append(tag("div.side", markup.stack(frames, marked, cut=cut)))
+
+
+def _element(style: str) -> str:
+    return "b" if "bold" in style else "span.faint" if "dim" in style else "span"
+
+
+def sections(report: Report) -> list[Markup]:
+    run = report.run
+    states, blame, rest = HtmlPage(), HtmlPage(), HtmlPage()
+    write_threads(states, run, report.findings, report.suppressed)
+    if len(states.parts) > _MAX_PARTS:
+        states.parts[_MAX_PARTS:] = [tag("p.notice", "More threads are in the text report.")]
+    figures.write_blame(blame, run)
+    for write in (figures.write_gil, figures.write_locks, figures.write_throws, figures.write_pauses):
+        write(rest, run)
+    return [
+        tag("section", *states.parts, id="states"),
+        tag("section", *blame.parts, *_blamed_stacks(run), id="blame"),
+        tag("section", *rest.parts),
+    ]
+
+
+def _blamed_stacks(run: Run) -> list[Markup]:
+    totals: Counter[tuple[int, int, Basis, bool]] = Counter()
+    for row in run.blame:
+        if run.sites[row.site].frames:
+            totals[row.lock, row.site, row.basis, row.estimated] += row.wait_ns
+    sides = []
+    for (lock, site, basis, estimated), ns in totals.most_common(_BLAMED):
+        role = "while its holder was here" if basis is Basis.DURING else "which was taken here"
+        role += " (estimated)" * estimated
+        heading = tag(
+            "h3", duration(ns), " ", tag("span.role", f"of waiting for {run.locks[lock].name}, {role}")
+        )
+        sides.append(tag("div.side", heading, markup.stack(run.sites[site].frames, cut=run.sites[site].cut)))
+    return [tag("details", tag("summary", "The holders' stacks"), tag("div.sides", *sides))] if sides else []

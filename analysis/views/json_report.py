@@ -1,0 +1,176 @@
+"""The report for scripts. Keys may be added, but never renamed. A figure that wasn't measured is null."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import IO, Any
+
+from ...tracefile.events import Flag, Type
+from ...tracefile.records import Frame
+from ..findings import Finding
+from ..model import Process, Run, Thread, ThreadState
+from ..report import Report
+from .pauses import pauses
+
+SCHEMA = 1
+_INDENTED_ROWS = 20_000  # in all tables together
+Json = dict[str, Any]
+
+
+def to_json(report: Report) -> Json:
+    """Ready for json.dump, whose default of ensure_ascii keeps names from acting on a terminal."""
+    run = report.run
+    last = {snapshot.process: snapshot for snapshot in run.snapshots}
+    states = {state.thread: state for snapshot in last.values() for state in snapshot.threads}
+
+    @cache
+    def stack(site: int) -> list[Json]:
+        return _stack(run.sites[site].frames)
+
+    return {
+        "schema": SCHEMA,
+        "duration_ns": run.duration_ns,
+        "complete": run.complete,
+        "lost_events": run.lost_events,
+        "warnings": list(run.warnings),
+        "coverage": [
+            {"process": c.process, "level": c.level.name.lower(), "from_ns": c.start, "to_ns": c.end}
+            for c in run.coverage
+        ],
+        "gaps": [
+            {
+                "process": g.process,
+                "cause": g.cause,
+                "from_ns": g.start,
+                "to_ns": g.end,
+                "lost_events": g.lost,
+            }
+            for g in run.gaps
+        ],
+        "processes": [_process(process) for process in run.processes],
+        "threads": [_thread(run, thread, states.get(thread.id), stack) for thread in run.threads],
+        "locks": [
+            {"id": lock.id, "process": lock.process, "name": lock.name, "kind": lock.kind.name.lower()}
+            | _fields(
+                lock, "acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns hold_ns signal"
+            )
+            for lock in run.locks
+        ],
+        "blame": [
+            {
+                "process": run.locks[b.lock].process,
+                "lock_id": b.lock,
+                "lock": run.locks[b.lock].name,
+                "waiter": run.threads[b.waiter].name,
+                "waiter_tid": run.threads[b.waiter].tid,
+                "holder": run.holder_name(b),
+                "holder_tid": None if b.holder is None else run.threads[b.holder].tid,
+                "wait_ns": b.wait_ns,
+                "holder_stack": stack(b.site),
+                "cause": b.cause.value,
+                "stack_basis": b.basis.value,
+                "estimated": b.estimated,
+                "summed": b.summed,
+            }
+            for b in run.blame
+        ],
+        "blame_summed": any(b.summed for b in run.blame),
+        "throws": [
+            {
+                "process": run.threads[mark.thread].process,
+                "thread": run.threads[mark.thread].name,
+                "tid": run.threads[mark.thread].tid,
+                "type": run.sites[mark.site].text,
+                "count": mark.count,
+                "holds_gil": bool(mark.flags & Flag.HOLDS_GIL),
+                "locks": [run.locks[held.lock].name for held in mark.held],
+                "stack": stack(mark.site),
+            }
+            for mark in run.marks
+            if mark.type == Type.THROW
+        ],
+        "pauses": [
+            {"process": run.threads[p.thread].process, "thread": run.threads[p.thread].name}
+            | _fields(p, "count total_ns longest_ns")
+            | {"stack": stack(p.site)}
+            for p in pauses(run)
+        ],
+        "findings": [finding_json(finding) for finding in report.findings],
+        "suppressed": [_fields(finding, "id kind severity summary") for finding in report.suppressed],
+    }
+
+
+def write_json(report: Report, out: IO[str]) -> None:
+    """Prints the JSON. A large report has one row on each line, which is a third smaller and much faster."""
+    data = to_json(report)
+    if (
+        not data["blame_summed"]
+        and sum(len(rows) for rows in data.values() if isinstance(rows, list)) <= _INDENTED_ROWS
+    ):
+        out.writelines(json.JSONEncoder(indent=1).iterencode(data))
+        out.write("\n")
+        return
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    for number, (key, value) in enumerate(data.items()):
+        out.write(f'{"," if number else "{"}\n "{key}": ')
+        if isinstance(value, list) and value:
+            out.writelines(f"{',' if index else '['}\n  {compact(row)}" for index, row in enumerate(value))
+            out.write("\n ]")
+        else:
+            out.write(compact(value))
+    out.write("\n}\n")
+
+
+def finding_json(finding: Finding) -> Json:
+    return _fields(finding, "id kind severity summary advice") | {
+        "locks": list(finding.locks),
+        "evidence": [
+            _fields(item, "process tid thread role") | {"stack": _stack(item.stack), "stack_cut": item.cut}
+            for item in finding.evidence
+        ],
+        "cycle": [asdict(edge) for edge in finding.cycle],
+        "notes": list(finding.notes),
+        "processes": list(finding.processes),
+        "time_ns": finding.time,
+        "count": finding.count,
+        "cost_ns": finding.cost_ns,
+    }
+
+
+def _process(process: Process) -> Json:
+    return _fields(
+        process,
+        "id pid host rank python free_threaded exit name parent problem gil_utilization gil_contention",
+    ) | {
+        "told_to_end_ns": process.told_to_end,
+        "killed": process.killed.name.lower() if process.killed else None,
+    }
+
+
+def _thread(run: Run, thread: Thread, state: ThreadState | None, stack: Callable[[int], list[Json]]) -> Json:
+    wait = state.waits_for if state and state.state != "idle" else None
+    return _fields(
+        thread,
+        "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns idle_ns",
+    ) | {
+        "state": state.state if state else None,
+        "syscall": state.syscall if state else None,
+        "waits_for": wait.lock if wait else None,
+        "holder_tid": run.threads[wait.holder].tid if wait and wait.holder is not None else None,
+        "holds": [held.lock for held in state.holds] if state else None,
+        "stack": stack(state.site) if state else None,
+    }
+
+
+def _stack(frames: Sequence[Frame]) -> list[Json]:
+    return [
+        _fields(frame, "function file line python" + ("" if frame.python else " library build_id offset"))
+        for frame in frames
+    ]
+
+
+def _fields(item: object, names: str) -> Json:
+    return {name: getattr(item, name) for name in names.split()}

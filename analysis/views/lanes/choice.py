@@ -1,0 +1,144 @@
+"""What a timeline shows: which stretch of time, which threads, and which moments are marked."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+import numpy.typing as npt
+
+from ....base.errors import GilscopeError
+from ....tracefile.events import Type
+from ...findings.finding import Finding
+from ...model import Run, Thread
+from ...words import duration, listed, safe
+from .legend import INK, SEVERITY_COLORS
+
+MAX_LANES = 256
+MAX_PLOTTED_PROCESSES = 24  # a picture can't be scrolled, as the page can
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    time: int
+    label: str
+    color: str
+    processes: tuple[int, ...]
+    threads: tuple[int, ...] = ()
+    summary: str = ""
+
+
+def has_timeline(run: Run) -> bool:
+    recorded = any(header.level is not None for header in run.headers)
+    return recorded and bool(run.threads) and run.duration_ns > run.start
+
+
+def first_watched(run: Run) -> int:
+    """A trace's clock starts before its probes are on."""
+    first = min((window.start for window in run.coverage), default=run.start)
+    return first if run.start < first < run.duration_ns else run.start
+
+
+def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[int, int]:
+    """From seconds, as users give them, to the Run's clock."""
+    first, last = run.start / 1e9, run.duration_ns / 1e9
+    low, high = first_watched(run) / 1e9 if start is None else start, last if end is None else end
+    if math.isfinite(low) and math.isfinite(high):
+        stretch = round(min(max(low, first), last) * 1e9), round(min(max(high, first), last) * 1e9)
+        if stretch[0] < stretch[1]:
+            return stretch
+    raise GilscopeError(
+        f"The trace has no time from {low:g} s to {high:g} s.",
+        f"It runs from {first:g} s to {last:g} s. Give a start and a later end within that.",
+    )
+
+
+def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[Thread]:
+    """The threads that match any name, glob or thread id in `wanted`; all of them without any."""
+    chosen: set[int] = set()
+    for name in [wanted] if isinstance(wanted, str) else wanted or ():
+        found = {t.id for t in run.threads if name in (t.name, str(t.tid))}
+        found = found or {t.id for t in run.threads if fnmatchcase(t.name, name)}
+        if not found:
+            names = listed(map(safe, dict.fromkeys(thread.name for thread in run.threads)), 40)
+            raise GilscopeError(
+                f"The trace has no thread named {safe(name)}.",
+                f"Give a name, a glob or a thread id. Its threads are {names}.",
+            )
+        chosen |= found
+    return [thread for thread in run.threads if not wanted or thread.id in chosen]
+
+
+def choose_lanes(
+    threads: Sequence[Thread], findings: Sequence[Finding], max_processes: int = MAX_LANES
+) -> list[Thread]:
+    """Returns at most MAX_LANES threads, of at most `max_processes` processes, ordered by process.
+
+    Threads in findings are chosen first, then those that waited or held the GIL most.
+    """
+    involved = {thread for finding in findings for thread in finding.threads}
+
+    def interest(thread: Thread) -> tuple[bool, int]:
+        return thread.id in involved, sum(
+            ns or 0 for ns in (thread.gil_wait_ns, thread.lock_wait_ns, thread.gil_hold_ns)
+        )
+
+    ranked = sorted(threads, key=interest, reverse=True)
+    processes = set(list(dict.fromkeys(thread.process for thread in ranked))[:max_processes])
+    kept = [thread for thread in ranked if thread.process in processes][:MAX_LANES]
+    return sorted(kept, key=lambda thread: (thread.process, thread.start, thread.id))
+
+
+def lane_numbers(run: Run, lanes: Sequence[Thread]) -> npt.NDArray[np.int64]:
+    """For each thread of the run its lane, or -1."""
+    numbers = np.full(len(run.threads), -1, np.int64)
+    numbers[[thread.id for thread in lanes]] = np.arange(len(lanes))
+    return numbers
+
+
+def distinct_names(threads: Sequence[Thread]) -> dict[int, str]:
+    """Each thread's name, with its thread id where another of its process has that name too."""
+    uses = Counter((thread.process, thread.name) for thread in threads)
+    return {t.id: t.name if uses[t.process, t.name] == 1 else f"{t.name} ({t.tid})" for t in threads}
+
+
+def process_title(run: Run, process: int) -> str:
+    return f"{run.processes[process].label}: {run.processes[process].name}"
+
+
+def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
+    """Errors and warnings by number, then each process's finalization: the weightiest first."""
+    found = [
+        Marker(
+            finding.time,
+            f"{number} {finding.kind}",
+            SEVERITY_COLORS[finding.severity],
+            # The time is that of the evidence, which comes from one of the finding's processes.
+            tuple({evidence.process for evidence in finding.evidence} or finding.processes),
+            finding.threads,
+            finding.summary,
+        )
+        for number, finding in enumerate(findings, 1)
+        if finding.time is not None and finding.severity != "info"
+    ]
+    return found + [
+        Marker(mark.time, "finalization", INK, (run.threads[mark.thread].process,))
+        for mark in run.marks
+        if mark.type == Type.FINALIZE
+    ]
+
+
+def caveats(run: Run) -> list[str]:
+    """What a reader must know before trusting the picture."""
+    notes = [] if run.complete else ["The trace is incomplete."]
+    if run.lost_events:
+        notes.append(f"{run.lost_events:,} events were lost.")
+    if any(process.problem for process in run.processes):
+        notes.append("An interpreter could not be probed.")
+    if run.start:
+        notes.append(f"The first {duration(run.start)} were not kept.")
+    return notes

@@ -1,0 +1,51 @@
+"""The colours and words that the plot and the HTML timeline share.
+
+The colours are from Okabe and Ito's and from Tol's sets, and differ in lightness as well as in hue.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...model import Run, State
+from ..pauses import cause
+
+INK, FAINT, RULE = "#1d2430", "#5d6878", "#dde2e9"
+SEVERITY_COLORS = {"error": "#b3261e", "warning": "#96590a", "info": "#4a6581"}
+
+
+@dataclass(frozen=True, slots=True)
+class Look:
+    label: str
+    color: str
+    ink: str = INK  # for text on that colour
+
+
+STATES = {
+    State.HOLD_GIL: Look("holds the GIL", "#0072b2", "#ffffff"),
+    State.WAIT_GIL: Look("waits for the GIL", "#e69f00"),
+    State.WAIT_LOCK: Look("waits for a lock", "#882255", "#ffffff"),
+    State.HOLD_LOCK: Look("holds a lock", "#44aa99"),
+    State.WORLD_STOPPED: Look("stops the world", "#000000", "#ffffff"),
+    State.GILSTATE: Look("inside PyGILState_Ensure", "#cc79a7"),
+    State.IDLE: Look("idle", "#d4d4d4"),
+}
+OFF_GIL = Look("runs or sleeps without the GIL", "#cde7f7")
+UNWATCHED = Look("not waiting; holds not watched", "#f6f0d8")
+LOST = Look("events lost", "#b3261e")
+UNSEEN = Look("not fully watched", FAINT)
+
+WAITS = (State.WAIT_GIL, State.WAIT_LOCK)
+# A lane's body, from the top down. The other states go with any of these, so they get a strip below.
+BODY = (State.WAIT_LOCK, State.WAIT_GIL, State.IDLE, State.HOLD_GIL)
+STRIP = (State.WORLD_STOPPED, State.GILSTATE, State.HOLD_LOCK)
+LONG_WAIT = 10_000_000  # a wait this long is never drawn fainter than a pixel
+
+
+def activity(run: Run, state: State, lock: int, site: int) -> str:
+    """What an interval is, after its thread's name: "waits for cache_mutex"."""
+    if state == State.WORLD_STOPPED:
+        return f"stops the world: {cause(run.sites[site])}"
+    if state in (State.WAIT_LOCK, State.HOLD_LOCK):
+        return f"{'holds' if state == State.HOLD_LOCK else 'waits for'} {run.locks[lock].name}"
+    return STATES[state].label

@@ -1,0 +1,21 @@
+"""Opens the file of a plot or an export, which may replace an earlier one but never a trace."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO
+
+from ...base.errors import TraceFileError
+from ...base.output import Transaction, writing
+from ...tracefile.chunks import MAGIC
+
+
+def create_view(files: Transaction, path: Path) -> AbstractContextManager[BinaryIO]:
+    # A file that can't be read may be someone else's trace, so that is an error too.
+    with writing(path):
+        if path.is_file():
+            with path.open("rb") as old:
+                if old.read(len(MAGIC)) == MAGIC:
+                    raise TraceFileError(f"{path} is a trace, and would be lost.", "Choose another path.")
+    return files.create(path, overwrite=True)

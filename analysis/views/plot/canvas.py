@@ -1,0 +1,86 @@
+"""A figure laid out in pixels from the top, and text on it that is only ever text."""
+
+from __future__ import annotations
+
+import io
+from functools import cache
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ...words import clip, safe
+from ..lanes.legend import FAINT, INK, RULE
+
+DPI = 120
+LEFT, PIXELS, WIDTH = 250, 1380, 1680
+FONT = "DejaVu Sans"  # comes with matplotlib
+
+
+class Sheet(Figure):
+    def __init__(self, height: int) -> None:
+        super().__init__(figsize=(WIDTH / DPI, height / DPI), dpi=DPI, facecolor="white")
+        self.set_layout_engine("none")  # whatever matplotlibrc says
+        self.suppressComposite = True  # or SVG and PDF would join the timeline's tiles into one large image
+        self._height = height
+
+    def panel(self, top: int, height: int, left: int = LEFT, width: int = PIXELS) -> Axes:
+        box = (left / WIDTH, 1 - (top + height) / self._height, width / WIDTH, height / self._height)
+        axes = self.add_axes(box, facecolor="white")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(RULE)
+        axes.tick_params(colors=FAINT, labelsize=8, length=3)
+        return axes
+
+    def write(self, x: float, y: float, words: str, room: float, size: float = 9, **style: Any) -> Text:
+        """Cut to about `room` pixels."""
+        style = {"color": INK, "va": "center", "parse_math": False, "usetex": False, **style}
+        fitted = clip(drawable(words), max(3, int(room / text_width("n", size))))
+        families = list(dict.fromkeys([FONT, *filter(None, map(_family, fitted))]))
+        return self.text(x / WIDTH, 1 - y / self._height, fitted, size=size, family=families, **style)
+
+    def _repr_png_(self) -> bytes:
+        """Notebooks show a plain Figure only once pyplot has been imported."""
+        picture = io.BytesIO()
+        self.savefig(picture, format="png", dpi=DPI)
+        return picture.getvalue()
+
+
+def text_width(words: str, size: float) -> float:
+    """In pixels, roughly."""
+    return len(words) * size * 0.57 * DPI / 72
+
+
+@cache
+def _glyphs(family: str) -> frozenset[int]:
+    try:
+        path = findfont(FontProperties(family=[family]), fallback_to_default=False)
+        return frozenset(get_font(path).get_charmap())
+    except (OSError, RuntimeError, ValueError):  # removed or damaged since matplotlib listed it
+        return frozenset()
+
+
+@cache
+def _family(character: str) -> str | None:
+    """The first installed font that has it. Last Resort has every character, as a box for its script."""
+    regular = {font.name for font in fontManager.ttflist if (font.style, font.weight) == ("normal", 400)}
+    others = sorted((n for n in regular if "Last Resort" not in n), key=lambda n: ("Sans" not in n, n))
+    return next((family for family in (FONT, *others) if ord(character) in _glyphs(family)), None)
+
+
+def drawable(words: str) -> str:
+    """With escapes for what no font has: as boxes, two such names would look the same."""
+    return "".join(c if _family(c) else ascii(c)[1:-1] for c in safe(words))
+
+
+def time_axis(axes: Axes, start: int, end: int) -> None:
+    """The axis counts nanoseconds, and its ticks are in the unit that suits the last of them."""
+    size, unit = next(pair for pair in ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns")) if end >= pair[0])
+    axes.set_xlim(start, end)
+    axes.xaxis.set_major_locator(MaxNLocator(12, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(lambda time, _: f"{time / size:.9f}".rstrip("0").rstrip(".") + f" {unit}")
+    )

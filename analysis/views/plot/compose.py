@@ -1,0 +1,90 @@
+"""The whole figure, from the top: title, findings, legend, lanes and charts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from textwrap import shorten
+
+from matplotlib.patches import Patch
+
+from ...findings.finding import Finding
+from ...model import Run, Thread
+from ...words import counted, duration, listed
+from ..lanes.choice import MAX_PLOTTED_PROCESSES, caveats, choose_lanes, markers
+from ..lanes.legend import FAINT, INK, LOST, OFF_GIL, SEVERITY_COLORS, STATES, UNSEEN, UNWATCHED, Look
+from ..lanes.measure import Measures
+from . import charts
+from .canvas import LEFT, PIXELS, WIDTH, Sheet, text_width
+from .timeline import FLAG_HEIGHT, HATCHES, Timeline
+
+_LISTED = 6
+_LINE = 21
+
+
+def compose(run: Run, findings: Sequence[Finding], threads: Sequence[Thread], start: int, end: int) -> Sheet:
+    lanes = choose_lanes(threads, findings, MAX_PLOTTED_PROCESSES)
+    measures = Measures(run, threads, lanes, PIXELS, start, end)
+    timeline = Timeline(run, lanes, measures)
+    marked = markers(run, findings)
+    lines = _finding_lines(findings)
+    legend_top = 76 + _LINE * len(lines)
+    flag_rows = max((row + 1 for _, _, row in timeline.flags(marked) if row is not None), default=0)
+    top = legend_top + 34 + FLAG_HEIGHT * flag_rows
+    sheet = Sheet(top + timeline.height + 44 + charts.HEIGHT)
+
+    programs = listed(dict.fromkeys(run.processes[process].name for process in measures.processes), 3)
+    sheet.write(16, 24, programs, WIDTH - 200, 13, weight="bold")
+    facts = [f"{counted(len(threads), 'thread')} over {duration(end - start)}.", *caveats(run)]
+    if len(lanes) < len(threads):
+        shown, processes = len(measures.processes), len(measures.totals.processes)
+        which = f"the {len(lanes)} busiest"
+        if shown < processes:
+            which = f"{len(lanes)}, from the {shown} of {processes:,} processes with the busiest threads,"
+        facts.append(f"Only {which} are shown: choose others with --thread.")
+        facts.append("The charts count them all.")
+    subtitle = " ".join(facts)
+    size = min(9, 9 * (WIDTH - 48) / text_width(subtitle, 9))  # smaller, so that no caveat is cut
+    sheet.write(16, 50, subtitle, WIDTH - 32, size, color=FAINT)
+    for number, (words, color) in enumerate(lines):
+        sheet.write(16, 78 + _LINE * number, words, 2 * WIDTH, 8.5, color=color)
+    axes = timeline.draw(sheet, top)
+    timeline.mark(sheet, axes, top, marked)
+    _legend(sheet, legend_top, timeline.looks)
+    charts.draw_charts(sheet, top + timeline.height + 44, run, measures)
+    return sheet
+
+
+def _finding_lines(findings: Sequence[Finding]) -> list[tuple[str, str]]:
+    lines = [
+        (shorten(f"{number} {f.kind}: {f.summary}", 205, placeholder=" …"), SEVERITY_COLORS[f.severity])
+        for number, f in enumerate(findings, 1)
+        if f.severity != "info"
+    ]
+    if len(lines) > _LISTED:
+        lines[_LISTED - 1 :] = [(f"and {len(lines) - _LISTED + 1} more: see gilscope report", FAINT)]
+    return lines
+
+
+def _legend(sheet: Sheet, top: int, drawn: set[Look]) -> None:
+    looks = [look for look in (*STATES.values(), OFF_GIL, UNWATCHED, LOST, UNSEEN) if look in drawn]
+    patches = [
+        Patch(facecolor="white", edgecolor=look.color, hatch=HATCHES[look], label=look.label)
+        if look in HATCHES
+        else Patch(facecolor=look.color, edgecolor="#b9c1cc", linewidth=0.4, label=look.label)
+        for look in looks
+    ]
+    if patches:
+        sheet.legend(
+            handles=patches,
+            loc="upper left",
+            bbox_to_anchor=((LEFT if len(looks) < 8 else 16) / WIDTH, 1 - (top + 6) / sheet.bbox.height),
+            ncols=len(patches),
+            frameon=False,
+            fontsize=8.5 if len(looks) < 9 else 7.5,
+            labelcolor=INK,
+            borderpad=0,
+            borderaxespad=0,
+            handlelength=1.4,
+            handletextpad=0.5,
+            columnspacing=1.4,
+        )

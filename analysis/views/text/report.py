@@ -1,0 +1,64 @@
+"""The report for people: findings first, then the figures. Styled on a terminal, plain elsewhere."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from typing import IO
+
+from rich.console import Console
+
+from ...findings import SEVERITIES, Finding
+from ...model import Run
+from ...report import Report
+from ...words import counted, listed
+from . import ending, figures, watched
+from .findings import STYLES, write_finding, write_findings
+from .page import Page
+from .threads import write_threads
+
+
+def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
+    run, page = report.run, Page(out, full_stacks=full_stacks)
+    tally, style = _tally(report)
+    page.prose(f" in {watched.subject(run)}.", indent=0, lead=(tally, style))
+    for caveat in watched.caveats(run):
+        page.prose(caveat, "yellow", indent=0)
+    write_findings(page, run, report.findings)
+    write_threads(page, run, report.findings, report.suppressed)
+    figures.write_gil(page, run)
+    figures.write_locks(page, run)
+    figures.write_blame(page, run)
+    figures.write_throws(page, run)
+    figures.write_pauses(page, run)
+    page.heading("What was watched")
+    for sentence in (*watched.coverage(run), *ending.sentences(run)):
+        page.prose(sentence)
+    if report.suppressed:
+        ids = listed(finding.id for finding in report.suppressed)
+        page.prose(f"{counted(len(report.suppressed), 'finding')} suppressed: {ids}.")
+    page.print()
+
+
+def print_finding(run: Run, finding: Finding, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
+    page = Page(out, full_stacks=full_stacks)
+    write_finding(page, run, finding)
+    page.print()
+
+
+def render(report: Report, *, full_stacks: bool = False) -> str:
+    """The report as plain text."""
+    out = io.StringIO()
+    print_report(report, Console(file=out, force_terminal=False, color_system=None), full_stacks=full_stacks)
+    return out.getvalue()
+
+
+def _tally(report: Report) -> tuple[str, str]:
+    numbers = Counter(finding.severity for finding in report.findings)
+    serious = [severity for severity in SEVERITIES[:0:-1] if numbers[severity]]
+    if serious:
+        return listed(counted(numbers[severity], severity) for severity in serious), STYLES[serious[0]]
+    text = "No errors or warnings" if report.findings else "No findings"
+    if report.suppressed:
+        text += f" ({len(report.suppressed):,} suppressed)"
+    return text, "bold" if any(watched.caveats(report.run)) else "bold green"

@@ -1,0 +1,182 @@
+"""Where every thread is, from the last snapshot: the body of a dump, and of a trace that ends hung."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...findings import Finding
+from ...findings.describe import lock_name
+from ...model import Process, Run, Snapshot, ThreadState
+from ...words import counted, duration, listed
+from .page import Page
+from .watched import several
+
+GROUPS = 25  # of threads with equal stacks, shown with their stacks
+STILL_NS = 1_000_000_000
+_WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
+_STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
+
+
+def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed: Sequence[Finding]) -> None:
+    history: dict[int, list[Snapshot]] = defaultdict(list)
+    for snapshot in run.snapshots:
+        history[snapshot.process].append(snapshot)
+    hung = {p for finding in (*findings, *suppressed) if _is_hang(finding) for p in finding.processes}
+    last = {}
+    for number, snapshots in sorted(history.items()):
+        process = run.processes[number]
+        dump = run.headers[process.trace].level is None
+        unfinished = process.own_exit != 0 and not process.execed
+        if dump or (unfinished and (number in hung or _still(snapshots))):
+            last[number] = snapshots[-1]
+    shown = {(e.thread_id, e.stack) for finding in findings if _is_hang(finding) for e in finding.evidence}
+    groups: dict[Hashable, list[ThreadState]] = defaultdict(list)
+    above = False
+    for snapshot in last.values():
+        for state in snapshot.threads:
+            frames = run.sites[state.site].frames
+            if (state.thread, frames) in shown:
+                above = True
+                continue
+            shape = tuple((f.function or f.library, f.file, f.line if f.python else 0) for f in frames)
+            groups[shape, _doing(run, snapshot, state)].append(state)
+    if not groups:
+        return
+    dump = all(header.level is None for header in run.headers)
+    page.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
+    if not hung:
+        page.prose(_no_cycle(run, list(last.values()), history))
+        page.gap()
+    for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
+        state = group[0]
+        site = run.sites[state.site]
+        text = f" ({_where(run, group)}): {_doing(run, last[run.threads[state.thread].process], state)}"
+        lead = _who(run, group), "bold"
+        if site.frames and (number < GROUPS or page.full_stacks):
+            page.prose(text, lead=lead)
+            page.stack(site.frames, cut=site.cut, limit=5 if _is_background(run, group) else 10)
+            page.gap()
+        else:
+            page.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
+
+
+def _is_hang(finding: Finding) -> bool:
+    return finding.severity == "error" and finding.kind in (
+        "deadlock",
+        "fork-with-lock-held",
+        "teardown-gil-use",
+    )
+
+
+def _still(snapshots: Sequence[Snapshot]) -> bool:
+    """Whether some thread waited for a lock, or all of them slept, through the last second or more."""
+    last = snapshots[-1]
+    earlier = [snapshot for snapshot in snapshots if last.time - snapshot.time >= STILL_NS]
+    before = {state.thread: state.switches for state in earlier[-1].threads} if earlier else {}
+    asleep = [s for s in last.threads if before.get(s.thread) == s.switches and s.state != "running"]
+    return any(state.state == "waiting" for state in asleep) or 0 < len(asleep) == len(last.threads)
+
+
+def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapshot]]) -> str:
+    states = [state for snapshot in last for state in snapshot.threads]
+    waits = [s.waits_for for s in states if s.state == "waiting" and s.waits_for]
+    unread = [
+        w for w in waits if w.holder_tid is None and w.holder is None and run.locks[w.lock].kind != Kind.GIL
+    ]
+    if unread:
+        names = listed(dict.fromkeys(run.threads[wait.thread].name for wait in unread), 3)
+        text = f"A lock cycle can't be ruled out: the holder can't be read for the wait of {names}."
+    elif any(len(history[snapshot.process]) < 2 for snapshot in last):
+        text = "It takes two snapshots to show a lock cycle, and there is only one."
+    else:
+        text = "This is no lock cycle."
+    running = [state for state in states if state.state == "running"]
+    if running:
+        names = listed(dict.fromkeys(run.threads[state.thread].name for state in running), 3)
+        return f"{text} On the CPU: {names}. If nothing gets done, look there for an endless loop or a spin."
+    if any(state.state == "stopped" for state in states):
+        return f"{text} Some threads are stopped, by a signal or a debugger."
+    if workers := [run.threads[state.thread].name for state in states if _awaits_pool(run, state)]:
+        return (
+            f"{text} A pool's task waits for a future, on {listed(workers, 3)}. That never ends if the "
+            "future needs a worker of the same pool, and all of them wait."
+        )
+    if waits:
+        return f"{text} Follow each wait below to the lock's holder, and see what that one is doing."
+    return (
+        f"{text} Every thread is idle or in a system call. If the job is stuck, it waits for something that "
+        "doesn't come, such as a peer in a collective, data on a socket, a child or an event."
+    )
+
+
+def _awaits_pool(run: Run, state: ThreadState) -> bool:
+    frames = (f for f in run.sites[state.site].frames if "/concurrent/futures/" in (f.file or ""))
+    names = {frame.function.rpartition(".")[2] for frame in frames}
+    return state.state == "idle" and "_worker" in names and bool(names & {"result", "wait", "as_completed"})
+
+
+def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
+    wait = state.waits_for
+    if state.state == "waiting" and wait:
+        lock = run.locks[wait.lock]
+        text = f"waits for {lock_name(lock)}" + " with a timeout" * wait.timed
+        if wait.holder is not None:
+            holder = "itself" if wait.holder == state.thread else run.threads[wait.holder].name
+            text += f", held by {holder}" + " (inferred from stacks)" * wait.inferred
+        elif wait.holder_tid is not None:
+            text += ", whose holder is gone"
+        elif lock.kind != Kind.GIL:
+            text += ", whose holder can't be read"
+    elif wait and wait.holder is not None:
+        text = f"waits for {run.threads[wait.holder].name} to end" + ", with a timeout" * wait.timed
+    elif state.state == "syscall":
+        text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
+    else:
+        text = _WORDS.get(state.state, state.state)
+    held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
+    names = dict.fromkeys(lock_name(run.locks[lock]) for lock in held if not run.locks[lock].signal)
+    return f"{text}; holds {listed(names)}" if names else text
+
+
+def _is_background(run: Run, group: Sequence[ThreadState]) -> bool:
+    """Idle, and not a main thread, which says what a process as a whole waits for."""
+    main = any(run.threads[state.thread].tid == run.process_of(state.thread).pid for state in group)
+    return not main and group[0].state in ("idle", "syscall")
+
+
+def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, bool, int, int]:
+    state = group[0]
+    python = any(frame.python for frame in run.sites[state.site].frames)
+    order = _STATES.index(state.state) if state.state in _STATES else len(_STATES)
+    return (
+        _is_background(run, group),
+        not python,
+        run.process_of(state.thread).rank is None,
+        order,
+        len(group),
+    )
+
+
+def _who(run: Run, group: Sequence[ThreadState]) -> str:
+    names = listed(dict.fromkeys(run.threads[state.thread].name for state in group), 3)
+    return names if len(group) == 1 else f"{counted(len(group), 'thread')}, {names}"
+
+
+def _where(run: Run, group: Sequence[ThreadState]) -> str:
+    processes: list[Process] = list(
+        {run.threads[s.thread].process: run.process_of(s.thread) for s in group}.values()
+    )
+    parts = [f"tid{'s' * (len(group) > 1)} {listed((str(run.threads[s.thread].tid) for s in group), 3)}"]
+    if several(run):
+        own_tid = len(group) == 1 and run.threads[group[0].thread].tid != processes[0].pid
+        labels = (process.label.replace(" (", ", ").rstrip(")") for process in processes)
+        ranks = [str(process.rank) for process in processes if process.rank is not None]
+        everywhere = f"ranks {listed(ranks, 8)}" if len(ranks) == len(processes) > 1 else listed(labels, 3)
+        parts = [*parts[:own_tid], everywhere]
+    wait = group[0].waits_for
+    if len(group) == 1 and wait and wait.since is not None and run.locks[wait.lock].kind != Kind.GIL:
+        parts.append(f"for {duration(processes[0].end - wait.since)}")
+    return ", ".join(parts)

@@ -1,0 +1,96 @@
+"""What was watched and what was missed, so that a report without findings says how much that means."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ....tracefile.kinds import Kind
+from ....tracefile.levels import Level
+from ...model import Run
+from ...words import counted, duration, listed, percent
+
+_SEES = {
+    Level.WAITS: "blocking waits, deadlocks and teardown",
+    Level.GIL: "GIL holds",
+    Level.LOCKS: "lock holds and their order",
+}
+_LISTED = 5
+
+
+def several(run: Run) -> bool:
+    """Whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
+    return sum(bool(process.python or process.problem) for process in run.processes) > 1
+
+
+def subject(run: Run) -> str:
+    """Who was watched, in a few words."""
+    python = [process for process in run.processes if process.python] or run.processes
+    versions = listed(sorted({p.python + "t" * p.free_threaded for p in python if p.python}))
+    details = [f"Python {versions}"] if versions else []
+    details.append(counted(len(run.threads), "thread"))
+    if len(python) == 1:
+        return f"{python[0].name} (pid {python[0].pid}, {', '.join(details)})"
+    hosts = {header.host for header in run.headers}
+    where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
+    return f"{counted(len(python), 'process', 'processes')}{where} ({', '.join(details)})"
+
+
+def coverage(run: Run) -> Iterator[str]:
+    if all(header.level is None for header in run.headers):
+        looks = max(Counter(snapshot.process for snapshot in run.snapshots).values(), default=0)
+        yield (
+            f"{counted(looks, 'snapshot')} over {duration(run.duration_ns)}. A dump "
+            f"sees only what waits now; "
+            "`gilscope record` also sees lock order and where each lock was taken."
+        )
+        return
+    processes = [process for process in run.processes if process.python] or run.processes
+    spans: dict[int, list[int]] = {process.id: [] for process in processes}
+    for window in run.coverage:
+        spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
+    lengths = [max(times) - min(times) for times in spans.values() if times]
+    seen, missed = [], []
+    for level, what in _SEES.items():
+        covered = sum(process.covered_ns[level] for process in processes)
+        if not covered:
+            missed.append(what)
+        else:
+            share = covered / max(sum(lengths), covered)
+            seen.append(f"{what} {'throughout' if share >= 0.98 else f'{percent(share)} of the time'}")
+    yield f"Over {duration(max(lengths, default=0))}: {'; '.join(seen) or 'nothing'}."
+    if missed:
+        yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
+    if run.start > 0:
+        yield f"The events of the first {duration(run.start)} were not kept."
+    futexes = [lock for lock in run.locks if lock.kind == Kind.FUTEX and lock.contended and not lock.signal]
+    if futexes:
+        others = counted(sum(max(lock.folded, 1) for lock in futexes), "other futex", "other futexes")
+        yield (
+            f"Threads waited on {others}, as in Rust, absl or malloc. Holds of such locks can't be seen, so "
+            "they were not checked for order."
+        )
+    missing: Counter[str] = Counter()
+    for gap in run.gaps:
+        missing[gap.cause] += gap.end - gap.start
+    causes = Counter(gap.cause for gap in run.gaps)
+    for cause, length in missing.most_common(_LISTED):
+        yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
+    if len(causes) > _LISTED:
+        yield f"Gaps of {len(causes) - _LISTED:,} more causes are in --json."
+
+
+def caveats(run: Run) -> Iterator[str]:
+    """Reasons why a finding may be missing."""
+    if not run.complete:
+        yield "The trace is incomplete: it was cut short or damaged."
+    yield from run.warnings[:_LISTED]
+    if run.lost_events:
+        lost = counted(run.lost_events, "event was", "events were")
+        yield f"{lost} lost. Nothing is inferred across those gaps."
+    problems: dict[str, list[str]] = {}
+    for process in run.processes:
+        if process.problem:
+            problems.setdefault(process.problem, []).append(process.label)
+    for problem, labels in problems.items():
+        yield f"Not probed: {listed(labels, 3)}. {' '.join(problem.splitlines())}"

@@ -1,0 +1,1 @@
+"""What every other package may use: errors, and safe ways to write files."""

@@ -1,0 +1,48 @@
+"""`gilscope demo`: records a bundled program, prints its report and writes its plot."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from ..analysis.report import build
+from ..analysis.views import plot
+from ..analysis.views.text import print_report
+from ..analysis.words import safe
+from ..base.errors import GilscopeError
+from ..base.output import make_folder
+from ..session import Session
+from ..tracefile.reader import open_trace
+from ..tracer.options import Options
+from ..tracer.sources.ebpf import host
+
+_PROGRAM = Path(__file__).with_name("demo_program.py")
+
+
+def run(folder: str | os.PathLike[str]) -> int:
+    """Replaces the demo.gilscope and demo.png of an earlier run."""
+    host.check_host()  # before a folder is left behind
+    make_folder(folder)
+    trace, picture = Path(folder, "demo.gilscope"), Path(folder, "demo.png")
+
+    print(f"Recording {safe(str(_PROGRAM))}: busy threads, and a deadlock that doesn't happen.\n", flush=True)
+    # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
+    outcome = Session(Options(command=[sys.executable, "-IS", str(_PROGRAM)]), trace, overwrite=True).run()
+    if outcome.shortfall:
+        raise outcome.shortfall
+    if outcome.exit_code != 0:
+        raise GilscopeError(
+            f"The demo's program ended with status {outcome.exit_code}.",
+            "It needs a Python with the sqlite3 module, which the user who called sudo can run.",
+        )
+
+    report = build([open_trace(trace)])
+    print_report(report, sys.stdout)
+    plot.save(report, picture)
+    page = shlex.join(
+        ["gilscope", "export", str(trace), "--format", "html", "-o", str(Path(folder, "demo.html"))]
+    )
+    print(f"\nThe plot is {safe(str(picture))}. For a timeline to zoom: {safe(page)}")
+    return 0

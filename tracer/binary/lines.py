@@ -1,0 +1,215 @@
+"""Source lines from DWARF, read one compilation unit at a time.
+
+A frame is named for the function that was really called, so inlined code gets the line at which that
+function called it: the user's own line, and not one in <mutex>.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+import numpy as np
+
+from .cursor import Cursor
+from .debugdata import Budget, DebugData, OverBudget
+from .files import BadBinary
+from .headers import Image, records
+from .units import AT_COMP_DIR, AT_STMT_LIST, Unit, read_value
+
+_MAX_PROGRAM = 1 << 20  # about a second's work. Link-time optimization can make one unit of a whole program.
+_MAX_ROWS = 500_000  # of 16 bytes: for one table, and for all that are kept of one file
+_MAX_FILES = 8192
+_LIMIT = 1 << 32
+
+
+class _Spans:
+    """Rows of start, end and two numbers. One is found only by an address within it."""
+
+    def __init__(self, rows: Iterable[tuple[int, int, int, int]]) -> None:
+        flat = array("I")
+        for row in islice(rows, _MAX_ROWS):
+            if min(row) >= 0 and max(row) < _LIMIT:
+                flat.extend(row)
+        self._columns = np.array(flat, np.uint32).reshape(-1, 4).T.copy()
+
+    def __len__(self) -> int:
+        return int(self._columns.shape[1])
+
+    def at(self, address: int) -> tuple[int, int] | None:
+        starts, ends, first, second = self._columns
+        hits = np.flatnonzero((starts <= np.uint32(address)) & (np.uint32(address) < ends))
+        return (int(first[hits[0]]), int(second[hits[0]])) if len(hits) else None
+
+
+class LineTable:
+    def __init__(self, image: Image, budget: Budget) -> None:
+        self._data = DebugData(image, budget)
+        self._index: _Spans | None = None
+        self._units: dict[int, _UnitLines | None] = {}
+
+    def at(self, address: int) -> tuple[str, int] | None:
+        """None also where the DWARF is malformed, or too dear to read."""
+        if "line" not in self._data or not 0 <= address < _LIMIT:
+            return None
+        self._data.budget.begin()
+        try:
+            if self._index is None:
+                self._index = _Spans(
+                    self._listed_ranges() if "aranges" in self._data else self._unit_ranges()
+                )
+            found = self._index.at(address)
+            lines = self._unit(found[0]) if found else None
+            return lines.at(address) if lines else None
+        except BadBinary:
+            return None
+        finally:
+            with suppress(OverBudget):
+                self._data.budget.charge()
+
+    def _unit(self, offset: int) -> _UnitLines | None:
+        if offset not in self._units:
+            self._data.budget.charge()
+            if sum(lines.rows for lines in self._units.values() if lines) > _MAX_ROWS:
+                self._units.clear()
+            self._units[offset] = None  # so that one that fails, or uses up the budget, is not tried again
+            self._units[offset] = _UnitLines(Unit(self._data, offset))
+        return self._units[offset]
+
+    def _offsets(self, section: str) -> Iterator[tuple[int, int]]:
+        """The offset and size of each of a section's parts."""
+        offset = 0
+        while length := self._data.number(section, offset, 4):
+            self._data.budget.charge()
+            yield offset, length + 4
+            offset += length + 4
+
+    def _listed_ranges(self) -> Iterator[tuple[int, int, int, int]]:
+        for offset, size in self._offsets("aranges"):
+            part = self._data.read("aranges", offset, min(size, _MAX_PROGRAM))
+            unit = int.from_bytes(part[6:10], "little")
+            yield from (
+                (start, start + length, unit, 0) for start, length in records("<QQ", part[16:]) if start > 1
+            )
+
+    def _unit_ranges(self) -> Iterator[tuple[int, int, int, int]]:
+        """Clang writes no .debug_aranges."""
+        for offset, _ in self._offsets("info"):
+            with suppress(BadBinary):
+                unit = Unit(self._data, offset)
+                yield from ((start, end, offset, 0) for start, end in unit.ranges(unit.root))
+
+
+class _UnitLines:
+    def __init__(self, unit: Unit) -> None:
+        if AT_STMT_LIST not in unit.root:
+            raise BadBinary("A DWARF unit has no lines.")
+        offset = unit.root[AT_STMT_LIST].number
+        length = unit.data.number("line", offset, 4)
+        if length > _MAX_PROGRAM:
+            raise BadBinary("A line table is too large.")
+        cursor = Cursor(unit.data.read("line", offset + 4, length))
+        version = cursor.unsigned(2)
+        cursor.take(2 if version >= 5 else 0)
+        header = Cursor(cursor.take(cursor.unsigned(4)))
+        step = header.byte()
+        header.take(2 if version >= 4 else 1)
+        line_base, line_range = header.signed(1), header.byte()
+        operands = header.take(header.byte() - 1)
+        if not 2 <= version <= 5 or not line_range:
+            raise BadBinary("Unknown kind of line table.")
+        self._folders, self._files = _names(header, unit) if version >= 5 else _old_names(header, unit)
+        self._calls = _Spans(unit.inlined_calls())
+        self._lines = _Spans(_run(cursor, unit.data.budget, step, line_base, line_range, operands))
+        self.rows = len(self._calls) + len(self._lines) + 8 * len(self._files)
+
+    def at(self, address: int) -> tuple[str, int] | None:
+        file, line = self._calls.at(address) or self._lines.at(address) or (0, 0)
+        if not line or file >= len(self._files):
+            return None
+        name, folder = self._files[file]
+        if not name or not 0 <= folder < len(self._folders):
+            return None
+        # The first folder is the compiler's working folder, and the others may be relative to it.
+        path = posixpath.join(self._folders[0], self._folders[folder] if folder else "", name)
+        return posixpath.normpath(path), line
+
+
+def _old_names(header: Cursor, unit: Unit) -> tuple[list[str], list[tuple[str, int]]]:
+    folders, files = [unit.text(unit.root.get(AT_COMP_DIR))], [("", 0)]
+    while name := header.string():
+        folders.append(name.decode(errors="replace"))
+        _check_count(len(folders))
+    while name := header.string():
+        files.append((name.decode(errors="replace"), header.uleb()))
+        header.uleb(), header.uleb()  # its time and size
+        _check_count(len(files))
+    return folders, files
+
+
+def _names(header: Cursor, unit: Unit) -> tuple[list[str], list[tuple[str, int]]]:
+    def table() -> Iterator[tuple[str, int]]:
+        columns = [(header.uleb(), header.uleb()) for _ in range(header.byte())]
+        for _ in range(_check_count(header.uleb())):
+            unit.data.budget.charge()
+            values = {content: read_value(header, form) for content, form in columns}
+            yield unit.text(values.get(1)), values[2].number if 2 in values else 0  # path and folder
+
+    return [name for name, _ in table()], list(table())
+
+
+def _check_count(count: int) -> int:
+    if count > _MAX_FILES:
+        raise BadBinary("A line table names too many files.")
+    return count
+
+
+def _run(
+    cursor: Cursor, budget: Budget, step: int, line_base: int, line_range: int, operands: bytes
+) -> Iterator[tuple[int, int, int, int]]:
+    """Runs a line program, for the start, end, file and line of each stretch of code."""
+    data, first_special = cursor.data, len(operands) + 1
+    address, file, line = 0, 1, 1
+    start, start_file, start_line = 0, 0, 0
+    discarded = False
+    next_charge = 0
+    while (at := cursor.at) < len(data):
+        op, ends = data[at], False
+        cursor.at = at + 1
+        if at > next_charge:
+            budget.charge()
+            next_charge = at + 16384
+        if op >= first_special:
+            address += (op - first_special) // line_range * step
+            line += line_base + (op - first_special) % line_range
+        elif op == 0:
+            extended = cursor.block()
+            if extended[:1] == b"\2":  # set_address
+                address = int.from_bytes(extended[1:9], "little")
+                discarded = discarded or address <= 1  # by the linker, so it would overlap real code
+            if not (ends := extended[:1] == b"\1"):  # end_sequence
+                continue
+        elif op != 1:  # all but copy
+            if op == 2:  # advance_pc
+                address += cursor.uleb() * step
+            elif op == 3:  # advance_line
+                line += cursor.sleb()
+            elif op == 4:  # set_file
+                file = cursor.uleb()
+            elif op == 8:  # const_add_pc
+                address += (255 - first_special) // line_range * step
+            elif op == 9:  # fixed_advance_pc
+                address += cursor.unsigned(2)
+            else:
+                for _ in range(operands[op - 1]):
+                    cursor.uleb()
+            continue
+        if ends or line != start_line or file != start_file:
+            if 0 < start < address and not discarded:
+                yield start, address, start_file, start_line
+            start, start_file, start_line = address, file, line
+        if ends:
+            address, file, line, start, start_file, start_line, discarded = 0, 1, 1, 0, 0, 0, False

@@ -1,0 +1,19 @@
+"""Python frames and code objects, as they were copied out of a process."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Code(NamedTuple):
+    name: str  # qualified, where the version has that
+    file: str
+    first_line: int
+    line_table: bytes  # may be cut short
+
+
+class PythonFrame(NamedTuple):
+    code: Code | None  # None for an interpreter's own entry frame, or if it could not be read
+    instruction: int  # f_lasti as stored (to 3.10), or the pointer's distance in bytes from the bytecode
+    address: int  # of the frame. From 3.12, an entry frame lies on the C stack.
+    entry: bool  # is_entry on 3.11; from 3.12, an owner of 3 or more; always, before 3.11

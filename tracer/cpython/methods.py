@@ -1,0 +1,97 @@
+"""Finds a built-in type's C functions from its name, through the tables that define it: no symbols needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..binary.code import Code
+
+# From the name, in a PyType_Spec to its slots, and in a PyTypeObject to tp_dealloc and tp_methods.
+_SPEC_SLOTS = _TYPE_DEALLOC = 24
+_TYPE_METHODS = 208
+_SLOT_SIZE, _METHOD_SIZE = 16, 32
+_PY_TP_DEALLOC, _PY_TP_METHODS = 52, 64
+_MOST_ENTRIES = 128
+_LONGEST_NAME = 32
+
+
+class Method(NamedTuple):
+    entry: int
+    flags: int
+
+
+class BuiltinType(NamedTuple):
+    dealloc: int
+    methods: dict[str, Method]
+
+
+class Tables:
+    """A binary's data, with its pointers as they would be if it were loaded at its link address."""
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        binary = code.binary
+        # RELR relocations, like a program that isn't PIE, keep the pointer in place. RELA ones needn't.
+        relocations = binary.relocations()
+        relocations = relocations[relocations["type"] == binary.image.cpu.relative_relocation]
+        self._data = {}
+        for segment in binary.segments:
+            if segment.writable:
+                start = segment.address + -segment.address % 8
+                data = binary.read(start, segment.file_size)
+                count = len(data) // 8
+                words = np.frombuffer(data, "<u8", count).copy()
+                index = (relocations["address"] - np.uint64(start)) // np.uint64(8)  # wraps below the start
+                words[index[index < count]] = relocations["addend"][index < count]
+                self._data[start] = words
+
+    def find_type(self, name: str) -> BuiltinType:
+        found = [each for at in self._pointers_to(name) if (each := self._type_named_at(at))]
+        if len(found) != 1:
+            raise self._code.refusal(f"it has {len(found)} definitions of the type {name}")
+        return found[0]
+
+    def _pointers_to(self, name: str) -> Iterator[int]:
+        binary, text, strings = self._code.binary, name.encode() + b"\0", []
+        section = binary.section(".rodata")
+        constants, at = binary.read(section.address, section.size) if section else b"", -1
+        while section and (at := constants.find(text, at + 1)) >= 0:
+            strings.append(section.address + at)
+        for start, words in self._data.items():
+            for string in strings:
+                yield from (start + 8 * np.flatnonzero(words == string)).tolist()
+
+    def _type_named_at(self, name: int) -> BuiltinType | None:
+        dealloc, table = self._word(name + _TYPE_DEALLOC), self._word(name + _TYPE_METHODS)
+        if not self._code.starts_piece(dealloc):  # a heap type, from 3.10
+            entries = self._entries(self._word(name + _SPEC_SLOTS), _SLOT_SIZE)
+            slots = {self._word(at): self._word(at + 8) for at in entries}
+            dealloc, table = slots.get(_PY_TP_DEALLOC, 0), slots.get(_PY_TP_METHODS, 0)
+        methods = {
+            self._text(self._word(at)): Method(self._word(at + 8), self._word(at + 16))
+            for at in self._entries(table, _METHOD_SIZE)
+        }
+        functions = [dealloc, *(method.entry for method in methods.values())]
+        return (
+            BuiltinType(dealloc, methods)
+            if methods and all(map(self._code.starts_piece, functions))
+            else None
+        )
+
+    def _entries(self, table: int, size: int) -> Iterator[int]:
+        for at in range(table, table + _MOST_ENTRIES * size, size):
+            if not self._word(at):
+                return
+            yield at
+
+    def _word(self, address: int) -> int:
+        for start, words in self._data.items():
+            if start <= address < start + words.nbytes:
+                return int(words[(address - start) // 8])
+        return 0
+
+    def _text(self, address: int) -> str:
+        return self._code.binary.read(address, _LONGEST_NAME).partition(b"\0")[0].decode("latin-1")

@@ -1,0 +1,1 @@
+"""Reads a process: its threads, memory, mappings and files."""

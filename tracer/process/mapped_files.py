@@ -1,0 +1,121 @@
+"""A process's mappings and files, as it sees them. Its root stays within reach after it has died."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from ...base.errors import TargetError
+from ..binary.files import Descriptor, open_regular, open_within
+from .memory import task_folders
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    offset: int
+    inode: int
+    path: str
+
+
+class Root:
+    """A process's root and working folder, as last seen."""
+
+    def __init__(
+        self, folder: Descriptor, prefix: str = "", cwd: str = "/", mounts: Descriptor | None = None
+    ) -> None:
+        self._folder = folder
+        self._mounts = mounts  # a namespace's mounts come apart with its last process, unless it is held
+        self._prefix = prefix  # under chroot, /proc shows paths from our root, and not from the process's
+        self._cwd = self.inside(cwd)
+
+    def moved_to(self, folder: Descriptor, prefix: str, cwd: str, mounts: Descriptor) -> Root:
+        """Returns the Root of these, with our descriptors if they are the same: a job has few to spare."""
+        ours = self._mounts
+        same_view = ours and prefix == self._prefix and os.path.sameopenfile(mounts.fd, ours.fd)
+        if same_view and os.path.sameopenfile(folder.fd, self._folder.fd):
+            return Root(self._folder, prefix, cwd, ours)
+        return Root(folder, prefix, cwd, mounts)
+
+    def inside(self, shown: str) -> str:
+        """The process's own name for a path that /proc shows."""
+        return shown[len(self._prefix) :] if f"{shown}/".startswith(f"{self._prefix}/") else shown
+
+    def open(self, path: str) -> int:
+        return open_within(self._folder.fd, path if path.startswith("/") else f"{self._cwd}/{path}")
+
+    def path_of(self, fd: int) -> str:
+        return self.inside(_shown(f"/proc/self/fd/{fd}"))
+
+
+class ProcessFiles:
+    """Holds the process's folder in /proc, which a later process with the same PID does not revive."""
+
+    def __init__(self, pid: int, root: Root | None = None) -> None:
+        self.pid = pid
+        # With no relative to go by, a process that is already dead most likely shared our root.
+        self.root = root or Root(Descriptor(os.open("/", os.O_PATH)), cwd=_shown("/proc/self/cwd"))
+        self._process = Descriptor(-1)
+        with suppress(FileNotFoundError, ProcessLookupError):
+            self._process = Descriptor(os.open(f"/proc/{pid}", os.O_PATH))
+        self._task = self._process
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Follows a chdir, a chroot, or the exit of the main thread."""
+        for task in task_folders(self.pid):
+            with suppress(OSError):
+                folder = Descriptor(os.open(task, os.O_PATH))
+                os.stat(f"task/{task.name}", dir_fd=self._process.fd)  # still our process's thread
+                root = Descriptor(os.open("root", os.O_PATH, dir_fd=folder.fd))
+                mounts = Descriptor(os.open("ns/mnt", os.O_RDONLY, dir_fd=folder.fd))
+                prefix = _shown("root", folder.fd).rstrip("/")
+                self.root = self.root.moved_to(root, prefix, _shown("cwd", folder.fd), mounts)
+                self._task = self._process if task.name == str(self.pid) else folder
+                return
+
+    def forget_process(self) -> None:
+        """Closes the folders in /proc, once the process has ended. Its root stays."""
+        self._process = self._task = Descriptor(-1)
+
+    def code_mappings(self) -> tuple[list[Mapping], bool]:
+        """The executable mappings of files and the vDSO, and whether the process lived to list them all."""
+        try:
+            with os.fdopen(os.open("maps", os.O_RDONLY, dir_fd=self._task.fd), "rb") as file:
+                text = file.read()
+                file.seek(0)
+                whole = bool(file.read(1))
+        except PermissionError:
+            raise TargetError(f"Not allowed to read process {self.pid}.", "Run gilscope with sudo.") from None
+        except OSError:
+            return [], False
+        mappings = []
+        for line in text.split(b"\n"):
+            fields = line.split(None, 5)
+            if len(fields) == 6 and b"x" in fields[1] and fields[5].startswith((b"/", b"[vdso]")):
+                start, end = (int(edge, 16) for edge in fields[0].split(b"-"))
+                path = self.root.inside(os.fsdecode(fields[5]).removesuffix(" (deleted)"))
+                mappings.append(Mapping(start, end, int(fields[2], 16), int(fields[4]), path))
+        return mappings, whole
+
+    def open_mapped(self, start: int, end: int) -> int:
+        """The very file that is mapped there, even if deleted. It takes CAP_SYS_ADMIN."""
+        return open_regular(f"map_files/{start:x}-{end:x}", self._task.fd)
+
+    def open_mapping(self, mapping: Mapping) -> int:
+        with suppress(OSError):
+            return self.open_mapped(mapping.start, mapping.end)
+        # Only the inode is compared: overlayfs and btrfs give stat another device than they give /proc.
+        for opener in (partial(self.root.open, mapping.path), partial(open_regular, "exe", self._task.fd)):
+            with suppress(OSError):
+                fd = opener()
+                if os.fstat(fd).st_ino == mapping.inode:
+                    return fd
+                os.close(fd)
+        raise FileNotFoundError(mapping.path)
+
+
+def _shown(link: str, folder: int | None = None) -> str:
+    return os.readlink(link, dir_fd=folder).removesuffix(" (deleted)")

@@ -1,0 +1,240 @@
+"""What /proc says of processes and threads. Each reader returns None, or nothing, for one that is gone."""
+
+from __future__ import annotations
+
+import errno
+import os
+import platform
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from ...base.errors import TargetError
+from ...tracefile.levels import Level
+from ...tracefile.records import Header
+
+_RANKS = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
+_PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
+_STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
+_TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    tid: int
+    pid: int
+    ns_tid: int  # in its own, innermost PID namespace
+    name: str
+    state: str  # as ps shows it: R, S, D, T, t or Z
+    switches: int
+
+
+@dataclass(frozen=True, slots=True)
+class Syscall:
+    """Where a thread that is off the CPU entered the kernel."""
+
+    number: int  # -1 if not by a system call
+    arguments: tuple[int, ...]
+    sp: int
+    pc: int
+
+
+def _read(path: str) -> bytes:
+    """Path.read_bytes takes three times as long, and a snapshot reads several files for each thread."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(partial(os.read, fd, 4096), b""))
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # which say nothing of the process
+            raise
+        return b""
+
+
+def _stat(path: str) -> list[bytes]:
+    """The fields of a stat file from the third on. The second is a name, which may hold anything."""
+    return _read(f"{path}/stat").rpartition(b")")[2].split()
+
+
+def thread_ids(pid: int) -> list[int]:
+    try:
+        return sorted(map(int, os.listdir(f"/proc/{pid}/task")))  # noqa: PTH208
+    except OSError:
+        return []
+
+
+def task(pid: int, tid: int) -> Task | None:
+    folder = f"/proc/{pid}/task/{tid}"
+    status = dict(_STATUS.findall(_read(f"{folder}/status")))
+    if b"State" not in status:
+        return None
+    return Task(
+        tid=tid,
+        pid=int(status[b"Tgid"]),
+        ns_tid=int(status[b"NSpid"].split()[-1]) if status.get(b"NSpid") else tid,
+        name=_read(f"{folder}/comm").removesuffix(b"\n").decode(errors="replace"),
+        state=status[b"State"][:1].decode(),
+        switches=sum(int(value) for key, value in status.items() if key.endswith(b"switches")),
+    )
+
+
+def syscall(pid: int, tid: int) -> Syscall | None:
+    """None while the thread runs."""
+    fields = _read(f"/proc/{pid}/task/{tid}/syscall").split()
+    if len(fields) < 3:
+        return None
+    number, *arguments, sp, pc = [int(field, 0) for field in fields]
+    return Syscall(number, tuple(arguments), sp, pc) if sp else None
+
+
+def is_asleep(pid: int, tid: int) -> bool:
+    """Whether a thread is neither on a CPU nor waiting for one."""
+    return _read(f"/proc/{pid}/task/{tid}/syscall") not in (b"", b"running\n")
+
+
+def schedule(pid: int, tid: int) -> tuple[int, ...] | None:
+    """Returns a thread's nanoseconds on a CPU and in the queue for one, and its turns on one.
+
+    They change whenever the thread gets or leaves a CPU. None on a kernel that doesn't count them.
+    """
+    counts = tuple(map(int, _read(f"/proc/{pid}/task/{tid}/schedstat").split()))
+    return counts if counts and counts[0] else None
+
+
+def coarse_cpu_time(pid: int, tid: int) -> int:
+    """Returns a thread's CPU time in nanoseconds, as counted in clock ticks."""
+    return sum(map(int, _stat(f"/proc/{pid}/task/{tid}")[11:13])) * _TICK
+
+
+def parent(pid: int) -> int | None:
+    fields = _stat(f"/proc/{pid}")
+    return int(fields[1]) if fields else None
+
+
+def start_ticks(pid: int) -> int | None:
+    """When the process started, which tells it from a later one with the same PID."""
+    fields = _stat(f"/proc/{pid}")
+    return int(fields[19]) if fields else None
+
+
+def is_running(pid: int) -> bool:
+    """False for a zombie too, unless it has threads that live on."""
+    fields = _stat(f"/proc/{pid}")
+    return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
+
+
+def outlives_main_thread(pid: int) -> bool:
+    fields = _stat(f"/proc/{pid}")
+    return bool(fields) and fields[0] == b"Z" and int(fields[17]) > 1
+
+
+def ignores_signal(pid: int, number: int) -> bool:
+    mask = re.search(rb"^SigIgn:\s*(\w+)", _read(f"/proc/{pid}/status"), re.M)
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
+def terminal(pid: int) -> int:
+    """Returns the device number of the process's controlling terminal, or 0."""
+    fields = _stat(f"/proc/{pid}")
+    return int(fields[4]) if fields else 0
+
+
+def own_first_environment() -> dict[str, str]:
+    """Returns gilscope's environment as it was given, before Python or any library changed it."""
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    return {name: value for name, equals, value in (e.partition("=") for e in entries) if name and equals}
+
+
+def descendants(pid: int) -> list[int]:
+    """Children, their children and so on, parents first. The caller's own process is left out."""
+    # /proc/PID/task/TID/children is optional in a kernel, and unreliable while the children run.
+    children = defaultdict(list)
+    for other in sorted(int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()):
+        if other != os.getpid():
+            children[parent(other)].append(other)
+    found = [pid]
+    for process in found:
+        found += children.pop(process, [])
+    return found[1:]
+
+
+def check_readable(pid: int) -> int:
+    """The PID of the process that `pid` is, or is a thread of. Raises unless its memory may be read."""
+    found = task(pid, pid) if pid > 0 else None
+    if found is None:
+        raise TargetError(f"There is no process {pid}.", "Look for its PID with: pgrep -af python")
+    try:
+        Path(f"/proc/{pid}/mem").open("rb").close()
+    except PermissionError:
+        raise TargetError(
+            f"You have no permission to read process {pid}.",
+            "Run gilscope with sudo. Without root, or in a container, it needs CAP_SYS_PTRACE and "
+            "CAP_DAC_READ_SEARCH.",
+        ) from None
+    except OSError:
+        pass  # a zombie or a kernel thread has no memory, and so no Python
+    return found.pid
+
+
+def process_name(pid: int) -> str:
+    """The program, and a Python's script or module. Other arguments may be secrets, and are left out."""
+    words = _read(f"/proc/{pid}/cmdline").decode(errors="replace").rstrip("\0").split("\0")
+    # A program that sets its title may put the whole command line into the first word.
+    program = words[0].partition(" ")[0].rpartition("/")[2]
+    if not _PYTHON.fullmatch(program):
+        return _read(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace") or program
+    return f"{program} {_script(words[1:])}".strip()
+
+
+def _script(arguments: list[str]) -> str:
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return word.rpartition("/")[2]
+        if word == "-":
+            break
+        if word == "--check-hash-based-pycs":
+            next(words, "")
+        elif option := re.fullmatch(r"-[A-Za-z]*?([cmWX])(.*)", word, re.S):
+            value = option[2] or next(words, "")
+            if option[1] in "cm":
+                return "-c" if option[1] == "c" else f"-m {value}"
+    return ""
+
+
+def rank(pid: int) -> int | None:
+    """The process's rank in a distributed job: all that is ever taken from its environment."""
+    environment = b"\0" + _read(f"/proc/{pid}/environ")
+    for name in _RANKS:
+        if match := re.search(rb"\0" + name + rb"=(\d{1,9})(?=\0|\Z)", environment):
+            return int(match[1])
+    return None
+
+
+def new_header(
+    level: Level | None, *, max_overhead: float = 0.0, throws: bool = False, engine: str = ""
+) -> Header:
+    """The Header of a trace that starts now, on this host."""
+    return Header(
+        host=platform.node(),
+        start=time.monotonic_ns(),
+        wall_start=time.time_ns(),
+        level=level,
+        max_overhead=max_overhead,
+        throws=throws,
+        engine=engine,
+        kernel=platform.release(),
+        machine=platform.machine(),
+        version=metadata.version("gilscope"),
+    )
+
+
+def mapping_ends(pid: int, tid: int) -> list[int]:
+    """Where each of the process's mappings ends, in order."""
+    return [int(end, 16) for end in re.findall(rb"^\w+-(\w+)", _read(f"/proc/{pid}/task/{tid}/maps"), re.M)]

@@ -1,0 +1,106 @@
+"""`gilscope dump`: two snapshots of some processes and all their descendants, as a Recording."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ...base.errors import TargetError
+from ...tracefile.recording import Recording
+from ...tracefile.records import End, Process
+from ..cpython.interpreter import find_interpreter
+from ..process import procfs
+from ..process.space import AddressSpace
+from . import Target, take_snapshot
+
+# A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
+INTERVAL_NS = 200_000_000
+
+
+def dump(pids: Iterable[int], read_registers: Callable[[int], dict[int, bytes]] | None = None) -> Recording:
+    """`read_registers` gives each thread's struct pt_regs for a pid. Without it, some stacks are cut."""
+    roots = list(dict.fromkeys(map(procfs.check_readable, pids)))
+    recording = Recording(procfs.new_header(None))
+    with ExitStack() as stack:
+        targets = list(_find_targets(roots, recording, stack))
+        taken_at: dict[int, int] = {}
+        for target in targets * 2:
+            if target.pid in taken_at:
+                time.sleep(max(0, taken_at[target.pid] + INTERVAL_NS - time.monotonic_ns()) / 1e9)
+            taken = take_snapshot(target, recording, registers=read_registers and read_registers(target.pid))
+            taken_at[target.pid] = taken.snapshot.time if taken else 0
+            for thread in taken.threads if taken else ():
+                recording.add(thread)
+            if taken and taken.switch_interval:
+                recording.add(
+                    replace(recording.processes[target.process], switch_interval=taken.switch_interval)
+                )
+    if not recording.snapshots:
+        raise TargetError(
+            f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."
+        )
+    recording.add(End(time.monotonic_ns(), "dump"))
+    return recording
+
+
+def _find_targets(roots: list[int], recording: Recording, stack: ExitStack) -> Iterator[Target]:
+    """Adds a Process for each Python. One that can't be read is an error only if no other can."""
+    ids: dict[int, int] = {}
+    problems: list[TargetError] = []
+    thread_ids = itertools.count(1)
+    for pid in dict.fromkeys(pid for root in roots for pid in (root, *procfs.descendants(root))):
+        space = stack.enter_context(AddressSpace(pid))
+        interpreter, problem = None, None
+        try:
+            procfs.check_readable(pid)
+            space.refresh()
+            interpreter = find_interpreter(space)
+        except TargetError as error:
+            if procfs.parent(pid) is not None:  # else it has ended meanwhile
+                problems.append(problem := error)
+        if interpreter is None and problem is None:
+            continue
+        ids[pid] = len(ids) + 1
+        recording.add(
+            Process(
+                id=ids[pid],
+                pid=pid,
+                name=procfs.process_name(pid),
+                start=recording.header.start,
+                parent=ids.get(procfs.parent(pid) or 0),
+                python=interpreter.version_text if interpreter else None,
+                free_threaded=interpreter is not None and interpreter.free_threaded,
+                rank=procfs.rank(pid),
+                problem=problem.cause if problem else None,
+            )
+        )
+        if interpreter:
+            yield Target(ids[pid], pid, space, interpreter, _numbering(thread_ids))
+    if len(ids) > len(problems):
+        return
+    raise (
+        problems[0]
+        if problems
+        else TargetError(
+            f"{_named(roots)} runs no Python, and no descendant does.",
+            "Look for the PID with: pgrep -af python",
+        )
+    )
+
+
+def _numbering(unused: Iterator[int]) -> Callable[[int, int], int]:
+    given: dict[int, int] = {}
+
+    def thread_id(tid: int, _ns_tid: int) -> int:
+        if tid not in given:
+            given[tid] = next(unused)
+        return given[tid]
+
+    return thread_id
+
+
+def _named(pids: list[int]) -> str:
+    return f"Process {pids[0]}" if len(pids) == 1 else f"Each of the processes {', '.join(map(str, pids))}"

@@ -1,0 +1,33 @@
+"""What both engines load, and what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import syscalls
+
+# The first kind keep the map of processes true, which is all that it takes to signal and end a job.
+JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")
+EVENT_TRACEPOINTS = ("signal_deliver", "sys_exit", "sys_enter")
+TRACEPOINTS = (*JOB_TRACEPOINTS, *EVENT_TRACEPOINTS)
+PROGRAMS = {
+    "on_uprobe": syscalls.KPROBE_PROGRAM,
+    "on_timer": syscalls.PERF_EVENT_PROGRAM,
+    "locate_recorder": syscalls.RAW_TRACEPOINT_PROGRAM,
+    "bpf_iter__task": syscalls.TRACING_PROGRAM,  # BCC knows an iterator by this name
+    **{f"on_{name}": syscalls.RAW_TRACEPOINT_PROGRAM for name in TRACEPOINTS},
+}
+
+# Entries of maps, and bytes of rings, which must be powers of two.
+RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}
+SIZES = {"processes": 8192, "targets": 4096, "threads": 12288, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
+MAPS = ("settings", "losses", *SIZES)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: str
+    maps: dict[str, int]
+    programs: dict[str, int]
+    close: Callable[[], None]

@@ -1,0 +1,96 @@
+"""Finds out whether a forked child has made safe the locks that other threads held at the fork.
+
+Fork handlers run before the child can have uprobes, so we look at the result in its memory.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....tracefile.events import ADDRESS_MASK, Flag, Type
+from ....tracefile.kinds import Kind
+from ....tracefile.recording import Table
+from ....tracefile.records import Hold
+from ...process.memory import Memory, Unreadable
+from ...tree import Image, Tree
+from ...watch import held_locks
+from .loaded import Kernel
+
+_PATIENCE = 2_000_000_000
+_PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD)
+
+
+@dataclass
+class _Inherited:
+    parent: Image
+    child: Image
+    lock: int
+    kind: Kind
+
+
+class Forks:
+    def __init__(self, kernel: Kernel, tree: Tree) -> None:
+        self._kernel, self._tree = kernel, tree
+        self._inherited: list[_Inherited] = []
+        self._met: set[int] = set()
+        self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
+
+    def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
+        """Given the latest events, in order, yields each child and lock that has just been found safe."""
+        met, self._met, self._holds = self._met, set(), {}
+        for number, batch in enumerate(batches):
+            for index in np.flatnonzero(batch["type"] == Type.FORK):
+                fork = batch[index]
+                self._met.add(int(fork["arg"]))
+                if int(fork["arg"]) not in met and not fork["flags"] & Flag.VFORK:
+                    self._inherited += self._held_at(fork, [batch[index:], *batches[number + 1 :]])
+        now, waiting = time.monotonic_ns(), []
+        for each in self._inherited:
+            if each.child.alive and self._is_safe(each):
+                yield each.child, each.lock, each.kind
+            elif each.child.alive and now - each.child.record.start < _PATIENCE:
+                waiting.append(each)
+        self._inherited = waiting
+
+    def _held_at(self, fork: np.void, later: list[Table]) -> list[_Inherited]:
+        """Those that other threads still hold, and those that they have released since."""
+        parent, child = (self._tree.images.get(int(fork[name])) for name in ("image", "arg"))
+        if not parent or not child or not child.alive:
+            return []
+        if parent not in self._holds:
+            self._holds[parent] = held_locks(self._kernel, parent)
+        locks = {
+            hold.lock: hold.kind
+            for tid, holds in self._holds[parent].items()
+            for hold in holds
+            if tid != fork["tid"] and (hold.since or 0) < fork["time"]
+        }
+        takes = (Type.ACQUIRE, Type.RELEASE)
+        since = np.concatenate([e[(e["image"] == parent.key) & np.isin(e["type"], takes)] for e in later])
+        for event in since[np.unique(since["lock"], return_index=True)[1]]:
+            if event["type"] == Type.RELEASE and event["tid"] != fork["tid"]:
+                locks[int(event["lock"])] = Kind(event["kind"])
+        known = (Kind.MUTEX, *_PYTHON_LOCKS)
+        return [_Inherited(parent, child, lock, kind) for lock, kind in locks.items() if kind in known]
+
+    def _is_safe(self, each: _Inherited) -> bool:
+        address = each.lock & ADDRESS_MASK
+        lock = self._kernel.lock(each.parent.key, address)
+        with suppress(Unreadable), Memory(each.child.pid) as memory:
+            if each.kind is Kind.MUTEX:
+                return memory.u32(address) == 0
+            if lock and lock.object:
+                # _at_fork_reinit gives the object a new semaphore, and leaks the old one.
+                return memory.u64(lock.object) != address or memory.u32(address) > 0
+            is_semaphore = each.kind is Kind.PY_THREAD and not _all_are_mutexes(each.parent)
+            return memory.read(address, 1)[0] & 1 == is_semaphore
+        return False
+
+
+def _all_are_mutexes(image: Image) -> bool:
+    return image.interpreter is not None and image.interpreter.version >= (3, 15)

@@ -1,0 +1,88 @@
+"""What this machine must have before anything is loaded. Features are tried, not read from a version."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from ....base.errors import HostError
+from ....base.output import invoking_user
+from . import syscalls
+from .btf import VMLINUX
+
+UPROBE_PMU = Path("/sys/bus/event_source/devices/uprobe/type")
+_ATTACH_COOKIE = 174  # the newest helper that the probes call, along with bpf_task_pt_regs
+_CAPABILITIES = {
+    "CAP_KILL": 5,
+    "CAP_SETGID": 6,
+    "CAP_SETUID": 7,
+    "CAP_SYS_ADMIN": 21,
+    "CAP_PERFMON": 38,
+    "CAP_BPF": 39,
+}
+
+
+def _missing(*names: str) -> str:
+    found = re.search(rb"^CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.M)
+    held = int(found[1], 16) if found else 0
+    return " and ".join(name for name in names if not held >> _CAPABILITIES[name] & 1)
+
+
+def check_privileges() -> None:
+    missing = _missing("CAP_BPF", "CAP_PERFMON")
+    if not missing or not _missing("CAP_SYS_ADMIN"):
+        return
+    if os.geteuid() == 0:
+        remedy = "Give the container CAP_SYS_ADMIN and CAP_SYS_PTRACE, or run it with --privileged."
+    else:
+        program = Path(sys.executable).with_name("gilscope")
+        remedy = f"Run it with sudo: sudo {program if program.exists() else 'gilscope'} ..."
+    raise HostError(f"gilscope lacks the privilege to load eBPF programs: {missing}.", remedy)
+
+
+def check_launching() -> None:
+    if invoking_user() and (missing := _missing("CAP_SETUID", "CAP_SETGID", "CAP_KILL")):
+        raise HostError(
+            f"gilscope lacks {missing}, to run and end the command as the user who called sudo.",
+            "Start the command yourself, and attach with -p.",
+        )
+
+
+def check_kernel() -> None:
+    try:
+        os.close(syscalls.load_empty_program(syscalls.KPROBE_PROGRAM, helper=_ATTACH_COOKIE))
+    except PermissionError:
+        raise HostError(
+            "The kernel refuses to load eBPF programs, in spite of our capabilities.",
+            "Run gilscope on the host: a user namespace, a seccomp profile or lockdown forbids it here.",
+        ) from None
+    except OSError:
+        raise HostError(
+            "This kernel lacks eBPF features that gilscope needs (attach cookies, tracing programs).",
+            "Use Linux 5.15 or later with CONFIG_BPF_EVENTS. `gilscope dump` works without eBPF.",
+        ) from None
+    if not VMLINUX.exists():
+        raise HostError(
+            f"This kernel doesn't describe itself: there is no {VMLINUX}.",
+            "Mount sysfs, or use a kernel with CONFIG_DEBUG_INFO_BTF.",
+        )
+    if not UPROBE_PMU.exists():
+        raise HostError("This kernel has no uprobes.", "Use a kernel with CONFIG_UPROBE_EVENTS.")
+
+
+def check_proc() -> None:
+    """Ids from the kernel are those of our PID namespace, and /proc must agree."""
+    own = Path("/proc/self")
+    if not own.exists() or own.resolve().name != str(os.getpid()):
+        raise HostError(
+            "/proc is not that of gilscope's PID namespace.",
+            "Mount it: mount -t proc proc /proc (or give unshare --mount-proc).",
+        )
+
+
+def check_host() -> None:
+    check_proc()
+    check_privileges()
+    check_kernel()

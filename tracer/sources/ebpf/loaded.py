@@ -1,0 +1,144 @@
+"""The loaded probes: their maps and rings, and the attachments that are not per process."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ....base.errors import HostError
+from ...binary.cpu import CPU
+from ...process import procfs
+from . import abi, engines, host, syscalls
+from .btf import Btf
+from .engines.base import PROGRAMS, RINGS, SIZES, TRACEPOINTS
+from .ring import Ring
+from .syscalls import Map
+
+_OFFSETS = {
+    "task_thread_pointer": "task_struct.thread." + ("fsbase" if CPU.name == "x86_64" else "uw.tp_value"),
+    "task_group_leader": "task_struct.group_leader",
+    "task_thread_pid": "task_struct.thread_pid",
+    "task_signal": "task_struct.signal",
+    "task_exit_code": "task_struct.exit_code",
+    "task_mm": "task_struct.mm",
+    "signal_live": "signal_struct.live",
+    "signal_group_exit_code": "signal_struct.group_exit_code",
+    "pid_level": "pid.level",
+    "pid_numbers": "pid.numbers",
+}
+_PERF_TYPE_SOFTWARE = 1  # and its config 0 is the CPU clock
+_PERF_ENABLE, _PERF_DISABLE = 0x2400, 0x2401
+_TIMER_PERIOD = 10_300_000  # ns; out of step with the switch interval
+
+
+class Kernel(ExitStack):
+    """Everything here is a file descriptor, so the kernel takes it all away when we die."""
+
+    def __init__(
+        self, engine: str, sizes: Mapping[str, int] = SIZES, programs: Collection[str] = tuple(PROGRAMS)
+    ) -> None:
+        super().__init__()
+        host.check_host()
+        self.multi = "on_uprobe" in programs and syscalls.has_uprobe_multi()
+        self._sizes = sizes
+        with ThreadPoolExecutor(1, "btf") as reader:  # while the verifier works, without the GIL
+            offsets = reader.submit(_read_offsets)
+            self._loaded = engines.load(engine, sizes, multi=self.multi, programs=programs)
+        self.callback(self._loaded.close)
+        self.engine = self._loaded.engine
+        self.programs = self._loaded.programs
+        self.processes = self._map("processes", "process")
+        self.targets = self._map("targets", "target")
+        self.threads = self._map("threads", "thread")
+        self._locks = self._map("locks", "lock")
+        self.losses = self._map("losses", "loss")
+        self._settings_map = self._map("settings", "settings")
+        self._timers: list[int] = []
+        self._timing = False
+        try:
+            self._configure(offsets.result())
+        except BaseException:
+            self.close()
+            raise
+
+    def _map(self, name: str, value: str) -> Map:
+        return Map(self._loaded.maps[name], abi.struct(value))
+
+    def _configure(self, offsets: Mapping[str, int]) -> None:
+        self._settings_map.put(0, self._settings_map.value(**offsets))
+        syscalls.run_once(self.programs["locate_recorder"])
+        self._settings = self._settings_map.get(0)
+
+    def ring(self, name: str) -> Ring:
+        ring = Ring(self._loaded.maps[name], self._sizes[name])
+        self.callback(ring.close)
+        return ring
+
+    def attach_tracepoints(self, names: Collection[str] = TRACEPOINTS) -> list[int]:
+        """The caller closes them."""
+        return [syscalls.attach_tracepoint(self.programs[f"on_{name}"], name) for name in names]
+
+    def followed(self) -> set[int]:
+        """The map has orphans too, and those whose notes were lost. It drops one as its exit begins."""
+        pids = self.processes.numbers()
+        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
+        for pid in gone:
+            self.processes.delete(pid)
+        return pids - gone
+
+    def lock(self, image: int, address: int) -> Any:
+        """Its `struct lock`, or None."""
+        return self._locks.get(abi.struct("lock_key")(address, image))
+
+    def forget_site(self, site: int) -> None:
+        """So that its stack is sent again."""
+        self._map("seen", "seen").delete(ctypes.c_uint64(site))
+
+    def acknowledge(self, cause: int, count: int) -> None:
+        self._settings.acknowledged[cause] = count
+        self._settings_map.put(0, self._settings)
+
+    def set_timer(self, on: bool) -> None:
+        """It interrupts every CPU, so it runs only while a GIL is being hogged."""
+        if on == self._timing:
+            return
+        self._timing = on
+        for cpu in range(0 if self._timers else os.cpu_count() or 1):
+            with suppress(OSError):  # offline; without it, blame has Python frames alone
+                event = syscalls.open_perf_event(_PERF_TYPE_SOFTWARE, -1, cpu, period=_TIMER_PERIOD)
+                self.callback(os.close, event)
+                self.callback(os.close, syscalls.attach_to_perf_event(self.programs["on_timer"], event))
+                self._timers.append(event)
+        for event in self._timers:
+            fcntl.ioctl(event, _PERF_ENABLE if on else _PERF_DISABLE)
+
+    def registers(self, pid: int) -> dict[int, bytes]:
+        """The pt_regs with which each thread last entered the kernel, by tid."""
+        self._settings.iterated_pid = pid
+        self._settings_map.put(0, self._settings)
+        record = abi.struct("task_registers")
+        data = syscalls.read_iterator(self.programs["bpf_iter__task"])
+        tasks = (record * (len(data) // ctypes.sizeof(record))).from_buffer_copy(data)
+        return {task.tid: bytes(task.registers) for task in tasks}
+
+
+def _read_offsets() -> dict[str, int]:
+    btf = Btf()
+    try:
+        return {field: btf.offset(path) for field, path in _OFFSETS.items()}
+    except KeyError as missing:
+        raise HostError(f"This kernel has no {missing.args[0]}.", "Please report it to us.") from None
+
+
+def register_reader() -> Kernel | None:
+    """Only what `Kernel.registers` needs, and quickly. None where eBPF can't be had."""
+    sizes = {name: 1 << 16 if name in RINGS else 1 for name in SIZES}
+    try:
+        return Kernel("libbpf", sizes, ("locate_recorder", "bpf_iter__task"))
+    except (HostError, OSError):
+        return None

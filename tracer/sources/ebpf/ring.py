@@ -1,0 +1,123 @@
+"""Drains a BPF ring buffer through its mapping, in bulk: a callback for each record is ten times slower.
+
+The kernel (kernel/bpf/ringbuf.c) writes a record's header marked as busy, publishes the producer's position
+with a release, writes the body, and clears the mark with an exchange. It reuses the space once an acquire
+of the consumer's position shows that we are past it. So a reader must keep this order, which arm64 does
+not keep by itself:
+
+    the producer's position | the headers | the bodies | the consumer's position
+
+libbpf does so with an acquire or a release for each word. Here each bar is one fence for a whole batch.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ....tracefile.recording import Table
+
+_BUSY, _DISCARDED = 1 << 31, 1 << 30
+_HEADER_BYTES = 8
+_BATCH_RECORDS = 64  # the kernel gets their space back together
+_LIBC = ctypes.PyDLL(None)  # its calls keep the GIL, which could take milliseconds to get back
+
+
+class _Fence:
+    """Keeps one thread's earlier reads and writes before its later ones.
+
+    libc exports no fence, and libatomic is often not installed. But pthread_spin_unlock is a store-release
+    (L), and pthread_spin_trylock has a load-acquire (A). Arm's memory model (`bob` in aarch64.cat) orders
+    any access before a later L, an L before a later A, and an A before any later access. On x86-64, taking
+    the lock is a locked instruction, which is a fence.
+    """
+
+    def __init__(self) -> None:
+        self._lock = ctypes.byref(ctypes.c_int())
+        _LIBC.pthread_spin_init(self._lock, 0)
+        _LIBC.pthread_spin_trylock(self._lock)
+
+    def __call__(self) -> None:
+        _LIBC.pthread_spin_unlock(self._lock)
+        _LIBC.pthread_spin_trylock(self._lock)
+
+
+class Ring:
+    """Only one thread at a time may drain it."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd = fd
+        self.size = size
+        self._consumer_page = mmap.mmap(fd, mmap.PAGESIZE)
+        # The kernel maps the data twice in a row, so that no record wraps.
+        self._pages = mmap.mmap(fd, mmap.PAGESIZE + 2 * size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE)
+        # A memoryview reads and writes a word whole, which struct doesn't promise.
+        self._consumer = memoryview(self._consumer_page).cast("Q")
+        self._producer = memoryview(self._pages).cast("Q")
+        self._lengths = memoryview(self._pages).cast("I")
+        self._fence = _Fence()
+
+    def backlog(self) -> int:
+        return self._producer[0] - self._consumer[0]
+
+    def _offset(self, position: int) -> int:
+        return mmap.PAGESIZE + position % self.size
+
+    def drain_fixed(self, record: np.dtype[Any]) -> Table:
+        """All that is ready, where every record is a `record` and none is discarded."""
+        slot = np.dtype([("length", "u4"), ("page", "u4"), ("record", f"V{record.itemsize}")])
+        start, end = self._consumer[0], self._producer[0]
+        self._fence()
+        slots = np.frombuffer(self._pages, slot, (end - start) // slot.itemsize, self._offset(start))
+        busy = np.flatnonzero(slots["length"] >= _BUSY)
+        count = int(busy[0]) if len(busy) else len(slots)
+        self._fence()
+        records: Table = slots["record"][:count].copy().view(record)
+        self._give_back(start + count * slot.itemsize)
+        return records
+
+    def drain(self) -> Iterator[memoryview]:
+        """Each record that is ready. One is valid only until the next is asked for."""
+        position, end = self._consumer[0], self._producer[0]
+        if position == end:
+            return
+        self._fence()
+        with memoryview(self._pages) as pages:
+            while batch := self._read_headers(position, end):
+                self._fence()
+                try:
+                    for start, length, following in batch:
+                        if not length & _DISCARDED:
+                            with pages[start : start + length] as record:
+                                yield record
+                        position = following
+                finally:
+                    self._give_back(position)
+
+    def _read_headers(self, position: int, end: int) -> list[tuple[int, int, int]]:
+        """Returns a batch of finished records: each body's offset, its length, and the position after it."""
+        batch: list[tuple[int, int, int]] = []
+        for _ in range(_BATCH_RECORDS):
+            if position >= end:
+                break
+            offset = self._offset(position)
+            length = self._lengths[offset // 4]
+            if length & _BUSY:
+                break
+            position += (_HEADER_BYTES + (length & ~_DISCARDED) + 7) & ~7
+            batch.append((offset + _HEADER_BYTES, length, position))
+        return batch
+
+    def _give_back(self, position: int) -> None:
+        self._fence()
+        self._consumer[0] = position
+
+    def close(self) -> None:
+        for part in (self._consumer, self._producer, self._lengths):
+            part.release()
+        self._consumer_page.close()
+        self._pages.close()

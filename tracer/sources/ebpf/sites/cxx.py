@@ -1,0 +1,63 @@
+"""The probes on a C++ runtime, whether it is a library of its own or linked into another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from .....tracefile.levels import Level
+from ....binary.code import Code
+from ....binary.elf import BadBinary, Binary
+from ....process.space import AddressSpace
+from .choice import Function, probe_functions
+from .ops import Op, Probe
+
+_THROW = {"__cxa_throw": Op.THROW}
+_GUARDS = {
+    "__cxa_guard_acquire": Op.GUARD_ACQUIRE,
+    "__cxa_guard_release": Op.GUARD_RELEASE,
+    "__cxa_guard_abort": Op.GUARD_RELEASE,
+}
+_RUNTIMES = ("libstdc++", "libc++")
+_LIBRARY = "libstdc++.so.6"
+
+
+def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
+    wanted = (_GUARDS if level >= Level.LOCKS else {}) | (_THROW if throws else {})
+    if not wanted:
+        return []
+    look_up = binary.address_of if _may_hide_runtime(binary) else binary.exported
+    # A sanitizer defines __cxa_throw alone, and passes each throw on to the real runtime.
+    if throws and not look_up("__cxa_allocate_exception"):
+        del wanted["__cxa_throw"]
+    functions = [
+        Function(entry, op, result=op is Op.GUARD_ACQUIRE)
+        for name, op in wanted.items()
+        if (entry := look_up(name))
+    ]
+    return probe_functions(Code(binary), functions) if functions else []
+
+
+def _may_hide_runtime(binary: Binary) -> bool:
+    """Whether .symtab is worth a search. The runtime's own code has exception tables."""
+    if any(name.startswith(_RUNTIMES) for name in binary.needed):
+        return False
+    return binary.section(".gcc_except_table") is not None
+
+
+def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
+    for path in _places(python):
+        with suppress(OSError, BadBinary):
+            binary = Binary.adopt(space.open(path), path)
+            if binary.machine == python.machine:
+                return [binary]
+    return []
+
+
+def _places(python: Binary) -> Iterator[str]:
+    """In a conda environment, the run path of bin/python and of lib/libpython is lib."""
+    triplet = f"{python.image.cpu.name}-linux-gnu"
+    own = PurePosixPath(python.path).parent.parent / "lib"
+    for folder in (own, f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64", "/lib64", "/usr/lib"):
+        yield f"{folder}/{_LIBRARY}"

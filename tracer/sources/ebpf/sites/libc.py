@@ -1,0 +1,105 @@
+"""The probes on glibc's locks: in libc, or before 2.34 in libpthread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .....tracefile.levels import Level
+from ....binary.code import JUMPS, Code
+from ....binary.instruction import Flow, Instruction
+from .choice import (
+    Function,
+    entry_probe,
+    keeps_first_argument,
+    probe_function,
+    probe_functions,
+    result_probes,
+)
+from .ops import Op, Probe
+
+_INFALLIBLE = {
+    Op.MUTEX_LOCK: ["pthread_mutex_lock"],
+    Op.MUTEX_UNLOCK: ["pthread_mutex_unlock"],
+    Op.COND_WAIT: ["pthread_cond_wait", "pthread_cond_timedwait", "pthread_cond_clockwait"],
+    Op.INIT: ["pthread_mutex_init", "pthread_rwlock_init", "sem_init"],
+    Op.DESTROY: ["pthread_mutex_destroy", "pthread_rwlock_destroy", "sem_destroy"],
+    Op.RW_READ: ["pthread_rwlock_rdlock"],
+    Op.RW_WRITE: ["pthread_rwlock_wrlock"],
+    Op.RW_UNLOCK: ["pthread_rwlock_unlock"],
+    Op.SEM_POST: ["sem_post"],
+}
+_FALLIBLE = {
+    Op.MUTEX_TRY: ["pthread_mutex_trylock", "pthread_mutex_timedlock", "pthread_mutex_clocklock"],
+    Op.RW_TRY_READ: ["pthread_rwlock_tryrdlock", "pthread_rwlock_timedrdlock", "pthread_rwlock_clockrdlock"],
+    Op.RW_TRY_WRITE: ["pthread_rwlock_trywrlock", "pthread_rwlock_timedwrlock", "pthread_rwlock_clockwrlock"],
+    Op.SEM_WAIT: ["sem_wait"],
+    Op.SEM_TRY: ["sem_timedwait", "sem_clockwait"],
+}
+
+
+def find(code: Code, level: Level) -> list[Probe]:
+    # Before 2.34, libc's functions of these names only forward to libpthread's.
+    if code.binary.exported("pthread_create") is None:
+        return []
+    functions = [Function(code.required("pthread_exit"), Op.THREAD_EXIT)]
+    if level is Level.GIL:
+        functions.append(Function(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
+    if level is not Level.LOCKS:
+        return probe_functions(code, functions)
+    return [*probe_functions(code, [*functions, *_locks(code)]), *_sem_trywait(code), *once_probes(code)]
+
+
+def _locks(code: Code) -> Iterator[Function]:
+    for table in (_INFALLIBLE, _FALLIBLE):
+        for op, names in table.items():
+            for name in names:
+                # The functions that take a clock came with 2.30.
+                entry = code.binary.exported(name) if "_clock" in name else code.required(name)
+                if entry is not None:
+                    yield Function(entry, op, result=table is _FALLIBLE)
+
+
+def _sem_trywait(code: Code) -> list[Probe]:
+    entry = code.required("sem_trywait")
+    if keeps_first_argument(code, entry):
+        return result_probes(code, entry, Op.SEM_TRIED)
+    return probe_function(code, Function(entry, Op.SEM_TRY, result=True))
+
+
+def once_probes(code: Code) -> list[Probe]:
+    """Probes that a call doesn't pass when the initializer has already run, or none if there are none."""
+    entry = code.required("pthread_once")
+    check = code.straight_line(entry)
+    branch = check[-1]
+    if branch.flow is not Flow.BRANCH or branch.target is None:
+        return []
+    fast, slow = code.straight_line(branch.end), code.straight_line(branch.target)
+    if fast[-1].flow is not Flow.RETURN:
+        fast, slow = slow, fast
+    if fast[-1].flow is not Flow.RETURN:
+        return []
+
+    own = code.piece(entry)
+    callee = slow[-1].target if slow[-1].flow is Flow.JUMP else slow[0].address
+    if callee is not None and callee not in own and code.starts_piece(callee):
+        return [
+            *result_probes(code, callee, Op.ONCE_DONE),
+            entry_probe(code, code.straight_line(callee), Op.ONCE),
+        ]
+
+    # The slow path lies inline. Only the branch may lead to either path, or they could share a return.
+    if not (_only_way_in(code, branch, fast) and _only_way_in(code, branch, slow[:1])):
+        return []
+    fast_return = code.offset(fast[-1])
+    done = [probe for probe in result_probes(code, entry, Op.ONCE_DONE) if probe.offset != fast_return]
+    return [*done, entry_probe(code, check + slow, Op.ONCE, skip=len(check))]
+
+
+def _only_way_in(code: Code, branch: Instruction, line: list[Instruction]) -> bool:
+    addresses = {each.address for each in line}
+    others = [each for each in code.neighbourhood(branch.address) if each != branch]
+    if any(each.flow in JUMPS and each.target in addresses for each in others):
+        return False
+    own = code.piece(line[0].address).values()
+    earlier = [each for each in own if each.address < line[0].address and "nop" not in each.mnemonic]
+    return not earlier or earlier[-1] == branch or earlier[-1].flow in (Flow.JUMP, Flow.RETURN)

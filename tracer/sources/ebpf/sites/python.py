@@ -1,0 +1,107 @@
+"""The probes on the interpreter: thread states, stop-the-world pauses, and Python's own locks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .....tracefile.levels import Level
+from ....binary.code import Code
+from ....cpython.interpreter import Interpreter
+from ....cpython.layout import ABSENT
+from ....cpython.methods import Tables
+from .choice import Function, probe_functions
+from .ops import Hint, Op, Probe
+
+_METH_NOARGS, _METH_FASTCALL = 0x4, 0x80
+
+# acquire_lock and release_lock are obsolete synonyms, which a later version may drop.
+_LOCK = {
+    **dict.fromkeys(("acquire", "acquire_lock", "__enter__"), Op.LOCK_ACQUIRE),
+    **dict.fromkeys(("release", "release_lock", "__exit__"), Op.LOCK_RELEASE),
+}
+_RLOCK = {
+    **dict.fromkeys(("acquire", "_acquire_restore", "__enter__"), Op.RLOCK_ACQUIRE),
+    **dict.fromkeys(("release", "__exit__"), Op.RLOCK_RELEASE),
+    "_release_save": Op.RLOCK_RELEASE_ALL,
+}
+
+# Static functions, and an exported one that each alone calls.
+_WORLD = {
+    Op.STOP_WORLD: ("stop_the_world", "_PyRWMutex_RLock"),
+    Op.START_WORLD: ("start_the_world", "_PyRWMutex_RUnlock"),
+}
+
+
+def find(code: Code, interpreter: Interpreter, level: Level) -> list[Probe]:
+    free_threaded, layout = interpreter.free_threaded, interpreter.layout
+    exported = {}
+    functions: list[Function] = []
+    if free_threaded:
+        exported["PyErr_WarnFormat"] = Op.WARN_FORMAT
+        functions += [Function(_world(code, *_WORLD[op]), op) for op in _WORLD]
+    if level >= Level.GIL:
+        exported |= {"PyGILState_Ensure": Op.ENSURE, "PyGILState_Release": Op.ENSURE_RELEASE}
+    if level >= Level.GIL and free_threaded:
+        exported |= {"_PyCriticalSection_SuspendAll": Op.SUSPEND, "_PyCriticalSection_Resume": Op.RESUME}
+    functions += [Function(code.required(name), op) for name, op in exported.items()]
+    if level >= Level.LOCKS:
+        tables = Tables(code)
+        functions += _methods(code, tables, "_thread.lock", _LOCK, Op.LOCK_DEALLOC, layout.lock_mutex)
+        # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
+        dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
+        functions += _methods(code, tables, "_thread.RLock", _RLOCK, dealloc, layout.rlock_mutex)
+    probes = probe_functions(code, functions)
+    if level >= Level.LOCKS and interpreter.version >= (3, 15):
+        probes += _pythread_locks(code)
+    return probes
+
+
+def _world(code: Code, name: str, callee: str) -> int:
+    for symbol in (name, f"{name}.lto_priv.0"):
+        if (entry := code.binary.address_of(symbol)) is not None:
+            return entry
+    entries = {start for start in code.callers(callee) if not _is_fragment(code, start)}
+    if len(entries) != 1:
+        raise code.refusal(f"it has no symbol {name}, and {len(entries)} functions that look like it")
+    return entries.pop()
+
+
+def _is_fragment(code: Code, start: int) -> bool:
+    """A cold fragment jumps back into the middle of the function that jumps to its start."""
+    targets = (jump.target for jump in code.exits(code.piece(start)) if not code.imported(jump))
+    owners = [
+        code.piece(target) for target in targets if target is not None and not code.starts_piece(target)
+    ]
+    return any(jump.target == start for owner in owners for jump in code.exits(owner))
+
+
+def _methods(
+    code: Code, tables: Tables, name: str, ops: dict[str, Op], dealloc: Op, mutex: int
+) -> Iterator[Function]:
+    """Where the type wraps a sem_t, the probes on libc see the results, the releases and the end."""
+    found = tables.find_type(name)
+    if missing := [each for each in ops if each not in found.methods and not each.endswith("_lock")]:
+        raise code.refusal(f"{name} has no method {missing[0]}")
+    for method, (entry, flags) in found.methods.items():
+        op = ops.get(method)
+        if op in (Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE):
+            hint = Hint.FASTCALL if flags & _METH_FASTCALL else Hint.NONE
+            if flags & _METH_NOARGS or method == "_acquire_restore":
+                hint = Hint.NO_ARGUMENTS
+            yield Function(entry, op, hint, result=mutex != ABSENT)
+        elif op is not None and mutex != ABSENT:
+            yield Function(entry, op)
+    if mutex != ABSENT:
+        yield Function(found.dealloc, dealloc)
+
+
+def _pythread_locks(code: Code) -> list[Probe]:
+    return probe_functions(
+        code,
+        [
+            Function(code.required("PyThread_acquire_lock"), Op.PYTHREAD_ACQUIRE, result=True),
+            Function(code.required("PyThread_acquire_lock_timed"), Op.PYTHREAD_ACQUIRE, Hint.TIMEOUT, True),
+            Function(code.required("PyThread_release_lock"), Op.PYTHREAD_RELEASE),
+            Function(code.required("PyThread_free_lock"), Op.DESTROY),
+        ],
+    )

@@ -1,0 +1,192 @@
+"""Puts together the stacks that the kernel sends in pieces, and gives them names as time allows."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
+
+import zstandard
+
+from ....tracefile.events import Type
+from ....tracefile.kinds import Kind
+from ....tracefile.recording import Sink
+from ....tracefile.records import Gap
+from ...binary.cpu import CPU
+from ...cpython.frames import Code, PythonFrame
+from ...stacks.capture import Capture
+from ...stacks.merge import resolve
+from ...tree import Tree, python_text
+from . import abi
+from .loaded import Kernel
+
+_Capture, _Code = abi.struct("capture"), abi.struct("code")
+_BLOB = struct.Struct("=IIQq")
+_FRAME = struct.Struct("=QQiI")
+_FRAMES_AT = _Capture.frames.offset
+_PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
+_MAX_QUEUED = 24 << 20  # bytes; beyond that one is dropped, and the kernel sends it again when it recurs
+# With so many waiting, only the inner part of a plain acquire's stack is kept: naming costs by the frame.
+_FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
+# Twice what the kernel remembers having sent, so that it sends again what we have dropped.
+_MAX_CODES = 1 << 18
+_PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
+_SLICE_NS = 50_000_000
+_HURRIED_NS, _UNHURRIED_NS = 200_000_000, 10_000_000_000  # for the stacks that are left at the end
+_ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
+_NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
+
+
+def _head(record: bytes) -> Any:
+    """Returns the `struct capture` of a record that was queued without its unused frames."""
+    return _Capture.from_buffer_copy(record.ljust(ctypes.sizeof(_Capture), b"\0"))
+
+
+class Captures:
+    def __init__(self, kernel: Kernel, tree: Tree, sink: Sink) -> None:
+        self.idle_sites: set[int] = set()  # of waits that only their stack shows to be idle
+        self._kernel, self._tree, self._sink = kernel, tree, sink
+        self._ring = kernel.ring("captures")
+        self._pages: dict[tuple[int, int], list[bytes]] = {}
+        self._tables: dict[int, bytes] = {}
+        self._codes: OrderedDict[int, Code] = OrderedDict()
+        self._keys: dict[int, set[int]] = {}  # by image: its entries in `_codes` and `idle_sites`
+        self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
+        self._rare: deque[tuple[bytes, bytes]] = deque()
+        self._queued = self._resolved = 0  # bytes, each counted by one thread
+        self._named = 0
+        self._compress = zstandard.ZstdCompressor(-1).compress
+        self._decompress = zstandard.ZstdDecompressor().decompress
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue) + len(self._rare) or self._ring.backlog()
+
+    def oldest(self, now: int) -> int:
+        """Returns the time of the oldest stack that waits to be named, or `now` if none does."""
+        return min([now, *(_head(queue[0][0]).time for queue in (self._rare, self._queue) if queue)])
+
+    def forget_ended(self) -> None:
+        """Drops the code objects and sites of the processes that the tree has forgotten. Each has its own."""
+        for image in self._keys.keys() - self._tree.images.keys():
+            for key in self._keys.pop(image):
+                self._codes.pop(key, None)
+                self.idle_sites.discard(key)
+
+    def drain(self) -> None:
+        """Runs in the thread that empties the rings."""
+        if not self._ring.backlog():
+            return
+        for raw in self._ring.drain():
+            what, size, key, when = _BLOB.unpack_from(raw)
+            if what == _PAGE:
+                self._pages.setdefault((key, when), []).append(bytes(raw[_BLOB.size : _BLOB.size + size]))
+            elif what == _TABLE:
+                self._tables[key] = bytes(raw[_BLOB.size : _BLOB.size + size])
+            elif what == _CODE:
+                self._add_code(_Code.from_buffer_copy(raw))
+            else:
+                self._add_capture(raw)
+        while len(self._pages) > 1024:  # their captures didn't fit in the ring
+            del self._pages[next(iter(self._pages))]
+
+    def _add_code(self, raw: Any) -> None:
+        table = self._tables.pop(raw.key, None)
+        name, file = python_text(raw.name), python_text(raw.file)
+        if table is not None and name is not None:
+            self._codes[raw.key] = Code(name, file or "", raw.first_line, table)
+            self._codes.move_to_end(raw.key)
+        if len(self._codes) > _MAX_CODES:
+            self._codes.popitem(last=False)
+
+    def _add_capture(self, raw: memoryview) -> None:
+        head = _Capture.from_buffer_copy(raw)
+        stack = b"".join(self._pages.pop((head.site, head.time), ()))
+        # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
+        routine = head.site and head.type == Type.ACQUIRE and head.kind != Kind.GIL
+        if self._queued - self._resolved > (_MAX_QUEUED if routine else 2 * _MAX_QUEUED):
+            self._kernel.forget_site(head.site)
+            return
+        if routine and len(self._queue) > _FLOOD:
+            stack = stack[:_SHORT_STACK]
+            head.depth, head.cut = min(head.depth, _SHORT_DEPTH), head.cut or head.depth > _SHORT_DEPTH
+        record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
+        self._queued += len(record) + len(stack)
+        (self._queue if routine else self._rare).append((record, stack))
+
+    def resolve_until(self, deadline: int) -> None:
+        for queue in (self._rare, self._queue):
+            while queue and (now := time.monotonic_ns()) < deadline:
+                record, stack = queue[0]
+                head = _head(record)
+                if head.time > self._tree.noted_until:
+                    self._tree.read_notes()  # for its process, its thread and its libraries
+                frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
+                if now - head.time < _PATIENCE and any(f[0] and f[0] not in self._codes for f in frames):
+                    break
+                queue.popleft()
+                self._named += 1
+                self._resolved += len(record) + len(stack)
+                self._resolve(head, frames, stack)
+
+    def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
+        """Names the stacks that are left, as far as time allows. A Gap tells of those it drops."""
+        start, assured = time.monotonic_ns(), self._named + _ASSURED_STACKS
+        self.drain()
+        while backlog := self.backlog:
+            limit = _HURRIED_NS if is_hurried() else _UNHURRIED_NS
+            if time.monotonic_ns() - start > limit and self._named >= assured:
+                self._drop_the_rest()
+                return
+            if progress:
+                progress(backlog)
+            self.resolve_until(time.monotonic_ns() + _SLICE_NS)
+            self.drain()
+
+    def _drop_the_rest(self) -> None:
+        now = time.monotonic_ns()
+        self._sink.add(Gap(None, _NO_TIME, self.oldest(now), now))
+        self._rare.clear()
+        self._queue.clear()
+
+    def _resolve(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
+        image = self._tree.image(head.image, head.time)
+        keys = self._keys.setdefault(image.key, set())
+        keys.update(key for key, *_ in frames)
+        if len(keys) > _MAX_CODES * 2:  # a process that compiles code without end
+            keys &= self._codes.keys() | self.idle_sites
+        if frames and (tid := image.by_native_id.get(head.ns_tid)):
+            thread = image.threads[tid]
+            read = python_text(head.thread_name)
+            # A sample is read by another thread, from a thread state that may have changed hands meanwhile.
+            name = (thread.name or read) if head.type == Type.SAMPLE and head.site else (read or thread.name)
+            self._tree.update_thread(image, thread, python=True, name=name)
+        if not head.site:
+            return
+        waits = head.type == Type.WAIT
+        capture = Capture(
+            site=head.site,
+            time=head.time,
+            type=Type(head.type),
+            kind=Kind(head.kind),
+            registers=CPU.from_pt_regs(bytes(head.registers)) if head.sp else {},
+            stack_start=head.sp,
+            stack=self._decompress(stack),
+            frames=[
+                PythonFrame(self._codes.get(key), instruction, address, bool(entry))
+                for key, address, instruction, entry in frames
+            ],
+            cut=bool(head.cut),
+            futex_op=head.futex_op if waits else None,
+            futex_value=head.futex_value if waits else 0,
+            sections=tuple(filter(None, head.sections)),
+            text=python_text(head.text),
+        )
+        site = resolve(capture, image.space, image.interpreter)
+        if site.primitive == Kind.IDLE:
+            self.idle_sites.add(site.id)
+            keys.add(site.id)
+        self._sink.add(site)

@@ -1,0 +1,150 @@
+"""bpf(2) and perf_event_open(2). The engines only load: all else goes through here, the same for both."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+from typing import Any
+
+from ...binary.cpu import CPU
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.syscall.restype = ctypes.c_long
+
+# enum bpf_cmd
+_LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _TEST_RUN = 1, 2, 3, 4, 5, 10
+_RAW_TRACEPOINT_OPEN, _LINK_CREATE, _ITER_CREATE = 17, 28, 33
+# enum bpf_attach_type
+TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
+# enum bpf_prog_type
+KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
+
+_PIDFD_SEND_SIGNAL = 424  # on every CPU
+_PERF_FLAG_FD_CLOEXEC = 8
+_PERF_ATTR_SIZE = 112
+
+
+def _call(name: str, *arguments: Any) -> int:
+    result: int = _LIBC.syscall(ctypes.c_long(CPU.syscalls[name]), *arguments)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def send_signal(pidfd: int, number: int) -> None:
+    """Python's own pidfd_send_signal is missing where it was built against old headers, as conda's is."""
+    if _LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _bpf(command: int, layout: str, *fields: int) -> int:
+    attributes = ctypes.create_string_buffer(struct.pack(f"={layout}", *fields), 128)
+    return _call("bpf", ctypes.c_long(command), attributes, ctypes.c_long(len(attributes)))
+
+
+class Map:
+    """A BPF map whose values are a ctypes struct. A key is a u32, or a struct."""
+
+    def __init__(self, fd: int, value: Any) -> None:
+        self.fd = fd
+        self.value = value
+
+    def _command(self, command: int, key: Any, value: Any = None) -> bool:
+        key = ctypes.c_uint32(key) if isinstance(key, int) else key
+        address = 0 if value is None else ctypes.addressof(value)
+        try:
+            _bpf(command, "I4xQQ", self.fd, ctypes.addressof(key), address)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def get(self, key: Any) -> Any:
+        value = self.value()
+        return value if self._command(_LOOKUP, key, value) else None
+
+    def put(self, key: Any, value: Any) -> None:
+        self._command(_UPDATE, key, value)
+
+    def delete(self, key: Any) -> None:
+        self._command(_DELETE, key)
+
+    def numbers(self) -> set[int]:
+        """The keys, where they are u32s. The kernel starts over after one that is missing, as 0 is."""
+        found, key = set(), ctypes.c_uint32(0)
+        while self._command(_NEXT_KEY, key.value, key):
+            found.add(key.value)
+        return found
+
+
+def load_empty_program(kind: int, attach_type: int = 0, helper: int | None = None) -> int:
+    """One that returns 0, after calling `helper` with its context: for finding out what the kernel has."""
+    code = b"" if helper is None else struct.pack("=BBhi", 0x85, 0, 0, helper)
+    code += struct.pack("=BBhi", 0xB7, 0, 0, 0) + struct.pack("=BBhi", 0x95, 0, 0, 0)
+    instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Dual MIT/GPL")
+    addresses = ctypes.addressof(instructions), ctypes.addressof(licence)
+    return _bpf(_PROG_LOAD, "IIQQ44xI", kind, len(code) // 8, *addresses, attach_type)
+
+
+def run_once(program: int) -> None:
+    _bpf(_TEST_RUN, "I", program)
+
+
+def attach_tracepoint(program: int, name: str) -> int:
+    text = ctypes.create_string_buffer(name.encode())
+    return _bpf(_RAW_TRACEPOINT_OPEN, "QI", ctypes.addressof(text), program)
+
+
+def attach_uprobes(program: int, path: str, pid: int, offsets: list[int], cookies: list[int]) -> int:
+    """One uprobe_multi link, for one process."""
+    text = ctypes.create_string_buffer(os.fsencode(path))
+    array = ctypes.c_uint64 * len(offsets)
+    offset_array, cookie_array = array(*offsets), array(*cookies)
+    addresses = ctypes.addressof(text), ctypes.addressof(offset_array), 0, ctypes.addressof(cookie_array)
+    return _bpf(_LINK_CREATE, "I4xI4xQQQQI4xi", program, UPROBE_MULTI, *addresses, len(offsets), pid)
+
+
+def has_uprobe_multi() -> bool:
+    """Whether there are such links, with a filter that takes in all of a process's threads.
+
+    Up to Linux 6.9 it took in only the first. The fix (46ba0e49b642) came with one that makes a negative
+    pid EINVAL (04d939a2ab22), where a path that is no regular file is otherwise EBADF.
+    """
+    try:
+        program = load_empty_program(KPROBE_PROGRAM, UPROBE_MULTI)
+    except OSError:
+        return False
+    errors = []
+    for pid in (0, -1):  # "/" can't be probed, so neither attaches
+        try:
+            os.close(attach_uprobes(program, "/", pid, [0], [0]))
+        except OSError as error:
+            errors.append(error.errno)
+    os.close(program)
+    return errors == [errno.EBADF, errno.EINVAL]
+
+
+def open_perf_event(
+    kind: int, pid: int, cpu: int, *, period: int = 0, path: str = "", offset: int = 0
+) -> int:
+    text = ctypes.create_string_buffer(os.fsencode(path))
+    address = ctypes.addressof(text) if path else 0
+    fields = struct.pack("=IIQQ16xQ8xQQ", kind, _PERF_ATTR_SIZE, 0, period, 0, address, offset)
+    attributes = ctypes.create_string_buffer(fields, _PERF_ATTR_SIZE)
+    numbers = map(ctypes.c_long, (pid, cpu, -1, _PERF_FLAG_FD_CLOEXEC))
+    return _call("perf_event_open", attributes, *numbers)
+
+
+def attach_to_perf_event(program: int, event: int, cookie: int = 0) -> int:
+    return _bpf(_LINK_CREATE, "III4xQ", program, event, PERF_EVENT, cookie)
+
+
+def read_iterator(program: int) -> bytes:
+    link = _bpf(_LINK_CREATE, "I4xI", program, TRACE_ITER)
+    try:
+        with os.fdopen(_bpf(_ITER_CREATE, "I", link), "rb") as output:
+            return output.read()
+    finally:
+        os.close(link)

@@ -1,0 +1,143 @@
+"""Sets uprobes, always for one process, and takes them away again. keeper.py makes the system calls."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ....base import errors
+from ....base.errors import HostError
+from ...binary.elf import Binary
+from . import abi, uprobe_helper
+from .host import UPROBE_PMU
+from .loaded import Kernel
+from .sites.ops import Probe
+
+Plan = dict[Binary, list[Probe]]
+
+_T = TypeVar("_T")
+_Cookie = abi.struct("cookie")
+# It runs these very files, however they were installed, and needs nothing else from site-packages.
+_SERVE = """
+import sys
+package = sys.modules["gilscope"] = type(sys)("gilscope")
+package.__path__ = sys.argv[2:]
+from gilscope.tracer.sources.ebpf import uprobe_helper
+uprobe_helper.serve(int(sys.argv[1]))
+"""
+
+
+class Keeper:
+    """Our end of keeper.py. Start it early: it gets ready while the probes load."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        null = subprocess.DEVNULL
+        folders = Path(__file__).parents[3], Path(errors.__file__).parents[1]  # one folder, unless editable
+        with theirs:
+            command = [sys.executable, "-ISB", "-c", _SERVE, str(theirs.fileno()), *map(str, folders)]
+            # It inherits the mask, so that a signal for a whole job can't end it before its work is done.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                self._process = subprocess.Popen(
+                    command, stdin=null, stdout=null, stderr=null, cwd="/",
+                    pass_fds=[theirs.fileno()], start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                self._channel.close()
+                raise _no_keeper(error.strerror) from None
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def attach(self, program: int, binary: int, *arguments: object) -> list[int]:
+        with self._lock:
+            try:
+                uprobe_helper.send(self._channel, ["attach", *arguments], [program, binary])
+                error, links = uprobe_helper.receive(self._channel)
+            except OSError as failure:
+                if failure.errno == errno.EMFILE:
+                    raise
+                raise _no_keeper(failure.strerror) from None
+        if error is None:
+            raise _no_keeper("it has ended")
+        if error:
+            raise OSError(error, os.strerror(error))
+        return links
+
+    def detach(self, links: list[int]) -> None:
+        """Returns at once. If the keeper is gone, ours are the last copies, and that is slow."""
+        with self._lock:
+            with suppress(OSError):
+                for some in _batches(links):
+                    uprobe_helper.send(self._channel, ["take"], list(some))
+            for link in links:
+                os.close(link)
+            with suppress(OSError):
+                uprobe_helper.send(self._channel, ["close"], [])
+
+    def close(self) -> None:
+        """Waits until all that was detached is gone."""
+        with self._channel, suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)  # a fork of our caller's may hold a copy
+        self._process.wait()
+
+
+def _no_keeper(reason: str | None) -> HostError:
+    return HostError(
+        f"The helper process that sets the probes is not running: {reason}.",
+        f"Check that {sys.executable} can be run, and that nothing kills it.",
+    )
+
+
+class Uprobes:
+    def __init__(self, kernel: Kernel, helper: Keeper) -> None:
+        self.multi = kernel.multi
+        self._program = kernel.programs["on_uprobe"]
+        self._pmu = None if self.multi else int(UPROBE_PMU.read_text())
+        self._tokens = itertools.count(1)
+        self._keeper = helper
+
+    def token(self) -> int:
+        """For a set of probes. The BPF program heeds them only while their target carries it."""
+        return next(self._tokens)
+
+    def attach(self, plan: Plan, tid: int, token: int) -> list[int]:
+        """Links for the process of the living thread `tid`. All or none."""
+        assert tid > 0  # 0 would mean every process
+        links: list[int] = []
+        try:
+            for binary, probes in plan.items():
+                for some in _batches(probes):
+                    sites = [(probe.offset, _cookie(probe, token)) for probe in some]
+                    links += self._keeper.attach(self._program, binary.fd, self._pmu, tid, sites)
+        except (OSError, HostError):
+            self.detach(links)
+            raise
+        return links
+
+    def detach(self, links: Iterable[int]) -> None:
+        """Returns at once."""
+        self._keeper.detach(list(links))
+
+
+def _batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
+    return (
+        items[start : start + uprobe_helper.MOST_FDS]
+        for start in range(0, len(items), uprobe_helper.MOST_FDS)
+    )
+
+
+def _cookie(probe: Probe, token: int) -> int:
+    cookie = _Cookie(probe.op, probe.hint, probe.pushed // 8, not probe.emulated, token)
+    return int.from_bytes(bytes(cookie), "little")

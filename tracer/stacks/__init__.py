@@ -1,0 +1,1 @@
+"""Turns a copied stack into named frames."""

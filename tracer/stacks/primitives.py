@@ -1,0 +1,183 @@
+"""Tells from a thread's stack what kind of thing it sleeps on. The kernel only knows that it is a futex.
+
+Functions are known by where they start, not by name, so that stripped binaries give the same answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ...base.errors import UnsupportedError
+from ...tracefile.kinds import Kind
+from ..binary.code import Code
+from ..binary.elf import Binary
+from ..binary.references import jumps_out
+from ..cpython.frames import PythonFrame
+from ..cpython.interpreter import Interpreter
+from ..cpython.methods import Tables
+from ..process.glibc import LIBRARIES
+from .capture import Capture
+from .unwind import NativeFrame
+
+FUTEX_COMMAND = 0x7F
+FUTEX_PRIVATE = 0x80
+_FUTEX_REALTIME = 0x100
+_CONTENDED = 2  # what a thread sleeps on in a glibc mutex
+_GUARD_CONTENDED = 0x10100  # libstdc++'s guard with its pending and waiting bytes set
+DEPTH = 12  # no primitive lies deeper below the system call
+
+
+class Known(NamedTuple):
+    name: str  # for where the binary has no symbol
+    kind: Kind
+
+
+_SEMAPHORE = Kind.PY_THREAD
+_LIBC = {
+    **{f"pthread_mutex_{how}lock": Kind.MUTEX for how in ("", "timed", "clock")},
+    **{
+        f"pthread_rwlock_{how}{side}lock": Kind.RWLOCK
+        for how in ("", "timed", "clock")
+        for side in ("rd", "wr")
+    },
+    **{f"pthread_cond_{how}wait": Kind.IDLE for how in ("", "timed", "clock")},
+    **{f"sem_{how}wait": _SEMAPHORE for how in ("", "timed", "clock")},
+    **{f"pthread_{how}": Kind.IDLE for how in ("join", "timedjoin_np", "clockjoin_np", "barrier_wait")},
+    "pthread_once": Kind.ONCE,
+}
+_LOCK_METHODS = ("acquire", "__enter__", "_acquire_restore")
+_TYPES = {
+    "_thread.lock": (_LOCK_METHODS, Kind.PY_LOCK),
+    "_thread.RLock": (_LOCK_METHODS, Kind.PY_RLOCK),
+    "_thread._ThreadHandle": (("join",), Kind.IDLE),
+    "_queue.SimpleQueue": (("get",), Kind.IDLE),  # where that module is built in
+}
+_EXPORTS = {
+    "PyEvent_WaitTimed": Kind.IDLE,
+    "_PyCriticalSection_Resume": Kind.PY_MUTEX,
+    # Without a GIL, a thread that comes back to the interpreter parks until the world starts again.
+    "PyEval_AcquireThread": Kind.WORLD,
+    "PyEval_RestoreThread": Kind.WORLD,
+    "_PyThreadState_Attach": Kind.WORLD,
+    "tstate_wait_attach": Kind.WORLD,
+}
+# Before any of those is reached, these say what a wait is if nothing further out knows better.
+_FALLBACKS = {
+    "_PyParkingLot_Park": Kind.PY_MUTEX,
+    "PyThread_acquire_lock_timed": Kind.PY_THREAD,
+    "PyThread_acquire_lock": Kind.PY_THREAD,
+}
+# threading.py's functions that sleep on a Lock which is only there to be signalled.
+_SIGNAL_WAITS = {"wait", "join", "_wait_for_tstate_lock", "_shutdown"}
+
+_in_libc: WeakKeyDictionary[Binary, dict[int, Known]] = WeakKeyDictionary()
+_in_python: WeakKeyDictionary[Binary, dict[int, Known]] = WeakKeyDictionary()
+
+
+def libc_function(frame: NativeFrame) -> Known | None:
+    """The blocking libc function that a frame is in, or that jumped to the frame's unnamed slow path."""
+    if frame.module is None or frame.function is None or frame.module.binary.soname not in LIBRARIES:
+        return None
+    binary = frame.module.binary
+    if binary not in _in_libc:
+        entries = [(binary.exported(name), Known(name, kind)) for name, kind in _LIBC.items()]
+        _in_libc[binary] = _with_tails(binary, entries)
+    return _in_libc[binary].get(frame.function.start)
+
+
+def _python_functions(binary: Binary) -> dict[int, Known]:
+    if binary not in _in_python:
+        entries = []
+        tables = Tables(Code(binary))
+        for type_name, (names, kind) in _TYPES.items():
+            with suppress(UnsupportedError):
+                methods = tables.find_type(type_name).methods
+                entries += [(methods[name].entry, Known(name, kind)) for name in names if name in methods]
+        exports = {
+            binary.address_of(name): Known(name, kind) for name, kind in (_EXPORTS | _FALLBACKS).items()
+        }
+        _in_python[binary] = _with_tails(binary, entries) | {at: known for at, known in exports.items() if at}
+    return _in_python[binary]
+
+
+def _with_tails(binary: Binary, entries: Sequence[tuple[int | None, Known]]) -> dict[int, Known]:
+    """A function that ends in a jump leaves no frame of its own, so the jump's target stands for it."""
+    found = {entry: known for entry, known in entries if entry is not None}
+    for entry, known in list(found.items()):
+        for target in jumps_out(binary, entry):
+            if function := binary.function_at(target):
+                found.setdefault(function.start, known)
+    return found
+
+
+def in_threading(frames: Sequence[PythonFrame]) -> list[str]:
+    """The names of the innermost functions, as far as they are threading.py's."""
+    codes = (frame.code for frame in frames if frame.code)
+    inner = takewhile(lambda code: code.file.rpartition("/")[2] == "threading.py", codes)
+    return [code.name.rpartition(".")[2] for code in inner]
+
+
+def classify(capture: Capture, natives: Sequence[NativeFrame], interpreter: Interpreter | None) -> Kind:
+    """What the wait in this capture is on. The capture's own kind is believed, unless it is FUTEX."""
+    kind = capture.kind
+    if kind in (Kind.NONE, Kind.FUTEX, Kind.PY_THREAD, Kind.PY_MUTEX):
+        found = _from_natives(capture, natives[:DEPTH], interpreter)
+        kind = found if found is not Kind.FUTEX or kind is Kind.NONE else kind
+    if kind in (Kind.PY_LOCK, Kind.PY_THREAD, Kind.PY_MUTEX) and (names := in_threading(capture.frames)):
+        return Kind.IDLE if names[0] in _SIGNAL_WAITS else kind
+    return kind
+
+
+def _from_natives(capture: Capture, natives: Sequence[NativeFrame], interpreter: Interpreter | None) -> Kind:
+    inner = list(takewhile(lambda frame: frame.module and frame.module.binary.soname in LIBRARIES, natives))
+    callers = natives[len(inner) :]
+    op = capture.futex_op or 0
+    plain_wait = capture.futex_op is not None and not op & FUTEX_COMMAND
+    # The innermost, since pthread_once's initializer may wait for something else.
+    known = next(filter(None, map(libc_function, inner)), None)
+    if known is None:
+        return Kind.GUARD if plain_wait and capture.futex_value == _GUARD_CONTENDED else _unknown(callers)
+    from_python = interpreter is not None and bool(callers) and is_in(callers[0], interpreter)
+    if known.name.startswith("pthread_cond"):
+        if from_python:  # the interpreter has no other conditions
+            return Kind.GIL
+        return Kind.MUTEX if plain_wait and capture.futex_value == _CONTENDED else Kind.IDLE
+    if known.kind is not _SEMAPHORE:
+        return known.kind
+    between_processes = op & (FUTEX_PRIVATE | _FUTEX_REALTIME) == _FUTEX_REALTIME
+    if between_processes or (callers and not from_python):
+        return Kind.IDLE
+    return _from_interpreter(callers, interpreter) if interpreter and callers else Kind.FUTEX
+
+
+def _unknown(callers: Sequence[NativeFrame]) -> Kind:
+    """std::future sleeps on a bare futex, in the C++ runtime."""
+    if callers and (module := callers[0].module):
+        symbol = module.binary.symbol_at(callers[0].address)
+        if symbol and "__atomic_futex_unsigned_base" in symbol.name:
+            return Kind.IDLE
+    return Kind.FUTEX
+
+
+def _from_interpreter(callers: Sequence[NativeFrame], interpreter: Interpreter) -> Kind:
+    """The interpreter sleeps on a semaphore: a PyThread lock's, or from 3.13 the parking lot's."""
+    binary = interpreter.module.binary
+    functions, kind = _python_functions(binary), Kind.PY_THREAD
+    for frame in callers:
+        if not is_in(frame, interpreter):
+            in_queue = frame.module is not None and fnmatchcase(frame.module.binary.name, "_queue.*so")
+            return Kind.IDLE if in_queue else kind
+        if frame.function and (known := functions.get(frame.function.start)):
+            if known.name not in _FALLBACKS:
+                return known.kind
+            kind = known.kind
+    return kind
+
+
+def is_in(frame: NativeFrame, interpreter: Interpreter) -> bool:
+    return frame.module is not None and frame.module.binary is interpreter.module.binary

@@ -1,0 +1,55 @@
+"""From an unwound frame to one with names, which no longer needs the binary."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from ...tracefile.records import Frame, Owner
+from ..binary.debugdata import Budget
+from ..binary.debugfile import debug_file, symbol_at
+from ..binary.demangle import demangle
+from ..binary.elf import Binary
+from ..binary.lines import LineTable
+from ..process.mapped_files import Root
+from .unwind import NativeFrame
+
+_MAX_FRAMES = 16384
+_MAX_KEPT_TEXT = 4096
+# Apart, so that libpython and libc can't use up the time for the lines that the user can change.
+_program_budget, _runtime_budget = Budget(seconds=1.0), Budget(seconds=0.4)
+_line_tables: WeakKeyDictionary[Binary, LineTable] = WeakKeyDictionary()
+_frames: dict[tuple[Binary, int, Owner, bool], Frame] = {}
+
+
+def describe(frame: NativeFrame, owner: Owner, with_line: bool = True) -> Frame:
+    module = frame.module
+    if module is None:
+        return Frame("", owner=owner)  # generated code, or a file that we could not open
+    binary, address = module.binary, frame.address
+    known = _frames.get((binary, address, owner, with_line))
+    if known is None:
+        if len(_frames) >= _MAX_FRAMES:
+            _frames.clear()
+        symbol = symbol_at(binary, module.root, address)
+        file, line = (with_line and _line_table(binary, module.root, owner).at(address)) or (None, None)
+        known = Frame(
+            demangle(symbol.name) if symbol else "",
+            file,
+            line,
+            library=binary.name,
+            build_id=binary.build_id,
+            offset=address,
+            owner=owner,
+            cleanup=frame.cleanup,
+        )
+        if len(known.function) + len(file or "") <= _MAX_KEPT_TEXT:
+            _frames[binary, address, owner, with_line] = known
+    return known
+
+
+def _line_table(binary: Binary, root: Root, owner: Owner) -> LineTable:
+    if binary not in _line_tables:
+        source = binary if binary.section(".debug_line") else debug_file(binary, root) or binary
+        budget = _program_budget if owner is Owner.PROGRAM else _runtime_budget
+        _line_tables[binary] = LineTable(source.image, budget)
+    return _line_tables[binary]

@@ -1,0 +1,218 @@
+"""Unwinding a copy of a stack by .eh_frame. Where a step is in doubt, the stack is cut and not guessed."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from time import thread_time
+from typing import NamedTuple
+
+from ..binary.cfi import Cfa, How, Place, row_at
+from ..binary.cpu import CPU, Cpu
+from ..binary.elf import BadBinary, Binary
+from ..binary.expression import evaluate
+from ..binary.frame_size import frame_depth
+from ..process.space import AddressSpace, Module
+
+MAX_FRAMES = 4096
+_MAX_SECONDS = 2.0  # of CPU time on one stack, which only hostile CFI comes near
+_ENTRY_CODE = 128  # bytes; the loader's _start and _dl_start_user, which have no CFI, take about 75
+_word = struct.Struct("<Q").unpack_from
+
+
+@dataclass(slots=True)
+class NativeFrame:
+    pc: int
+    sp: int
+    cfa: int  # its caller's sp. In the last frame of a cut stack, it may be just `sp`.
+    module: Module | None
+    function: range | None  # in the binary's own addresses
+    cleanup: bool  # its FDE has a personality routine
+    address: int  # in the binary's own addresses, and within the call if `pc` is a return address
+
+
+class Source(NamedTuple):
+    """A register's value that steered an unwinding."""
+
+    register: int
+    slot: int | None  # the offset in the stack from which it was restored; None if it was given
+    on_stack: bool  # it is an address in the stack, and not a return address
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    """How to leave a frame at one address."""
+
+    function: range | None
+    cleanup: bool
+    signal: bool
+    outermost: bool
+    cfa: Cfa
+    return_register: int
+    saved: tuple[tuple[int, int], ...]  # registers at offsets from the CFA, as nearly all are
+    others: tuple[tuple[int, Place], ...]
+
+
+@lru_cache(maxsize=16384)
+def _rule(binary: Binary, address: int, returned: bool) -> _Rule | None:
+    """`returned`: the address is one before a return address, which itself may lie in the next function."""
+    cpu = binary.image.cpu
+    if cpu.sigreturn and binary.read(address + returned, len(cpu.sigreturn[0])) == cpu.sigreturn[0]:
+        saved = tuple((n, cpu.sigreturn[1] + 8 * i) for i, n in enumerate(cpu.pt_regs) if n is not None)
+        return _Rule(None, False, True, False, Cfa(cpu.sp, 0), cpu.pc, saved, ())
+    fde = binary.frames.find(address)
+    if fde is None:
+        at_entry = binary.image.entry and 0 <= address - binary.image.entry < _ENTRY_CODE
+        is_loader = at_entry and binary.exported("_rtld_global") is not None
+        return _Rule(None, False, False, True, Cfa(cpu.sp, 0), cpu.pc, (), ()) if is_loader else None
+    cie = fde.cie
+    try:
+        cfa, places = row_at(fde, address, cpu)
+    except BadBinary:
+        cfa, places = Cfa(-1, 0), {}
+    outermost = places.get(cie.return_register) == Place(How.UNDEFINED)
+    if cpu.link is None and cie.return_register not in places:
+        cfa = Cfa(-1, 0)
+    saved = tuple((n, place.number) for n, place in places.items() if place.how is How.SAVED and n != cpu.sp)
+    others = tuple((n, place) for n, place in places.items() if place.how is not How.SAVED or n == cpu.sp)
+    return _Rule(
+        fde.function, cie.personality, cie.signal, outermost, cfa, cie.return_register, saved, others
+    )
+
+
+def unwind(
+    space: AddressSpace,
+    registers: dict[int, int],
+    stack_start: int,
+    stack: bytes,
+    time: int | None = None,
+    cpu: Cpu = CPU,
+) -> tuple[list[NativeFrame], bool]:
+    """The frames, innermost first, and whether outer ones are missing. Only sp and pc are required."""
+    frames: list[NativeFrame] = []
+    if cpu.pc not in registers or cpu.sp not in registers:
+        return frames, True
+    registers = dict(registers)
+    pc, sp = registers[cpu.pc], registers[cpu.sp]
+    last_word = len(stack) - 8
+    returned = False
+    deadline = thread_time() + _MAX_SECONDS
+
+    def word_at(address: int) -> int:
+        if not 0 <= address - stack_start <= last_word:
+            raise KeyError(address)
+        return int(_word(stack, address - stack_start)[0])
+
+    for count in range(MAX_FRAMES):
+        module = space.module_at(pc - returned, time)
+        address = pc - returned - (module.bias if module else 0)
+        rule = _rule(module.binary, address, returned) if module else None
+        if module is None or rule is None:
+            frames.append(NativeFrame(pc, sp, sp, module, None, False, address))
+            break
+        if rule.signal:
+            address += returned  # a trampoline is returned to, but made no call
+        frame = NativeFrame(pc, sp, sp, module, rule.function, rule.cleanup, address)
+        frames.append(frame)
+        if rule.outermost:
+            return frames, False
+
+        base, offset, expression = rule.cfa
+        if expression:
+            cfa = evaluate(expression, registers, word_at)
+        elif base in registers:
+            cfa = registers[base] + offset
+        else:
+            cfa = _cfa_from_code(module, frame, cpu) if base == cpu.fp else None
+        # A signal may have been handled on another stack. Every call takes some of this one.
+        if cfa is None or not (rule.signal or cfa >= sp + returned):
+            break
+        frame.cfa = max(cfa, sp)
+
+        others = (
+            [(n, _value(place, cfa, registers, word_at)) for n, place in rule.others] if rule.others else ()
+        )
+        if not returned:  # the other registers don't outlive a call
+            kept = cpu.preserved | {rule.return_register}
+            registers = {n: value for n, value in registers.items() if n in kept}
+        registers[cpu.sp] = cfa
+        for n, offset in rule.saved:
+            at = cfa + offset - stack_start
+            if 0 <= at <= last_word:
+                registers[n] = _word(stack, at)[0]
+            else:
+                registers.pop(n, None)
+        for n, value in others:
+            if value is None:
+                registers.pop(n, None)
+            else:
+                registers[n] = value
+
+        if rule.return_register not in registers or cpu.sp not in registers:
+            break
+        pc = registers[cpu.pc] = registers.pop(rule.return_register) & cpu.code_mask
+        sp = registers[cpu.sp]
+        returned = not rule.signal
+        if not pc and returned:
+            # arm64's ABI ends the chain with zeros in both x29 and x30. Elsewhere a zero is damage.
+            return frames, cpu.link is None or registers.get(cpu.fp) != 0
+        if count % 16 == 15 and thread_time() > deadline:
+            break
+    return frames, True
+
+
+def sources(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[Source] | None:
+    """Returns all the values that unwinding these frames depended on, besides pc and the code.
+
+    `size` is that of the stack's copy. None if they are not that simple, as past a signal handler.
+    """
+    found: list[Source] = []
+    slots: dict[int, int] = {}  # by register, the offset in the stack from which it was last restored
+    for index, frame in enumerate(frames):
+        rule = _rule(frame.module.binary, frame.address, index > 0) if frame.module else None
+        if frame.module and frame.address + frame.module.bias != frame.pc - (index > 0):
+            return None  # a signal's trampoline
+        if rule is None or rule.outermost:
+            return found
+        if rule.signal or rule.others or rule.cfa.expression:
+            return None
+        if rule.cfa.register != cpu.sp:
+            found.append(Source(rule.cfa.register, slots.get(rule.cfa.register), on_stack=True))
+        slots |= {n: frame.cfa + offset - frames[0].sp for n, offset in rule.saved}
+        slot = slots.pop(rule.return_register, None)
+        found.append(Source(rule.return_register, slot, on_stack=False))
+        if frame.cfa > frame.sp and slot is not None and slot > size - 8:
+            return found  # the copy ends here
+    return None
+
+
+def _value(place: Place, cfa: int, registers: dict[int, int], word_at: Callable[[int], int]) -> int | None:
+    try:
+        match place.how:
+            case How.SAVED | How.SAVED_BELOW:
+                return word_at(cfa + place.number)
+            case How.OFFSET:
+                return cfa + place.number
+            case How.REGISTER:
+                return registers[place.number]
+            case How.EXPRESSION:
+                return evaluate(place.expression, registers, word_at, cfa)
+            case How.SAVED_AT_EXPRESSION:
+                address = evaluate(place.expression, registers, word_at, cfa)
+                return None if address is None else word_at(address)
+    except KeyError:
+        pass
+    return None
+
+
+def _cfa_from_code(module: Module, frame: NativeFrame, cpu: Cpu) -> int | None:
+    if frame.function is None:
+        return None
+    # A function's cold part has an FDE too, but it is entered with the frame already made.
+    entry = _rule(module.binary, frame.function.start, False)
+    if entry is None or entry.cfa != Cfa(cpu.sp, 8):
+        return None
+    depth = frame_depth(module.binary, frame.function, frame.pc - module.bias)
+    return None if depth is None else frame.sp + depth
