@@ -1,0 +1,17 @@
+"""The commands, one module each.
+
+A command's module has `add_arguments(parser)` and `run(arguments)`, which returns the exit status. Only the
+module of the command that is run gets imported, so that `gilscope --help` is instant.
+"""
+
+# What each command does, by the name of its module.
+COMMANDS = {
+    "record": "trace processes or a command into a file, then report",
+    "dump": "say why a job is stuck, right now, without stopping it",
+    "top": "show GIL and lock contention live",
+    "report": "print the findings and figures of traces",
+    "plot": "draw each thread's timeline",
+    "export": "write traces in another tool's format",
+    "demo": "record a bundled program, then report and plot",
+    "doctor": "say what is missing here, and the command that repairs it",
+}

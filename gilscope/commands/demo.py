@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import argparse
 import shlex
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ from ..analysis.views import plot
 from ..analysis.views.text import print_report
 from ..analysis.words import safe
 from ..base.errors import GilscopeError
+from ..base.imports import import_matplotlib
 from ..base.output import make_folder
 from ..session import Session
 from ..tracefile.reader import open_trace
@@ -21,8 +22,14 @@ from ..tracer.sources.ebpf import host
 _PROGRAM = Path(__file__).with_name("demo_program.py")
 
 
-def run(folder: str | os.PathLike[str]) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", default="gilscope-demo", help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> int:
     """Replaces the demo.gilscope and demo.png of an earlier run."""
+    folder = arguments.output
+    import_matplotlib()
     host.check_host()  # before a folder is left behind
     make_folder(folder)
     trace, picture = Path(folder, "demo.gilscope"), Path(folder, "demo.png")

@@ -1,7 +1,8 @@
-"""`gilscope doctor`: tries what a recording needs, and names the command that mends each lack."""
+"""`gilscope doctor`: tries what a recording needs, and names the command that repairs each lack."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import platform
 from collections.abc import Callable
@@ -25,8 +26,13 @@ from ..tracer.sources.ebpf.uprobes import Keeper, Uprobes
 _LOCKDOWN = Path("/sys/kernel/security/lockdown")
 
 
-def run(pid: int | None) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-p", "--pid", type=int, help="also check this process")
+
+
+def run(arguments: argparse.Namespace) -> int:
     """Prints a line for each check. Returns 0 if recording would work, else 2."""
+    pid = arguments.pid
     ready = _check("/proc", _proc)
     privileged = _check("privileges", _privileges)
     ready &= _check("lockdown", _lockdown)
@@ -40,7 +46,7 @@ def run(pid: int | None) -> int:
             loaded |= _check(f"{engine} engine", partial(_engine, engine), optional=loaded)
         ready = loaded
     else:
-        _show("?", "engines", "not tried: mend the above first")
+        _show("?", "engines", "not tried: repair the above first")
     if pid is not None:
         ready &= _check(f"process {pid}", partial(_target, pid))
 

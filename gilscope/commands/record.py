@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import itertools
 import os
 import sys
@@ -16,10 +15,10 @@ from ..analysis.words import listed, safe
 from ..base.errors import GilscopeError
 from ..session import Observer, Session
 from ..terminal import has_terminal_to_itself
-from ..tracefile.levels import Level
-from ..tracer.options import Options
+from ..tracer.options import DEFAULT_GRACE_S, Options
 from ..tracer.process import procfs
 from ..tracer.recorder import Recorder
+from . import _flags, _reporting
 
 if TYPE_CHECKING:
     from ..analysis.findings.gate import Gate
@@ -104,27 +103,29 @@ class _Messages(Observer):
             print(f"\x1b[K{text and f'gilscope: {text}'}", end="\r", file=sys.stderr, flush=True)
 
 
-def options_from(arguments: argparse.Namespace) -> Options:
-    return Options(
-        command=arguments.command,
-        pids=arguments.pids,
-        level=Level[arguments.level.upper()],
-        max_overhead=arguments.max_overhead,
-        duration=arguments.duration,
-        keep_last=arguments.keep_last,
-        throws=arguments.throws,
-        engine=arguments.engine,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    _flags.add_pids(parser, required=False)
+    _flags.add_trace_output(parser, "the trace (default: run.gilscope, or the next free run-N.gilscope)")
+    _flags.add_probing(parser)
+    add("--keep-last", metavar="SECONDS", type=_flags.seconds, help="keep only the latest events")
+    add("--stop-on", metavar="KIND", help="end at the first such finding")
+    grace = "how long a command has to end before SIGKILL; 0 for no limit (default: %(default)g)"
+    add("--grace", metavar="SECONDS", type=_flags.amount, default=DEFAULT_GRACE_S, help=grace)
+    add("--throws", action="store_true", help="also record C++ exceptions")
+    _flags.add_rules(parser)
+    add("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="a command to launch")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .. import reporting
-
-    gate, suppressions = reporting.rules(arguments)
-    stop_on = reporting.parse_gate(arguments.stop_on, "--stop-on")
+    gate, suppressions = _reporting.rules(arguments)
+    stop_on = _reporting.parse_gate(arguments.stop_on, "--stop-on")
     path = Path(arguments.output or _free_name())
-    options = dataclasses.replace(
-        options_from(arguments),
+    options = Options(
+        **_flags.probing_options(arguments),
+        command=arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command,
+        keep_last=arguments.keep_last,
+        throws=arguments.throws,
         grace=arguments.grace,
         ignored_signals=signals.ignored(),
         environment=procfs.own_first_environment(),  # in the C locale, Python adds LC_CTYPE to its own
@@ -150,9 +151,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = False
     if path.is_file():
-        report = reporting.load([path], suppressions)
+        report = _reporting.load([path], suppressions)
         print(file=sys.stderr)
-        failed = reporting.show(report, gate, sys.stderr)
+        failed = _reporting.show(report, gate, sys.stderr)
         print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)
     elif gate:
         print(f"gilscope: --fail-on can't read the trace back from {path}", file=sys.stderr)

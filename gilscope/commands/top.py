@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from ..tracefile.levels import Level
 from ..tracefile.records import End, Header
 from ..tracer.options import Options
 from ..tracer.recorder import Recorder
+from . import _flags
 
 PERIOD = 1.0  # seconds
 MAX_FINDINGS = 100
@@ -169,8 +171,14 @@ def _write_contention(page: _Lines, run: Run, limit: int) -> None:
         del page.lines[top + 1 + lines :]
 
 
-def run(options: Options) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_pids(parser, required=True)
+    _flags.add_probing(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
     """Until `q`, a signal, `options.duration`, or the end of the processes. Returns the exit status."""
+    options = Options(**_flags.probing_options(arguments))
     console, view, sinks = Console(), View(), list[Live]()
     interactive = console.is_terminal and not console.is_dumb_terminal
 

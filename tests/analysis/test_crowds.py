@@ -13,7 +13,8 @@ from gilscope.analysis.report import from_run
 from gilscope.analysis.timeline import crowds, needed, rows
 from gilscope.analysis.views.exports import tables
 from gilscope.analysis.views.json_report import to_json
-from gilscope.analysis.views.text import render, write_json
+from gilscope.analysis.views.json_report import write_json
+from gilscope.analysis.views.text import render
 from gilscope.tracefile.events import Flag
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.orders import possibly_on_cycles

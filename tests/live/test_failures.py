@@ -62,22 +62,22 @@ MORE = pytest.mark.matrix
 STAGES = [
     ("tracer.launch:Launch._resumption", 5),
     ("tracer.tree:Tree.inspect", 1),
-    ("tracer.probing:Probing.open_window", 1),
-    pytest.param("tracer.probing:Probing.start", 2, marks=MORE),
+    ("tracer.sources.ebpf.probing:Probing.open_window", 1),
+    pytest.param("tracer.sources.ebpf.probing:Probing.start", 2, marks=MORE),
     pytest.param("tracer.tree:Tree.read_notes", 20, marks=MORE),
     pytest.param("tracer.tree:Tree.check_lives", 2, marks=MORE),
-    pytest.param("tracer.governor:Governor.settle", 40, marks=MORE),
-    ("tracer.streams:Streams.drain", 15),
-    pytest.param("tracer.streams:Streams.release", 4, marks=MORE),
-    pytest.param("tracer.captures:Captures._resolve", 1, marks=MORE),
+    pytest.param("tracer.sources.ebpf.overhead:Governor.settle", 40, marks=MORE),
+    ("tracer.sources.ebpf.streams:Streams.drain", 15),
+    pytest.param("tracer.sources.ebpf.streams:Streams.release", 4, marks=MORE),
+    pytest.param("tracer.sources.ebpf.stack_ring:Captures._resolve", 1, marks=MORE),
     pytest.param("tracer.watch:Watch.look", 4, marks=MORE),
-    pytest.param("tracer.forks:Forks.see", 4, marks=MORE),
-    ("tracer.probing:Probing.end", 1),
+    pytest.param("tracer.sources.ebpf.forks:Forks.see", 4, marks=MORE),
+    ("tracer.sources.ebpf.probing:Probing.end", 1),
     ("tracefile.writer:TraceWriter.flush", 1),
     pytest.param("live_findings:LiveFindings.check", 10, marks=MORE),
-    pytest.param("record_command:_Messages._say", 1, marks=MORE),
+    pytest.param("commands.record:_Messages._say", 1, marks=MORE),
     pytest.param("tracer.recorder:Recorder.finish", 1, marks=MORE),
-    pytest.param("reporting.show", 1, marks=MORE),
+    pytest.param("commands._reporting.show", 1, marks=MORE),
 ]
 
 
@@ -94,11 +94,11 @@ def test_a_failure_at_any_stage_leaves_the_job_to_its_own_end(tmp_path, stage, c
     assert (written_before_our_exit, recorded.status) == (b"worked\nfinished\n", 2), recorded.stderr
     assert "injected" in recorded.stderr
     if "recording to" in recorded.stderr:
-        assert recorded.json["complete"] == (stage == "reporting.show")
+        assert recorded.json["complete"] == (stage == "commands._reporting.show")
 
 
 @pytest.mark.parametrize(
-    "stage", ["tracer.kernel.loaded:Kernel.attach_tracepoints", "tracer.tree:Tree.adopt"]
+    "stage", ["tracer.sources.ebpf.loaded:Kernel.attach_tracepoints", "tracer.tree:Tree.adopt"]
 )
 def test_after_a_failure_before_the_start_the_command_never_runs(tmp_path, stage):
     with launched(tmp_path, "echo", "ran", before=failing(tmp_path, stage, 1)) as recorded:
@@ -199,7 +199,7 @@ def test_if_the_helper_is_killed_later_processes_run_without_probes(tmp_path):
     with launched(tmp_path, "sh", "-c", shell, python_for("debian")) as recorded:
         read_until(recorded.process.stdout, "\n")
         family = procfs.descendants(recorded.process.pid)
-        (helper,) = (pid for pid in family if b"keeper" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        (helper,) = (pid for pid in family if b"uprobe_helper" in Path(f"/proc/{pid}/cmdline").read_bytes())
         os.kill(helper, signal.SIGKILL)
         tell(recorded.process)
     assert (recorded.stdout, recorded.status, recorded.json["complete"]) == ("1\n2\n", 2, True)

@@ -1,4 +1,4 @@
-"""The commands that read a trace or make a dump: report, plot, export and dump."""
+"""The steps that commands share to load traces, print a report and apply --fail-on."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:  # `record` imports this module before its first event, and the analysis only after
-    from .analysis.findings.gate import Gate
-    from .analysis.findings.suppress import Suppressions
-    from .analysis.report import Report
+    from ..analysis.findings.gate import Gate
+    from ..analysis.findings.suppress import Suppressions
+    from ..analysis.report import Report
 
-_LONG_WORK = 2_000_000  # events
+_PROGRESS_BAR_EVENTS = 2_000_000
 
 
 def parse_gate(text: str | None, flag: str) -> Gate | None:
     if text is None:
         return None
-    from .analysis.findings import gate
+    from ..analysis.findings import gate
 
     return gate.parse(text, flag)
 
@@ -28,16 +28,16 @@ def parse_gate(text: str | None, flag: str) -> Gate | None:
 def rules(arguments: argparse.Namespace) -> tuple[Gate | None, Suppressions | None]:
     suppressions = None
     if arguments.suppress is not None:
-        from .analysis.findings import suppress
+        from ..analysis.findings import suppress
 
         suppressions = suppress.load(arguments.suppress)
     return parse_gate(arguments.fail_on, "--fail-on"), suppressions
 
 
 def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
-    from .analysis.report import build
-    from .analysis.words import safe
-    from .tracefile.reader import open_traces
+    from ..analysis.report import build
+    from ..analysis.words import safe
+    from ..tracefile.reader import open_traces
 
     recordings = open_traces(paths)
     for recording in recordings:
@@ -49,7 +49,7 @@ def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | N
 
 @contextmanager
 def _progress_bar(events: int) -> Iterator[Callable[[int, int], None] | None]:
-    if events < _LONG_WORK or not sys.stderr.isatty():
+    if events < _PROGRESS_BAR_EVENTS or not sys.stderr.isatty():
         yield None
         return
     from rich.console import Console
@@ -63,8 +63,9 @@ def _progress_bar(events: int) -> Iterator[Callable[[int, int], None] | None]:
 def show(
     report: Report, gate: Gate | None, out: IO[str], *, as_json: bool = False, full_stacks: bool = False
 ) -> bool:
-    """True if the gate fails."""
-    from .analysis.views.text import print_report, write_json
+    """Prints the report, and returns whether --fail-on fails it."""
+    from ..analysis.views.json_report import write_json
+    from ..analysis.views.text import print_report
 
     if as_json:
         write_json(report, out)
@@ -74,43 +75,3 @@ def show(
     for failure in failures:
         print(f"gilscope: --fail-on: {failure}", file=sys.stderr)
     return bool(failures)
-
-
-def report(arguments: argparse.Namespace) -> int:
-    gate, suppressions = rules(arguments)
-    loaded = load(arguments.files, suppressions)
-    return show(loaded, gate, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks)
-
-
-def dump(arguments: argparse.Namespace) -> int:
-    from . import session
-    from .analysis.report import build
-    from .tracefile.writer import save
-
-    gate, suppressions = rules(arguments)
-    recording = session.dump(arguments.pids)
-    built = build([recording], suppressions)
-    failed = show(built, gate, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks)
-    if arguments.output:
-        save(recording, arguments.output, overwrite=arguments.force)
-    return failed
-
-
-def plot(arguments: argparse.Namespace) -> int:
-    from .analysis.views.plot import save
-    from .terminal import interval_progress
-
-    loaded = load(arguments.files)
-    with interval_progress(loaded.run, "Drawing"):
-        save(loaded, arguments.output, arguments.start, arguments.end, arguments.threads)
-    return 0
-
-
-def export(arguments: argparse.Namespace) -> int:
-    from .analysis.views.exports import export
-    from .terminal import interval_progress
-
-    loaded = load(arguments.files)
-    with interval_progress(loaded.run, "Exporting"):
-        export(loaded, arguments.format, arguments.output)
-    return 0

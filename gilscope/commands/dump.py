@@ -1,0 +1,29 @@
+"""`gilscope dump`: says what a job's threads are doing now, without stopping it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from .. import session
+from ..analysis.report import build
+from ..tracefile.writer import save
+from . import _flags, _reporting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_pids(parser, required=True)
+    _flags.add_trace_output(parser, "also write a trace")
+    _flags.add_printing(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    gate, suppressions = _reporting.rules(arguments)
+    recording = session.dump(arguments.pids)
+    report = build([recording], suppressions)
+    failed = _reporting.show(
+        report, gate, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
+    )
+    if arguments.output:
+        save(recording, arguments.output, overwrite=arguments.force)
+    return failed

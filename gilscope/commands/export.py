@@ -1,0 +1,22 @@
+"""`gilscope export`: writes traces in another tool's format."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..analysis.views.exports import FORMATS, export
+from ..terminal import interval_progress
+from . import _flags, _reporting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_trace_input(parser)
+    parser.add_argument("--format", choices=FORMATS, required=True)
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="a file; for parquet, a folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = _reporting.load(arguments.files)
+    with interval_progress(report.run, "Exporting"):
+        export(report, arguments.format, arguments.output)
+    return 0
