@@ -3,7 +3,7 @@
  * Defines what the probes and the recorder share: the records in the rings, and the values in the maps.
  * __init__.py defines the terms.
  *
- * tracer/sources/ebpf/abi.py parses this file, so keep to one field a line, and to plain numbers in defines.
+ * tracer/sources/abi.py parses this file, so keep to one field a line, and to plain numbers in defines.
  *
  * Times are CLOCK_MONOTONIC nanoseconds. A `pid` or a `tid` is an id in the recorder's PID namespace. An
  * `ns_tid`, or native id, is a thread's id in its own namespace, which is the one that glibc stores in locks.

@@ -19,11 +19,11 @@ from .terminal import restoring_modes
 from .tracefile.recording import Recording, Sink, Table
 from .tracefile.records import End, Header, Record
 from .tracefile.writer import TraceWriter
-from .tracer.job import SAME_SIGNAL_NS
 from .tracer.options import Options
-from .tracer.recorder import Recorder
+from .tracer.recording.job import SAME_SIGNAL_NS
+from .tracer.recording.recorder import Recorder
 from .tracer.snapshot import dump as dumping
-from .tracer.sources.ebpf.loaded import register_reader
+from .tracer.sources.ebpf.kernel import register_reader
 
 if TYPE_CHECKING:
     from .analysis.findings.gate import Gate
@@ -167,10 +167,10 @@ class Session:
                 salvage()
         if not isinstance(error, Exception):  # our caller is on its way out, as after sys.exit in a handler
             self._end(type(error).__name__)
-        elif recorder.command_runs():
+        elif recorder.job and recorder.job.runs():
             with suppress(Exception):
                 self._observer.failed(error)
-        while recorder.command_runs():
+        while recorder.job and recorder.job.runs():
             self._obey_signals_and_duration()
             recorder.step_untraced()
 
@@ -205,7 +205,7 @@ class Session:
             return
         self.reason = reason
         if job := self.recorder.job:
-            self._ended_command = received is None and job.root in self.recorder.followed()
+            self._ended_command = received is None and job.root_runs()
             self.recorder.end_command(number, received)
             self._observer.ending(reason)
 

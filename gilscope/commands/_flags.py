@@ -42,13 +42,15 @@ def add_pids(parser: argparse.ArgumentParser, *, required: bool) -> None:
 
 
 def add_probing(parser: argparse.ArgumentParser) -> None:
+    from ..tracer.sources.registry import ENGINES  # commands that only read traces load no tracer
+
     add = parser.add_argument
     levels = "waits: blocking waits only; gil: and GIL holds; locks (default): and lock holds and orders"
     add("--level", choices=("waits", "gil", "locks"), default="locks", help=levels)
     overhead = "the slowdown to aim for, by watching in windows; 0 for no limit (default: 10 with -p, else 0)"
     add("--max-overhead", metavar="PCT", type=amount, help=overhead)
     add("--duration", metavar="SECONDS", type=seconds, help="end after this long")
-    add("--engine", choices=("auto", "libbpf", "bcc"), default="auto", help="what loads the probes")
+    add("--engine", choices=ENGINES, default="auto", help="what loads the probes")
 
 
 def probing_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -18,10 +18,10 @@ from ..tracer.process import procfs
 from ..tracer.process.space import AddressSpace
 from ..tracer.sources.ebpf import host, syscalls
 from ..tracer.sources.ebpf.engines import ENGINES
-from ..tracer.sources.ebpf.loaded import Kernel
+from ..tracer.sources.ebpf.kernel import Kernel
 from ..tracer.sources.ebpf.overhead import time_trap
 from ..tracer.sources.ebpf.sites import plan
-from ..tracer.sources.ebpf.uprobes import Keeper, Uprobes
+from ..tracer.sources.ebpf.uprobes import UprobeHelper, Uprobes
 
 _LOCKDOWN = Path("/sys/kernel/security/lockdown")
 
@@ -103,8 +103,8 @@ def _kernel() -> str:
 
 
 def _engine(name: str) -> str:
-    with closing(Keeper()) as keeper, Kernel(name) as kernel:
-        uprobes = Uprobes(kernel, keeper)
+    with closing(UprobeHelper()) as helper, Kernel(name) as kernel:
+        uprobes = Uprobes(kernel, helper)
         uprobes.detach(kernel.attach_tracepoints())
         cost = time_trap(uprobes)
     return f"loads the probes; a uprobe costs {duration(cost)} a hit"

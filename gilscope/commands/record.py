@@ -17,7 +17,7 @@ from ..session import Observer, Session
 from ..terminal import has_terminal_to_itself
 from ..tracer.options import DEFAULT_GRACE_S, Options
 from ..tracer.process import procfs
-from ..tracer.recorder import Recorder
+from ..tracer.recording.recorder import Recorder
 from . import _flags, _reporting
 
 if TYPE_CHECKING:

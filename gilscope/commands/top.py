@@ -24,7 +24,7 @@ from ..terminal import single_keys, terminal_size
 from ..tracefile.levels import Level
 from ..tracefile.records import End, Header
 from ..tracer.options import Options
-from ..tracer.recorder import Recorder
+from ..tracer.recording.recorder import Recorder
 from . import _flags
 
 PERIOD = 1.0  # seconds

@@ -12,7 +12,7 @@ import pytest
 from gilscope.analysis.run import Live
 from gilscope.analysis.views.exports import tables
 from gilscope.tracer.options import Options
-from gilscope.tracer.recorder import Recorder
+from gilscope.tracer.recording.recorder import Recorder
 
 import gilscope
 from tests.live.harness import GILSCOPE, WORKLOADS, record, script

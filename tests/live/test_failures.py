@@ -60,23 +60,23 @@ INJECT = """
 """
 MORE = pytest.mark.matrix
 STAGES = [
-    ("tracer.launch:Launch._resumption", 5),
-    ("tracer.tree:Tree.inspect", 1),
-    ("tracer.sources.ebpf.probing:Probing.open_window", 1),
-    pytest.param("tracer.sources.ebpf.probing:Probing.start", 2, marks=MORE),
-    pytest.param("tracer.tree:Tree.read_notes", 20, marks=MORE),
-    pytest.param("tracer.tree:Tree.check_lives", 2, marks=MORE),
-    pytest.param("tracer.sources.ebpf.overhead:Governor.settle", 40, marks=MORE),
-    ("tracer.sources.ebpf.streams:Streams.drain", 15),
-    pytest.param("tracer.sources.ebpf.streams:Streams.release", 4, marks=MORE),
-    pytest.param("tracer.sources.ebpf.stack_ring:Captures._resolve", 1, marks=MORE),
-    pytest.param("tracer.watch:Watch.look", 4, marks=MORE),
-    pytest.param("tracer.sources.ebpf.forks:Forks.see", 4, marks=MORE),
-    ("tracer.sources.ebpf.probing:Probing.end", 1),
+    ("tracer.recording.launch:Launch._resumption", 5),
+    ("tracer.recording.prober:Prober.inspect", 1),
+    ("tracer.sources.ebpf.probing:EbpfProbes.open_window", 1),
+    pytest.param("tracer.sources.ebpf.probing:EbpfProbes.start", 2, marks=MORE),
+    pytest.param("tracer.recording.notes:NoteReader.read", 20, marks=MORE),
+    pytest.param("tracer.recording.notes:NoteReader.end_the_missing", 2, marks=MORE),
+    pytest.param("tracer.sources.ebpf.overhead:OverheadLimiter.settle", 40, marks=MORE),
+    ("tracer.recording.event_reader:EventReader.drain", 15),
+    pytest.param("tracer.recording.event_reader:EventReader.write", 4, marks=MORE),
+    pytest.param("tracer.recording.stack_reader:StackReader._name", 1, marks=MORE),
+    pytest.param("tracer.recording.snapshot_taker:SnapshotTaker.schedule", 4, marks=MORE),
+    pytest.param("tracer.recording.inherited_locks:InheritedLocks.see", 4, marks=MORE),
+    ("tracer.sources.ebpf.probing:EbpfProbes.end", 1),
     ("tracefile.writer:TraceWriter.flush", 1),
     pytest.param("live_findings:LiveFindings.check", 10, marks=MORE),
     pytest.param("commands.record:_Messages._say", 1, marks=MORE),
-    pytest.param("tracer.recorder:Recorder.finish", 1, marks=MORE),
+    pytest.param("tracer.recording.recorder:Recorder.finish", 1, marks=MORE),
     pytest.param("commands._reporting.show", 1, marks=MORE),
 ]
 
@@ -98,7 +98,7 @@ def test_a_failure_at_any_stage_leaves_the_job_to_its_own_end(tmp_path, stage, c
 
 
 @pytest.mark.parametrize(
-    "stage", ["tracer.sources.ebpf.loaded:Kernel.attach_tracepoints", "tracer.tree:Tree.adopt"]
+    "stage", ["tracer.sources.ebpf.kernel:Kernel.attach_tracepoints", "tracer.recording.tree:Tree.adopt"]
 )
 def test_after_a_failure_before_the_start_the_command_never_runs(tmp_path, stage):
     with launched(tmp_path, "echo", "ran", before=failing(tmp_path, stage, 1)) as recorded:

@@ -4,7 +4,7 @@ import pytest
 from gilscope.tracefile.events import Flag, Teardown, Type
 from gilscope.tracefile.kinds import TRAITS, Kind, trait_array
 from gilscope.tracefile.levels import Level
-from gilscope.tracer.sources.ebpf.abi import CONSTANTS
+from gilscope.tracer.sources.abi import CONSTANTS
 from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op
 
 MADE_BY_THE_RECORDER = {"TYPE_REINIT"}

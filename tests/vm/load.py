@@ -5,7 +5,7 @@ import sys
 import time
 
 from gilscope.tracer.sources.ebpf.engines import ENGINES
-from gilscope.tracer.sources.ebpf.loaded import Kernel
+from gilscope.tracer.sources.ebpf.kernel import Kernel
 
 from gilscope.base.errors import HostError
 

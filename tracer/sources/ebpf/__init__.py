@@ -1,1 +1,6 @@
-"""The BPF machinery: system calls, maps, rings and attachments."""
+"""The eBPF source: loads the programs of bpf/, and sets uprobes for one process at a time.
+
+source.py is the way in. engines/ loads the programs, kernel.py holds their maps, sites/ finds the
+instructions to probe, probing.py keeps one process's uprobes, and overhead.py opens and closes its windows.
+A *link* is the file descriptor that keeps a program attached, and a *plan* lists the probes for each binary.
+"""

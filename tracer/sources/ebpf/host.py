@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from pathlib import Path
 
 from ....base.errors import HostError
-from ....base.output import invoking_user
+from ...process import capabilities
 from . import syscalls
 from .btf import VMLINUX
 
 UPROBE_PMU = Path("/sys/bus/event_source/devices/uprobe/type")
 _ATTACH_COOKIE = 174  # the newest helper that the probes call, along with bpf_task_pt_regs
-_CAPABILITIES = {
-    "CAP_KILL": 5,
-    "CAP_SETGID": 6,
-    "CAP_SETUID": 7,
-    "CAP_SYS_ADMIN": 21,
-    "CAP_PERFMON": 38,
-    "CAP_BPF": 39,
-}
-
-
-def _missing(*names: str) -> str:
-    found = re.search(rb"^CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes(), re.M)
-    held = int(found[1], 16) if found else 0
-    return " and ".join(name for name in names if not held >> _CAPABILITIES[name] & 1)
 
 
 def check_privileges() -> None:
-    missing = _missing("CAP_BPF", "CAP_PERFMON")
-    if not missing or not _missing("CAP_SYS_ADMIN"):
+    missing = capabilities.missing("CAP_BPF", "CAP_PERFMON")
+    if not missing or not capabilities.missing("CAP_SYS_ADMIN"):
         return
     if os.geteuid() == 0:
         remedy = "Give the container CAP_SYS_ADMIN and CAP_SYS_PTRACE, or run it with --privileged."
@@ -40,14 +25,6 @@ def check_privileges() -> None:
         program = Path(sys.executable).with_name("gilscope")
         remedy = f"Run it with sudo: sudo {program if program.exists() else 'gilscope'} ..."
     raise HostError(f"gilscope lacks the privilege to load eBPF programs: {missing}.", remedy)
-
-
-def check_launching() -> None:
-    if invoking_user() and (missing := _missing("CAP_SETUID", "CAP_SETGID", "CAP_KILL")):
-        raise HostError(
-            f"gilscope lacks {missing}, to run and end the command as the user who called sudo.",
-            "Start the command yourself, and attach with -p.",
-        )
 
 
 def check_kernel() -> None:

@@ -10,62 +10,82 @@ import ctypes
 import os
 import time
 from dataclasses import dataclass
+from typing import Protocol
 
 from ...binary.code import Code
 from ...process.glibc import find_glibc
 from ...process.space import AddressSpace
-from .probing import Probing
 from .sites.choice import Function, probe_function
 from .sites.ops import Op
 from .uprobes import Uprobes
 
 # Setting a uprobe locks, for a moment, the address space of every process that maps the file. So
-# windows are few and long: the allowance holds this many nanoseconds' worth.
-_PERIOD = 600_000_000
+# windows are few and long: an allowance takes this long to fill.
+_REFILL_NS = 600_000_000
 _WINDOW_SHARE = 0.5  # of the limit. The rest is for the futex tracepoints, which are always on.
 _WORK_FACTOR = 1.6  # a hit with the BPF program's work, over the bare trap that we can time on ourselves
-_CALLS = 200
+_TIMED_CALLS = 200
 
 
 @dataclass
 class _Account:
-    allowance: float
+    allowance_ns: float
     updated: int
     hits: int = 0
 
 
-class Governor:
-    def __init__(self, uprobes: Uprobes, percent: float) -> None:
+class Windowed(Protocol):
+    """The probes of one process, as far as the limiter needs them."""
+
+    @property
+    def is_open(self) -> bool: ...
+
+    def hits(self) -> int | None:
+        """Returns how many uprobes the process has hit so far, or None once its program has ended."""
+
+    def open_window(self) -> None: ...
+
+    def close_window(self) -> None: ...
+
+
+class OverheadLimiter:
+    def __init__(self, percent: float, hit_cost_ns: float) -> None:
+        """With a `percent` of 0, each process has one window that never closes."""
         self._rate = percent / 100 * _WINDOW_SHARE
-        self._accounts: dict[Probing, _Account] = {}
-        self.hit_cost = _WORK_FACTOR * time_trap(uprobes) if percent else 0.0
+        self._hit_cost_ns = hit_cost_ns
+        self._accounts: dict[Windowed, _Account] = {}
 
-    def add(self, probing: Probing) -> None:
-        probing.open_window()
+    def add(self, probes: Windowed) -> None:
+        probes.open_window()
         if self._rate:
-            self._accounts[probing] = _Account(self._rate * _PERIOD, time.monotonic_ns())
+            self._accounts[probes] = _Account(self._rate * _REFILL_NS, time.monotonic_ns())
 
-    def settle(self) -> bool:
-        """True while an allowance is being spent, when this must be called every few milliseconds."""
-        full = self._rate * _PERIOD
-        for probing, account in list(self._accounts.items()):
-            hits, now = probing.hits(), time.monotonic_ns()
+    def settle(self, now: int) -> bool:
+        """Charges each process for its hits, and returns whether any window is open."""
+        full = self._rate * _REFILL_NS
+        for probes, account in list(self._accounts.items()):
+            hits = probes.hits()
             if hits is None:
-                del self._accounts[probing]
+                del self._accounts[probes]
                 continue
             # Hits made while probes went on or came off are paid for too.
-            earned = (now - account.updated) * self._rate - (hits - account.hits) * self.hit_cost
-            account.allowance = min(full, account.allowance + earned)
+            earned = (now - account.updated) * self._rate - (hits - account.hits) * self._hit_cost_ns
+            account.allowance_ns = min(full, account.allowance_ns + earned)
             account.hits, account.updated = hits, now
-            if account.allowance <= 0:
-                probing.close_window()
-            elif account.allowance == full:
-                probing.open_window()
-        return any(probing.is_open for probing in list(self._accounts))
+            if account.allowance_ns <= 0:
+                probes.close_window()
+            elif account.allowance_ns == full:
+                probes.open_window()
+        return any(probes.is_open for probes in list(self._accounts))
+
+
+def hit_cost_ns(uprobes: Uprobes) -> float:
+    """Returns what one uprobe costs a process on this host, with the BPF program's work."""
+    return _WORK_FACTOR * time_trap(uprobes)
 
 
 def time_trap(uprobes: Uprobes) -> float:
-    """Nanoseconds for one uprobe on this host, timed on ourselves."""
+    """Returns the nanoseconds that a bare uprobe takes on this host, timed on ourselves."""
     with AddressSpace(os.getpid()) as space:
         space.refresh()
         binary = find_glibc(space).modules[-1].binary
@@ -76,9 +96,9 @@ def time_trap(uprobes: Uprobes) -> float:
         rounds = []
         for _ in range(5):
             start = time.thread_time_ns()
-            for _ in range(_CALLS):
+            for _ in range(_TIMED_CALLS):
                 function(mutex, None)
-            rounds.append((time.thread_time_ns() - start) / _CALLS)
+            rounds.append((time.thread_time_ns() - start) / _TIMED_CALLS)
         return min(rounds)
 
     bare = best_round()

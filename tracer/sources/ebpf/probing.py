@@ -9,36 +9,35 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ....base.errors import HostError
+from ....tracefile.events import ADDRESS_MASK, Flag
+from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
-from ....tracefile.records import Coverage
+from ....tracefile.records import Coverage, Hold
 from ...binary.elf import Binary
 from ...cpython.interpreter import Interpreter
 from ...options import Options
 from ...process import descriptors, procfs
-from . import abi
-from .loaded import Kernel
+from .. import abi
+from ..source import Subject
+from .kernel import Kernel
 from .sites import plan
 from .sites.ops import Probe
 from .uprobes import Plan, Uprobes
 
 
-class Probing:
-    """The governor's thread opens and closes windows, while the recorder's adds libraries."""
+class EbpfProbes:
+    """The uprobes of one image. source.Probes says what the recorder asks of it.
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        uprobes: Uprobes,
-        options: Options,
-        *,
-        process: int,
-        pid: int,
-        image: int,
-        interpreter: Interpreter,
-    ) -> None:
-        self.pid = pid
+    The limiter's thread opens and closes windows, while the recorder's thread adds libraries.
+    """
+
+    def __init__(self, kernel: Kernel, uprobes: Uprobes, options: Options, subject: Subject) -> None:
+        interpreter = subject.interpreter
+        self.pid = subject.pid
+        self.since = 0
+        self.missed_since_start: str | None = None
         self._kernel, self._uprobes, self._options = kernel, uprobes, options
-        self._process, self._image = process, image
+        self._process, self._image = subject.process, subject.key
         self._lock = threading.Lock()
         self._settings = _describe(interpreter)
         self._seen: set[Binary] = set()
@@ -46,7 +45,7 @@ class Probing:
         self._windowed: Plan = {}
         self._always_links: list[int] = []
         self._window_links: list[int] = []
-        self.opened: int | None = None  # when the open window began
+        self.window_since: int | None = None
         self._closed_windows: list[Coverage] = []
         self._ended = False
         self._windows_wanted = options.level != Level.WAITS
@@ -56,7 +55,7 @@ class Probing:
 
     @property
     def is_open(self) -> bool:
-        return self.opened is not None
+        return self.window_since is not None
 
     def _add_libc(self, binary: Binary, interpreter: Interpreter) -> None:
         self._add_plan(binary, lambda level: plan.libc_probes(binary, interpreter, level))
@@ -70,7 +69,6 @@ class Probing:
         return {binary: always}, {binary: windowed}
 
     def add_library(self, binary: Binary) -> bool:
-        """Probes a C++ runtime, if the binary holds one. True if that set probes."""
         if binary in self._seen:
             return False
         self._seen.add(binary)
@@ -84,8 +82,17 @@ class Probing:
                 self._window_links += self._attach(windowed, self._settings.window)
             return len(self._always_links) + len(self._window_links) > before
 
-    def start(self) -> None:
-        """May be called again, to move the probes to a thread that is still alive."""
+    def start(self, subject: Subject) -> None:
+        """Sets the probes that are always on."""
+        loaded = [module.binary for module in subject.space.modules]
+        for binary in [*loaded, *plan.likely_cxx_runtimes(subject.space, subject.interpreter)]:
+            self.add_library(binary)
+        self.since = time.monotonic_ns()
+        self._attach_always()
+        if self._uprobes.multi and procfs.outlives_main_thread(self.pid):
+            self.missed_since_start = self.main_thread_exited(self.since)
+
+    def _attach_always(self) -> None:
         with self._lock:
             self._uprobes.detach(self._always_links)
             token = self._uprobes.token()
@@ -99,46 +106,81 @@ class Probing:
             token = self._uprobes.token()
             self._window_links = self._attach(self._windowed, token)
             # Only now do the probes count, so that no lock is seen whose unlock could be missed.
-            self.opened = time.monotonic_ns()
+            self.window_since = time.monotonic_ns()
             self._publish(window=token, level=self._options.level)
 
     def close_window(self, end: int | None = None) -> None:
         with self._lock:
-            if self.opened is None:
+            if self.window_since is None:
                 return
             self._publish(window=0, level=Level.WAITS)
-            window = self._coverage(self.opened, end or time.monotonic_ns())
+            window = self._coverage(self.window_since, end or time.monotonic_ns())
             self._closed_windows.append(window)
-            self.opened = None
+            self.window_since = None
             self._uprobes.detach(reversed(self._window_links))  # the hottest are the last in a plan
             self._window_links = []
 
-    def give_up_windows(self, end: int) -> None:
-        self._windows_wanted = False
-        self.close_window(end)
+    def main_thread_exited(self, when: int) -> str:
+        # Uprobes fall silent when the thread that they were set on exits. A perf event can be opened on
+        # another thread, but uprobe_multi takes only a process's first.
+        if self._uprobes.multi:
+            self._windows_wanted = False
+            self.close_window(when)
+            return "the main thread has exited, after which only waits can be seen"
+        was_open = self.is_open
+        self.close_window()
+        self._attach_always()
+        if was_open:
+            self.open_window()
+        return "the main thread exited, and probes were attached again"
 
-    def end(self, end: int) -> None:
+    def end(self, when: int) -> None:
         self._ended = True
-        self.close_window(end)
+        self.close_window(when)
         with self._lock:
             self._kernel.targets.delete(self._image)
             self._uprobes.detach(self._always_links)
             self._always_links = []
 
     def coverage(self, now: int) -> Iterable[Coverage]:
-        """The windows that have closed since the last call, and the open one so far."""
         with self._lock:
             windows, self._closed_windows = self._closed_windows, []
-            return windows if self.opened is None else [*windows, self._coverage(self.opened, now)]
+            return (
+                windows if self.window_since is None else [*windows, self._coverage(self.window_since, now)]
+            )
 
     def _coverage(self, start: int, end: int) -> Coverage:
         return Coverage(self._process, self._options.level, start, max(start, end))
 
-    def window(self) -> int:
-        return int(self._settings.window)
+    def held_locks(self, tid: int) -> list[Hold]:
+        window = self._settings.window
+        thread = self._kernel.threads.get(tid) if window else None
+        if not thread or (thread.image, thread.window) != (self._image, window):
+            return []
+        return [
+            Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
+            for hold in thread.held[: thread.order.depth]
+            if self._is_held(thread, hold)
+        ]
+
+    def _is_held(self, thread: Any, hold: Any) -> bool:
+        """A thread's list has a mutex from the moment it asks, and a Python lock until it next looks."""
+        if hold.flags & Flag.PENDING and (hold.lock, hold.since) == (thread.futex_lock, thread.wanted.since):
+            return False
+        if Kind(hold.kind).traits.cpython:
+            lock = self._kernel.lock(self._image, hold.lock & ADDRESS_MASK)
+            return bool(lock and lock.holder == thread.tid)
+        return True
+
+    def pointer_to_lock(self, address: int) -> int:
+        lock = self._kernel.lock(self._image, address)
+        return lock.object if lock else 0
+
+    def gil_stuck_at(self) -> int:
+        target = self._kernel.targets.get(self._image)
+        return target.starved if target else 0
 
     def hits(self) -> int | None:
-        """None once the process has exited, or has gone on to another program."""
         process = self._kernel.processes.get(self.pid)
         return process.hits if process and process.image == self._image else None
 
@@ -172,7 +214,7 @@ class Probing:
 
 
 def _describe(interpreter: Interpreter) -> Any:
-    """The `struct target` from which the BPF program reads this interpreter."""
+    """Returns the `struct target` from which the BPF program reads this interpreter."""
     layout = interpreter.layout
     names = [name for name, _ in abi.struct("layout")._fields_]
     walked = (layout.frame_previous + 8, layout.frame_code + 8, layout.frame_instruction + 8)

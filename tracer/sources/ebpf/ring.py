@@ -47,7 +47,7 @@ class _Fence:
 
 
 class Ring:
-    """Only one thread at a time may drain it."""
+    """A BPF ring buffer. source.Ring says what each method does."""
 
     def __init__(self, fd: int, size: int) -> None:
         self.fd = fd
@@ -68,7 +68,6 @@ class Ring:
         return mmap.PAGESIZE + position % self.size
 
     def drain_fixed(self, record: np.dtype[Any]) -> Table:
-        """All that is ready, where every record is a `record` and none is discarded."""
         slot = np.dtype([("length", "u4"), ("page", "u4"), ("record", f"V{record.itemsize}")])
         start, end = self._consumer[0], self._producer[0]
         self._fence()
@@ -81,7 +80,6 @@ class Ring:
         return records
 
     def drain(self) -> Iterator[memoryview]:
-        """Each record that is ready. One is valid only until the next is asked for."""
         position, end = self._consumer[0], self._producer[0]
         if position == end:
             return

@@ -21,7 +21,6 @@ TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # enum bpf_prog_type
 KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
 
-_PIDFD_SEND_SIGNAL = 424  # on every CPU
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTR_SIZE = 112
 
@@ -32,12 +31,6 @@ def _call(name: str, *arguments: Any) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
-
-
-def send_signal(pidfd: int, number: int) -> None:
-    """Python's own pidfd_send_signal is missing where it was built against old headers, as conda's is."""
-    if _LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _bpf(command: int, layout: str, *fields: int) -> int:
@@ -72,7 +65,7 @@ class Map:
         self._command(_DELETE, key)
 
     def numbers(self) -> set[int]:
-        """The keys, where they are u32s. The kernel starts over after one that is missing, as 0 is."""
+        """Returns the keys, which must be u32s. The kernel starts over after a missing key, such as 0."""
         found, key = set(), ctypes.c_uint32(0)
         while self._command(_NEXT_KEY, key.value, key):
             found.add(key.value)
@@ -80,7 +73,7 @@ class Map:
 
 
 def load_empty_program(kind: int, attach_type: int = 0, helper: int | None = None) -> int:
-    """One that returns 0, after calling `helper` with its context: for finding out what the kernel has."""
+    """Loads a program that only calls `helper` with its context, to find out what the kernel supports."""
     code = b"" if helper is None else struct.pack("=BBhi", 0x85, 0, 0, helper)
     code += struct.pack("=BBhi", 0xB7, 0, 0, 0) + struct.pack("=BBhi", 0x95, 0, 0, 0)
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Dual MIT/GPL")
@@ -98,7 +91,7 @@ def attach_tracepoint(program: int, name: str) -> int:
 
 
 def attach_uprobes(program: int, path: str, pid: int, offsets: list[int], cookies: list[int]) -> int:
-    """One uprobe_multi link, for one process."""
+    """Sets uprobes in one process, and returns their one uprobe_multi link."""
     text = ctypes.create_string_buffer(os.fsencode(path))
     array = ctypes.c_uint64 * len(offsets)
     offset_array, cookie_array = array(*offsets), array(*cookies)
@@ -107,7 +100,7 @@ def attach_uprobes(program: int, path: str, pid: int, offsets: list[int], cookie
 
 
 def has_uprobe_multi() -> bool:
-    """Whether there are such links, with a filter that takes in all of a process's threads.
+    """Returns whether the kernel has uprobe_multi links whose filter takes in all of a process's threads.
 
     Up to Linux 6.9 it took in only the first. The fix (46ba0e49b642) came with one that makes a negative
     pid EINVAL (04d939a2ab22), where a path that is no regular file is otherwise EBADF.

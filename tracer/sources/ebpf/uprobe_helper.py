@@ -20,19 +20,19 @@ from typing import Any
 
 from . import syscalls
 
-MOST_FDS = 250  # in one message; the kernel's SCM_MAX_FD is 253
+MAX_FDS_IN_MESSAGE = 250  # in one message; the kernel's SCM_MAX_FD is 253
 
 
 def send(channel: socket.socket, message: object, fds: list[int]) -> None:
-    """socket.send_fds and recv_fds ignore their flags."""
+    """Sends a message with descriptors. socket.send_fds and recv_fds won't do: they ignore their flags."""
     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds)
     channel.sendmsg([json.dumps(message).encode()], [rights], socket.MSG_NOSIGNAL)
 
 
 def receive(channel: socket.socket) -> tuple[Any, list[int]]:
-    """None once the other side is done."""
+    """Returns a message and its descriptors. The message is None once the other side is done."""
     data, rights, flags, _ = channel.recvmsg(
-        1 << 16, socket.CMSG_SPACE(4 * MOST_FDS), socket.MSG_CMSG_CLOEXEC
+        1 << 16, socket.CMSG_SPACE(4 * MAX_FDS_IN_MESSAGE), socket.MSG_CMSG_CLOEXEC
     )
     fds = [fd for _, _, raw in rights for fd in array("i", raw)]
     if flags & socket.MSG_CTRUNC:
@@ -59,7 +59,7 @@ def _attach(
 
 
 def _close_side_by_side(links: list[int]) -> None:
-    """Closing one waits out grace periods, about 90 ms in all."""
+    """Closes each link in a thread of its own, since one waits about 90 ms for the kernel's grace periods."""
     for link in links:
         try:
             threading.Thread(target=os.close, args=(link,)).start()
@@ -69,7 +69,7 @@ def _close_side_by_side(links: list[int]) -> None:
 
 
 def serve(fd: int) -> None:
-    """Answers uprobes.Keeper."""
+    """Carries out the requests of uprobes.UprobeHelper, until the recorder closes its end."""
     channel = socket.socket(fileno=fd)
     handed: list[int] = []
     with suppress(OSError):

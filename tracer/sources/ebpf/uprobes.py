@@ -1,4 +1,4 @@
-"""Sets uprobes, always for one process, and takes them away again. keeper.py makes the system calls."""
+"""Sets uprobes, always for one process, and removes them. uprobe_helper.py makes the system calls."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from typing import TypeVar
 from ....base import errors
 from ....base.errors import HostError
 from ...binary.elf import Binary
-from . import abi, uprobe_helper
+from .. import abi
+from . import uprobe_helper
 from .host import UPROBE_PMU
-from .loaded import Kernel
+from .kernel import Kernel
 from .sites.ops import Probe
 
 Plan = dict[Binary, list[Probe]]
@@ -37,8 +38,8 @@ uprobe_helper.serve(int(sys.argv[1]))
 """
 
 
-class Keeper:
-    """Our end of keeper.py. Start it early: it gets ready while the probes load."""
+class UprobeHelper:
+    """Starts the helper process and talks to it. Make it early: it gets ready while the probes load."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,7 +57,7 @@ class Keeper:
                 )  # fmt: skip
             except OSError as error:
                 self._channel.close()
-                raise _no_keeper(error.strerror) from None
+                raise _no_helper(error.strerror) from None
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -68,15 +69,15 @@ class Keeper:
             except OSError as failure:
                 if failure.errno == errno.EMFILE:
                     raise
-                raise _no_keeper(failure.strerror) from None
+                raise _no_helper(failure.strerror) from None
         if error is None:
-            raise _no_keeper("it has ended")
+            raise _no_helper("it has ended")
         if error:
             raise OSError(error, os.strerror(error))
         return links
 
     def detach(self, links: list[int]) -> None:
-        """Returns at once. If the keeper is gone, ours are the last copies, and that is slow."""
+        """Hands links to the helper to close. If it is gone, we close the last copies, which is slow."""
         with self._lock:
             with suppress(OSError):
                 for some in _batches(links):
@@ -93,7 +94,7 @@ class Keeper:
         self._process.wait()
 
 
-def _no_keeper(reason: str | None) -> HostError:
+def _no_helper(reason: str | None) -> HostError:
     return HostError(
         f"The helper process that sets the probes is not running: {reason}.",
         f"Check that {sys.executable} can be run, and that nothing kills it.",
@@ -101,40 +102,40 @@ def _no_keeper(reason: str | None) -> HostError:
 
 
 class Uprobes:
-    def __init__(self, kernel: Kernel, helper: Keeper) -> None:
+    def __init__(self, kernel: Kernel, helper: UprobeHelper) -> None:
         self.multi = kernel.multi
         self._program = kernel.programs["on_uprobe"]
         self._pmu = None if self.multi else int(UPROBE_PMU.read_text())
         self._tokens = itertools.count(1)
-        self._keeper = helper
+        self._helper = helper
 
     def token(self) -> int:
-        """For a set of probes. The BPF program heeds them only while their target carries it."""
+        """Returns a new token for a set of probes, which count only while their target carries it."""
         return next(self._tokens)
 
     def attach(self, plan: Plan, tid: int, token: int) -> list[int]:
-        """Links for the process of the living thread `tid`. All or none."""
+        """Sets all the probes, or none, in the process of the living thread `tid`, and returns the links."""
         assert tid > 0  # 0 would mean every process
         links: list[int] = []
         try:
             for binary, probes in plan.items():
                 for some in _batches(probes):
                     sites = [(probe.offset, _cookie(probe, token)) for probe in some]
-                    links += self._keeper.attach(self._program, binary.fd, self._pmu, tid, sites)
+                    links += self._helper.attach(self._program, binary.fd, self._pmu, tid, sites)
         except (OSError, HostError):
             self.detach(links)
             raise
         return links
 
     def detach(self, links: Iterable[int]) -> None:
-        """Returns at once."""
-        self._keeper.detach(list(links))
+        """Has the probes of these links removed, without waiting for that."""
+        self._helper.detach(list(links))
 
 
 def _batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
     return (
-        items[start : start + uprobe_helper.MOST_FDS]
-        for start in range(0, len(items), uprobe_helper.MOST_FDS)
+        items[start : start + uprobe_helper.MAX_FDS_IN_MESSAGE]
+        for start in range(0, len(items), uprobe_helper.MAX_FDS_IN_MESSAGE)
     )
 
 

@@ -13,7 +13,7 @@ ENGINES = ("libbpf", "bcc")
 def load(
     engine: str, sizes: Mapping[str, int], *, multi: bool, programs: Collection[str] = tuple(PROGRAMS)
 ) -> Loaded:
-    """`engine` may be "auto". With `multi`, the uprobe program is for uprobe_multi links."""
+    """Loads the probes with an engine, which may be "auto". `multi` asks for uprobe_multi links."""
     from . import bcc, libbpf
 
     if engine != "auto":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import syscalls
+from ..sizes import SIZES
 
 # The first kind keep the map of processes true, which is all that it takes to signal and end a job.
 JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")
@@ -19,9 +20,6 @@ PROGRAMS = {
     **{f"on_{name}": syscalls.RAW_TRACEPOINT_PROGRAM for name in TRACEPOINTS},
 }
 
-# Entries of maps, and bytes of rings, which must be powers of two.
-RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}
-SIZES = {"processes": 8192, "targets": 4096, "threads": 12288, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
 MAPS = ("settings", "losses", *SIZES)
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from .....base.errors import HostError
 from .....base.folder import working_in
 from ....binary.cpu import CPU
+from ...abi import BPF_FOLDER
 from .. import syscalls
-from ..abi import BPF_FOLDER
 from .base import MAPS, PROGRAMS, Loaded
 
 _INSTALL = (

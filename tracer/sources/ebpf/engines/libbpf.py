@@ -10,8 +10,8 @@ from functools import cache
 
 from .....base.errors import HostError
 from ....binary.cpu import CPU
+from ...abi import BPF_FOLDER
 from .. import syscalls
-from ..abi import BPF_FOLDER
 from .base import MAPS, PROGRAMS, Loaded
 
 _SIGNATURES = {

@@ -28,23 +28,23 @@ _plans: WeakKeyDictionary[Binary, dict[tuple[object, ...], list[Probe]]] = WeakK
 
 
 def libc_probes(binary: Binary, interpreter: Interpreter, level: Level) -> list[Probe]:
-    """For one of `interpreter.libc.modules`."""
+    """Returns the probes for one of `interpreter.libc.modules`."""
     return _plan(binary, ("libc", level), lambda: libc.find(Code(binary), level))
 
 
 def python_probes(interpreter: Interpreter, level: Level) -> list[Probe]:
-    """For `interpreter.module`."""
+    """Returns the probes for the binary that holds the interpreter."""
     binary = interpreter.module.binary
     return _plan(binary, ("python", level), lambda: python.find(Code(binary), interpreter, level))
 
 
 def cxx_probes(binary: Binary, level: Level, throws: bool) -> list[Probe]:
-    """For any binary. Most hold no C++ runtime, and get no probes."""
+    """Returns the probes for the C++ runtime in a binary. Most binaries hold none."""
     return _plan(binary, ("c++", level, throws), lambda: cxx.find(binary, level, throws))
 
 
 def likely_cxx_runtimes(space: AddressSpace, interpreter: Interpreter) -> list[Binary]:
-    """The libstdc++ that an extension would bring in, so that it can be probed before it is mapped."""
+    """Returns the libstdc++ that an extension would load, so that it can be probed before that."""
     return cxx.likely_runtimes(space, interpreter.module.binary)
 
 

@@ -12,17 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....tracefile.events import ADDRESS_MASK, Flag, Type
-from ....tracefile.kinds import Kind
-from ....tracefile.recording import Table
-from ....tracefile.records import Hold
-from ...process.memory import Memory, Unreadable
-from ...tree import Image, Tree
-from ...watch import held_locks
-from .loaded import Kernel
+from ...tracefile.events import ADDRESS_MASK, Flag, Type
+from ...tracefile.kinds import Kind
+from ...tracefile.recording import Table
+from ...tracefile.records import Hold
+from ..process.memory import Memory, Unreadable
+from .image import Image
+from .tree import Tree
 
-_PATIENCE = 2_000_000_000
-_PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD)
+_WATCH_CHILD_NS = 2_000_000_000
 
 
 @dataclass
@@ -33,37 +31,37 @@ class _Inherited:
     kind: Kind
 
 
-class Forks:
-    def __init__(self, kernel: Kernel, tree: Tree) -> None:
-        self._kernel, self._tree = kernel, tree
+class InheritedLocks:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._inherited: list[_Inherited] = []
-        self._met: set[int] = set()
+        self._seen_children: set[int] = set()
         self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
 
     def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
         """Given the latest events, in order, yields each child and lock that has just been found safe."""
-        met, self._met, self._holds = self._met, set(), {}
+        seen, self._seen_children, self._holds = self._seen_children, set(), {}
         for number, batch in enumerate(batches):
             for index in np.flatnonzero(batch["type"] == Type.FORK):
                 fork = batch[index]
-                self._met.add(int(fork["arg"]))
-                if int(fork["arg"]) not in met and not fork["flags"] & Flag.VFORK:
+                self._seen_children.add(int(fork["arg"]))
+                if int(fork["arg"]) not in seen and not fork["flags"] & Flag.VFORK:
                     self._inherited += self._held_at(fork, [batch[index:], *batches[number + 1 :]])
         now, waiting = time.monotonic_ns(), []
         for each in self._inherited:
             if each.child.alive and self._is_safe(each):
                 yield each.child, each.lock, each.kind
-            elif each.child.alive and now - each.child.record.start < _PATIENCE:
+            elif each.child.alive and now - each.child.record.start < _WATCH_CHILD_NS:
                 waiting.append(each)
         self._inherited = waiting
 
     def _held_at(self, fork: np.void, later: list[Table]) -> list[_Inherited]:
-        """Those that other threads still hold, and those that they have released since."""
+        """Returns the locks that other threads held at a fork, whether they still do or not."""
         parent, child = (self._tree.images.get(int(fork[name])) for name in ("image", "arg"))
         if not parent or not child or not child.alive:
             return []
         if parent not in self._holds:
-            self._holds[parent] = held_locks(self._kernel, parent)
+            self._holds[parent] = {tid: parent.held_locks(tid) for tid in list(parent.threads)}
         locks = {
             hold.lock: hold.kind
             for tid, holds in self._holds[parent].items()
@@ -75,18 +73,18 @@ class Forks:
         for event in since[np.unique(since["lock"], return_index=True)[1]]:
             if event["type"] == Type.RELEASE and event["tid"] != fork["tid"]:
                 locks[int(event["lock"])] = Kind(event["kind"])
-        known = (Kind.MUTEX, *_PYTHON_LOCKS)
-        return [_Inherited(parent, child, lock, kind) for lock, kind in locks.items() if kind in known]
+        readable = {lock: kind for lock, kind in locks.items() if kind is Kind.MUTEX or kind.traits.cpython}
+        return [_Inherited(parent, child, lock, kind) for lock, kind in readable.items()]
 
     def _is_safe(self, each: _Inherited) -> bool:
         address = each.lock & ADDRESS_MASK
-        lock = self._kernel.lock(each.parent.key, address)
+        pointer = each.parent.probes.pointer_to_lock(address) if each.parent.probes else 0
         with suppress(Unreadable), Memory(each.child.pid) as memory:
             if each.kind is Kind.MUTEX:
                 return memory.u32(address) == 0
-            if lock and lock.object:
+            if pointer:
                 # _at_fork_reinit gives the object a new semaphore, and leaks the old one.
-                return memory.u64(lock.object) != address or memory.u32(address) > 0
+                return memory.u64(pointer) != address or memory.u32(address) > 0
             is_semaphore = each.kind is Kind.PY_THREAD and not _all_are_mutexes(each.parent)
             return memory.read(address, 1)[0] & 1 == is_semaphore
         return False

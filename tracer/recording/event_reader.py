@@ -1,4 +1,4 @@
-"""From the rings of events and orders to the trace's tables: drained, put in order, and given thread ids."""
+"""Turns a source's raw events and orders into the trace's tables: in order of time, with thread ids."""
 
 from __future__ import annotations
 
@@ -8,81 +8,81 @@ from collections import deque
 
 import numpy as np
 
-from ....tracefile.events import ADDRESS_MASK, EVENT, ORDER, Type
-from ....tracefile.kinds import Kind
-from ....tracefile.recording import Sink, Table
-from ....tracefile.records import Gap, LockName
-from ...tree import Image, Tree
-from . import abi
-from .loaded import Kernel
+from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Type
+from ...tracefile.kinds import Kind
+from ...tracefile.recording import Sink, Table
+from ...tracefile.records import LockName
+from ..sources import abi
+from ..sources.source import Source
+from .image import Image
+from .notes import NoteReader
+from .tree import Tree
 
 _RAW = np.dtype(abi.struct("event"))
 _HOLD = np.dtype(abi.struct("hold"))
 _ORDER_HEAD = np.dtype(abi.struct("order"))
 # A thread can be preempted between reading the clock and writing its event. One that is later than
 # this gets the time of the last event that went out.
-_REORDER = 100_000_000
-_MAX_QUEUED = 1_000_000  # events; beyond that they wait in the ring, which counts what it must drop
-_CAUSES = {
-    "CAUSE_RING": "the ring buffer overflowed",
-    "CAUSE_MAP": "a kernel map was full",
-    "CAUSE_NESTING": f"a thread held more than {abi.CONSTANTS['MAX_HELD']} locks",
-}
+_REORDER_NS = 100_000_000
+_MAX_QUEUED_EVENTS = 1_000_000  # beyond that they wait in the ring, which counts what it must drop
 
 
 def _join(tables: list[Table], dtype: np.dtype[np.void]) -> Table:
-    """numpy copies structured arrays field by field, and raw bytes at once."""
+    """Concatenates tables as raw bytes, since numpy would copy them field by field."""
     raw = [table.view(f"V{dtype.itemsize}") for table in tables]
     return np.concatenate(raw).view(dtype) if raw else np.empty(0, dtype)
 
 
-class Streams:
-    def __init__(self, kernel: Kernel, tree: Tree, sink: Sink) -> None:
+class EventReader:
+    """Reads the rings of events and orders. One thread calls `drain`, and another all the rest."""
+
+    def __init__(self, source: Source, tree: Tree, notes: NoteReader, sink: Sink) -> None:
         self.events = self.lost = 0
-        self.released = 0  # all events up to this time have gone out
-        self._kernel, self._tree, self._sink = kernel, tree, sink
-        self._event_ring, self._order_ring = kernel.ring("events"), kernel.ring("orders")
+        self.written_until = 0  # all events up to this time have gone out
+        self._source, self._tree, self._notes, self._sink = source, tree, notes, sink
+        self._event_ring, self._order_ring = source.ring("events"), source.ring("orders")
         self._drained: deque[tuple[Table, int]] = deque()  # with the time up to which the ring is empty
         self._orders: deque[list[bytes]] = deque()
         self._pending = np.empty(0, _RAW)
-        self._acknowledged = dict.fromkeys(_CAUSES, (0, 0))  # the count, and the end of the last gap
         self._ended_threads: deque[tuple[int, Image, int]] = deque()
 
     def drain(self) -> None:
-        """Empties the rings. Runs in a thread of its own, since resolving one stack can take a second."""
-        if sum(len(batch) for batch, _ in list(self._drained)) < _MAX_QUEUED:
+        """Empties the rings into memory, which must not wait while a stack is named."""
+        if sum(len(batch) for batch, _ in list(self._drained)) < _MAX_QUEUED_EVENTS:
             now = time.monotonic_ns()
             batch = self._event_ring.drain_fixed(_RAW)
             self._drained.append((batch, now))
         if len(self._orders) < 256 and (orders := [bytes(raw) for raw in self._order_ring.drain()]):
             self._orders.append(orders)
 
-    def release(self, everything: bool = False) -> Table:
-        """Writes what can no longer be overtaken. Returns the kernel's records of it."""
+    def write(self, everything: bool = False) -> Table:
+        """Writes the events that no other can still overtake, and returns their raw records."""
         batches = [self._drained.popleft() for _ in range(len(self._drained))]
         orders = [raw for _ in range(len(self._orders)) for raw in self._orders.popleft()]
-        self._tree.read_notes()  # every image in them is older than they are
+        self._notes.read()  # every image in them is older than they are
         if orders:
             self._write_orders(orders)
-        self._note_losses()
+        for gap in self._source.new_losses():
+            self._sink.add(gap)
+            self.lost += gap.lost
         raw = _join([self._pending, *(batch for batch, _ in batches)], _RAW)
-        limit = batches[-1][1] - _REORDER if batches else self.released
+        limit = batches[-1][1] - _REORDER_NS if batches else self.written_until
         raw = np.take(raw, np.argsort(raw["time"], kind="stable"))  # which copies raw bytes too
         count = len(raw) if everything else int(np.searchsorted(raw["time"], limit))
         raw, self._pending = raw[:count], raw[count:]
         events = self._convert(raw)
-        self.released = max(self.released, limit, int(events["time"][-1]) if count else 0)
+        self.written_until = max(self.written_until, limit, int(events["time"][-1]) if count else 0)
         self._sink.add_events(events)
         self.events += count
         return raw
 
     def insert(self, image: Image, type_: Type, lock: int, kind: Kind) -> None:
-        """An event of the process's first thread that the recorder has just found out."""
+        """Adds an event that the recorder itself has found out, on the process's first thread."""
         event = abi.struct("event")(time.monotonic_ns(), lock, 0, image.pid, image.key, 0, 0, type_, kind)
-        self._drained.appendleft((np.frombuffer(event, _RAW), self.released))
+        self._drained.appendleft((np.frombuffer(event, _RAW), self.written_until))
 
     def upcoming(self) -> Table:
-        """The kernel's records that are still held back, in order of time."""
+        """Returns the raw records that are still held back, in order of time."""
         return self._pending
 
     def _convert(self, raw: Table) -> Table:
@@ -91,7 +91,7 @@ class Streams:
             return events
         for name in ("lock", "site", "arg", "flags", "type", "kind"):
             events[name] = raw[name]
-        events["time"] = np.maximum(raw["time"], self.released)
+        events["time"] = np.maximum(raw["time"], self.written_until)
         events["thread"] = self._thread_ids(raw["image"], raw["tid"])
         for index in np.flatnonzero(raw["type"] == Type.FORK):
             events["arg"][index] = self._image(raw["arg"][index]).record.id
@@ -103,15 +103,15 @@ class Streams:
     def forget_threads(self, before: int) -> None:
         while self._ended_threads and self._ended_threads[0][0] < before:
             _, image, tid = self._ended_threads.popleft()
-            self._tree.forget_thread(image, tid)
+            image.forget_thread(tid)
 
     def _image(self, key: int) -> Image:
-        return self._tree.image(int(key), self.released)
+        return self._tree.image(int(key), self.written_until)
 
     def _thread_ids(self, images: np.ndarray, tids: np.ndarray) -> np.ndarray:
         keys = images.astype(np.uint64) << np.uint64(32) | tids
         distinct = np.unique(keys[np.append(True, keys[1:] != keys[:-1])])
-        ids = [self._tree.thread(self._image(key >> 32), key & 0xFFFFFFFF).id for key in distinct.tolist()]
+        ids = [self._image(key >> 32).thread(key & 0xFFFFFFFF).id for key in distinct.tolist()]
         found: np.ndarray = np.take(np.array(ids, np.uint32), np.searchsorted(distinct, keys))
         return found
 
@@ -145,15 +145,3 @@ class Streams:
         rows["thread"] = self._thread_ids(heads["image"], heads["tid"])[requests]
         rows["count"] = heads["count"][requests]
         self._sink.add_orders(rows)
-
-    def _note_losses(self) -> None:
-        for name, cause in _CAUSES.items():
-            loss = self._kernel.losses.get(abi.CONSTANTS[name])
-            known, known_end = self._acknowledged[name]
-            if loss.count > known:
-                self._kernel.acknowledge(abi.CONSTANTS[name], loss.count)
-                self._acknowledged[name] = loss.count, loss.last
-                # If losses went on while we acknowledged the last lot, `first` is still that lot's.
-                start = max(loss.first, known_end)
-                self._sink.add(Gap(None, cause, start, max(start, loss.last), loss.count - known))
-                self.lost += loss.count - known

@@ -2,11 +2,12 @@
 
 The *job* is the command's own process, its *root*, with every descendant, orphans included. A signal for
 gilscope is meant for the root. Often the root has it already: a terminal, `timeout`, Slurm and systemd signal
-many processes at once. The probes note when each process was last sent each signal, so none gets one twice.
+many processes at once. The source notes when each process was last sent each signal, so none gets one twice.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import time
@@ -14,11 +15,10 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from ..tracefile.records import KillReason
-from .binary.cpu import CPU
-from .process import procfs
-from .sources.ebpf import syscalls
-from .sources.ebpf.loaded import Kernel
+from ...tracefile.records import KillReason
+from ..binary.cpu import CPU
+from ..process import procfs
+from ..sources.source import Source
 
 # A sender that signals one process after another gets this long to reach the job, before we pass it on.
 SAME_SIGNAL_NS = 100_000_000
@@ -26,6 +26,8 @@ _NOTICE_DELAY_NS = 1_000_000_000  # how much later than the job we may have noti
 _WRAPPER_DELAY_NS = 1_000_000_000  # for a wrapper, such as a shell script, to pass a signal on by itself
 _DEADLOCKED_DELAY_NS = 400_000_000  # for native handlers, such as faulthandler's, which need no GIL
 _KILL_TIMEOUT_NS = 5_000_000_000  # for a process that even SIGKILL doesn't end
+_PIDFD_SEND_SIGNAL = 424  # the system call's number on every CPU
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _WAITS_FOR_CHILD = ("wait4", "waitid", "rt_sigsuspend")
 
 
@@ -40,11 +42,11 @@ class _Shutdown:
 
 
 class Job:
-    """Call `step` every tenth of a second, or more often."""
+    """The processes of a launched command. Call `step` every tenth of a second, or more often."""
 
     def __init__(
         self,
-        kernel: Kernel,
+        source: Source,
         root: int,
         *,
         grace_s: float,
@@ -55,7 +57,7 @@ class Job:
         self.root = root
         self.killed: dict[int, KillReason] = {}  # by pid
         self.deadlocked: set[int] = set()  # pids whose GIL is deadlocked, so no Python handler can run
-        self._kernel = kernel
+        self._source = source
         self._grace_ns = int(grace_s * 1e9)
         self._ignored_signals = ignored_signals
         self._is_wrapper = is_wrapper
@@ -73,6 +75,14 @@ class Job:
         deadline = self._shutdown.deadline if self._shutdown else None
         return deadline is not None and time.monotonic_ns() > deadline + _KILL_TIMEOUT_NS
 
+    def root_runs(self) -> bool:
+        return self.root in self._source.followed()
+
+    def runs(self) -> bool:
+        """Returns whether the root has yet to end. Once the job has been told to end, all of it counts."""
+        followed = self._source.followed()
+        return not self.is_unkillable and (self.root in followed or (self.is_ending and bool(followed)))
+
     def pass_on(self, number: int, received: int) -> None:
         """Gives the root a signal that gilscope received, unless the root got it too."""
         self._to_pass_on.setdefault(number, received)
@@ -82,7 +92,7 @@ class Job:
         if number in self._ignored_signals:  # it inherited that, as from `&` in a script
             number = signal.SIGTERM
         deadline = time.monotonic_ns() + self._grace_ns if self._grace_ns else None
-        self._shutdown = _Shutdown(number, began, deadline, KillReason.GRACE, self._kernel.followed())
+        self._shutdown = _Shutdown(number, began, deadline, KillReason.GRACE, self._source.followed())
 
     def cut_grace_short(self) -> None:
         if self._shutdown and not self._is_overdue(self._shutdown):
@@ -101,7 +111,7 @@ class Job:
                 if not self._has_had(self.root, number, received):
                     self._send(self.root, number)
         if shutdown := self._shutdown:
-            living = self._kernel.followed()
+            living = self._source.followed()
             if self._is_overdue(shutdown):
                 self.kill(living, shutdown.kill_reason)
             elif now - shutdown.began >= SAME_SIGNAL_NS:
@@ -143,19 +153,24 @@ class Job:
 
     def _has_had(self, pid: int, number: int, received: int) -> bool:
         """Whether someone else sent it this signal about when we received ours. Each sending counts once."""
-        process = self._kernel.processes.get(pid)
-        sent = process.signalled[number] if process else 0
+        sent = self._source.last_signalled(pid, number)
         if sent <= max(received - _NOTICE_DELAY_NS, self._counted.get((pid, number), 0)):
             return False
         self._counted[pid, number] = sent
         return True
 
     def _send(self, pid: int, number: int) -> bool:
-        """A pidfd stays with its process, and a pid leaves the map before it can go to a stranger."""
+        """Signals a process of the job, and never a stranger: a pid is unfollowed before it can be reused."""
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(f"/proc/{pid}", os.O_RDONLY))  # it serves as a pidfd
-            if self._kernel.processes.get(pid):
-                syscalls.send_signal(fd, number)
+            if self._source.key_of(pid) is not None:
+                _send_signal(fd, number)
                 self._counted[pid, number] = time.monotonic_ns()
                 return True
         return False
+
+
+def _send_signal(pidfd: int, number: int) -> None:
+    """Does what signal.pidfd_send_signal does, which a Python built against old headers lacks."""
+    if _LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .... import bpf
+from ... import bpf
 
 BPF_FOLDER = Path(bpf.__file__).parent
 

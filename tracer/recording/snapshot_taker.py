@@ -8,82 +8,85 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ..tracefile.events import ADDRESS_MASK, Flag, Type
-from ..tracefile.kinds import Kind
-from ..tracefile.recording import Sink, Table
-from ..tracefile.records import Gap, Hold, Snapshot, ThreadState, Wait
-from .snapshot import Draft, Taken, Target
-from .snapshot.observe import Observation
-from .sources.ebpf.loaded import Kernel
-from .sources.ebpf.stack_ring import Captures
-from .tree import Image, Tree
+from ...tracefile.events import Flag, Type
+from ...tracefile.kinds import Kind
+from ...tracefile.recording import Sink, Table
+from ...tracefile.records import Gap, Snapshot, ThreadState, Wait
+from ..snapshot import Draft, Taken, Target
+from ..snapshot.observe import Observation
+from ..sources.source import Source
+from .image import Image
+from .notes import NoteReader
+from .stack_reader import StackReader
+from .tree import Tree
 
-_LONG_WAIT = 100_000_000
-_PAUSE = 300_000_000  # between snapshots of one process
-_LAST_PAUSE = 100_000_000  # between the two at the end: many switch intervals
-_REST = 4  # after a snapshot, none for so many times its cost
-_TIMER_FOR = 1_000_000_000
+_LONG_WAIT_NS = 100_000_000
+_PAUSE_NS = 300_000_000  # between snapshots of one process
+_LAST_PAUSE_NS = 100_000_000  # between the two at the end: many switch intervals
+_REST_FACTOR = 4  # after a snapshot, none for so many times its cost
+_SAMPLING_NS = 1_000_000_000
 _SLICE_NS = 20_000_000
-_LAST_LOOK_NS = 350_000_000
-# The last look does this much however slow the host is: a piece is one stage of reading one thread.
+_LAST_SNAPSHOTS_NS = 350_000_000
+# The last snapshots get this much work however slow the host is: a piece is one stage of reading one thread.
 _ASSURED_PIECES = 400
 _ASSURED_STACKS = 16
 _MAX_STACKS = 200  # different ones in a snapshot
 _MANY_THREADS = 100  # their stacks are named at once, since there would be no time for it at the end
 
-_NO_LAST_LOOK = "there was no time for the last snapshot, so a hang may have been missed"
+_NO_LAST_SNAPSHOT = "there was no time for the last snapshot, so a hang may have been missed"
 _NO_TIME_FOR_STACKS = "there was no time to name every thread's stack in the last snapshot"
 _TOO_MANY_STACKS = f"a snapshot keeps {_MAX_STACKS} different stacks, so some threads have none"
 
 
 @dataclass
-class _Watched:
+class _ProcessState:
     waits: dict[int, tuple[int, int, int]] = field(default_factory=dict)  # by tid: since, kind, site
     asleep_with_gil: dict[int, int] = field(default_factory=dict)  # by tid: since
-    stuck: bool = False  # its GIL was, at the last look
+    stuck: bool = False  # its GIL was, when we last looked
     situation: object = None
-    owed: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
+    to_take: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
     last: int = 0
     adopted: bool = False  # it was running before we came
     snapshot: Snapshot | None = None  # the latest
-    unconfirmed: bool = False  # in the last look: it shows what may be a hang, for the first time
+    unconfirmed: bool = False  # one of the last snapshots shows what may be a hang, for the first time
     last_seen: dict[int, Observation] = field(default_factory=dict)
 
 
-class Watch:
-    def __init__(self, kernel: Kernel, tree: Tree, captures: Captures, sink: Sink) -> None:
+class SnapshotTaker:
+    def __init__(
+        self, source: Source, tree: Tree, notes: NoteReader, stacks: StackReader, sink: Sink
+    ) -> None:
         self.snapshots = 0
-        self._kernel, self._tree, self._captures, self._sink = kernel, tree, captures, sink
-        self._watched: dict[Image, _Watched] = {}
-        self._rested = self._hogged = 0
+        self._source, self._tree, self._notes, self._stacks, self._sink = source, tree, notes, stacks, sink
+        self._states: dict[Image, _ProcessState] = {}
+        self._resting_until = self._gil_hogged_at = 0
         self._due: deque[Image] = deque()
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
         self._cost = 0  # its CPU time so far
         self._hurried = False  # it is the first of a process that may be stuck already, so no rest follows
-        self._deadline: int | None = None  # of the last look
-        self._pieces = 0  # of work in the last look
+        self._deadline: int | None = None  # of the last snapshots
+        self._pieces = 0  # of work on the last snapshots
 
     def adopt(self, image: Image) -> None:
-        """One that was running before we came, and may be stuck already."""
-        self._watched[image] = _Watched(adopted=True)
+        """Asks for a first snapshot of a process that was running before we came, and may be stuck."""
+        self._states[image] = _ProcessState(adopted=True)
 
-    def _state(self, image: Image) -> _Watched:
-        if image not in self._watched:
-            self._watched[image] = _Watched(owed=0)
-        return self._watched[image]
+    def _state(self, image: Image) -> _ProcessState:
+        if image not in self._states:
+            self._states[image] = _ProcessState(to_take=0)
+        return self._states[image]
 
     def see(self, raw: Table) -> None:
         """Follows who is waiting, from each thread's last event."""
         samples = raw["type"] == Type.SAMPLE
         if (raw["flags"][samples] & Flag.TIMED_OUT).any():
-            self._hogged = time.monotonic_ns()
+            self._gil_hogged_at = time.monotonic_ns()
         own = np.flatnonzero(~samples)[::-1]
         tids = raw["tid"][own]
         own = own[np.append(True, tids[1:] != tids[:-1])[: len(own)]]
@@ -100,37 +103,37 @@ class Watch:
                 else:
                     asleep.pop(tid, None)
 
-    def look(self, seen_until: int) -> None:
+    def schedule(self, seen_until: int) -> None:
         """Decides which processes are due for a snapshot, which `work` then takes."""
         now = time.monotonic_ns()
-        self._kernel.set_timer(now - self._hogged < _TIMER_FOR)
-        self._watched = {image: state for image, state in self._watched.items() if image.alive}
+        self._source.sample_gil_holders(now - self._gil_hogged_at < _SAMPLING_NS)
+        self._states = {image: state for image, state in self._states.items() if image.alive}
         due = []
-        for image, state in self._watched.items():
+        for image, state in self._states.items():
             long_waits = frozenset(
                 (tid, since)
                 for tid, (since, kind, site) in state.waits.items()
-                if since < seen_until - _LONG_WAIT
-                and not (kind == Kind.FUTEX and site in self._captures.idle_sites)
+                if since < seen_until - _LONG_WAIT_NS
+                and not (kind == Kind.FUTEX and site in self._stacks.idle_sites)
             )
             # A cycle can also be closed by a thread that asks for the GIL, or by a holder's exit.
             # A GIL that stays put with no long wait may be held in a join.
             stuck = self._gil_is_stuck(image, now)
             starved, state.stuck = stuck and state.stuck, stuck  # once may be the scheduler's doing
             joins = starved and any(
-                since < seen_until - _LONG_WAIT for since in state.asleep_with_gil.values()
+                since < seen_until - _LONG_WAIT_NS for since in state.asleep_with_gil.values()
             )
             situation = (long_waits, starved, image.exits) if long_waits or joins else None
             if situation != state.situation:
-                state.situation, state.owed = situation, 2 if situation else state.owed
-            if state.owed and now - state.last > _PAUSE:
+                state.situation, state.to_take = situation, 2 if situation else state.to_take
+            if state.to_take and now - state.last > _PAUSE_NS:
                 due.append(image)
-        self._due = deque(sorted(due, key=lambda image: (self._watched[image].last, image.key)))
+        self._due = deque(sorted(due, key=lambda image: (self._states[image].last, image.key)))
 
     @property
     def busy(self) -> bool:
         """Whether `work` has something to do now."""
-        return self._taking is not None or (bool(self._due) and time.monotonic_ns() >= self._rested)
+        return self._taking is not None or (bool(self._due) and time.monotonic_ns() >= self._resting_until)
 
     def work(self) -> None:
         """Goes on with the snapshots that are due, for one slice of time."""
@@ -149,19 +152,18 @@ class Watch:
 
     def _rest(self) -> None:
         # The first ones are expensive for reading symbols, which is not to be held against the next.
-        cost = min(self._cost, _PAUSE // _REST) if self.snapshots < 3 else self._cost
-        self._rested = time.monotonic_ns() + (0 if self._hurried else _REST * cost)
+        cost = min(self._cost, _PAUSE_NS // _REST_FACTOR) if self.snapshots < 3 else self._cost
+        self._resting_until = time.monotonic_ns() + (0 if self._hurried else _REST_FACTOR * cost)
 
     def _gil_is_stuck(self, image: Image, now: int) -> bool:
-        target = self._kernel.targets.get(image.key)
-        return bool(target and now - target.starved < _LONG_WAIT)
+        return image.probes is not None and now - image.probes.gil_stuck_at() < _LONG_WAIT_NS
 
-    def last_look(self) -> None:
+    def take_last(self) -> None:
         """Takes a snapshot of each process, and a second where a hang needs confirming, as time allows."""
         if self._taking:
             self._taking.close()  # what it has read is kept, and used again
-        self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_LOOK_NS, 0
-        images = [image for image in self._tree.living.values() if image.probing]
+        self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_SNAPSHOTS_NS, 0
+        images = [image for image in self._tree.living.values() if image.probes]
         images.sort(key=lambda image: (self._state(image).situation is None, len(image.threads)))
         first, second = deque(images), deque[tuple[int, Image]]()
         while first or second:
@@ -173,11 +175,11 @@ class Watch:
                 state = self._state(image := first.popleft())
                 deque(self._take(image, stacks=False), maxlen=0)
                 if state.unconfirmed and state.snapshot:
-                    second.append((state.snapshot.time + _LAST_PAUSE, image))
+                    second.append((state.snapshot.time + _LAST_PAUSE_NS, image))
         self._deadline = None
 
     def _out_of_time(self) -> bool:
-        """Counts one piece of work, and tells whether the last look has to stop before it."""
+        """Counts one piece of work, and tells whether the last snapshots have to stop before it."""
         if self._deadline is None:
             return False
         self._pieces += 1
@@ -189,13 +191,13 @@ class Watch:
         Naming the frames is most of the cost, and a healthy process needs none. A snapshot that lacks a
         thread would show a lock's holder as ended, so one that can't be read whole is dropped.
         """
-        tree, state = self._tree, self._state(image)
-        state.owed, state.last, state.unconfirmed = max(0, state.owed - 1), time.monotonic_ns(), False
+        state = self._state(image)
+        state.to_take, state.last, state.unconfirmed = max(0, state.to_take - 1), time.monotonic_ns(), False
 
         def thread_id(tid: int, ns_tid: int) -> int:
-            return tree.thread(image, tid, ns_tid).id
+            return image.thread(tid, ns_tid).id
 
-        tree.read_notes()
+        self._notes.read()
         record = image.record
         draft = Draft(
             Target(record.id, record.pid, image.space, image.interpreter, thread_id, state.last_seen)
@@ -205,7 +207,7 @@ class Watch:
                 if not image.alive:
                     return
                 if self._out_of_time():
-                    self._left_out(image, _NO_LAST_LOOK, draft.time)
+                    self._left_out(image, _NO_LAST_SNAPSHOT, draft.time)
                     return
                 yield
         if self._deadline and _may_be_stuck(draft):
@@ -219,11 +221,12 @@ class Watch:
 
     def _read(self, image: Image, draft: Draft) -> Generator[None]:
         yield
-        registers, holds = {}, {}
+        registers: Mapping[int, bytes] = {}
+        holds = {}
         with suppress(OSError):  # without them, some stacks are cut
-            registers = self._kernel.registers(image.pid)
+            registers = self._source.registers(image.pid)
         for tid in list(image.threads):
-            holds[tid] = _held_locks(self._kernel, image, tid)
+            holds[tid] = image.held_locks(tid)
             yield
         yield from draft.read(registers, holds)
 
@@ -247,20 +250,20 @@ class Watch:
 
     def _learn(self, image: Image, taken: Taken) -> None:
         """Notes the threads' names, and from a first snapshot the waits that began before we came."""
-        tree, state = self._tree, self._state(image)
+        state = self._state(image)
         first, state.snapshot = state.snapshot is None, taken.snapshot
         if taken.switch_interval:
-            tree.update(image, switch_interval=taken.switch_interval)
+            image.update(switch_interval=taken.switch_interval)
         for seen, thread_state in zip(taken.threads, taken.snapshot.threads, strict=True):
             if (known := image.threads.get(seen.tid)) and known != seen:
                 names = {"name": seen.name or known.name, "native_name": seen.native_name}
-                tree.update_thread(image, known, python=known.python or seen.python, **names)
+                image.update_thread(known, python=known.python or seen.python, **names)
             if first and (wait := thread_state.waits_for) and wait.kind != Kind.GIL:
                 state.waits.setdefault(seen.tid, (0, wait.kind, 0))
 
 
 def _may_be_stuck(draft: Draft) -> bool:
-    """Not if it runs with nothing but the GIL's turns to wait for."""
+    """Returns False for a process that runs, and whose threads wait for nothing but the GIL."""
     waits = [thread.waits_for for thread in draft.states.values() if thread.waits_for]
     running = any(thread.state == "running" for thread in draft.states.values())
     return not running or any(wait.kind != Kind.GIL for wait in waits)
@@ -268,38 +271,10 @@ def _may_be_stuck(draft: Draft) -> bool:
 
 def _confirms(draft: Draft, before: Snapshot | None) -> bool:
     """Whether an earlier snapshot already shows all that may be a hang in this one."""
-    if before is None or draft.finalizing or draft.time - before.time < _LAST_PAUSE:
+    if before is None or draft.finalizing or draft.time - before.time < _LAST_PAUSE_NS:
         return False
     return _blocked(draft.states.values()) <= _blocked(before.threads)
 
 
 def _blocked(threads: Iterable[ThreadState]) -> set[tuple[int, int, Wait]]:
     return {(thread.thread, thread.switches, thread.waits_for) for thread in threads if thread.waits_for}
-
-
-def held_locks(kernel: Kernel, image: Image) -> dict[int, list[Hold]]:
-    """Returns, by tid, the locks that each of a process's threads is known to hold."""
-    return {tid: holds for tid in list(image.threads) if (holds := _held_locks(kernel, image, tid))}
-
-
-def _held_locks(kernel: Kernel, image: Image, tid: int) -> list[Hold]:
-    """Returns what the probes have seen a thread take in the present window, and not yet release."""
-    window = image.probing.window() if image.probing else 0
-    thread = kernel.threads.get(tid) if window else None
-    if not thread or (thread.image, thread.window) != (image.key, window):
-        return []
-    return [
-        Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
-        for hold in thread.held[: thread.order.depth]
-        if _is_held(kernel, image, thread, hold)
-    ]
-
-
-def _is_held(kernel: Kernel, image: Image, thread: Any, hold: Any) -> bool:
-    """A thread's list has a mutex from the moment it asks, and a Python lock until it next looks."""
-    if hold.flags & Flag.PENDING and (hold.lock, hold.since) == (thread.futex_lock, thread.wanted.since):
-        return False
-    if hold.kind in (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD):
-        lock = kernel.lock(image.key, hold.lock & ADDRESS_MASK)
-        return bool(lock and lock.holder == thread.tid)
-    return True

@@ -12,11 +12,12 @@ from typing import Any
 
 from ....base.errors import HostError
 from ...binary.cpu import CPU
-from ...process import procfs
-from . import abi, engines, host, syscalls
+from .. import abi
+from . import engines, host, syscalls
 from .btf import Btf
-from .engines.base import PROGRAMS, RINGS, SIZES, TRACEPOINTS
+from .engines.base import PROGRAMS, TRACEPOINTS
 from .ring import Ring
+from .sizes import RINGS, SIZES
 from .syscalls import Map
 
 _OFFSETS = {
@@ -33,11 +34,11 @@ _OFFSETS = {
 }
 _PERF_TYPE_SOFTWARE = 1  # and its config 0 is the CPU clock
 _PERF_ENABLE, _PERF_DISABLE = 0x2400, 0x2401
-_TIMER_PERIOD = 10_300_000  # ns; out of step with the switch interval
+_TIMER_PERIOD_NS = 10_300_000  # out of step with the switch interval
 
 
 class Kernel(ExitStack):
-    """Everything here is a file descriptor, so the kernel takes it all away when we die."""
+    """The programs and maps in the kernel. Each is a file descriptor, so they all go when we die."""
 
     def __init__(
         self, engine: str, sizes: Mapping[str, int] = SIZES, programs: Collection[str] = tuple(PROGRAMS)
@@ -80,23 +81,15 @@ class Kernel(ExitStack):
         return ring
 
     def attach_tracepoints(self, names: Collection[str] = TRACEPOINTS) -> list[int]:
-        """The caller closes them."""
+        """Attaches the programs of these tracepoints, and returns links for the caller to close."""
         return [syscalls.attach_tracepoint(self.programs[f"on_{name}"], name) for name in names]
 
-    def followed(self) -> set[int]:
-        """The map has orphans too, and those whose notes were lost. It drops one as its exit begins."""
-        pids = self.processes.numbers()
-        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
-        for pid in gone:
-            self.processes.delete(pid)
-        return pids - gone
-
     def lock(self, image: int, address: int) -> Any:
-        """Its `struct lock`, or None."""
+        """Returns the `struct lock` of the lock at this address, or None."""
         return self._locks.get(abi.struct("lock_key")(address, image))
 
     def forget_site(self, site: int) -> None:
-        """So that its stack is sent again."""
+        """Makes the probes send this site's stack again."""
         self._map("seen", "seen").delete(ctypes.c_uint64(site))
 
     def acknowledge(self, cause: int, count: int) -> None:
@@ -104,13 +97,13 @@ class Kernel(ExitStack):
         self._settings_map.put(0, self._settings)
 
     def set_timer(self, on: bool) -> None:
-        """It interrupts every CPU, so it runs only while a GIL is being hogged."""
+        """Starts or stops the timer that samples stacks. It interrupts every CPU."""
         if on == self._timing:
             return
         self._timing = on
         for cpu in range(0 if self._timers else os.cpu_count() or 1):
             with suppress(OSError):  # offline; without it, blame has Python frames alone
-                event = syscalls.open_perf_event(_PERF_TYPE_SOFTWARE, -1, cpu, period=_TIMER_PERIOD)
+                event = syscalls.open_perf_event(_PERF_TYPE_SOFTWARE, -1, cpu, period=_TIMER_PERIOD_NS)
                 self.callback(os.close, event)
                 self.callback(os.close, syscalls.attach_to_perf_event(self.programs["on_timer"], event))
                 self._timers.append(event)
@@ -118,7 +111,7 @@ class Kernel(ExitStack):
             fcntl.ioctl(event, _PERF_ENABLE if on else _PERF_DISABLE)
 
     def registers(self, pid: int) -> dict[int, bytes]:
-        """The pt_regs with which each thread last entered the kernel, by tid."""
+        """Returns the pt_regs with which each thread last entered the kernel, by tid."""
         self._settings.iterated_pid = pid
         self._settings_map.put(0, self._settings)
         record = abi.struct("task_registers")
@@ -136,7 +129,7 @@ def _read_offsets() -> dict[str, int]:
 
 
 def register_reader() -> Kernel | None:
-    """Only what `Kernel.registers` needs, and quickly. None where eBPF can't be had."""
+    """Loads only what `Kernel.registers` needs, which is quick. Returns None where eBPF is not allowed."""
     sizes = {name: 1 << 16 if name in RINGS else 1 for name in SIZES}
     try:
         return Kernel("libbpf", sizes, ("locate_recorder", "bpf_iter__task"))

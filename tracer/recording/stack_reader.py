@@ -1,4 +1,4 @@
-"""Puts together the stacks that the kernel sends in pieces, and gives them names as time allows."""
+"""Puts together the stacks that a source sends in pieces, and gives them names as time allows."""
 
 from __future__ import annotations
 
@@ -11,29 +11,31 @@ from typing import Any
 
 import zstandard
 
-from ....tracefile.events import Type
-from ....tracefile.kinds import Kind
-from ....tracefile.recording import Sink
-from ....tracefile.records import Gap
-from ...binary.cpu import CPU
-from ...cpython.frames import Code, PythonFrame
-from ...stacks.capture import Capture
-from ...stacks.merge import resolve
-from ...tree import Tree, python_text
-from . import abi
-from .loaded import Kernel
+from ...tracefile.events import Type
+from ...tracefile.kinds import Kind
+from ...tracefile.recording import Sink
+from ...tracefile.records import Gap
+from ..binary.cpu import CPU
+from ..cpython.frames import Code, PythonFrame
+from ..sources import abi
+from ..sources.source import Source
+from ..stacks.capture import Capture
+from ..stacks.merge import resolve
+from .notes import NoteReader
+from .tree import Tree
 
 _Capture, _Code = abi.struct("capture"), abi.struct("code")
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}  # by the width of a character
 _BLOB = struct.Struct("=IIQq")
 _FRAME = struct.Struct("=QQiI")
 _FRAMES_AT = _Capture.frames.offset
 _PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
-_MAX_QUEUED = 24 << 20  # bytes; beyond that one is dropped, and the kernel sends it again when it recurs
+_MAX_QUEUED_BYTES = 24 << 20  # beyond that a stack is dropped, and is sent again when it recurs
 # With so many waiting, only the inner part of a plain acquire's stack is kept: naming costs by the frame.
-_FLOOD, _SHORT_STACK, _SHORT_DEPTH = 200, 6 << 10, 24
+_FLOOD_STACKS, _SHORT_STACK_BYTES, _SHORT_FRAMES = 200, 6 << 10, 24
 # Twice what the kernel remembers having sent, so that it sends again what we have dropped.
 _MAX_CODES = 1 << 18
-_PATIENCE = 50_000_000  # for a code object that lies behind another thread's unfinished record
+_CODE_WAIT_NS = 50_000_000  # for a code object that lies behind another thread's unfinished record
 _SLICE_NS = 50_000_000
 _HURRIED_NS, _UNHURRIED_NS = 200_000_000, 10_000_000_000  # for the stacks that are left at the end
 _ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
@@ -45,18 +47,27 @@ def _head(record: bytes) -> Any:
     return _Capture.from_buffer_copy(record.ljust(ctypes.sizeof(_Capture), b"\0"))
 
 
-class Captures:
-    def __init__(self, kernel: Kernel, tree: Tree, sink: Sink) -> None:
+def _python_text(raw: Any) -> str | None:
+    """Returns the string in a `struct text`, or None if the probes could not read one."""
+    if raw.width not in _ENCODINGS:
+        return None
+    return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")
+
+
+class StackReader:
+    """Reads the ring of stacks. One thread calls `drain`, and another all the rest."""
+
+    def __init__(self, source: Source, tree: Tree, notes: NoteReader, sink: Sink) -> None:
         self.idle_sites: set[int] = set()  # of waits that only their stack shows to be idle
-        self._kernel, self._tree, self._sink = kernel, tree, sink
-        self._ring = kernel.ring("captures")
+        self._source, self._tree, self._notes, self._sink = source, tree, notes, sink
+        self._ring = source.ring("captures")
         self._pages: dict[tuple[int, int], list[bytes]] = {}
         self._tables: dict[int, bytes] = {}
         self._codes: OrderedDict[int, Code] = OrderedDict()
         self._keys: dict[int, set[int]] = {}  # by image: its entries in `_codes` and `idle_sites`
         self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
         self._rare: deque[tuple[bytes, bytes]] = deque()
-        self._queued = self._resolved = 0  # bytes, each counted by one thread
+        self._queued = self._dequeued = 0  # bytes, each counted by one thread
         self._named = 0
         self._compress = zstandard.ZstdCompressor(-1).compress
         self._decompress = zstandard.ZstdDecompressor().decompress
@@ -77,7 +88,7 @@ class Captures:
                 self.idle_sites.discard(key)
 
     def drain(self) -> None:
-        """Runs in the thread that empties the rings."""
+        """Empties the ring into a queue of stacks to name."""
         if not self._ring.backlog():
             return
         for raw in self._ring.drain():
@@ -95,7 +106,7 @@ class Captures:
 
     def _add_code(self, raw: Any) -> None:
         table = self._tables.pop(raw.key, None)
-        name, file = python_text(raw.name), python_text(raw.file)
+        name, file = _python_text(raw.name), _python_text(raw.file)
         if table is not None and name is not None:
             self._codes[raw.key] = Code(name, file or "", raw.first_line, table)
             self._codes.move_to_end(raw.key)
@@ -107,30 +118,30 @@ class Captures:
         stack = b"".join(self._pages.pop((head.site, head.time), ()))
         # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
         routine = head.site and head.type == Type.ACQUIRE and head.kind != Kind.GIL
-        if self._queued - self._resolved > (_MAX_QUEUED if routine else 2 * _MAX_QUEUED):
-            self._kernel.forget_site(head.site)
+        if self._queued - self._dequeued > (_MAX_QUEUED_BYTES if routine else 2 * _MAX_QUEUED_BYTES):
+            self._source.forget_site(head.site)
             return
-        if routine and len(self._queue) > _FLOOD:
-            stack = stack[:_SHORT_STACK]
-            head.depth, head.cut = min(head.depth, _SHORT_DEPTH), head.cut or head.depth > _SHORT_DEPTH
+        if routine and len(self._queue) > _FLOOD_STACKS:
+            stack = stack[:_SHORT_STACK_BYTES]
+            head.depth, head.cut = min(head.depth, _SHORT_FRAMES), head.cut or head.depth > _SHORT_FRAMES
         record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
         self._queued += len(record) + len(stack)
         (self._queue if routine else self._rare).append((record, stack))
 
-    def resolve_until(self, deadline: int) -> None:
+    def name_until(self, deadline: int) -> None:
         for queue in (self._rare, self._queue):
             while queue and (now := time.monotonic_ns()) < deadline:
                 record, stack = queue[0]
                 head = _head(record)
-                if head.time > self._tree.noted_until:
-                    self._tree.read_notes()  # for its process, its thread and its libraries
+                if head.time > self._notes.read_until:
+                    self._notes.read()  # for its process, its thread and its libraries
                 frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
-                if now - head.time < _PATIENCE and any(f[0] and f[0] not in self._codes for f in frames):
+                if now - head.time < _CODE_WAIT_NS and any(f[0] and f[0] not in self._codes for f in frames):
                     break
                 queue.popleft()
                 self._named += 1
-                self._resolved += len(record) + len(stack)
-                self._resolve(head, frames, stack)
+                self._dequeued += len(record) + len(stack)
+                self._name(head, frames, stack)
 
     def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
         """Names the stacks that are left, as far as time allows. A Gap tells of those it drops."""
@@ -143,7 +154,7 @@ class Captures:
                 return
             if progress:
                 progress(backlog)
-            self.resolve_until(time.monotonic_ns() + _SLICE_NS)
+            self.name_until(time.monotonic_ns() + _SLICE_NS)
             self.drain()
 
     def _drop_the_rest(self) -> None:
@@ -152,7 +163,7 @@ class Captures:
         self._rare.clear()
         self._queue.clear()
 
-    def _resolve(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
+    def _name(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
         image = self._tree.image(head.image, head.time)
         keys = self._keys.setdefault(image.key, set())
         keys.update(key for key, *_ in frames)
@@ -160,10 +171,10 @@ class Captures:
             keys &= self._codes.keys() | self.idle_sites
         if frames and (tid := image.by_native_id.get(head.ns_tid)):
             thread = image.threads[tid]
-            read = python_text(head.thread_name)
+            read = _python_text(head.thread_name)
             # A sample is read by another thread, from a thread state that may have changed hands meanwhile.
             name = (thread.name or read) if head.type == Type.SAMPLE and head.site else (read or thread.name)
-            self._tree.update_thread(image, thread, python=True, name=name)
+            image.update_thread(thread, python=True, name=name)
         if not head.site:
             return
         waits = head.type == Type.WAIT
@@ -183,7 +194,7 @@ class Captures:
             futex_op=head.futex_op if waits else None,
             futex_value=head.futex_value if waits else 0,
             sections=tuple(filter(None, head.sections)),
-            text=python_text(head.text),
+            text=_python_text(head.text),
         )
         site = resolve(capture, image.space, image.interpreter)
         if site.primitive == Kind.IDLE:

@@ -17,10 +17,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..base.errors import HostError, TargetError
-from ..base.output import invoking_user
-from .options import Options
-from .process import procfs
+from ...base.errors import HostError, TargetError
+from ...base.output import invoking_user
+from ..options import Options
+from ..process import capabilities, procfs
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.ptrace.argtypes = ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
@@ -38,10 +38,19 @@ _AT_BASE = 7
 _FORKING = threading.Lock()
 
 
+def _check_privileges() -> None:
+    if invoking_user() and (missing := capabilities.missing("CAP_SETUID", "CAP_SETGID", "CAP_KILL")):
+        raise HostError(
+            f"gilscope lacks {missing}, to run and end the command as the user who called sudo.",
+            "Start the command yourself, and attach with -p.",
+        )
+
+
 class Launch:
-    """The command waits, unstarted, until `start`."""
+    """A forked child that becomes the command once `start` is called."""
 
     def __init__(self, options: Options) -> None:
+        _check_privileges()
         self.failure: BaseException | None = None  # of our thread; the kernel then lets go of them all
         self.loading: set[int] = set()  # pids that we still hold
         self.loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # each waits for an `answer`
@@ -99,14 +108,15 @@ class Launch:
             )
 
     def answer(self, is_python: bool) -> None:
+        """Lets the oldest program in `loaded` run on: for good if it is Python, else until its next exec."""
         self._answers.put(is_python)
 
     def let_go(self, pids: set[int]) -> None:
-        """Of programs that loaded Python later on. Each of their threads is let go at its next stop."""
+        """Lets go of programs that loaded Python after their start, each thread at its next stop."""
         self._pythons = pids
 
     def abandon(self) -> None:
-        """Holds nothing any more."""
+        """Lets go of every program at its next stop."""
         self._closed = True
         self._answers.put(True)
 
@@ -189,7 +199,7 @@ def _program_counter(tid: int) -> int:
 
 
 def _loader_code(pid: int, entry: int) -> range:
-    """Empty for a static program, and for musl, whose loader is its libc too."""
+    """Returns where the loader's code is: nowhere in a static program, or in musl, where it is libc too."""
     with suppress(OSError, struct.error):
         if dict(struct.iter_unpack("QQ", Path(f"/proc/{pid}/auxv").read_bytes())).get(_AT_BASE):
             for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
@@ -201,7 +211,7 @@ def _loader_code(pid: int, entry: int) -> range:
 
 
 class _User:
-    """Who the command runs as: under sudo, the caller. Looked up before the fork, where it is safe to."""
+    """The user whom the command runs as: under sudo, the caller. Looking them up is unsafe after a fork."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._ids = invoking_user()

@@ -1,0 +1,17 @@
+"""Follows processes over time, and writes what a source reports of them to a Sink.
+
+recorder.py drives the rest:
+
+launch.py, job.py     Start a command, pass signals on to it, and end it.
+attach.py             Finds the processes of a running job.
+tree.py, image.py     The processes and threads that are followed.
+notes.py              Keeps the tree up to date, from the source's notes of fork, exec, mmap and exit.
+prober.py             Finds each process's interpreter, and has the source probe it.
+event_reader.py       Puts events and lock orders in order, and writes them.
+stack_reader.py       Names the stacks that the source has copied.
+snapshot_taker.py     Takes snapshots when a process may hang.
+inherited_locks.py    Checks whether a forked child has freed the locks that it inherited.
+
+An *image* is one program in one process, from a fork or an exec until the next exec or the exit. A launched
+program is *held* while ptrace keeps it from running, until we know whether it is Python.
+"""

@@ -1,0 +1,119 @@
+"""Keeps the tree up to date from the notes of fork, exec, mmap and exit, and makes up for lost ones."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from ..process import procfs
+from ..sources import abi
+from ..sources.source import Source
+from .image import Image
+from .prober import Prober, describe
+from .tree import Tree
+
+_Note = abi.struct("note")
+_WHAT = {value: name for name, value in abi.CONSTANTS.items() if name.startswith("WHAT_")}
+
+
+class NoteReader:
+    def __init__(self, source: Source, tree: Tree, prober: Prober) -> None:
+        self.read_until = 0  # every note up to this time has been read
+        self._source, self._tree, self._prober = source, tree, prober
+        self._ring = source.ring("notes")
+        self.fd = self._ring.fd  # is readable when a note wants a quick answer
+        self._to_inspect: set[Image] = set()
+
+    def read(self) -> None:
+        self.read_until = time.monotonic_ns()
+        for raw in self._ring.drain():
+            note = _Note.from_buffer_copy(raw)
+            what = _WHAT[note.what]
+            if what in ("WHAT_FORK", "WHAT_VFORK"):
+                self._forked(note, shares_memory=what == "WHAT_VFORK")
+            elif what == "WHAT_EXEC":
+                self._execed(note)
+            elif image := self._tree.images.get(note.image):
+                self._changed(image, what, note)
+        # Only now, since most children have gone on to exec or exit within the same batch.
+        images, self._to_inspect = self._to_inspect, set()
+        for image in images:
+            self._prober.catch_up(image)
+
+    def end_the_missing(self) -> None:
+        """Ends the images whose exit came just before we listened, or whose note of it was lost."""
+        gone = [
+            image
+            for image in self._tree.living.values()
+            if procfs.start_ticks(image.pid) != image.start_ticks or not procfs.is_running(image.pid)
+        ]
+        self.read()
+        for image in gone:
+            if self._source.key_of(image.pid) == image.key:
+                self._source.unfollow(image.pid)
+            self._end(image, time.monotonic_ns())
+
+    def add_the_unknown(self) -> None:
+        """Adds the images whose note of a fork or an exec was lost. The source follows them all the same."""
+        tree = self._tree
+        followed = {pid: self._source.key_of(pid) for pid in self._source.followed()}
+        self.read()
+        for pid, key in followed.items():
+            if key is None or (key in tree.images and tree.images[key].pid) or not procfs.is_running(pid):
+                continue
+            now = time.monotonic_ns()
+            if before := tree.living.get(pid):
+                self._end(before, now, execed=True)
+            parent = before or tree.living.get(procfs.parent(pid) or 0)
+            self._prober.catch_up(tree.begin(key, pid, now, parent))
+
+    def _end(self, image: Image, when: int, **how: Any) -> None:
+        if image.alive:
+            self._prober.stop([image], when)
+            self._tree.end(image, when, **how)
+
+    def _forked(self, note: Any, shares_memory: bool) -> None:
+        parent = self._tree.image(note.arg, note.time)
+        child = self._tree.begin(note.image, note.pid, note.time, parent, forked=True)
+        child.has_all_mappings = parent.has_all_mappings
+        child.update(name=parent.record.name, rank=parent.record.rank)
+        if parent.interpreter and not shares_memory:
+            child.watched_from = note.time
+            describe(child, parent.interpreter)
+            child.update(name=parent.record.name, switch_interval=parent.record.switch_interval)
+            child.thread(note.tid, note.ns_tid, _name(note))
+            self._to_inspect.add(child)
+
+    def _execed(self, note: Any) -> None:
+        before = self._tree.image(note.arg, note.time)
+        self._end(before, note.time, execed=True)
+        image = self._tree.begin(note.image, note.pid, note.time, before)
+        image.update(name=_name(note))
+        self._to_inspect.add(image)
+
+    def _changed(self, image: Image, what: str, note: Any) -> None:
+        if what == "WHAT_THREAD":
+            image.thread(note.tid, note.ns_tid, _name(note))
+        elif what == "WHAT_THREAD_END":
+            image.update_thread(image.thread(note.tid, note.ns_tid), native_name=_name(note))
+            image.exits += 1
+            if note.tid == image.pid and note.arg and image.probes:
+                image.add_gap(image.probes.main_thread_exited(note.time), note.time)
+        elif what == "WHAT_EXIT":
+            self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
+        else:
+            self._mapped(image, note)
+
+    def _mapped(self, image: Image, note: Any) -> None:
+        path = os.fsdecode(note.path)
+        module = image.space.add_mapping(note.time, note.address, note.length, note.offset, path)
+        if not image.probes:
+            self._to_inspect.add(image)
+        elif module:
+            self._prober.add_library(image, module.binary, note.time)
+
+
+def _name(note: Any) -> str:
+    """Returns the kernel's name for the thread that made a note."""
+    return str(note.name.decode(errors="replace"))

@@ -1,0 +1,103 @@
+"""Finds each image's interpreter, has the source probe it, and writes down when it was watched."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+from ...base.errors import GilscopeError, HostError
+from ...tracefile.levels import Level
+from ...tracefile.records import Coverage
+from ..binary.elf import Binary
+from ..cpython.interpreter import Interpreter, find_interpreter
+from ..process import descriptors, procfs
+from ..sources.source import Source, Subject
+from .image import Image
+
+
+class Prober:
+    def __init__(self, source: Source, held: Collection[int]) -> None:
+        """`held` has, at any time, the pids that the launcher keeps from running."""
+        self.probed = 0  # images so far
+        self.error: GilscopeError | None = None  # of the first interpreter that ended without probes
+        self.shortfall: HostError | None = None  # the first error that was our failure, not the process's
+        self._source, self._held = source, held
+
+    def inspect(self, image: Image) -> None:
+        """Looks for an interpreter, and probes it. Until the loader is done, a refusal may not last."""
+        if image.probes or not image.alive:
+            return
+        try:
+            if not descriptors.are_free(descriptors.FOR_NEW_PROCESS):
+                raise descriptors.shortage()
+            if image.space.pid != image.pid:  # there were too few descriptors at its start
+                image.space, image.has_all_mappings = image.space.fork(image.pid), False
+            if not image.has_all_mappings:
+                image.space.refresh(time.monotonic_ns())
+                image.has_all_mappings = True
+            if interpreter := image.interpreter or find_interpreter(image.space):
+                self._probe(image, interpreter)
+            image.error = None
+        except GilscopeError as error:
+            image.error = error if procfs.is_running(image.pid) else image.error
+        self._note_problem(image, image.error)
+
+    def catch_up(self, image: Image) -> None:
+        """Inspects an image that has been running meanwhile, and notes the time that it ran unprobed."""
+        if image.probes or not image.alive or image.pid in self._held:
+            return
+        self.inspect(image)
+        if image.probes:
+            image.add_gap("probes were being attached", image.record.start)
+
+    def add_library(self, image: Image, binary: Binary, mapped: int) -> None:
+        """Probes a library that a probed image mapped at that time."""
+        try:
+            if image.probes and image.probes.add_library(binary):
+                image.add_gap(f"{binary.name} was not probed yet", mapped)
+        except GilscopeError as error:
+            self._note_problem(image, error)
+
+    def stop(self, images: Collection[Image], when: int) -> None:
+        """Takes the probes off these images."""
+        for image in images:
+            if image.probes:
+                image.probes.end(when)
+        for image in images:  # only now, since writing may fail
+            self.error = self.error or image.error
+            write_coverage(image, when)
+
+    def _probe(self, image: Image, interpreter: Interpreter) -> None:
+        describe(image, interpreter)
+        subject = Subject(image.record.id, image.pid, image.key, image.space, interpreter)
+        probes = image.probes = self._source.probe(subject)
+        image.watched_from = image.watched_from or probes.since
+        if image.pid in self._held:  # it has not run meanwhile, so no share of its time went unwatched
+            image.watched_from = probes.window_since or image.watched_from
+        if probes.missed_since_start:
+            image.add_gap(probes.missed_since_start, image.record.start)
+        self.probed += 1
+
+    def _note_problem(self, image: Image, error: GilscopeError | None) -> None:
+        if isinstance(error, HostError):
+            self.shortfall = self.shortfall or error
+        image.update(problem=error.cause if error else None)
+
+
+def describe(image: Image, interpreter: Interpreter) -> None:
+    """Gives an image its interpreter, and puts what is known of it in its record."""
+    image.interpreter = interpreter
+    image.update(
+        name=procfs.process_name(image.pid) or image.record.name,
+        rank=procfs.rank(image.pid) if procfs.is_running(image.pid) else image.record.rank,
+        python=interpreter.version_text,
+        free_threaded=interpreter.free_threaded,
+    )
+
+
+def write_coverage(image: Image, now: int) -> None:
+    """Writes for how long an image has been watched at each level."""
+    if (start := image.watched_from) is not None:
+        image.sink.add(Coverage(image.record.id, Level.WAITS, start, max(start, now)))
+    for window in image.probes.coverage(now) if image.probes else ():
+        image.sink.add(window)

@@ -1,0 +1,301 @@
+"""A recording: opens a source, starts or attaches to the processes, and moves what they do into a Sink."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from ...base.errors import GilscopeError, TargetError, UnsupportedError
+from ...tracefile.events import Type
+from ...tracefile.levels import Level
+from ...tracefile.recording import Sink
+from ...tracefile.records import Header, KillReason, Process
+from ..options import Options
+from ..process import descriptors, procfs
+from ..sources.registry import source_type
+from . import attach
+from .event_reader import EventReader
+from .inherited_locks import InheritedLocks
+from .job import SAME_SIGNAL_NS, Job
+from .launch import Launch
+from .notes import NoteReader
+from .own_process import RECORDING_SETTINGS
+from .prober import Prober, write_coverage
+from .snapshot_taker import SnapshotTaker
+from .stack_reader import StackReader
+from .tree import Tree
+
+_DRAIN_EVERY_NS = 20_000_000
+_FAST_DRAIN_EVERY_S = 0.005  # while a window is being paid for, or stacks may pour in
+_WRITE_EVERY_NS = 100_000_000
+_TIDY_EVERY_NS = 400_000_000
+_NAMING_SLICE_NS = 4_000_000  # of naming stacks, before looking for new processes again
+_LINGER_NS = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
+_LONGEST_LINGER_NS = 60_000_000_000  # the same, for stacks that wait to be named
+_UNTRACED_STEP_S = 0.05
+
+
+class Recorder:
+    """A context manager. Call `step` until it returns False or you have seen enough, and then `finish`.
+
+    Leaving it never ends a launched command: that takes `end_command`, and more steps.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        make_sink: Callable[[Header], Sink],
+        is_interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`is_interrupted` tells whether a signal has asked for the end, which hurries the long steps."""
+        self.options = options
+        self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
+        self.job: Job | None = None  # a launched command's processes
+        self._make_sink, self._is_interrupted = make_sink, is_interrupted
+        self._stack = ExitStack()
+        self._launch: Launch | None = None
+        self._stopping = threading.Event()
+        self._drain_failure: BaseException | None = None
+        self._started = self._command_has_ended = False
+        self._answers: list[bool] = []  # for the programs that the launcher holds: whether each is Python
+        self._next_write = self._next_tidy = self._lost_at_last_tidy = 0
+
+    @property
+    def ready(self) -> bool:
+        """Whether an interpreter has its probes."""
+        return self._started and self._prober.probed > 0
+
+    @property
+    def events(self) -> int:
+        return self._events.events
+
+    @property
+    def lost(self) -> int:
+        return self._events.lost
+
+    @property
+    def snapshots(self) -> int:
+        return self._snapshots.snapshots
+
+    @property
+    def shortfall(self) -> GilscopeError | None:
+        """Why some process has fewer probes than was asked, if that is gilscope's failure."""
+        return self._prober.shortfall if self._started else None
+
+    def left_behind(self) -> list[Process]:
+        """Returns the processes that live on after a launched command has ended."""
+        living = self._tree.living
+        return [image.record for image in living.values()] if self.job and self.job.root not in living else []
+
+    def was_cut_short(self) -> bool:
+        """Returns whether a launched command may have had no chance to tidy up after itself."""
+        return self.job is not None and (self.job.is_ending or (self.exit_code or 0) < 0)
+
+    def __enter__(self) -> Recorder:
+        with ExitStack() as stack:
+            self._start(stack)
+            self._stack, self._started = stack.pop_all(), True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            self._command_has_ended = self.job is not None and self._source.key_of(self.job.root) is None
+
+    def _start(self, stack: ExitStack) -> None:
+        options = self.options
+        open_source = source_type(options.engine)
+        open_source.check(options)
+        targets = attach.check_targets(options.pids)
+        if options.command:
+            self._launch = Launch(options)  # before we open anything, which its fork would inherit
+            stack.callback(self._reap, self._launch)
+        stack.enter_context(RECORDING_SETTINGS)
+        source = self._source = stack.enter_context(closing(open_source(options)))
+        self.header = procfs.new_header(
+            options.level, max_overhead=options.overhead_limit, throws=options.throws, engine=source.engine
+        )
+        sink = self._make_sink(self.header)
+        tree = self._tree = Tree(source, sink)
+        self._prober = Prober(source, self._launch.loading if self._launch else ())
+        notes = self._notes = NoteReader(source, tree, self._prober)
+        self._events = EventReader(source, tree, notes, sink)
+        self._stacks = StackReader(source, tree, notes, sink)
+        self._snapshots = SnapshotTaker(source, tree, notes, self._stacks, sink)
+        self._inherited_locks = InheritedLocks(tree)
+        self._drainer = threading.Thread(target=self._keep_draining, name="drain", daemon=True)
+        self._drainer.start()
+        stack.callback(self._stop_probing)
+        self._poll = select.poll()
+        self._poll.register(notes.fd, select.POLLIN)
+        if self._launch:
+            self._start_command(self._launch)
+        for root, start_ticks in targets.items():
+            images = attach.follow_family(root, start_ticks, tree, notes)
+            attach.probe_family(root, images, self._prober, self._is_interrupted)
+            for image in images:
+                if image.probes:
+                    self._snapshots.adopt(image)
+
+    def _start_command(self, launch: Launch) -> None:
+        living = self._tree.living
+        self.job = Job(
+            self._source,
+            launch.pid,
+            grace_s=self.options.grace,
+            ignored_signals=self.options.ignored_signals,
+            is_wrapper=lambda pid: pid in living and not living[pid].record.python,
+        )
+        self._poll.register(launch.fd, select.POLLIN)
+        self._tree.adopt(launch.pid)
+        launch.start()
+
+    def step(self) -> bool:
+        """Does a little of each job, waiting at most 0.1 s. Returns False once the processes are gone."""
+        if failure := self._drain_failure or (self._launch and self._launch.failure):
+            raise failure
+        # Only now, so that the caller can say that it is recording before the command prints anything.
+        while self._launch and self._answers:
+            self._launch.answer(self._answers.pop(0))
+        busy = self._stacks.backlog or self._snapshots.busy
+        self._poll.poll(1 if busy else max(0, self._next_write - time.monotonic_ns()) / 1e6)
+        self._notes.read()
+        if self._launch and self.job:
+            self._inspect_held(self._launch, self.job)
+            self._step_job(self.job)
+        if (now := time.monotonic_ns()) >= self._next_write:
+            self._next_write = now + _WRITE_EVERY_NS
+            self._write_events()
+        if now >= self._next_tidy:
+            self._next_tidy = now + _TIDY_EVERY_NS
+            self._tidy(now)
+        self._snapshots.work()
+        self._stacks.name_until(time.monotonic_ns() + _NAMING_SLICE_NS)
+        if not descriptors.are_free(descriptors.FOR_RECORDING):
+            raise descriptors.shortage()
+        return bool(self._tree.living or self._source.followed()) and not (
+            self.job and self.job.is_unkillable
+        )
+
+    def _inspect_held(self, launch: Launch, job: Job) -> None:
+        with suppress(BlockingIOError):
+            os.eventfd_read(launch.fd)
+        while not launch.loaded.empty():
+            pid = launch.loaded.get()
+            self._notes.read()
+            if image := self._tree.living.get(pid):
+                image.has_all_mappings = False
+                self._prober.inspect(image)
+                if isinstance(image.error, UnsupportedError) and pid == job.root:
+                    job.kill([pid], KillReason.REFUSED)  # before it has run any Python
+                    raise image.error
+            self._answers.append(bool(image and (image.interpreter or image.error)))
+        launch.let_go({pid for pid, image in self._tree.living.items() if image.probes})
+
+    def _step_job(self, job: Job) -> None:
+        job.step()
+        for pid, reason in job.killed.items():
+            if image := self._tree.living.get(pid):
+                image.update(killed=reason)
+
+    def _write_events(self) -> None:
+        written = self._events.write()
+        self._snapshots.see(written)
+        for child, lock, kind in self._inherited_locks.see(written, self._events.upcoming()):
+            self._events.insert(child, Type.REINIT, lock, kind)
+        self._snapshots.schedule(self._events.written_until)
+
+    def _tidy(self, now: int) -> None:
+        self._notes.end_the_missing()
+        if self.lost > self._lost_at_last_tidy:
+            self._lost_at_last_tidy = self.lost
+            self._notes.add_the_unknown()
+        for image in self._tree.living.values():
+            write_coverage(image, self._events.written_until)
+        # A stack that is still to be named needs its process and thread. On a busy host there is always one.
+        before = max(self._stacks.oldest(now), now - _LONGEST_LINGER_NS) - _LINGER_NS
+        self._tree.forget_ended(before)
+        self._events.forget_threads(before)
+        self._stacks.forget_ended()
+
+    def _keep_draining(self) -> None:
+        """Empties the rings, in a thread of its own. Each wake-up costs the target a little."""
+        # An import's locks can fill the ring of stacks in a few hundredths of a second.
+        floods = self.options.level == Level.LOCKS and not self.options.overhead_limit
+        drained, pause = 0, _FAST_DRAIN_EVERY_S
+        try:
+            while not self._stopping.wait(pause):
+                fast = self._source.limit_overhead() or floods
+                pause = _FAST_DRAIN_EVERY_S if fast else _DRAIN_EVERY_NS / 1e9
+                self._stacks.drain()
+                now = time.monotonic_ns()
+                if now - drained >= _DRAIN_EVERY_NS:
+                    drained = now
+                    self._events.drain()
+        except BaseException as error:  # for `step` to raise
+            self._drain_failure = error
+
+    def end_command(self, number: int, received: int | None) -> None:
+        """Tells the launched command to end, with a signal that we `received` then, or of our own accord."""
+        assert self.job
+        began = received or time.monotonic_ns()
+        try:
+            if not self._stopping.is_set():
+                # A signal for the whole job may have ended some of it before we noticed ours.
+                since = began - SAME_SIGNAL_NS if received else began
+                for image in list(self._tree.images.values()):
+                    if image.pid and (image.record.end or since) >= since:
+                        image.update(told_to_end=began)
+                self._snapshots.take_last()  # a hang is gone once the signal has arrived
+        finally:
+            self.job.end(number, began)
+
+    def finish(self, progress: Callable[[int], None] | None = None) -> int:
+        """Takes the probes off, and writes what is left. Returns the time at which the recording ended."""
+        self._snapshots.take_last()
+        self._stop_probing()
+        end = time.monotonic_ns()
+        self._events.drain()
+        self._events.write(everything=True)
+        self._stacks.finish(lambda: bool(self._tree.living) or self._is_interrupted(), progress)
+        if not self.ready:
+            raise self._prober.error or self._saw_no_python()
+        return max(end, self._events.written_until)
+
+    def _saw_no_python(self) -> TargetError:
+        name = self.options.command[0]
+        if self._tree.living or (self.job and self.job.is_ending):
+            return TargetError(
+                f"{name} had run no Python yet when the recording ended.", "Give it more time."
+            )
+        return TargetError(
+            f"{name} ran no Python, so there was nothing to record.",
+            "Give a command that starts a CPython interpreter.",
+        )
+
+    def stop_tracing(self) -> None:
+        """Takes the probes off after a failure, and holds no program. Only `step_untraced` may follow."""
+        with ExitStack() as steps:  # each is taken even if another fails
+            steps.callback(self._tree.close_files)
+            steps.callback(self._stop_probing)
+            steps.callback(self._source.stop_events)
+            if self._launch:
+                self._launch.abandon()
+
+    def step_untraced(self) -> None:
+        time.sleep(_UNTRACED_STEP_S)
+        if self.job:
+            self.job.step()
+
+    def _stop_probing(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._drainer.join()
+            self._source.sample_gil_holders(False)
+            self._prober.stop(list(self._tree.living.values()), time.monotonic_ns())
+
+    def _reap(self, launch: Launch) -> None:
+        self.exit_code = launch.close(wait=self._command_has_ended)

@@ -1,0 +1,124 @@
+"""The Source that watches processes with eBPF."""
+
+from __future__ import annotations
+
+import itertools
+import resource
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+
+from ....base.errors import GilscopeError
+from ....tracefile.records import Gap
+from ...options import Options
+from ...process import descriptors, procfs
+from .. import abi
+from ..source import RingName, Subject
+from . import host
+from .engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS
+from .kernel import Kernel
+from .overhead import OverheadLimiter, hit_cost_ns
+from .probing import EbpfProbes
+from .ring import Ring
+from .sizes import configured_sizes
+from .uprobes import UprobeHelper, Uprobes
+
+_CAUSES = {
+    abi.CONSTANTS["CAUSE_RING"]: "the ring buffer overflowed",
+    abi.CONSTANTS["CAUSE_MAP"]: "a kernel map was full",
+    abi.CONSTANTS["CAUSE_NESTING"]: f"a thread held more than {abi.CONSTANTS['MAX_HELD']} locks",
+}
+
+
+class EbpfSource:
+    """source.Source says what each method does."""
+
+    @staticmethod
+    def check(options: Options) -> None:
+        configured_sizes()
+        host.check_host()
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < descriptors.FOR_LOADING:
+            raise descriptors.shortage()
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._keys = itertools.count(1)
+        self._known_losses = dict.fromkeys(_CAUSES, (0, 0))  # the count, and the time of the last
+        with ExitStack() as stack:
+            helper = stack.enter_context(closing(UprobeHelper()))
+            kernel = self._kernel = stack.enter_context(Kernel(options.engine, configured_sizes()))
+            self._uprobes = Uprobes(kernel, helper)
+            stack.callback(self._uprobes.detach, kernel.attach_tracepoints(JOB_TRACEPOINTS))
+            self._event_links = kernel.attach_tracepoints(EVENT_TRACEPOINTS)
+            stack.callback(self.stop_events)
+            percent = options.overhead_limit
+            self._limiter = OverheadLimiter(percent, hit_cost_ns(self._uprobes) if percent else 0.0)
+            self._stack = stack.pop_all()
+        self.engine = kernel.engine
+
+    def ring(self, name: RingName) -> Ring:
+        return self._kernel.ring(name)
+
+    def new_losses(self) -> Iterator[Gap]:
+        for cause, words in _CAUSES.items():
+            loss = self._kernel.losses.get(cause)
+            known, known_end = self._known_losses[cause]
+            if loss.count > known:
+                self._kernel.acknowledge(cause, loss.count)
+                self._known_losses[cause] = loss.count, loss.last
+                # If losses went on while we acknowledged the last lot, `first` is still that lot's.
+                start = max(loss.first, known_end)
+                yield Gap(None, words, start, max(start, loss.last), loss.count - known)
+
+    def forget_site(self, site: int) -> None:
+        self._kernel.forget_site(site)
+
+    def follow(self, pid: int) -> int:
+        key = next(self._keys)
+        self._kernel.processes.put(pid, self._kernel.processes.value(image=key))
+        return key
+
+    def unfollow(self, pid: int) -> None:
+        self._kernel.processes.delete(pid)
+
+    def key_of(self, pid: int) -> int | None:
+        process = self._kernel.processes.get(pid)
+        return process.image if process else None
+
+    def followed(self) -> set[int]:
+        pids = self._kernel.processes.numbers()
+        gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads
+        for pid in gone:
+            self.unfollow(pid)
+        return pids - gone
+
+    def last_signalled(self, pid: int, number: int) -> int:
+        process = self._kernel.processes.get(pid)
+        return process.signalled[number] if process else 0
+
+    def probe(self, subject: Subject) -> EbpfProbes:
+        probes = EbpfProbes(self._kernel, self._uprobes, self._options, subject)
+        try:
+            probes.start(subject)
+            self._limiter.add(probes)
+        except GilscopeError:
+            probes.end(time.monotonic_ns())
+            raise
+        return probes
+
+    def registers(self, pid: int) -> dict[int, bytes]:
+        return self._kernel.registers(pid)
+
+    def sample_gil_holders(self, on: bool) -> None:
+        self._kernel.set_timer(on)
+
+    def limit_overhead(self) -> bool:
+        return self._limiter.settle(time.monotonic_ns())
+
+    def stop_events(self) -> None:
+        links, self._event_links = self._event_links, []
+        self._uprobes.detach(links)
+        self._kernel.set_timer(False)
+
+    def close(self) -> None:
+        self._stack.close()
