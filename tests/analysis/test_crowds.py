@@ -12,8 +12,7 @@ from gilscope.analysis.metrics import blame
 from gilscope.analysis.report import from_run
 from gilscope.analysis.timeline import crowds, needed, rows
 from gilscope.analysis.views.exports import tables
-from gilscope.analysis.views.json_report import to_json
-from gilscope.analysis.views.json_report import write_json
+from gilscope.analysis.views.json_report import to_json, write_json
 from gilscope.analysis.views.text import render
 from gilscope.tracefile.events import Flag
 from gilscope.tracefile.kinds import Kind

@@ -7,7 +7,7 @@ from gilscope.tracefile.levels import Level
 from gilscope.tracer.sources.abi import CONSTANTS
 from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op
 
-MADE_BY_THE_RECORDER = {"TYPE_REINIT"}
+NOT_IN_THE_PROBES = {"TYPE_REINIT", "HINT_NONE"}
 
 
 @pytest.mark.parametrize("enum", [Kind, Level, Type, Flag, Teardown, Op, Hint])
@@ -15,7 +15,7 @@ def test_the_c_header_has_the_same_names_and_numbers(enum):
     prefix = f"{enum.__name__.upper()}_"
     ours = {prefix + name: member.value for name, member in enum.__members__.items()}
     theirs = {name: value for name, value in CONSTANTS.items() if name.startswith(prefix)}
-    assert {name: value for name, value in ours.items() if name not in MADE_BY_THE_RECORDER} == theirs
+    assert {name: value for name, value in ours.items() if name not in NOT_IN_THE_PROBES} == theirs
 
 
 def test_every_kind_has_one_row_of_traits_and_a_noun_of_its_own():
