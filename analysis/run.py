@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..tracefile.recent import Recent
+from ..tracefile.recent import RecentRecording
 from ..tracefile.recording import Recording, Table
 from ..tracefile.records import Header, Site
 from .metrics.analysis import Analysis
@@ -57,7 +57,7 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
     return _sorted(run)
 
 
-class Live(Recent):
+class Live(RecentRecording):
     """A Sink that analyzes events as they come and forgets what has ended, so that its memory stays flat."""
 
     LAG_NS = 100_000_000  # events reach a Sink later than records, since they are first put in order

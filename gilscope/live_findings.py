@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from .tracefile.kinds import Kind
-from .tracefile.recent import Recent
+from .tracefile.recent import RecentRecording
 from .tracefile.recording import Recording
 from .tracefile.records import Header, Record, Site, Snapshot
 
@@ -16,25 +16,25 @@ if TYPE_CHECKING:
     from .analysis.report import Report
 
 _CHECK_EVERY_S = 0.5
-_KEPT_SITES = 30_000
+_MAX_SITES = 30_000
 
 
-class _Snapshots(Recent):
-    """Enough to find a hang: the names, and each process's last two snapshots."""
+class _LatestSnapshots(RecentRecording):
+    """A Sink that keeps just enough to find a hang: the names, and each process's last two snapshots."""
 
     def add(self, record: Record) -> None:
         if isinstance(record, Snapshot):
             own = [each for each in self.snapshots if each.process == record.process]
             living = [s for s in self.snapshots if self.processes[s.process].end is None]
             self.snapshots = [each for each in living if each.process != record.process] + own[-1:]
-        elif isinstance(record, Site) and len(self.sites) >= _KEPT_SITES:
+        elif isinstance(record, Site) and len(self.sites) >= _MAX_SITES:
             del self.sites[next(iter(self.sites))]
         super().add(record)
         if self.forgetting_is_due:
             self.forget(*self.ended())
 
     def may_hang(self) -> bool:
-        """Whether a wait lasted from one snapshot to the next. Loading the analysis is dear."""
+        """Returns whether a wait lasted from one snapshot to the next. This spares loading the analysis."""
         if len(self.snapshots) < 2:
             return False
         before, last = self.snapshots[-2:]
@@ -50,7 +50,7 @@ class _Snapshots(Recent):
 
 
 class LiveFindings:
-    """Give `sink` a copy of all that is recorded, and call `check` often."""
+    """Looks for findings as they form. Give `sink` all that is recorded, and call `check` often."""
 
     def __init__(self, header: Header, stop_on: Gate | None, suppressions: Suppressions | None) -> None:
         self._suppressions = suppressions
@@ -62,13 +62,13 @@ class LiveFindings:
 
             self.sink: Recording = Live(header)
         else:
-            self.sink = _Snapshots(header)
+            self.sink = _LatestSnapshots(header)
 
     def check(self, snapshots: int) -> Report | None:
         """Returns a report if there may be news. `snapshots` is how many have been taken so far."""
         recording, now = self.sink, time.monotonic()
         fresh, self._snapshots = snapshots > self._snapshots, snapshots
-        if isinstance(recording, _Snapshots):
+        if isinstance(recording, _LatestSnapshots):
             if not fresh or not recording.may_hang():
                 return None
         elif not fresh and now - self._checked < _CHECK_EVERY_S:

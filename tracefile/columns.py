@@ -6,19 +6,17 @@ Numbers are split into byte planes, each of which gets its own Huffman code.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
+from .arrays import HASH_MULTIPLIER, Column, distinct
 from .chunks import EVENTS, ORDERS, Malformed, Parts, Payload, pack
-from .events import EVENT, ORDER, Type
+from .events import ORDER, Type
 from .fields import IDS, TIMES, array, integer
 from .kinds import Kind
 from .recording import Table
-
-Column = npt.NDArray[Any]
 
 MAX_EVENTS = 1 << 18  # in a chunk
 MAX_ORDERS = 1 << 16
@@ -28,11 +26,10 @@ _WORDS = np.dtype(
     [("time", "<i8"), ("lock", "<u8"), ("site", "<u8"), ("thread", "<u4"), ("arg", "<u4"), ("what", "<u4")]
 )
 _STORED = ("lock", "site", "arg")  # their dictionaries are planes; the others' are in the summary
-_OPAQUE = np.dtype((np.void, EVENT.itemsize))
 _TYPES, _KINDS = frozenset(Type), frozenset(Kind)
 _BLOCK = 8192  # rows that stay in the cache while each of their columns is filled
 _SLOT_BITS = 18
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_RETAINED_KEY = "carried"  # its name in format version 1
 
 
 class Summary(NamedTuple):
@@ -46,20 +43,15 @@ class Summary(NamedTuple):
     whats: list[int]
     children: list[int]  # the Process ids that FORK events name
     sizes: list[int]  # of the dictionaries in _STORED
-    carried: bool  # a flight recorder kept these from before its cut
+    retained: bool  # a flight recorder kept these from before its cut
 
 
-def join(tables: list[Table]) -> Table:
-    # numpy copies structured rows a field at a time, and opaque ones with memcpy.
-    return np.concatenate([table.view(_OPAQUE) for table in tables]).view(EVENT)
-
-
-def pack_events(events: Table, *, carried: bool = False) -> Iterator[Payload]:
+def pack_events(events: Table, *, retained: bool = False) -> Iterator[Payload]:
     for start in range(0, len(events), MAX_EVENTS):
-        yield _pack_events(events[start : start + MAX_EVENTS], carried)
+        yield _pack_events(events[start : start + MAX_EVENTS], retained)
 
 
-def _pack_events(events: Table, carried: bool) -> Payload:
+def _pack_events(events: Table, retained: bool) -> Payload:
     words = events.view(_WORDS)
     times = words["time"]
     deltas = np.diff(times, prepend=times[0])
@@ -81,9 +73,11 @@ def _pack_events(events: Table, carried: bool) -> Payload:
         dictionaries["what"].tolist(),
         np.unique(events["arg"][events["type"] == Type.FORK]).tolist(),
         [len(dictionaries[name]) for name in _STORED],
-        carried,
+        retained,
     )
-    return Payload(EVENTS, pack(summary._asdict(), planes), events=len(events))
+    data = summary._asdict()
+    data[_RETAINED_KEY] = data.pop("retained")
+    return Payload(EVENTS, pack(data, planes), events=len(events))
 
 
 def read_summary(data: dict[str, Any]) -> Summary:
@@ -105,7 +99,7 @@ def read_summary(data: dict[str, Any]) -> Summary:
         numbers("whats", IDS, some),
         numbers("children", IDS, range(rows + 1)),
         numbers("sizes", some, range(len(_STORED), len(_STORED) + 1)),
-        data.get("carried") is True,
+        data.get(_RETAINED_KEY) is True,
     )
     if any(what >> 16 & 0xFF not in _TYPES or what >> 24 not in _KINDS for what in summary.whats):
         raise Malformed("an event has an unknown type or kind")
@@ -183,22 +177,14 @@ def read_orders(parts: Parts, summary: dict[str, Any]) -> Table:
     return orders
 
 
-def distinct(column: Column) -> Column:
-    """np.unique, which since numpy 2.3 hashes, and is slower on these columns than a SIMD sort."""
-    ordered = np.sort(column)
-    first = np.ones(len(ordered), bool)
-    first[1:] = ordered[1:] != ordered[:-1]
-    return ordered[first]
-
-
 def _factorize(column: Column) -> tuple[Column, Column]:
     """The distinct values, commonest first so that high bytes are mostly 0, and each row's index."""
     values = distinct(column)
     # A table without collision handling places nearly every row, far faster than a binary search.
     shift = np.uint64(64 - _SLOT_BITS)
     slots = np.zeros(1 << _SLOT_BITS, np.int32)
-    slots[values * GOLDEN >> shift] = np.arange(len(values))
-    indexes = slots.take((column * GOLDEN >> shift).view(np.int64)).astype(np.intp)
+    slots[values * HASH_MULTIPLIER >> shift] = np.arange(len(values))
+    indexes = slots.take((column * HASH_MULTIPLIER >> shift).view(np.int64)).astype(np.intp)
     missed = np.flatnonzero(values.take(indexes) != column)
     indexes[missed] = np.searchsorted(values, column[missed])
     order = np.argsort(-np.bincount(indexes), kind="stable")
@@ -223,34 +209,3 @@ def _numbers(parts: Parts, rows: int, width: int) -> Column:
         numbers <<= 8
         numbers |= planes.pop()
     return numbers
-
-
-def last_of_each(*keys: Column) -> Column:
-    """The index of the last row with each combination of the keys, in order."""
-    keys = tuple(np.ascontiguousarray(key) for key in keys)
-    rows = np.arange(len(keys[0]), dtype=np.int32)
-    # A hash table in which the last row wins rules out most rows, and spares sorting them.
-    slots = (digest(keys) >> np.uint64(46)).view(np.int64)
-    table = np.empty(1 << 18, np.int32)
-    table[slots] = rows
-    winners = table.take(slots).astype(np.intp)
-    beaten = winners > rows
-    for key in keys:
-        beaten &= key.take(winners) == key
-    left = np.flatnonzero(~beaten)
-    left = left[np.lexsort([key[left] for key in keys])] if (winners[left] != left).any() else left
-    last = np.zeros(len(left), bool)
-    last[-1:] = True
-    for key in keys:
-        last[:-1] |= key[left[1:]] != key[left[:-1]]
-    return np.sort(left[last])
-
-
-def digest(keys: Sequence[Column]) -> Column:
-    """Returns a 64-bit hash of each combination of the keys."""
-    result = np.zeros(len(keys[0]), np.uint64)
-    for key in keys:
-        result ^= result >> np.uint64(29)
-        result ^= key.astype(np.uint64, copy=False)
-        result *= GOLDEN
-    return result

@@ -13,14 +13,14 @@ from ..base.output import Output, RegularOutput
 from .chunks import HEADER, Appender, Payload, pack
 from .fields import to_json
 from .records import Header
-from .retained import Carry
+from .retained import RetainedState
 
 
 class FlightRecorder:
     def __init__(self, file: BinaryIO, header: Header, keep_last: int) -> None:
         if not isinstance(file, RegularOutput):
             raise TraceFileError("Old events can't be dropped from a pipe or a device.", "Write to a file.")
-        self.carry = Carry()
+        self.retained = RetainedState()
         self.kept_from: int | None = None
         self._file = file
         self._header = header
@@ -34,7 +34,7 @@ class FlightRecorder:
 
     def advance(self) -> Appender | None:
         """Cuts if it is time to. Returns the trace's new appender, if the file was exchanged."""
-        if self.carry.now - self._cut < self._keep_last:
+        if self.retained.now - self._cut < self._keep_last:
             return None
         current = None
         if self._next:
@@ -42,7 +42,7 @@ class FlightRecorder:
             self._file.replace(successor)
             current.file = self._file
             self.kept_from = self._cut
-        self._cut = self.carry.now + 1
+        self._cut = self.retained.now + 1
         successor = self._file.successor()
         try:
             self._next = successor, Appender(successor)
@@ -50,7 +50,7 @@ class FlightRecorder:
             self._file.discard(successor)
             raise
         self.append(Payload(HEADER, pack({"header": to_json(self._header), "kept_from": self._cut})))
-        for payload in self.carry.cut(self._cut):
+        for payload in self.retained.cut(self._cut):
             self.append(payload)
         return current
 

@@ -1,46 +1,48 @@
-"""Cuts a lock order down to what can matter, since a program may make locks and threads without end.
+"""Thins a lock order to the rows that can matter for a cycle, since a program may make locks without end.
+
+The flight recorder uses this to bound its file, and the analysis to bound its memory.
 
 A *request* is the rows that share a thread and a time, and it is kept or dropped whole. A *node* is one lock
-object: a process, a tagged address and a birth. `homes` is always the process of each row.
+object: a process, a tagged address and a birth. `processes` is always the process of each row.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from .columns import Column, digest
+from .arrays import Column, digest
 from .events import ADDRESS_MASK, Flag
-from .kinds import Kind
+from .kinds import Kind, trait_array
 from .recording import Table
 
 MAX_ORDERS = 1 << 16  # rows that a recording without end keeps
-REPEATED = 8  # the kernel reports an order again at its 8th time
-EXAMPLES = 5  # of equal things, so many are kept: enough to show that there were more than a few
-# These let go of the GIL while they block, so holding it then is no edge.
-_LET_GO = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_MUTEX)
-_TRIMS = 16
+REPEATED_COUNT = 8  # the kernel reports an order again at its 8th time
+KEPT_EXAMPLES = 5  # how many of equal things are kept: enough to show that there were more than a few
+# A thread lets go of the GIL while it blocks on such a lock, so holding the GIL then is no edge.
+_DROPS_GIL = trait_array(lambda traits: traits.drops_gil)
+_MAX_TRIM_ROUNDS = 16
 
 
 def edge_rows(orders: Table) -> tuple[Column, Column]:
     """Returns the rows that are an edge from `held` to `lock`, and those that are one the other way too."""
-    plain = np.flatnonzero(~((orders["held_kind"] == Kind.GIL) & np.isin(orders["kind"], _LET_GO)))
+    plain = np.flatnonzero(~((orders["held_kind"] == Kind.GIL) & _DROPS_GIL[orders["kind"]]))
     # M -> GIL also stands for GIL -> M where that very hold of M was requested with the GIL.
     with_gil = orders["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL
-    both = np.flatnonzero((orders["kind"] == Kind.GIL) & with_gil & ~np.isin(orders["held_kind"], _LET_GO))
+    both = np.flatnonzero((orders["kind"] == Kind.GIL) & with_gil & ~_DROPS_GIL[orders["held_kind"]])
     return plain, both
 
 
-def nodes(orders: Table, homes: Column) -> tuple[Column, Column]:
+def nodes(orders: Table, processes: Column) -> tuple[Column, Column]:
     """Returns a hash of the node that each row held, and of the one that it asked for."""
     return (
-        digest([homes, orders["held"], orders["held_birth"] * (orders["held_kind"] != Kind.GIL)]),
-        digest([homes, orders["lock"], orders["birth"] * (orders["kind"] != Kind.GIL)]),
+        digest([processes, orders["held"], orders["held_birth"] * (orders["held_kind"] != Kind.GIL)]),
+        digest([processes, orders["lock"], orders["birth"] * (orders["kind"] != Kind.GIL)]),
     )
 
 
-def edges(orders: Table, homes: Column) -> tuple[Column, Column, Column]:
+def edges(orders: Table, processes: Column) -> tuple[Column, Column, Column]:
     """Returns each edge's row, source and target."""
-    (held, wanted), (plain, both) = nodes(orders, homes), edge_rows(orders)
+    (held, wanted), (plain, both) = nodes(orders, processes), edge_rows(orders)
     return np.append(plain, both), np.append(held[plain], wanted[both]), np.append(wanted[plain], held[both])
 
 
@@ -49,7 +51,7 @@ def possibly_on_cycles(sources: Column, targets: Column) -> Column:
     number = _in_order_of_appearance(np.column_stack((sources, targets)).ravel())
     size, index = int(number.max(initial=0)) + 1, np.flatnonzero(sources != targets)
     sources, targets = number[::2][index], number[1::2][index]
-    for _ in range(_TRIMS):
+    for _ in range(_MAX_TRIM_ROUNDS):
         inner = np.zeros(size, bool)
         inner[sources] = True
         keep = inner[targets]
@@ -80,7 +82,7 @@ def _in_order_of_appearance(keys: Column) -> Column:
     return number
 
 
-def requests(orders: Table) -> Column:
+def request_numbers(orders: Table) -> Column:
     """Returns the number of each row's request. The numbers are in order of time."""
     order = np.lexsort((orders["thread"], orders["time"]))
     time, thread = orders["time"][order], orders["thread"][order]
@@ -89,19 +91,19 @@ def requests(orders: Table) -> Column:
     return number
 
 
-def whole(request: Column, rows: Column) -> Column:
+def in_same_request(request: Column, rows: Column) -> Column:
     """Returns whether each row belongs to the same request as one of `rows`."""
     result: Column = (np.bincount(request[rows], minlength=len(request)) > 0)[request]
     return result
 
 
-def near_cycles(orders: Table, homes: Column) -> Column:
+def near_cycles(orders: Table, processes: Column) -> Column:
     """Returns whether each row's request may be part of a cycle."""
-    row, sources, targets = edges(orders, homes)
-    return whole(requests(orders), row[possibly_on_cycles(sources, targets)])
+    row, sources, targets = edges(orders, processes)
+    return in_same_request(request_numbers(orders), row[possibly_on_cycles(sources, targets)])
 
 
-def without_repeats(orders: Table, homes: Column) -> Column:
+def without_repeats(orders: Table, processes: Column) -> Column:
     """Returns which rows to keep so that every cycle that is there, or that could yet form, still shows.
 
     Of equal requests, the latest few threads' are kept. A lock is dead once another was born at its address,
@@ -109,36 +111,38 @@ def without_repeats(orders: Table, homes: Column) -> Column:
     """
     if not len(orders):
         return np.zeros(0, bool)
-    request, (held, wanted) = requests(orders), nodes(orders, homes)
-    traits = [orders[name] for name in ("site", "held_site", "flags", "held_flags")]
-    traits += [homes, orders["count"] >= REPEATED]
-    same = _by_request(request, digest([held, wanted, *traits]))
+    request, (held, wanted) = request_numbers(orders), nodes(orders, processes)
+    details = [orders[name] for name in ("site", "held_site", "flags", "held_flags")]
+    details += [processes, orders["count"] >= REPEATED_COUNT]
+    same = _by_request(request, digest([held, wanted, *details]))
     thread = np.zeros(len(same), np.int64)
     thread[request] = orders["thread"]
-    newest = np.flatnonzero(later_equals(digest([same, thread])) == 0)
+    newest = np.flatnonzero(count_later_equals(digest([same, thread])) == 0)
     keep = np.zeros(len(same), bool)
-    keep[newest[later_equals(same[newest]) < EXAMPLES]] = True
+    keep[newest[count_later_equals(same[newest]) < KEPT_EXAMPLES]] = True
 
-    node, dead = np.append(held, wanted), _dead(orders, homes, np.append(held, wanted))
-    shape = _by_request(request, digest([*np.split(node * ~dead, 2), *traits, near_cycles(orders, homes)]))
+    node, dead = np.append(held, wanted), _dead(orders, processes, np.append(held, wanted))
+    shape = _by_request(
+        request, digest([*np.split(node * ~dead, 2), *details, near_cycles(orders, processes)])
+    )
     mentions = np.flatnonzero(dead & np.tile(keep[request], 2))
     mentions = mentions[np.argsort(request[mentions % len(orders)], kind="stable")]
     node, used_in = node[mentions], request[mentions % len(orders)]
     use = _mixed(digest([shape[used_in], mentions < len(orders)]))
-    distinct = later_equals(digest([node, use])) == 0
+    distinct = count_later_equals(digest([node, use])) == 0
     number = np.unique(node, return_inverse=True)[1]
     uses = np.zeros(len(node), np.uint64)
     np.add.at(uses, number[distinct], use[distinct])
-    last = number[later_equals(node) == 0]  # each dead lock once, the most recently used last
+    last = number[count_later_equals(node) == 0]  # each dead lock once, the most recently used last
     example = np.zeros(len(node), bool)
-    example[last[later_equals(uses[last]) < EXAMPLES]] = True
+    example[last[count_later_equals(uses[last]) < KEPT_EXAMPLES]] = True
     keep[used_in] = False
     keep[used_in[example[number]]] = True
     result: Column = keep[request]
     return result
 
 
-def fitting(orders: Table, limit: int, expendable: Column) -> Column:
+def within_limit(orders: Table, limit: int, expendable: Column) -> Column:
     """Returns which rows to keep so that there are at most `limit`.
 
     The `expendable` go first. Then go the oldest from the places that made the most, so that a flood from
@@ -146,8 +150,8 @@ def fitting(orders: Table, limit: int, expendable: Column) -> Column:
     """
     if len(orders) <= limit:
         return np.ones(len(orders), bool)
-    request = requests(orders)
-    rank = later_equals(_by_request(request, digest([orders["site"], orders["held_site"]])))
+    request = request_numbers(orders)
+    rank = count_later_equals(_by_request(request, digest([orders["site"], orders["held_site"]])))
     best = np.lexsort((-np.arange(len(rank)), rank, np.bincount(request, expendable) > 0))
     keep = np.zeros(len(rank), bool)
     keep[best[np.bincount(request)[best].cumsum() <= limit]] = True
@@ -155,7 +159,7 @@ def fitting(orders: Table, limit: int, expendable: Column) -> Column:
     return result
 
 
-def later_equals(keys: Column) -> Column:
+def count_later_equals(keys: Column) -> Column:
     """Returns for each key how many equal ones come after it."""
     order = np.argsort(keys, kind="stable")
     keys, result = keys[order], np.empty(len(keys), np.int64)
@@ -163,7 +167,7 @@ def later_equals(keys: Column) -> Column:
     return result
 
 
-def _dead(orders: Table, homes: Column, node: Column) -> Column:
+def _dead(orders: Table, processes: Column, node: Column) -> Column:
     """Returns whether each `node`, the held ones and then the wanted, has a successor at its address."""
     key, birth, kind, time = (
         np.append(orders[one], orders[other])
@@ -176,9 +180,9 @@ def _dead(orders: Table, homes: Column, node: Column) -> Column:
     )
     born = np.flatnonzero((birth != 0) & (kind != Kind.GIL))
     born = born[np.argsort(time[born], kind="stable")]
-    place = digest([np.tile(homes, 2)[born], key[born] & np.uint64(ADDRESS_MASK)])
+    place = digest([np.tile(processes, 2)[born], key[born] & np.uint64(ADDRESS_MASK)])
     dead = np.zeros(len(node), bool)
-    dead[born] = ~np.isin(node[born], node[born[later_equals(place) == 0]])
+    dead[born] = ~np.isin(node[born], node[born[count_later_equals(place) == 0]])
     return dead
 
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..base.errors import TraceFileError
-from . import chunks, columns, fields, repair
+from . import arrays, chunks, columns, fields, repair
 from .chunks import Chunk, Malformed, Parts, TooLarge
 from .events import EVENT
 from .recording import Recording, Table
@@ -67,7 +67,7 @@ class TraceFile(Recording):
         self._batches: list[list[tuple[Chunk, int]]] = []
 
     def events(self) -> Iterator[Table]:
-        yield from self._events  # those carried over a cut, which are few
+        yield from self._events  # those retained over a cut, which are few
         for batch in self._batches:
             events = np.empty(sum(rows for _, rows in batch), EVENT)
             start = 0
@@ -190,7 +190,7 @@ class _Loader:
         self.frames: dict[Frame, Frame] = {}
         self.threads: set[int] = set()
         self.children: set[int] = set()
-        self.carried: list[Table] = []
+        self.retained: list[Table] = []
         self.latest: int | None = None  # of the events so far
         self.accounted = 0  # events that were read, or are in a Gap
         self.missing = 0  # events that were skipped since `latest`
@@ -237,8 +237,8 @@ class _Loader:
         if trace.end and trace.kept_from is None:
             trace.kept_from = trace.end.kept_from
         if trace.kept_from is not None:
-            if self.carried and len(
-                events := repair.still_open(trace, columns.join(self.carried), trace.kept_from)
+            if self.retained and len(
+                events := repair.still_open(trace, arrays.join(self.retained), trace.kept_from)
             ):
                 trace.add_events(events)
             repair.clip(trace, trace.kept_from)
@@ -275,7 +275,7 @@ class _Loader:
             self.note_events(chunk, parts, columns.read_summary(summary))
         elif chunk.type == chunks.ORDERS:
             orders = columns.read_orders(parts, summary)
-            self.threads.update(columns.distinct(orders["thread"]).tolist())
+            self.threads.update(arrays.distinct(orders["thread"]).tolist())
             self.trace.add_orders(orders)
         elif chunk.type == chunks.SITES:
             for site in fields.read_sites(summary, self.frames):
@@ -304,12 +304,12 @@ class _Loader:
             raise Malformed("its events go back in time")
         if trace.event_count + summary.rows > FREE_EVENTS + MAX_RATIO * self.size:
             raise TooLarge(f"it has more than {MAX_RATIO} events for each byte")
-        if summary.carried:
-            if trace.kept_from is None or self.carried or trace._batches:
-                raise Malformed("carried events are out of place")
+        if summary.retained:
+            if trace.kept_from is None or self.retained or trace._batches:
+                raise Malformed("retained events are out of place")
             events = np.empty(summary.rows, EVENT)
             columns.read_events(parts, summary, events)
-            self.carried.append(events)
+            self.retained.append(events)
         else:
             if self.batch_rows >= BATCH or self.batch_rows + summary.rows > 2 * BATCH:
                 trace._batches.append([])

@@ -7,7 +7,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from .columns import Column, last_of_each
+from .arrays import Column, last_of_each
 from .events import Type
 from .levels import Level
 from .recording import Recording, Table
@@ -20,7 +20,7 @@ _LOST_SITES = 1 << 16  # that events have named, and whose stacks have not come
 _SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
 
 
-class Recent(Recording):
+class RecentRecording(Recording):
     """A Sink that keeps no events and no order rows, and drops other records in `forget`."""
 
     def __init__(self, header: Header) -> None:

@@ -74,7 +74,7 @@ def _break_parent_cycles(trace: Recording) -> bool:
     return found
 
 
-def still_open(trace: Recording, carried: Table, kept_from: int) -> Table:
+def still_open(trace: Recording, retained: Table, kept_from: int) -> Table:
     """Leaves out holds whose window closed before the cut: their release would not have been seen.
 
     The writer can't tell a closed window from one whose Coverage is about to be extended.
@@ -83,15 +83,15 @@ def still_open(trace: Recording, carried: Table, kept_from: int) -> Table:
     for window in sorted(trace.coverage.values(), key=lambda window: window.start):
         if window.start < kept_from:
             reach[window.process, window.level] = window.start, window.end
-    keep = np.ones(len(carried), bool)
-    for row, (time, thread, type_, kind) in enumerate(carried[["time", "thread", "type", "kind"]].tolist()):
+    keep = np.ones(len(retained), bool)
+    for row, (time, thread, type_, kind) in enumerate(retained[["time", "thread", "type", "kind"]].tolist()):
         if type_ == Type.ACQUIRE:
             process = trace.threads[thread].process
             levels = (Level.GIL, Level.LOCKS) if kind == Kind.GIL else (Level.LOCKS,)
             spans = [reach[process, level] for level in levels if (process, level) in reach]
             ends = [end for start, end in spans if start <= time <= end]
             keep[row] = not ends or max(ends) >= kept_from - 1
-    return carried[keep]
+    return retained[keep]
 
 
 def clip(trace: Recording, kept_from: int) -> None:

@@ -1,6 +1,8 @@
-"""What a flight recorder must carry over a cut, since later events and findings depend on it.
+"""What a flight recorder retains from before a cut, since later events and findings depend on it.
 
-Everything here is bounded. Where a bound drops something that might be needed, a Gap says so.
+That is the live processes and threads, the holds and waits that are still open, the lock order, and the
+stacks (see retained_sites.py). Everything here is bounded. Where a bound drops something that might be
+needed, a Gap says so.
 """
 
 from __future__ import annotations
@@ -11,28 +13,31 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from . import columns, fields, orders
-from .chunks import Parts, Payload
-from .columns import digest, last_of_each
+from . import arrays, columns, fields, orders
+from .arrays import Column, digest, last_of_each
+from .chunks import Payload
 from .events import ADDRESS_MASK, EVENT, ORDER, Flag, Type
 from .kinds import Kind
 from .levels import Level
 from .orders import MAX_ORDERS
 from .recording import Table
 from .records import Coverage, Gap, LockName, Process, Record, Snapshot, Thread
+from .retained_sites import RetainedSites
 
-MAX_OPEN = 1 << 16
-MAX_SITE_BYTES = 32 << 20  # compressed
-_MAX_OVERDUE = 1 << 14
-_REPACKS = 4  # chunks of sites at each cut, to keep it short
-_ENDED_IN_FULL = 16  # The processes that ended last keep their lock order, with or without a cycle.
+MAX_OPEN_EVENTS = 1 << 16
+# The processes that ended last keep their lock order, with or without a cycle.
+_ENDED_PROCESSES_KEPT_WHOLE = 16
 
-_MARKS = (Type.THREAD_EXIT, Type.FINALIZE, Type.GIL_ENABLED)
+# Events that happen once, and that hold true from then on.
+_MILESTONES = (Type.THREAD_EXIT, Type.FINALIZE, Type.GIL_ENABLED)
 
 
-class Carry:
+class RetainedState:
+    """Is given all that is written, and at each cut yields the chunks that the next file starts with."""
+
     def __init__(self) -> None:
-        self.now = 0
+        self.now = 0  # the latest time that was seen
+        self.sites = RetainedSites()
         self._processes: dict[int, Process] = {}
         self._threads: dict[int, Thread] = {}
         self._names: dict[tuple[int, int], LockName] = {}
@@ -41,23 +46,11 @@ class Carry:
         self._dropped: dict[str, Gap] = {}
         # A deadlock is a cycle that two snapshots agree on.
         self._snapshots: dict[int, deque[Snapshot]] = defaultdict(lambda: deque(maxlen=2))
-        self._sites: list[tuple[list[int], Payload]] = []
-        self._users: dict[int, set[int]] = defaultdict(set)  # the sites that a thread has used
-        self._process_sites: dict[int, set[int]] = defaultdict(set)
-        self._orphans: set[int] = set()  # sites whose users have ended
-        self._overdue: dict[int, None] = {}  # those of them that have not come yet, the oldest first
         self._last_dropped = -1  # the highest id of a thread that was dropped
         self._open: Table = np.empty(0, EVENT)
         self._orders: Table = np.empty(0, ORDER)
         self._signals: Table = np.empty(0, EVENT)  # the latest uses of locks as signals
         self._last_cut = 0
-
-    def add_sites(self, ids: list[int], payload: Payload) -> None:
-        self._sites.append((ids, payload))
-        self._orphans.difference_update(ids)
-        for site in self._overdue.keys() & ids:
-            del self._overdue[site]
-            self._orphans.add(site)
 
     def has_forgotten(self, record: Record) -> bool:
         """Returns whether this is a late record of a thread that was dropped, which must not come back."""
@@ -84,7 +77,7 @@ class Carry:
                     self._gaps.append(record)
                 case Snapshot():
                     self._snapshots[record.process].append(record)
-                    self._process_sites[record.process].update(_sites_of(record))
+                    self.sites.note_use(record.process, _sites_of(record))
                     self.now = max(self.now, record.time)
 
     def add_events(self, events: Table) -> None:
@@ -92,12 +85,12 @@ class Carry:
         self._note_users(events["thread"], events["site"])
         signals = events[events["flags"] & int(Flag.SIGNAL) != 0]
         if len(signals):
-            signals = columns.join([self._signals, signals])
-            self._signals = signals[last_of_each(signals["thread"], signals["lock"])[-MAX_OPEN:]]
-        self._open = self._still_open(columns.join([self._open, events]))
-        if len(self._open) > MAX_OPEN:
-            self._drop("open holds", int(self._open["time"][-MAX_OPEN - 1]))
-            self._open = self._open[-MAX_OPEN:]
+            signals = arrays.join([self._signals, signals])
+            self._signals = signals[last_of_each(signals["thread"], signals["lock"])[-MAX_OPEN_EVENTS:]]
+        self._open = self._still_open(arrays.join([self._open, events]))
+        if len(self._open) > MAX_OPEN_EVENTS:
+            self._note_gap("open holds", int(self._open["time"][-MAX_OPEN_EVENTS - 1]))
+            self._open = self._open[-MAX_OPEN_EVENTS:]
 
     def add_orders(self, rows: Table) -> None:
         self._note_users(rows["thread"], rows["site"])
@@ -109,9 +102,9 @@ class Carry:
     def cut(self, time: int) -> Iterator[Payload]:
         """Forgets what is no longer needed, and yields the rest: the start of a file kept from `time`."""
         # Records trail events, so a thing that has ended is remembered for one more round.
-        settled, self._last_cut = self._last_cut, time
-        live = {p.id for p in self._processes.values() if p.end is None or p.end >= settled}
-        self._forget_signals(settled)
+        previous_cut, self._last_cut = self._last_cut, time
+        live = {p.id for p in self._processes.values() if p.end is None or p.end >= previous_cut}
+        self._forget_signals(previous_cut)
         self._trim_orders()
         self._trim_open(live)
         self._gaps = [gap for gap in self._gaps if gap.end >= time and gap.process in (None, *live)]
@@ -120,45 +113,45 @@ class Carry:
             del self._snapshots[process]
         snapshots = [snapshot for pair in self._snapshots.values() for snapshot in pair]
         self._trim_sites(live)
-        self._trim_threads(live, snapshots, settled)
+        self._trim_threads(live, snapshots, previous_cut)
         self._trim_processes(live)
 
-        yield from (payload for _, payload in self._sites)
+        yield from self.sites.payloads()
         named: list[Record] = [*self._processes.values(), *self._threads.values(), *self._names.values()]
         yield from fields.pack_records([*named, *self._gaps, *self._dropped.values()])
-        yield from columns.pack_events(self._open, carried=True)
+        yield from columns.pack_events(self._open, retained=True)
         yield from columns.pack_orders(self._orders)
         yield from fields.pack_records([*self._windows.values(), *snapshots])
 
-    def _drop(self, what: str, until: int) -> None:
+    def _note_gap(self, what: str, until: int) -> None:
         until = max(until, self._dropped[what].end if what in self._dropped else 0)
         self._dropped[what] = Gap(
             None, f"the flight recorder had too many {what}, and dropped some", until, until
         )
 
-    def _note_users(self, threads: columns.Column, sites: columns.Column) -> None:
+    def _note_users(self, threads: Column, sites: Column) -> None:
         rows = last_of_each(threads, sites)
         threads, sites = threads[rows], sites[rows]
-        homes = self._homes(threads)
-        for home in columns.distinct(homes[homes >= 0]).tolist():
-            self._process_sites[home].update(columns.distinct(sites[homes == home]).tolist())
-        for thread, site in zip(threads[homes < 0].tolist(), sites[homes < 0].tolist(), strict=True):
-            self._users[thread].add(site)
+        processes = self._processes_of(threads)
+        for process in arrays.distinct(processes[processes >= 0]).tolist():
+            self.sites.note_use(process, arrays.distinct(sites[processes == process]).tolist())
+        for thread, site in zip(threads[processes < 0].tolist(), sites[processes < 0].tolist(), strict=True):
+            self.sites.note_use_by_unknown_thread(thread, site)
 
-    def _homes(self, threads: columns.Column) -> columns.Column:
-        """Each thread's process, or -1 if its record has not come."""
-        ids = columns.distinct(threads)
-        homes = [self._threads[t].process if t in self._threads else -1 for t in ids.tolist()]
-        return np.array(homes, np.int64)[np.searchsorted(ids, threads)]
+    def _processes_of(self, threads: Column) -> Column:
+        """Returns each thread's process, or -1 if its record has not come."""
+        ids = arrays.distinct(threads)
+        processes = [self._threads[t].process if t in self._threads else -1 for t in ids.tolist()]
+        return np.array(processes, np.int64)[np.searchsorted(ids, threads)]
 
     def _still_open(self, events: Table) -> Table:
-        """The ACQUIREs and WAITs that nothing has ended, and the marks."""
+        """Returns the ACQUIREs and WAITs that nothing has ended, and the milestones."""
         types, threads, locks, flags = (events[name].copy() for name in ("type", "thread", "lock", "flags"))
 
-        def last(rows: columns.Column, *keys: columns.Column) -> columns.Column:
+        def last(rows: Column, *keys: Column) -> Column:
             return rows[last_of_each(*(key.take(rows) for key in keys))]
 
-        def of(*wanted: Type) -> columns.Column:
+        def of(*wanted: Type) -> Column:
             table = np.zeros(256, bool)
             table[list(wanted)] = True
             return np.flatnonzero(table.take(types))
@@ -172,74 +165,79 @@ class Carry:
         # Another thread ends a hold by releasing the lock for its holder, or by taking it alone.
         holds = types[changes] == Type.ACQUIRE
         pending = holds & (flags[changes] & int(Flag.PENDING) != 0)  # perhaps still waiting its turn
-        rows = columns.distinct(np.append(changes[~pending], last(signals, threads, locks)))
-        homes = self._homes(threads[rows])
-        rows = rows[np.lexsort((locks[rows], homes))]
-        homes.sort()
+        rows = arrays.distinct(np.append(changes[~pending], last(signals, threads, locks)))
+        processes = self._processes_of(threads[rows])
+        rows = rows[np.lexsort((locks[rows], processes))]
+        processes.sort()
         first = np.ones(len(rows), bool)
-        first[1:] = (homes[1:] != homes[:-1]) | (locks[rows[1:]] != locks[rows[:-1]])
+        first[1:] = (processes[1:] != processes[:-1]) | (locks[rows[1:]] != locks[rows[:-1]])
         alone = (types[rows] != Type.RELEASE) & (flags[rows] & int(Flag.SHARED) == 0)
-        ending = np.where((alone | (flags[rows] & int(Flag.SIGNAL) != 0)) & (homes >= 0), rows, -1)
+        ending = np.where((alone | (flags[rows] & int(Flag.SIGNAL) != 0)) & (processes >= 0), rows, -1)
         ended = np.maximum.reduceat(ending, np.flatnonzero(first))[first.cumsum() - 1]
         rows = rows[(rows >= ended) & (types[rows] == Type.ACQUIRE)]
 
-        marks = last(of(*_MARKS), threads, types)
-        kept: Table = events[np.sort(np.concatenate([waits, rows, changes[pending], marks]))]
+        milestones = last(of(*_MILESTONES), threads, types)
+        kept: Table = events[np.sort(np.concatenate([waits, rows, changes[pending], milestones]))]
         return kept
 
-    def _forget_signals(self, settled: int) -> None:
-        """A signal gives no edge, and without the events that show it to be one it would pass for a mutex."""
-        owners, locks = self._homes(self._signals["thread"]), self._signals["lock"]
+    def _forget_signals(self, previous_cut: int) -> None:
+        """Drops the order rows of locks used as signals, which would pass for mutexes after the cut."""
+        owners, locks = self._processes_of(self._signals["thread"]), self._signals["lock"]
         signals = digest([owners, locks])
-        homes = self._homes(self._orders["thread"])
-        wanted, held = (np.isin(digest([homes, self._orders[name]]), signals) for name in ("lock", "held"))
+        processes = self._processes_of(self._orders["thread"])
+        wanted, held = (
+            np.isin(digest([processes, self._orders[name]]), signals) for name in ("lock", "held")
+        )
         self._orders = self._orders[~(wanted | held)]
         # No order row can come any more for a lock whose address has gone to another.
         latest = np.zeros(len(locks), bool)
         latest[last_of_each(owners, locks & np.uint64(ADDRESS_MASK))] = True
-        self._signals = self._signals[(latest & (owners >= 0)) | (self._signals["time"] >= settled)]
+        self._signals = self._signals[(latest & (owners >= 0)) | (self._signals["time"] >= previous_cut)]
 
     def _trim_open(self, live: set[int]) -> None:
         events = self._open
-        homes = self._homes(events["thread"])
-        stateful = ~np.isin(events["type"], _MARKS)
+        processes = self._processes_of(events["thread"])
+        stateful = ~np.isin(events["type"], _MILESTONES)
         holds = events["type"] == Type.ACQUIRE
         # An exit stays as long as its thread's record does.
-        keep = np.isin(homes, [-1, *live]) | (events["type"] == Type.THREAD_EXIT)
+        keep = np.isin(processes, [-1, *live]) | (events["type"] == Type.THREAD_EXIT)
         losses: dict[int | None, int] = {}
         for gap in self._gaps:
             if gap.lost:
                 losses[gap.process] = max(gap.end, losses.get(gap.process, 0))
         for process, end in losses.items():  # the release may have been among the lost
-            keep &= ~(stateful & (events["time"] <= end) & (True if process is None else homes == process))
+            keep &= ~(
+                stateful & (events["time"] <= end) & (True if process is None else processes == process)
+            )
         gil = events["kind"] == Kind.GIL
-        for process in columns.distinct(homes[holds]).tolist():  # or have come between two windows
+        # The release may also have come between two windows.
+        for process in arrays.distinct(processes[holds]).tolist():
             windows = [self._windows.get((process, level)) for level in (Level.GIL, Level.LOCKS)]
             if starts := [window.start for window in windows if window]:
                 keep &= ~(
-                    holds & (homes == process) & (events["time"] < np.where(gil, min(starts), starts[-1]))
+                    holds & (processes == process) & (events["time"] < np.where(gil, min(starts), starts[-1]))
                 )
         self._open = events[keep]
 
     def _trim_orders(self) -> None:
         """Keeps what a cycle may need. Past the bound, ended processes' rows go, then the oldest."""
         rows = self._orders[np.lexsort((self._orders["thread"], self._orders["time"]))]
-        rows = rows[orders.without_repeats(rows, self._homes(rows["thread"]))]
-        homes = self._homes(rows["thread"])
+        rows = rows[orders.without_repeats(rows, self._processes_of(rows["thread"]))]
+        processes = self._processes_of(rows["thread"])
         ends = sorted((p.end, p.id) for p in self._processes.values() if p.end is not None)
         ended = [process for _, process in ends]
         # An ended process gets no more edges, so only the cycles that it has can matter.
-        keep = ~np.isin(homes, ended[:-_ENDED_IN_FULL])
-        keep[~keep] = orders.near_cycles(rows[~keep], homes[~keep])
-        rows, homes = rows[keep], homes[keep]
-        fits = orders.fitting(rows, MAX_ORDERS, np.isin(homes, ended))
+        keep = ~np.isin(processes, ended[:-_ENDED_PROCESSES_KEPT_WHOLE])
+        keep[~keep] = orders.near_cycles(rows[~keep], processes[~keep])
+        rows, processes = rows[keep], processes[keep]
+        fits = orders.within_limit(rows, MAX_ORDERS, np.isin(processes, ended))
         if not fits.all():
-            self._drop("lock orders", int(rows["time"][~fits].max()))
+            self._note_gap("lock orders", int(rows["time"][~fits].max()))
         self._orders = rows[fits]
 
-    def _trim_threads(self, live: set[int], snapshots: list[Snapshot], settled: int) -> None:
+    def _trim_threads(self, live: set[int], snapshots: list[Snapshot], previous_cut: int) -> None:
         exits = self._open["type"] == Type.THREAD_EXIT
-        gone = set(self._open["thread"][exits & (self._open["time"] < settled)].tolist())
+        gone = set(self._open["thread"][exits & (self._open["time"] < previous_cut)].tolist())
         needed = {*self._open["thread"][~exits].tolist(), *self._orders["thread"].tolist()}
         needed.update(state.thread for snapshot in snapshots for state in snapshot.threads)
         for thread in list(self._threads.values()):
@@ -264,44 +262,11 @@ class Carry:
         }
 
     def _trim_sites(self, live: set[int]) -> None:
-        """The kernel sends a Site once, so it goes only when each process that used it has ended."""
-        for thread in self._users.keys() & self._threads.keys():
-            self._process_sites[self._threads[thread].process] |= self._users.pop(thread)
-        for process in (self._process_sites.keys() & self._processes.keys()) - live:
-            self._orphans |= self._process_sites.pop(process)
-        self._orphans.difference_update(*self._process_sites.values(), *self._users.values())
-        had = {site for ids, _ in self._sites for site in ids}
-        self._overdue = dict.fromkeys([*self._overdue, *(self._orphans - had)][-_MAX_OVERDUE:])
-        ordered = {*self._orders["site"].tolist(), *self._orders["held_site"].tolist()}
-        unwanted = self._orphans - ordered
-        kept: list[tuple[list[int], Payload]] = []
-        repacks = _REPACKS
-        for ids, payload in reversed(self._sites):
-            wanted = set(ids) - unwanted
-            unwanted.update(ids)  # an older Site with the same id is replaced
-            if wanted and 2 * len(wanted) <= len(ids) and repacks:
-                repacks -= 1
-                sites = {site.id: site for site in fields.read_sites(Parts(payload.data).summary(), {})}
-                kept += fields.pack_sites([site for site in sites.values() if site.id in wanted])
-            elif wanted:
-                kept.append((ids, payload))
-        kept.reverse()
-        excess = sum(len(payload.data) for _, payload in kept) - MAX_SITE_BYTES
-        if excess > 0:
-            self._drop("stacks", self.now)
-            used = ordered.union(self._open["site"].tolist())
-            victims = set()
-            for index in sorted(range(len(kept)), key=lambda index: not used.isdisjoint(kept[index][0])):
-                if excess > 0:
-                    excess -= len(kept[index][1].data)
-                    victims.add(index)
-            kept = [entry for index, entry in enumerate(kept) if index not in victims]
-        self._sites = kept
-        stored = {site for ids, _ in kept for site in ids}
-        self._orphans &= stored
-        dropped = had - stored
-        for sites_used in (*self._process_sites.values(), *self._users.values()):
-            sites_used -= dropped
+        in_orders = {*self._orders["site"].tolist(), *self._orders["held_site"].tolist()}
+        in_open_events = set(self._open["site"].tolist())
+        self.sites.end_processes(self._processes.keys() - live, self._threads)
+        if not self.sites.trim(needed=in_orders, preferred=in_open_events):
+            self._note_gap("stacks", self.now)
 
 
 def _sites_of(snapshot: Snapshot) -> Iterator[int]:

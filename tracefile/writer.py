@@ -11,7 +11,7 @@ import numpy as np
 
 from ..base import output
 from ..base.errors import TraceFileError
-from . import columns, fields
+from . import arrays, columns, fields
 from .chunks import HEADER, Appender, Payload, TooLarge, pack
 from .flight import FlightRecorder
 from .recording import Recording, Table
@@ -49,7 +49,7 @@ class TraceWriter:
     def add(self, record: Record) -> None:
         if isinstance(record, Site):
             self._sites.append(record)
-        elif not (self._flight and self._flight.carry.has_forgotten(record)):
+        elif not (self._flight and self._flight.retained.has_forgotten(record)):
             self._records.append(record)
         if len(self._sites) + len(self._records) >= _PENDING_RECORDS:
             self._write_pending()
@@ -62,7 +62,7 @@ class TraceWriter:
             raise ValueError("events must come in order of time")
         self._latest = int(times[-1])
         for start in range(0, len(events), _PENDING_EVENTS):
-            self._events.append(columns.join([events[start : start + _PENDING_EVENTS]]))  # a copy
+            self._events.append(arrays.join([events[start : start + _PENDING_EVENTS]]))  # a copy
             self._count(self._events[-1])
 
     def add_orders(self, orders: Table) -> None:
@@ -97,28 +97,28 @@ class TraceWriter:
     def _write_pending(self) -> None:
         sites, records, events, orders = self._sites, self._records, self._events, self._orders
         self._sites, self._records, self._events, self._orders, self._rows = [], [], [], [], 0
-        carry = self._flight.carry if self._flight else None
+        retained = self._flight.retained if self._flight else None
         # Wherever the file is cut, names precede the events that use them, and no Coverage vouches for
         # events that are missing.
         late = Coverage | Snapshot | End
         with self._guard():
             for ids, payload in fields.pack_sites(sites):
                 self._append([payload])
-                if carry:
-                    carry.add_sites(ids, payload)
+                if retained:
+                    retained.sites.add(ids, payload)
             self._append(fields.pack_records([r for r in records if not isinstance(r, late)]))
-            if carry:
-                carry.add_records(records)
+            if retained:
+                retained.add_records(records)
             if events:
-                table = events[0] if len(events) == 1 else columns.join(events)
+                table = events[0] if len(events) == 1 else arrays.join(events)
                 self._append(columns.pack_events(table))
-                if carry:
-                    carry.add_events(table)
+                if retained:
+                    retained.add_events(table)
             if orders:
                 table = np.concatenate(orders)
                 self._append(columns.pack_orders(table))
-                if carry:
-                    carry.add_orders(table)
+                if retained:
+                    retained.add_orders(table)
             self._append(fields.pack_records([r for r in records if isinstance(r, late)]))
 
     def _append(self, payloads: Iterable[Payload]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...tracefile.events import Flag
 from ...tracefile.kinds import Kind
-from ...tracefile.orders import EXAMPLES, REPEATED
+from ...tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
 from ...tracefile.records import Owner
 from ..model import Lock, Run, State, Thread
 from ..stacks import in_import
@@ -20,7 +20,9 @@ from .describe import GUARDS, PYTHON_LOCKS, lock_name
 from .finding import SEVERITIES, Severity
 from .orders import Order
 
-FEW_LOCKS = EXAMPLES - 1  # a site that took more different locks than this may well be reusing an address
+FEW_LOCKS = (
+    KEPT_EXAMPLES - 1
+)  # a site that took more different locks than this may well be reusing an address
 _SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's operators are slow
 
 
@@ -43,7 +45,7 @@ class Judge:
         locks = self._run.locks
         held, lock = locks[order.held], locks[order.lock]
         return (
-            (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED),
+            (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED_COUNT),
             self._holds_unseen(order),
             (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
             0 if _is_fixed(held) and held.kind not in GUARDS else order.held_site,
@@ -148,7 +150,7 @@ class Judge:
         if {(asker.site, holder.held_site), (holder.held_site, asker.site)} & lock.contended_sites:
             return None
         name = lock_name(lock)
-        if min(asker.times, holder.times) < REPEATED:
+        if min(asker.times, holder.times) < REPEATED_COUNT:
             return Verdict("info", f"Nothing shows that {name} was one object, not two at the same address.")
         few = max(self._locks_taken[asker.site], self._locks_taken[holder.held_site]) <= FEW_LOCKS
         return Verdict(

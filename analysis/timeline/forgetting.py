@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...tracefile import orders
-from ...tracefile.recent import Recent
+from ...tracefile.recent import RecentRecording
 from ...tracefile.records import Gap
 from ..metrics.analysis import Analysis
 from ..model import NOBODY
@@ -29,7 +29,7 @@ _MEANINGS = {
 _Visitor = Callable[[str, Any], Any]
 
 
-def forget(analysis: Analysis, recording: Recent) -> None:
+def forget(analysis: Analysis, recording: RecentRecording) -> None:
     """Forgets in both. Call it right after a reset, when no figure refers to anything."""
     timeline, cast = analysis.timeline, analysis.timeline.cast
     processes, threads = recording.ended()
@@ -68,12 +68,12 @@ def forget(analysis: Analysis, recording: Recent) -> None:
     recording.forget(processes, threads - cast.threads.keys(), cast.sites.keys())
 
 
-def _thin_orders(analysis: Analysis, recording: Recent) -> None:
+def _thin_orders(analysis: Analysis, recording: RecentRecording) -> None:
     timeline = analysis.timeline
     rows, recorded = timeline.orders, timeline.recorded_orders[timeline.orders.row]
     keep = orders.without_repeats(recorded, timeline.cast.process[rows.thread])
     rows, recorded = rows[keep], recorded[keep]
-    fits = orders.fitting(recorded, orders.MAX_ORDERS, np.zeros(len(recorded), bool))
+    fits = orders.within_limit(recorded, orders.MAX_ORDERS, np.zeros(len(recorded), bool))
     if not fits.all():
         cause = "there were too many lock orders to remember, and some were dropped"
         recording.add(Gap(None, cause, recording.now, recording.now))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...tracefile import orders
-from ...tracefile.columns import digest, distinct
+from ...tracefile.arrays import digest, distinct
 from ...tracefile.events import ORDER
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording, Table
@@ -49,14 +49,14 @@ def needed_orders(recording: Recording) -> tuple[Table, int]:
     kept, left_out = np.empty(0, ORDER), 0
     on_cycle, named = np.empty(0, bool), np.sort(np.fromiter(recording.sites, np.uint64))
     for number, batch in enumerate(recording.order_batches()):
-        request = orders.requests(batch)
+        request = orders.request_numbers(batch)
         own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
         # An initializer that imports is a finding without a cycle.
         guards = np.flatnonzero(among(batch["held_kind"], Kind.GUARD, Kind.ONCE))
-        telling = orders.whole(request, np.append(own, guards))
-        keep = telling | orders.whole(request, _examples(batch, named))
+        telling = orders.in_same_request(request, np.append(own, guards))
+        keep = telling | orders.in_same_request(request, _examples(batch, named))
         kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, telling[keep])
-        fits = orders.fitting(kept, MAX_ROWS, ~on_cycle)
+        fits = orders.within_limit(kept, MAX_ROWS, ~on_cycle)
         left_out += int(on_cycle[~fits].sum())
         kept, on_cycle = kept[fits], on_cycle[fits]
     return kept, left_out
@@ -76,5 +76,5 @@ def _examples(batch: Table, sites: Array) -> Array:
     for site, lock in ("site", "lock"), ("held_site", "held"):
         first = classes(digest([batch[site], batch[lock]]))[1]
         first = first[_within(batch[site][first], sites)]
-        rows.append(first[orders.later_equals(batch[site][first]) < orders.EXAMPLES])
+        rows.append(first[orders.count_later_equals(batch[site][first]) < orders.KEPT_EXAMPLES])
     return np.concatenate(rows)

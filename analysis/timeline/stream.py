@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...tracefile import records
-from ...tracefile.columns import join
+from ...tracefile.arrays import join
 from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording, Table

@@ -15,7 +15,7 @@ from gilscope.tracefile.records import Coverage, Gap, LockName
 from gilscope.tracefile.writer import TraceWriter
 
 from gilscope.base import output
-from gilscope.live_findings import _Snapshots
+from gilscope.live_findings import _LatestSnapshots
 from tests.analysis.history import GIL, MS, US, History, Lock, S
 
 PROVEN = {"flags": Flag.PROVEN, "held_flags": Flag.PROVEN}
@@ -162,7 +162,7 @@ def test_a_wait_and_a_hold_that_outlast_the_forgetting_keep_their_threads_and_st
 
 
 def test_the_search_for_deadlocks_stays_flat():
-    sink = _Snapshots(History().header)
+    sink = _LatestSnapshots(History().header)
     sizes = [retained(sink) for _ in Server(sink).serve(50)]
     assert max(sizes[35:]) <= max(sizes[15:30])
     first = sink.threads[1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gilscope.tracefile import retained
+from gilscope.tracefile import retained, retained_sites
 from gilscope.tracefile.events import Flag, Type
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.levels import Level
@@ -57,7 +57,7 @@ class Flight:
         check_sound(trace)
         return trace
 
-    def carried(self):
+    def retained_times(self):
         trace = self.much_later()
         return [time for time in all_events(trace)["time"].tolist() if time < trace.kept_from]
 
@@ -101,7 +101,7 @@ def test_open_holds_and_waits_and_finalization_keep_their_times(flight):
     flight.tick(15)
     kept += [flight.do(Type.ACQUIRE, 3, 16, flags=Flag.PENDING), flight.do(Type.WAIT, 3, 16)]
     kept += [flight.do(Type.THREAD_EXIT, 2)]
-    assert flight.carried() == kept
+    assert flight.retained_times() == kept
 
 
 def test_a_signal_ends_a_hold_only_in_its_own_process(flight):
@@ -110,19 +110,19 @@ def test_a_signal_ends_a_hold_only_in_its_own_process(flight):
     kept = [flight.do(Type.ACQUIRE, 9, 8, Kind.PY_LOCK)]
     flight.do(Type.RELEASE, 3, 8, Kind.PY_LOCK, flags=Flag.SIGNAL)
     kept += [flight.do(Type.ACQUIRE, thread, 16, Kind.RWLOCK, flags=Flag.SHARED) for thread in (2, 3)]
-    assert flight.carried() == kept
+    assert flight.retained_times() == kept
 
 
-def test_no_hold_is_carried_across_lost_events(flight):
+def test_no_hold_is_retained_across_lost_events(flight):
     time = flight.do(Type.ACQUIRE, 2, 8)
     flight.add(Gap(1, "full", time + 1, time + 2, 5))
-    assert flight.carried() == []
+    assert flight.retained_times() == []
 
 
-def test_no_hold_is_carried_out_of_a_closed_window(flight):
+def test_no_hold_is_retained_out_of_a_closed_window(flight):
     time = flight.do(Type.ACQUIRE, 2, 8)
     flight.add(Coverage(1, Level.LOCKS, time - 1, time + 1))
-    assert flight.carried() == []
+    assert flight.retained_times() == []
 
 
 def test_what_live_processes_may_need_stays_and_what_has_ended_goes(flight):
@@ -172,8 +172,8 @@ def test_a_signals_orders_do_not_outlive_the_proof_that_it_is_one(flight):
 
 
 def test_beyond_their_bounds_holds_and_stacks_go_with_a_gap(flight, monkeypatch):
-    monkeypatch.setattr(retained, "MAX_OPEN", 2)
-    monkeypatch.setattr(retained, "MAX_SITE_BYTES", 200)
+    monkeypatch.setattr(retained, "MAX_OPEN_EVENTS", 2)
+    monkeypatch.setattr(retained_sites, "MAX_SITE_BYTES", 200)
     for number in (1, 2, 3):
         flight.add(site(number))
         flight.do(Type.ACQUIRE, 2, 8 * number, site=1)
@@ -197,8 +197,8 @@ def test_beyond_the_bound_ended_processes_orders_go_first_then_the_oldest(flight
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4)), max_size=40))
-def test_what_is_carried_is_what_a_plain_replay_leaves_open(steps):
-    state, holds, waits = retained.Carry(), {}, {}
+def test_what_is_retained_is_what_a_plain_replay_leaves_open(steps):
+    state, holds, waits = retained.RetainedState(), {}, {}
     for time, (thread, lock, type) in enumerate(steps):
         state.add_events(event(time, type, thread, lock, flags=Flag.PENDING))
         if type == Type.WAIT:
