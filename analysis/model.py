@@ -49,7 +49,7 @@ INTERVAL = np.dtype(
 )
 
 # tracefile's ORDER with the Run's times and ids: `lock` and `held` index Run.locks.
-EDGE = np.dtype(
+RUN_ORDER = np.dtype(
     [
         (name, "<i4" if name in ("lock", "held", "site", "held_site", "thread") else ORDER[name])
         for name in ORDER.names or ()
@@ -58,7 +58,7 @@ EDGE = np.dtype(
 
 
 @dataclass(slots=True)
-class Process:
+class RunProcess:
     id: int
     pid: int
     name: str
@@ -95,7 +95,7 @@ class Process:
 
 
 @dataclass(slots=True)
-class Thread:
+class RunThread:
     id: int
     process: int
     tid: int
@@ -126,7 +126,7 @@ class Lock:
     static: bool = False
     signal: bool = False  # used as a signal or a condition: its waits are idle, and it has no holder
     several_threads: bool = False  # more than one thread took it or waited for it
-    folded: int = 0  # the number of locks, all first used at `site`, that this row sums
+    group_size: int = 0  # the number of locks, all first used at `site`, that this row sums
     acquisitions: int | None = None
     hold_ns: int | None = None
     contended: int = 0  # requests that had to wait
@@ -201,8 +201,8 @@ class Waiting:
 
 
 @dataclass(slots=True)
-class Mark:
-    """A rare event. Those that differ only in time (and a FORK's in its child) are one Mark."""
+class RareEvent:
+    """A fork, throw, signal or the like, with its repeats: those that differ only in time or child."""
 
     type: Type
     thread: int
@@ -219,7 +219,7 @@ class Mark:
 
 
 @dataclass(frozen=True, slots=True)
-class ThreadState:
+class RunThreadState:
     thread: int
     state: str  # as in tracefile's ThreadState
     site: int = 0
@@ -231,7 +231,7 @@ class ThreadState:
 
 
 @dataclass(frozen=True, slots=True)
-class GilState:
+class RunGilState:
     lock: int
     holder: int | None  # a thread
     holder_tid: int | None  # None while it is free
@@ -239,15 +239,15 @@ class GilState:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RunSnapshot:
     process: int
     time: int
-    threads: tuple[ThreadState, ...]
-    gils: tuple[GilState, ...] = ()
+    threads: tuple[RunThreadState, ...]
+    gils: tuple[RunGilState, ...] = ()
     finalizing: bool = False
 
     @cached_property
-    def states(self) -> dict[int, ThreadState]:
+    def states(self) -> dict[int, RunThreadState]:
         """The threads' states, by thread."""
         return {state.thread: state for state in reversed(self.threads)}
 
@@ -268,7 +268,7 @@ class LongHold:
     more_waiters: bool = False  # in a crowd, `waiters` has only some of them
 
 
-LONG_HOLD = 3
+LONG_HOLD_INTERVALS = 3
 
 
 @dataclass(slots=True)
@@ -321,32 +321,26 @@ class Run:
     end_reasons: list[str | None] = field(default_factory=list)  # one for each trace
     event_count: int = 0
     lost_events: int = 0
-    processes: list[Process] = field(default_factory=list)
-    threads: list[Thread] = field(default_factory=list)
+    processes: list[RunProcess] = field(default_factory=list)
+    threads: list[RunThread] = field(default_factory=list)
     locks: list[Lock] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)  # `process` is never None: one for each process
     blame: list[Blame] = field(default_factory=list)  # the greatest first
-    marks: list[Mark] = field(default_factory=list)  # in order of time
+    rare_events: list[RareEvent] = field(default_factory=list)  # in order of time
     open_holds: list[Held] = field(default_factory=list)  # never released; a dead thread's too, bar the GIL
     open_waits: list[Waiting] = field(default_factory=list)  # at the thread's end or the trace's
-    orders: Table = field(default_factory=lambda: np.empty(0, EDGE))
-    snapshots: list[Snapshot] = field(default_factory=list)  # in order of time
+    orders: Table = field(default_factory=lambda: np.empty(0, RUN_ORDER))
+    snapshots: list[RunSnapshot] = field(default_factory=list)  # in order of time
     long_holds: list[LongHold] = field(default_factory=list)
     blocked_with_gil: list[BlockedWithGil] = field(default_factory=list)
     convoys: list[Convoy] = field(default_factory=list)
-    # (process, tagged or bare address) -> lock. A bare address gives the last lock that lived there.
-    lock_ids: dict[tuple[int, int], int] = field(default_factory=dict)
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:
         """Batches of INTERVAL that overlap the stretch, uncut and unordered, from a new pass."""
         return self.replay(self.start if start is None else start, self.duration_ns if end is None else end)
-
-    def lock_at(self, process: int, key: int) -> Lock | None:
-        found = self.lock_ids.get((process, key))
-        return None if found is None else self.locks[found]
 
     def holder_name(self, row: Blame) -> str | None:
         """Returns who is blamed, or None for a hand-off and for a holder that wasn't seen."""
@@ -354,5 +348,5 @@ class Run:
             return self.threads[row.holder].name
         return SEVERAL_THREADS if row.cause is Cause.HELD else None
 
-    def process_of(self, thread: int) -> Process:
+    def process_of(self, thread: int) -> RunProcess:
         return self.processes[self.threads[thread].process]

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ..tracefile.events import ADDRESS_MASK
 from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
-from .model import Process
+from .model import RunProcess
 from .stacks import culprit, function, is_plumbing, location, place
 
 _NOUNS = {
@@ -69,7 +69,7 @@ def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
     return frame
 
 
-def label_processes(processes: Sequence[Process]) -> None:
+def label_processes(processes: Sequence[RunProcess]) -> None:
     """Gives each process the shortest label that tells it from the others."""
     hosts = len({process.host for process in processes})
     images = Counter((process.host, process.pid) for process in processes)

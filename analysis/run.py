@@ -121,7 +121,7 @@ def _length(recording: Recording) -> int:
 def _sorted(run: Run) -> Run:
     label_processes(run.processes)
     run.blame.sort(key=lambda row: -row.wait_ns)
-    run.marks.sort(key=lambda mark: mark.time)
+    run.rare_events.sort(key=lambda mark: mark.time)
     run.snapshots.sort(key=lambda snapshot: snapshot.time)
     run.long_holds.sort(key=lambda row: -row.cost_ns)
     run.blocked_with_gil.sort(key=lambda row: -row.cost_ns)

@@ -14,7 +14,7 @@ __all__ = ["KINDS", "SEVERITIES", "Edge", "Evidence", "Finding", "Severity", "fi
 def find_all(run: Run) -> list[Finding]:
     """Every finding, the worst first."""
     after_fork, at_exit, others = [], [], []
-    forked = {child for mark in run.marks for child in mark.children}
+    forked = {child for mark in run.rare_events for child in mark.children}
     for hang in find_hangs(run):
         if fork.explains(run, hang, forked):
             after_fork.append(hang)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...tracefile.events import Flag, Type
 from .. import stacks
-from ..model import Mark, Run
+from ..model import RareEvent, Run
 from ..words import listed
 from .describe import evidence, lock_name, place
 from .finding import Evidence, Finding, make_id
@@ -33,12 +33,12 @@ class Crash:
     process: int
     signal: str
     time: int
-    delivery: Mark | None  # None if only the exit status was seen
+    delivery: RareEvent | None  # None if only the exit status was seen
 
 
 def find_crashes(run: Run) -> list[Crash]:
-    signals: dict[int, list[Mark]] = defaultdict(list)
-    for mark in run.marks:
+    signals: dict[int, list[RareEvent]] = defaultdict(list)
+    for mark in run.rare_events:
         if mark.type == Type.SIGNAL:
             signals[run.threads[mark.thread].process].append(mark)
     crashes = []

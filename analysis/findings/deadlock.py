@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ...tracefile.kinds import Kind
 from .. import stacks
-from ..model import Held, Lock, Run, Snapshot, Waiting
+from ..model import Held, Lock, Run, RunSnapshot, Waiting
 from ..words import counted, listed
 from .describe import (
     GUARDS,
@@ -30,7 +30,7 @@ class _Scene:
     """One snapshot, indexed once for all the hangs that it shows."""
 
     def __init__(
-        self, run: Run, snapshot: Snapshot, open_holds: Mapping[tuple[int | None, int], Held]
+        self, run: Run, snapshot: RunSnapshot, open_holds: Mapping[tuple[int | None, int], Held]
     ) -> None:
         self._holds = _by_holder(hold for state in snapshot.threads for hold in state.holds)
         self._open_holds = open_holds

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...tracefile.events import ADDRESS_MASK, Flag, Type
 from ...tracefile.kinds import Kind
 from .. import stacks
-from ..model import Held, Mark, Run, ThreadState, Waiting
+from ..model import Held, RareEvent, Run, RunThreadState, Waiting
 from .describe import PYTHON_LOCKS, evidence, lock_identity, lock_name
 from .finding import Evidence, Finding, Severity, make_id
 from .hangs import Hang, Shape
@@ -41,9 +41,9 @@ def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:
     stuck = {_where(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
     waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
     waiting = {_where(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
-    renewed = {_where(run, m.lock) for m in run.marks if m.type == Type.REINIT and m.lock is not None}
-    forks: dict[int, Mark] = {}
-    for mark in run.marks:
+    renewed = {_where(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
+    forks: dict[int, RareEvent] = {}
+    for mark in run.rare_events:
         if mark.type != Type.FORK or mark.flags & Flag.VFORK:
             continue
         forks |= dict.fromkeys(mark.children, mark)
@@ -77,7 +77,9 @@ def _where(run: Run, lock: int) -> tuple[int, int]:
     return run.locks[lock].process, run.locks[lock].key & ADDRESS_MASK
 
 
-def _seen(run: Run, fork: Mark, held: Held, victim: tuple[Waiting, int] | None, *, harmless: bool) -> Finding:
+def _seen(
+    run: Run, fork: RareEvent, held: Held, victim: tuple[Waiting, int] | None, *, harmless: bool
+) -> Finding:
     lock = run.locks[held.lock]
     name = lock_name(lock)
     summary = f"{run.threads[fork.thread].name} forked while {run.threads[held.thread].name} held {name}"
@@ -111,7 +113,7 @@ def _seen(run: Run, fork: Mark, held: Held, victim: tuple[Waiting, int] | None, 
     )
 
 
-def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
+def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Finding:
     lock, child = run.locks[wait.lock], run.process_of(wait.thread)
     shown = [evidence(run, fork.thread, "forked", fork.site, fork.time, 1)] if fork else []
     note = "The hold itself was not seen. Most likely another thread of the parent had the lock at the fork."
@@ -136,7 +138,7 @@ def _unseen(run: Run, fork: Mark | None, wait: Waiting, site: int) -> Finding:
     )
 
 
-def _suspect(run: Run, wait: Waiting, site: int) -> ThreadState | None:
+def _suspect(run: Run, wait: Waiting, site: int) -> RunThreadState | None:
     """The one thread of the parent that is still inside the C function in which the child waits."""
     parent = run.process_of(wait.thread).parent
     last = next((snapshot for snapshot in reversed(run.snapshots) if snapshot.process == parent), None)

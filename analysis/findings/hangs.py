@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ...tracefile.kinds import Kind
-from ..model import Run, Snapshot, ThreadState, Waiting
+from ..model import Run, RunSnapshot, RunThreadState, Waiting
 
 # A futex of unknown make may be shared with another process, and the others have no holder to wait for.
 _NOT_LOCKS = (Kind.NONE, Kind.FUTEX, Kind.IDLE, Kind.WORLD)
@@ -28,16 +28,16 @@ class Shape(Enum):
 class Hang:
     shape: Shape
     waits: tuple[Waiting, ...]  # in a cycle, each waits for the next one's thread
-    snapshot: Snapshot  # of those that show it, the one with the most stacks
+    snapshot: RunSnapshot  # of those that show it, the one with the most stacks
     time: int  # when it formed, or else when it was first seen
 
-    def state(self, thread: int) -> ThreadState:
+    def state(self, thread: int) -> RunThreadState:
         return self.snapshot.states[thread]
 
 
 def find_hangs(run: Run) -> list[Hang]:
     first_seen: dict[Hashable, int] = {}
-    richest: dict[Hashable, tuple[int, Snapshot]] = {}
+    richest: dict[Hashable, tuple[int, RunSnapshot]] = {}
     hangs: dict[Hashable, Hang] = {}
     for snapshot in run.snapshots:
         progress = {state.thread: state.switches for state in snapshot.threads}
@@ -78,7 +78,7 @@ def _was_signal(run: Run, hang: Hang, last: dict[int, Waiting]) -> bool:
     return any(wait.thread not in last or last[wait.thread].lock != wait.lock for wait in hang.waits)
 
 
-def blocked(run: Run, snapshot: Snapshot) -> dict[int, Waiting]:
+def blocked(run: Run, snapshot: RunSnapshot) -> dict[int, Waiting]:
     """By thread, the waits that only a lock's holder can end, and the joins.
 
     The snapshot's own word counts, not Waiting.idle: a thread that waits for itself makes its lock look
@@ -98,7 +98,7 @@ def is_join(run: Run, wait: Waiting) -> bool:
     return run.locks[wait.lock].kind == Kind.IDLE and wait.holder is not None
 
 
-def _shapes(run: Run, snapshot: Snapshot) -> Iterator[tuple[Shape, tuple[Waiting, ...]]]:
+def _shapes(run: Run, snapshot: RunSnapshot) -> Iterator[tuple[Shape, tuple[Waiting, ...]]]:
     waits = blocked(run, snapshot)
     alive = {state.thread: state.state for state in snapshot.threads}
     visited: set[int] = set()

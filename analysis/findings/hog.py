@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...tracefile.records import Frame, Owner
 from .. import stacks
-from ..model import BlockedWithGil, LongHold, Process, Run, Snapshot
+from ..model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
 from ..words import counted, duration, listed
 from .describe import evidence, lock_name, place, python_identity
 from .finding import Finding, make_id
@@ -24,7 +24,7 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
     blocks: dict[int, list[BlockedWithGil]] = defaultdict(list)
     for block in run.blocked_with_gil:
         blocks[block.thread].append(block)
-    history: dict[int, list[Snapshot]] = defaultdict(list)
+    history: dict[int, list[RunSnapshot]] = defaultdict(list)
     for snapshot in run.snapshots:
         history[snapshot.process].append(snapshot)
     for hold in run.long_holds:
@@ -41,7 +41,7 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
                 yield finding
 
 
-def _threshold(process: Process) -> int:
+def _threshold(process: RunProcess) -> int:
     return max(INTERVALS * process.switch_interval, FLOOR_NS)
 
 
@@ -74,7 +74,7 @@ def _traced(run: Run, hold: LongHold) -> Finding:
     return _finding(run, hold.thread, hold.lock, hold.site, summary, hold.time, hold.count, hold.cost_ns)
 
 
-def _standing(run: Run, snapshots: Sequence[Snapshot], explained: set[int]) -> Iterator[Finding]:
+def _standing(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -> Iterator[Finding]:
     """A hold that the last snapshots all show, with a waiter throughout."""
     for gil in snapshots[-1].gils if snapshots else ():
         if gil.holder is None or gil.holder in explained:

@@ -58,7 +58,7 @@ class Component:
 def _is_held_for_good(run: Run, lock: Lock) -> bool:
     """As faulthandler's is. It would pass for a gate around all that its thread does."""
     watched = run.processes[lock.process].covered_ns[Level.LOCKS]
-    return lock.kind == Kind.PY_THREAD and not lock.folded and 2 * (lock.hold_ns or 0) > watched
+    return lock.kind == Kind.PY_THREAD and not lock.group_size and 2 * (lock.hold_ns or 0) > watched
 
 
 def order_components(run: Run) -> Iterator[Component]:

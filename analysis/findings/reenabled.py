@@ -13,7 +13,7 @@ KIND = "gil-reenabled"
 
 
 def find(run: Run) -> Iterator[Finding]:
-    for mark in run.marks:
+    for mark in run.rare_events:
         if mark.type == Type.GIL_ENABLED:
             module = run.sites[mark.site].text or "an extension"
             yield Finding(

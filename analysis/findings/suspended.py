@@ -16,8 +16,8 @@ KIND = "critical-section-suspended"
 
 
 def find(run: Run) -> Iterator[Finding]:
-    entered = {(mark.thread, mark.lock) for mark in run.marks if mark.type == Type.RESUME and mark.arg}
-    for mark in run.marks:
+    entered = {(mark.thread, mark.lock) for mark in run.rare_events if mark.type == Type.RESUME and mark.arg}
+    for mark in run.rare_events:
         if mark.type != Type.SUSPEND:
             continue
         site, thread = run.sites[mark.site], run.threads[mark.thread]

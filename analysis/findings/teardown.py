@@ -13,7 +13,7 @@ from itertools import chain
 from ...tracefile.events import Flag, Teardown, Type
 from ...tracefile.records import Frame, Owner
 from .. import stacks
-from ..model import Mark, Run, Snapshot, ThreadState, Waiting
+from ..model import RareEvent, Run, RunSnapshot, RunThreadState, Waiting
 from .crash import Crash, crash_evidence, find_crashes
 from .describe import evidence, holder_name, lock_identity, lock_name
 from .finding import Finding, Severity, make_id
@@ -47,9 +47,9 @@ def explained_crashes(run: Run, crashes: Sequence[Crash]) -> list[Crash]:
     return list(_culprits(run, _uses(run), crashes).values()) if crashes else []
 
 
-def _culprits(run: Run, uses: dict[int, list[Mark]], crashes: Sequence[Crash]) -> dict[int, Crash]:
+def _culprits(run: Run, uses: dict[int, list[RareEvent]], crashes: Sequence[Crash]) -> dict[int, Crash]:
     """Returns the crashes that have a thread to blame, by that thread."""
-    by_process: dict[int, dict[int, list[Mark]]] = defaultdict(dict)
+    by_process: dict[int, dict[int, list[RareEvent]]] = defaultdict(dict)
     for thread, marks in uses.items():
         by_process[run.threads[thread].process][thread] = marks
     blamed = ((_blamed(run, by_process[crash.process], crash), crash) for crash in crashes)
@@ -69,7 +69,7 @@ def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[
         by_lock[wait.lock].append(index)
         by_holder[wait.holder].append(index)
     still_held = {hold.lock for hold in run.open_holds}
-    history: dict[int, list[Snapshot]] = defaultdict(list)
+    history: dict[int, list[RunSnapshot]] = defaultdict(list)
     for snapshot in run.snapshots:
         history[snapshot.process].append(snapshot)
     for thread, marks in uses.items():
@@ -82,9 +82,9 @@ def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[
             yield _unseen(run, hang)
 
 
-def _uses(run: Run) -> dict[int, list[Mark]]:
+def _uses(run: Run) -> dict[int, list[RareEvent]]:
     uses = defaultdict(list)
-    for mark in run.marks:
+    for mark in run.rare_events:
         if mark.type == Type.TEARDOWN:
             uses[mark.thread].append(mark)
     for crash in find_crashes(run):
@@ -93,7 +93,7 @@ def _uses(run: Run) -> dict[int, list[Mark]]:
     return uses
 
 
-def _crashed_in_interpreter(run: Run, signal: Mark) -> bool:
+def _crashed_in_interpreter(run: Run, signal: RareEvent) -> bool:
     """On its way to the GIL, after finalization had begun: pybind11 first makes a thread state itself."""
     thread = run.threads[signal.thread]
     inner = next((frame for frame in run.sites[signal.site].frames if frame.owner != Owner.SYSTEM), None)
@@ -101,7 +101,7 @@ def _crashed_in_interpreter(run: Run, signal: Mark) -> bool:
         return False
     return thread.tid != run.processes[thread.process].pid and any(
         mark.type == Type.FINALIZE and mark.time <= signal.last
-        for mark in run.marks
+        for mark in run.rare_events
         if run.threads[mark.thread].process == thread.process
     )
 
@@ -111,7 +111,7 @@ def _holds_up_exit(run: Run, wait: Waiting) -> bool:
     return thread.tid == process.pid or wait.holds_gil or process.own_exit is None or process.own_exit < 0
 
 
-def _cleanup(run: Run, marks: Sequence[Mark]) -> Frame | None:
+def _cleanup(run: Run, marks: Sequence[RareEvent]) -> Frame | None:
     """A frame that has C++ or Rust code to run when pthread_exit unwinds it."""
     frames = [
         f for mark in marks for f in run.sites[mark.site].frames if f.cleanup and f.owner == Owner.PROGRAM
@@ -119,7 +119,7 @@ def _cleanup(run: Run, marks: Sequence[Mark]) -> Frame | None:
     return stacks.culprit(frames)
 
 
-def _blamed(run: Run, uses: dict[int, list[Mark]], crash: Crash) -> int | None:
+def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | None:
     """The thread whose use of the GIL best explains the crash."""
     before = [
         t
@@ -134,10 +134,10 @@ def _blamed(run: Run, uses: dict[int, list[Mark]], crash: Crash) -> int | None:
 
 def _use(
     run: Run,
-    marks: Sequence[Mark],
+    marks: Sequence[RareEvent],
     victim: Waiting | None,
     crash: Crash | None,
-    snapshots: Sequence[Snapshot],
+    snapshots: Sequence[RunSnapshot],
 ) -> Finding:
     first = next((mark for mark in marks if run.sites[mark.site].frames), marks[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
@@ -193,7 +193,7 @@ def _use(
     )
 
 
-def _stuck_exit(run: Run, snapshots: Sequence[Snapshot], after: int) -> ThreadState | None:
+def _stuck_exit(run: Run, snapshots: Sequence[RunSnapshot], after: int) -> RunThreadState | None:
     """The main thread, if it slept right through the last two snapshots."""
     late = [snapshot for snapshot in snapshots[-2:] if snapshot.time > after]
     if len(late) < 2:

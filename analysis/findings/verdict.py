@@ -14,7 +14,7 @@ from ...tracefile.events import Flag
 from ...tracefile.kinds import Kind
 from ...tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
 from ...tracefile.records import Owner
-from ..model import Lock, Run, State, Thread
+from ..model import Lock, Run, RunThread, State
 from ..stacks import in_import
 from .describe import GUARDS, PYTHON_LOCKS, lock_name
 from .finding import SEVERITIES, Severity
@@ -177,7 +177,7 @@ class Judge:
         return Verdict("info", f"Only one thread ever took {lock_name(lock)}.")
 
     @cached_property
-    def _python_threads(self) -> dict[int, list[Thread]]:
+    def _python_threads(self) -> dict[int, list[RunThread]]:
         threads = defaultdict(list)
         for thread in self._run.threads:
             if thread.python:

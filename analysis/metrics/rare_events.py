@@ -10,7 +10,7 @@ import numpy as np
 from ...tracefile import records
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
-from ..model import NOBODY, GilState, Held, Mark, Snapshot, ThreadState, Waiting
+from ..model import NOBODY, Held, RareEvent, RunGilState, RunSnapshot, RunThreadState, Waiting
 from ..timeline.holds import HOLD
 from ..timeline.rows import Array, Rows, classes, has
 from ..timeline.sleepers import ASSUMED, kind_of
@@ -37,12 +37,12 @@ def _key(
 class Marks:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline, self._cast, self._locks = timeline, timeline.cast, timeline.locks
-        self.marks: dict[tuple[object, ...], Mark] = {}
-        self.snapshots: list[Snapshot] = []
+        self.marks: dict[tuple[object, ...], RareEvent] = {}
+        self.snapshots: list[RunSnapshot] = []
         self._abandoned: list[Waiting] = []  # by threads that ended in them
 
     def reset(self) -> None:
-        recent: dict[int, list[Snapshot]] = {}
+        recent: dict[int, list[RunSnapshot]] = {}
         for snapshot in self.snapshots:
             recent.setdefault(snapshot.process, []).append(snapshot)
         self.snapshots = [snapshot for own in recent.values() for snapshot in own[-_SNAPSHOTS_KEPT:]]
@@ -60,7 +60,7 @@ class Marks:
         """Forgets the `ended` threads and the `dead` processes. `dead_ids` are those by recorded id."""
         homes, known = self._cast.process, self._cast.processes
 
-        def matters(mark: Mark) -> bool:
+        def matters(mark: RareEvent) -> bool:
             if dead[homes[mark.thread]]:
                 return False
             if mark.type == Type.FORK:
@@ -108,7 +108,7 @@ class Marks:
             if key not in self.marks:
                 held = self._held_at(holds, time, thread, others=False)
                 self._locks.pinned[lock] = True
-                self.marks[key] = Mark(
+                self.marks[key] = RareEvent(
                     Type(type),
                     thread,
                     time,
@@ -161,7 +161,7 @@ class Marks:
             )
         ]
 
-    def _snapshot(self, snapshot: records.Snapshot) -> Snapshot:
+    def _snapshot(self, snapshot: records.Snapshot) -> RunSnapshot:
         cast, origin = self._cast, self._cast.recording.header.start
         process, time = cast.processes[snapshot.process], snapshot.time - origin
         slots: dict[tuple[int, Kind], int] = {}
@@ -207,7 +207,7 @@ class Marks:
                 if (stack := cast.recording.sites.get(state.site)) and stack.variable:
                     self._locks.waited_at[waiting.lock] = site
             states.append(
-                ThreadState(
+                RunThreadState(
                     thread, state.state, site, state.syscall, waiting, holds, state.cpu_time, state.switches
                 )
             )
@@ -216,7 +216,7 @@ class Marks:
         self._timeline.table.note_sites(self._locks.waited_at, locks, sites * waited)
         self._timeline.table.note_sites(self._locks.taken_at, locks, sites * (1 - waited))
         gils = [
-            GilState(lock(g.lock, Kind.GIL), holder(g.holder), g.holder, g.switch_number)
+            RunGilState(lock(g.lock, Kind.GIL), holder(g.holder), g.holder, g.switch_number)
             for g in snapshot.gils
         ]
-        return Snapshot(process, time, tuple(states), tuple(gils), snapshot.finalizing)
+        return RunSnapshot(process, time, tuple(states), tuple(gils), snapshot.finalizing)

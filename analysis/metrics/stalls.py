@@ -9,7 +9,7 @@ import numpy as np
 
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
-from ..model import LONG_HOLD, NOBODY, BlockedWithGil, Convoy, LongHold
+from ..model import LONG_HOLD_INTERVALS, NOBODY, BlockedWithGil, Convoy, LongHold
 from ..timeline.rows import NEVER, Array, Rows, among, classes, has, repeats, search, stable_order, sums
 from ..timeline.stream import Step, Timeline
 from ..timeline.waits import FORCED, POLLED
@@ -87,7 +87,7 @@ class Stalls:
         return result
 
     def is_long(self, lock: Array, length: Array) -> Array:
-        least = np.where(self._locks.kind == int(Kind.GIL), LONG_HOLD * self._by_lock, NEVER)
+        least = np.where(self._locks.kind == int(Kind.GIL), LONG_HOLD_INTERVALS * self._by_lock, NEVER)
         result: Array = length >= least[lock]
         return result
 
@@ -129,7 +129,7 @@ class Stalls:
     def _sum_up(self, lock: int, thread: int, episode: _Episode, ongoing: bool) -> None:
         unlisted = episode.waited.pop(NOBODY, 0) > 0
         longest = max(episode.waited.values(), default=0)
-        if longest < LONG_HOLD * self._interval[self._locks.process[lock]]:
+        if longest < LONG_HOLD_INTERVALS * self._interval[self._locks.process[lock]]:
             return
         cost: Counter[int] = Counter()
         for site, value in episode.cost.items():

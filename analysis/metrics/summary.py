@@ -12,22 +12,22 @@ from ...tracefile.events import ADDRESS_MASK
 from ...tracefile.kinds import Kind
 from ...tracefile.levels import Level
 from ..model import (
-    EDGE,
     NOBODY,
+    RUN_ORDER,
     Basis,
     Blame,
     BlockedWithGil,
     Cause,
     Convoy,
-    GilState,
     Held,
     Lock,
     LongHold,
-    Mark,
-    Process,
+    RareEvent,
     Run,
-    Thread,
-    ThreadState,
+    RunGilState,
+    RunProcess,
+    RunThread,
+    RunThreadState,
     Waiting,
 )
 from ..naming import common_stacks, gil_name, lock_name, merge_stacks
@@ -41,7 +41,9 @@ from .blame import DURING, ESTIMATED, HANDOFF
 from .estimates import with_guesses
 from .totals import bin_middle
 
-_Row = TypeVar("_Row", Held, Waiting, Mark, ThreadState, GilState, LongHold, BlockedWithGil, Convoy)
+_Row = TypeVar(
+    "_Row", Held, Waiting, RareEvent, RunThreadState, RunGilState, LongHold, BlockedWithGil, Convoy
+)
 
 
 class Summary:
@@ -96,7 +98,7 @@ class Summary:
             parent = self._cast.processes.get(record.parent) if record.parent is not None else None
             start = min(max(record.start + self._clock, self._start + ids.shift), now + ids.shift)
             self._run.processes.append(
-                Process(
+                RunProcess(
                     id=ids.processes + number,
                     pid=record.pid,
                     name=record.name,
@@ -140,7 +142,7 @@ class Summary:
             process = self._run.processes[self.ids.processes + cast.process[number]]
             start = min(max(process.start, int(cast.born[number]) + self.ids.shift), process.end)
             exited = bool(cast.exited[number] != NEVER)
-            thread = Thread(
+            thread = RunThread(
                 id=self.ids.threads + number,
                 process=process.id,
                 tid=record.tid,
@@ -200,8 +202,6 @@ class Summary:
                 lock.acquisitions, lock.hold_ns = count, None if signal else held
             run.locks.append(lock)
         by_age = [run.locks[id] for id in locks.id[np.argsort(locks.born, kind="stable")].tolist()]
-        run.lock_ids |= {(lock.process, lock.key): lock.id for lock in by_age if lock.key}
-        run.lock_ids |= {(lock.process, lock.key & ADDRESS_MASK): lock.id for lock in by_age if lock.key}
         self._describe_gils([lock for lock in by_age if lock.kind == Kind.GIL])
         for slot, rows in self._by_lock(figures.sites):
             pairs = zip(ids.sites[rows.site].tolist(), ids.sites[rows.holder_site].tolist(), strict=True)
@@ -314,8 +314,8 @@ class Summary:
     def _add_orders(self) -> None:
         rows, ids = self._timeline.orders, self.ids
         recorded = self._timeline.recorded_orders[rows.row]
-        edges = np.empty(len(rows), EDGE)
-        for name in EDGE.names or ():
+        edges = np.empty(len(rows), RUN_ORDER)
+        for name in RUN_ORDER.names or ():
             if name in ("lock", "held"):
                 edges[name] = ids.locks[getattr(rows, name)]
             elif name in ("site", "held_site"):
@@ -333,7 +333,7 @@ class Summary:
             mark.held, mark.others = self._holds(mark.held), self._holds(mark.others)
             known = [child for child in mark.children if child in self._cast.processes]
             mark.children = [ids.processes + self._cast.processes[child] for child in known]
-            run.marks.append(mark)
+            run.rare_events.append(mark)
         run.open_holds += self._holds(tuple(marks.open_holds(self._last)))
         run.open_waits += map(self._waiting, marks.open_waits(self._last))
         for snapshot in marks.snapshots:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from ...tracefile.events import Flag, Type
 from ...tracefile.records import Frame
 from ..findings import Finding
-from ..model import Process, Run, Thread, ThreadState
+from ..model import Run, RunProcess, RunThread, RunThreadState
 from ..report import Report
 from .pauses import pauses
 
@@ -89,7 +89,7 @@ def to_json(report: Report) -> Json:
                 "locks": [run.locks[held.lock].name for held in mark.held],
                 "stack": stack(mark.site),
             }
-            for mark in run.marks
+            for mark in run.rare_events
             if mark.type == Type.THROW
         ],
         "pauses": [
@@ -140,7 +140,7 @@ def finding_json(finding: Finding) -> Json:
     }
 
 
-def _process(process: Process) -> Json:
+def _process(process: RunProcess) -> Json:
     return _fields(
         process,
         "id pid host rank python free_threaded exit name parent problem gil_utilization gil_contention",
@@ -150,7 +150,9 @@ def _process(process: Process) -> Json:
     }
 
 
-def _thread(run: Run, thread: Thread, state: ThreadState | None, stack: Callable[[int], list[Json]]) -> Json:
+def _thread(
+    run: Run, thread: RunThread, state: RunThreadState | None, stack: Callable[[int], list[Json]]
+) -> Json:
     wait = state.waits_for if state and state.state != "idle" else None
     return _fields(
         thread,

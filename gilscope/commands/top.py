@@ -13,7 +13,7 @@ from rich.control import Control
 from rich.text import Text
 
 from ..analysis.findings import Finding, find_all
-from ..analysis.model import Process, Run, Thread
+from ..analysis.model import Run, RunProcess, RunThread
 from ..analysis.run import Live
 from ..analysis.views.text import figures, print_finding, watched
 from ..analysis.views.text.findings import STYLES
@@ -29,7 +29,7 @@ from . import _flags
 
 PERIOD = 1.0  # seconds
 MAX_FINDINGS = 100
-SORTS: dict[str, Callable[[Thread], int]] = {
+SORTS: dict[str, Callable[[RunThread], int]] = {
     "GIL wait": lambda thread: thread.gil_wait_ns or 0,
     "GIL hold": lambda thread: thread.gil_hold_ns or 0,
     "lock wait": lambda thread: thread.lock_wait_ns or 0,
@@ -137,14 +137,14 @@ class View:
             page.line((f"… and {counted(len(threads) - cut, 'more thread')}", "dim"), indent=2)
 
 
-def _gil_summary(process: Process) -> str:
+def _gil_summary(process: RunProcess) -> str:
     held, wanted = process.gil_utilization, process.gil_contention
     rough = "~" * (process.covered_share(Level.GIL) < 0.98)
     holds = "holds not watched" if held is None else f"held {rough}{percent(held)} of the time"
     return f"GIL: {holds}" + ("" if wanted is None else f", waited for {percent(wanted)} of the time")
 
 
-def _row(run: Run, thread: Thread) -> list[str]:
+def _row(run: Run, thread: RunThread) -> list[str]:
     """Shares of the time in which each could be seen: "~" if that was a part of the period, "-" if none."""
     process = run.processes[thread.process]
     rough = "~" * (process.covered_share(Level.GIL) < 0.98)

@@ -127,7 +127,7 @@ def test_nothing_is_inferred_across_lost_events():
     h.event(Type.FORK, 300, b)
     run = h.run(1000)
     assert (spans(run, State.HOLD_LOCK), spans(run, State.WAIT_LOCK)) == ([("a", 0, 100)], [("b", 10, 100)])
-    assert not (run.open_holds or run.open_waits or run.marks[0].others)
+    assert not (run.open_holds or run.open_waits or run.rare_events[0].others)
     assert (run.lost_events, run.processes[0].covered_ns[Level.WAITS]) == (7, 900)
 
 
@@ -141,7 +141,7 @@ def test_a_thread_that_exits_lets_go_of_the_gil_but_not_of_its_mutex():
     h.wait(b, m, 70, holder=a)
     run = h.run(100)
     assert spans(run, State.HOLD_GIL) == [("a", 0, 50)]
-    assert run.open_holds == [Held(0, run.lock_at(0, m.key).id, 1, 10)]
+    assert run.open_holds == [Held(0, next(lock.id for lock in run.locks if lock.key == m.key), 1, 10)]
     assert [(wait.thread, wait.holder, wait.since) for wait in run.open_waits] == [(1, 0, 70)]
     assert (run.threads[0].end, run.threads[0].exited) == (50, True)
 
@@ -167,7 +167,7 @@ def test_marks_know_what_was_held_and_repeats_are_counted():
         h.event(Type.FORK, time, a, arg=child)
         h.event(Type.THROW, time + 1, b, site=site)
     run = h.run()
-    fork, throw = run.marks
+    fork, throw = run.rare_events
     assert [run.locks[held.lock].name for held in fork.held + fork.others] == ["mine", "theirs"]
     assert (fork.children, fork.others[0].site) == ([1, 2], 1)
     assert (throw.count, throw.time, throw.last, throw.held) == (2, 11, 21, fork.others)
@@ -213,7 +213,6 @@ def test_a_bare_address_in_a_snapshot_means_the_lock_that_lived_there_then():
     h.hold(a, new, 200, 300)
     run = h.run()
     assert run.locks[run.snapshots[0].threads[0].waits_for.lock].key == old.key
-    assert run.lock_at(0, 0x5000).key == new.key
 
 
 def test_locks_are_named_by_symbol_variable_or_the_site_that_contended():
@@ -256,7 +255,7 @@ def test_short_lived_locks_are_folded_without_losing_a_nanosecond(monkeypatch):
     h.order(0, a, GIL, made[3])
     run = h.run()
     mutexes = [lock for lock in run.locks if lock.kind == Kind.MUTEX]
-    assert sorted((lock.key, lock.folded) for lock in mutexes) == [
+    assert sorted((lock.key, lock.group_size) for lock in mutexes) == [
         (0, 17),
         (made[3].key, 0),
         (made[7].key, 0),

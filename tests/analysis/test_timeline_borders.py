@@ -69,7 +69,7 @@ def test_events_carried_over_a_flight_recorders_cut_count():
     assert run.open_holds == [Held(0, 0, 1, 100)]
     assert [(wait.thread, wait.holder, wait.since) for wait in run.open_waits] == [(1, 0, 300)]
     assert [(row.holder, row.wait_ns) for row in run.blame] == [(0, 400)]
-    assert (run.threads[0].exited, [mark.type for mark in run.marks]) == (True, [Type.FINALIZE])
+    assert (run.threads[0].exited, [mark.type for mark in run.rare_events]) == (True, [Type.FINALIZE])
     assert (run.start, run.processes[0].covered_ns[Level.LOCKS]) == (600, 400)
 
 

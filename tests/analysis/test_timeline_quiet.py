@@ -57,7 +57,14 @@ def mostly_calm(seed):
 
 def results(run):
     intervals = Counter(np.concatenate(list(run.intervals())).tolist())
-    details = run.marks, run.open_holds, run.open_waits, run.long_holds, run.blocked_with_gil, run.convoys
+    details = (
+        run.rare_events,
+        run.open_holds,
+        run.open_waits,
+        run.long_holds,
+        run.blocked_with_gil,
+        run.convoys,
+    )
     return run.processes, run.threads, run.locks, Counter(run.blame), intervals, details
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from ....base.output import Transaction
 from ...findings.finding import Finding
-from ...model import Process, Run
+from ...model import Run, RunProcess
 from ...words import clip, safe
 from ..outfile import create_view
 from . import tables
@@ -52,7 +52,7 @@ def write_parquet(run: Run, findings: Sequence[Finding], folder: Path) -> None:
                 _write(files, outputs, file_of, tables.COLUMNS[table], frames or tables.intervals(run))
 
 
-def _file(run: Run, process: Process, first_pid: int) -> Path:
+def _file(run: Run, process: RunProcess, first_pid: int) -> Path:
     """Named by its trace alone, so that exporting a trace again replaces its rows."""
     host = quote(clip(safe(process.host), 64), safe="")[:200] or "unknown"
     rank = NO_RANK if process.rank is None else process.rank

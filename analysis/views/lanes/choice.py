@@ -14,7 +14,7 @@ import numpy.typing as npt
 from ....base.errors import GilscopeError
 from ....tracefile.events import Type
 from ...findings.finding import Finding
-from ...model import Run, Thread
+from ...model import Run, RunThread
 from ...words import duration, listed, safe
 from .legend import INK, SEVERITY_COLORS
 
@@ -57,7 +57,7 @@ def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[in
     )
 
 
-def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[Thread]:
+def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[RunThread]:
     """The threads that match any name, glob or thread id in `wanted`; all of them without any."""
     chosen: set[int] = set()
     for name in [wanted] if isinstance(wanted, str) else wanted or ():
@@ -74,15 +74,15 @@ def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[Thread]:
 
 
 def choose_lanes(
-    threads: Sequence[Thread], findings: Sequence[Finding], max_processes: int = MAX_LANES
-) -> list[Thread]:
+    threads: Sequence[RunThread], findings: Sequence[Finding], max_processes: int = MAX_LANES
+) -> list[RunThread]:
     """Returns at most MAX_LANES threads, of at most `max_processes` processes, ordered by process.
 
     Threads in findings are chosen first, then those that waited or held the GIL most.
     """
     involved = {thread for finding in findings for thread in finding.threads}
 
-    def interest(thread: Thread) -> tuple[bool, int]:
+    def interest(thread: RunThread) -> tuple[bool, int]:
         return thread.id in involved, sum(
             ns or 0 for ns in (thread.gil_wait_ns, thread.lock_wait_ns, thread.gil_hold_ns)
         )
@@ -93,14 +93,14 @@ def choose_lanes(
     return sorted(kept, key=lambda thread: (thread.process, thread.start, thread.id))
 
 
-def lane_numbers(run: Run, lanes: Sequence[Thread]) -> npt.NDArray[np.int64]:
+def lane_numbers(run: Run, lanes: Sequence[RunThread]) -> npt.NDArray[np.int64]:
     """For each thread of the run its lane, or -1."""
     numbers = np.full(len(run.threads), -1, np.int64)
     numbers[[thread.id for thread in lanes]] = np.arange(len(lanes))
     return numbers
 
 
-def distinct_names(threads: Sequence[Thread]) -> dict[int, str]:
+def distinct_names(threads: Sequence[RunThread]) -> dict[int, str]:
     """Each thread's name, with its thread id where another of its process has that name too."""
     uses = Counter((thread.process, thread.name) for thread in threads)
     return {t.id: t.name if uses[t.process, t.name] == 1 else f"{t.name} ({t.tid})" for t in threads}
@@ -127,7 +127,7 @@ def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
     ]
     return found + [
         Marker(mark.time, "finalization", INK, (run.threads[mark.thread].process,))
-        for mark in run.marks
+        for mark in run.rare_events
         if mark.type == Type.FINALIZE
     ]
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ....tracefile.recording import Table
-from ...model import Run, State, Thread
+from ...model import Run, RunThread, State
 from .bins import Bins, Floats, Longest, lengths
 from .choice import lane_numbers
 from .legend import WAITS
@@ -26,7 +26,7 @@ Stretches = defaultdict[int, list[tuple[int, int]]]  # starts and ends, by proce
 class LaneBins:
     """Each lane's share of each bin in each state."""
 
-    def __init__(self, run: Run, lanes: Sequence[Thread], count: int, start: int, end: int) -> None:
+    def __init__(self, run: Run, lanes: Sequence[RunThread], count: int, start: int, end: int) -> None:
         self._numbers = lane_numbers(run, lanes)
         self._bins = Bins(len(lanes) * SLOTS, count, start, end)
         self._shape = (len(lanes), SLOTS, count)
@@ -119,7 +119,13 @@ class Measures:
     """The pixels of the `lanes`, and the waits and totals of all `threads`, from `start` to `end`."""
 
     def __init__(
-        self, run: Run, threads: Sequence[Thread], lanes: Sequence[Thread], pixels: int, start: int, end: int
+        self,
+        run: Run,
+        threads: Sequence[RunThread],
+        lanes: Sequence[RunThread],
+        pixels: int,
+        start: int,
+        end: int,
     ) -> None:
         self.start, self.end = start, end
         self.processes = list(dict.fromkeys(thread.process for thread in lanes))

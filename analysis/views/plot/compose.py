@@ -8,7 +8,7 @@ from textwrap import shorten
 from matplotlib.patches import Patch
 
 from ...findings.finding import Finding
-from ...model import Run, Thread
+from ...model import Run, RunThread
 from ...words import counted, duration, listed
 from ..lanes.choice import MAX_PLOTTED_PROCESSES, caveats, choose_lanes, markers
 from ..lanes.legend import FAINT, INK, LOST, OFF_GIL, SEVERITY_COLORS, STATES, UNSEEN, UNWATCHED, Look
@@ -21,7 +21,9 @@ _LISTED = 6
 _LINE = 21
 
 
-def compose(run: Run, findings: Sequence[Finding], threads: Sequence[Thread], start: int, end: int) -> Sheet:
+def compose(
+    run: Run, findings: Sequence[Finding], threads: Sequence[RunThread], start: int, end: int
+) -> Sheet:
     lanes = choose_lanes(threads, findings, MAX_PLOTTED_PROCESSES)
     measures = Measures(run, threads, lanes, PIXELS, start, end)
     timeline = Timeline(run, lanes, measures)

@@ -12,7 +12,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Rectangle
 
 from ....tracefile.levels import Level
-from ...model import NOBODY, Run, State, Thread
+from ...model import NOBODY, Run, RunThread, State
 from ...words import duration
 from ..lanes.bins import Floats
 from ..lanes.choice import Marker, distinct_names, process_title
@@ -42,7 +42,7 @@ _TILE_PIXELS = 700  # matplotlib needs about 100 bytes for each pixel of the ima
 
 
 class Timeline:
-    def __init__(self, run: Run, lanes: Sequence[Thread], measures: Measures) -> None:
+    def __init__(self, run: Run, lanes: Sequence[RunThread], measures: Measures) -> None:
         self._run, self._lanes, self._measures = run, lanes, measures
         self._lane_height = int(np.clip(640 // len(lanes), 13, 44))
         self._tops: dict[int, int] = {}  # of each thread's lane
@@ -96,7 +96,7 @@ class Timeline:
         start, end = self._measures.start, self._measures.end
         return (min(max(time, start), end) - start) / (end - start) * PIXELS
 
-    def _floors(self, thread: Thread) -> Floats:
+    def _floors(self, thread: RunThread) -> Floats:
         """1 for each state and pixel in which one of the thread's long waits lies."""
         waits = self._measures.longest_waits
         waits = waits[(waits["thread"] == thread.id) & (waits["end"] - waits["start"] >= LONG_WAIT)]
@@ -106,7 +106,7 @@ class Timeline:
             floors[wait["state"], min(int(middle), PIXELS - 1)] = 1
         return floors
 
-    def _paint(self, thread: Thread, shares: Floats, floors: Floats) -> Floats:
+    def _paint(self, thread: RunThread, shares: Floats, floors: Floats) -> Floats:
         measures = self._measures
         strip = max(2, self._lane_height // 7)
         body = self._lane_height - strip - max(1, self._lane_height // 8)

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 
 from ....tracefile.records import KillReason
-from ...model import Process, Run
+from ...model import Run, RunProcess
 from ...words import duration, listed
 
 _WHY_KILLED = {
@@ -48,5 +48,5 @@ def _how_ended(status: int) -> str:
     return f"died of {names.get(-status, f'signal {-status}')}"
 
 
-def _named(process: Process) -> str:
+def _named(process: RunProcess) -> str:
     return f"{process.name} ({process.label})"

@@ -10,7 +10,7 @@ from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ... import stacks
 from ...findings.describe import lock_name
-from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Process, Run, Thread
+from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
 from .page import Page
@@ -28,7 +28,7 @@ NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named besi
 
 def write_gil(page: Page, run: Run) -> None:
     processes = [p for p in run.processes if p.python and not p.problem and p.covered_ns[Level.WAITS]]
-    threads: dict[int, list[Thread]] = defaultdict(list)
+    threads: dict[int, list[RunThread]] = defaultdict(list)
     for thread in run.threads:
         if thread.python or thread.gil_acquisitions or thread.gil_wait_ns:
             threads[thread.process].append(thread)
@@ -55,14 +55,14 @@ def write_gil(page: Page, run: Run) -> None:
             _thread_table(page, process, threads[process.id])
 
 
-def _without_gil(run: Run, process: Process) -> bool:
+def _without_gil(run: Run, process: RunProcess) -> bool:
     enabled = any(
-        m.type == Type.GIL_ENABLED and run.threads[m.thread].process == process.id for m in run.marks
+        m.type == Type.GIL_ENABLED and run.threads[m.thread].process == process.id for m in run.rare_events
     )
     return process.free_threaded and not enabled and (process.gil_contention or 0) < 0.01
 
 
-def _limited(process: Process) -> str:
+def _limited(process: RunProcess) -> str:
     held, queued = process.gil_utilization, process.gil_contention
     if queued is None:
         return "-"
@@ -72,7 +72,7 @@ def _limited(process: Process) -> str:
     return "no" if queued < CALM else "partly"
 
 
-def _gil_sentence(run: Run, process: Process) -> str:
+def _gil_sentence(run: Run, process: RunProcess) -> str:
     if _without_gil(run, process):
         return "This process is free-threaded, and not limited by the GIL."
     held, queued = process.gil_utilization, process.gil_contention
@@ -91,15 +91,15 @@ def _gil_sentence(run: Run, process: Process) -> str:
     return f"{verdict}: {', and '.join(facts)}." if facts else f"{verdict}."
 
 
-def _is_sampled(process: Process, level: Level) -> bool:
+def _is_sampled(process: RunProcess, level: Level) -> bool:
     return 0 < process.covered_share(level) < 0.98
 
 
-def _thread_table(page: Page, process: Process, threads: Sequence[Thread]) -> None:
+def _thread_table(page: Page, process: RunProcess, threads: Sequence[RunThread]) -> None:
     sampled = _is_sampled(process, Level.GIL)
     scale, mark = (1 / process.covered_share(Level.GIL), "~") if sampled else (1.0, "")
 
-    def row(name: str, some: Sequence[Thread]) -> list[str]:
+    def row(name: str, some: Sequence[RunThread]) -> list[str]:
         takes, held, ensures, gil_wait, lock_wait = (
             None if any(getattr(t, field) is None for t in some) else sum(getattr(t, field) for t in some)
             for field in (
@@ -215,7 +215,9 @@ def _holders(costs: Counter[str]) -> str:
 
 
 def write_throws(page: Page, run: Run) -> None:
-    throws = sorted((mark for mark in run.marks if mark.type == Type.THROW), key=lambda mark: -mark.count)
+    throws = sorted(
+        (mark for mark in run.rare_events if mark.type == Type.THROW), key=lambda mark: -mark.count
+    )
     if not throws and not any(header.throws for header in run.headers):
         return
     page.heading("C++ throws")

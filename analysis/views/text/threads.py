@@ -9,7 +9,7 @@ from ....tracefile.kinds import Kind
 from ... import stacks
 from ...findings import Finding
 from ...findings.describe import lock_name
-from ...model import Process, Run, Snapshot, ThreadState
+from ...model import Run, RunProcess, RunSnapshot, RunThreadState
 from ...words import counted, duration, listed
 from .page import Page
 from .watched import several
@@ -21,7 +21,7 @@ _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the 
 
 
 def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed: Sequence[Finding]) -> None:
-    history: dict[int, list[Snapshot]] = defaultdict(list)
+    history: dict[int, list[RunSnapshot]] = defaultdict(list)
     for snapshot in run.snapshots:
         history[snapshot.process].append(snapshot)
     hung = {p for finding in (*findings, *suppressed) if _is_hang(finding) for p in finding.processes}
@@ -33,7 +33,7 @@ def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed:
         if dump or (unfinished and (number in hung or _still(snapshots))):
             last[number] = snapshots[-1]
     shown = {(e.thread_id, e.stack) for finding in findings if _is_hang(finding) for e in finding.evidence}
-    groups: dict[Hashable, list[ThreadState]] = defaultdict(list)
+    groups: dict[Hashable, list[RunThreadState]] = defaultdict(list)
     above = False
     for snapshot in last.values():
         for state in snapshot.threads:
@@ -71,7 +71,7 @@ def _is_hang(finding: Finding) -> bool:
     )
 
 
-def _still(snapshots: Sequence[Snapshot]) -> bool:
+def _still(snapshots: Sequence[RunSnapshot]) -> bool:
     """Whether some thread waited for a lock, or all of them slept, through the last second or more."""
     last = snapshots[-1]
     earlier = [snapshot for snapshot in snapshots if last.time - snapshot.time >= STILL_NS]
@@ -80,7 +80,7 @@ def _still(snapshots: Sequence[Snapshot]) -> bool:
     return any(state.state == "waiting" for state in asleep) or 0 < len(asleep) == len(last.threads)
 
 
-def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapshot]]) -> str:
+def _no_cycle(run: Run, last: Sequence[RunSnapshot], history: dict[int, list[RunSnapshot]]) -> str:
     states = [state for snapshot in last for state in snapshot.threads]
     waits = [s.waits_for for s in states if s.state == "waiting" and s.waits_for]
     unread = [
@@ -112,13 +112,13 @@ def _no_cycle(run: Run, last: Sequence[Snapshot], history: dict[int, list[Snapsh
     )
 
 
-def _awaits_pool(run: Run, state: ThreadState) -> bool:
+def _awaits_pool(run: Run, state: RunThreadState) -> bool:
     frames = (f for f in run.sites[state.site].frames if "/concurrent/futures/" in (f.file or ""))
     names = {frame.function.rpartition(".")[2] for frame in frames}
     return state.state == "idle" and "_worker" in names and bool(names & {"result", "wait", "as_completed"})
 
 
-def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
+def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
     wait = state.waits_for
     if state.state == "waiting" and wait:
         lock = run.locks[wait.lock]
@@ -141,13 +141,13 @@ def _doing(run: Run, snapshot: Snapshot, state: ThreadState) -> str:
     return f"{text}; holds {listed(names)}" if names else text
 
 
-def _is_background(run: Run, group: Sequence[ThreadState]) -> bool:
+def _is_background(run: Run, group: Sequence[RunThreadState]) -> bool:
     """Idle, and not a main thread, which says what a process as a whole waits for."""
     main = any(run.threads[state.thread].tid == run.process_of(state.thread).pid for state in group)
     return not main and group[0].state in ("idle", "syscall")
 
 
-def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, bool, int, int]:
+def _importance(run: Run, group: Sequence[RunThreadState]) -> tuple[bool, bool, bool, int, int]:
     state = group[0]
     python = any(frame.python for frame in run.sites[state.site].frames)
     order = _STATES.index(state.state) if state.state in _STATES else len(_STATES)
@@ -160,13 +160,13 @@ def _importance(run: Run, group: Sequence[ThreadState]) -> tuple[bool, bool, boo
     )
 
 
-def _who(run: Run, group: Sequence[ThreadState]) -> str:
+def _who(run: Run, group: Sequence[RunThreadState]) -> str:
     names = listed(dict.fromkeys(run.threads[state.thread].name for state in group), 3)
     return names if len(group) == 1 else f"{counted(len(group), 'thread')}, {names}"
 
 
-def _where(run: Run, group: Sequence[ThreadState]) -> str:
-    processes: list[Process] = list(
+def _where(run: Run, group: Sequence[RunThreadState]) -> str:
+    processes: list[RunProcess] = list(
         {run.threads[s.thread].process: run.process_of(s.thread) for s in group}.values()
     )
     parts = [f"tid{'s' * (len(group) > 1)} {listed((str(run.threads[s.thread].tid) for s in group), 3)}"]

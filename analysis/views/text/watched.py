@@ -65,7 +65,7 @@ def coverage(run: Run) -> Iterator[str]:
         yield f"The events of the first {duration(run.start)} were not kept."
     futexes = [lock for lock in run.locks if lock.kind == Kind.FUTEX and lock.contended and not lock.signal]
     if futexes:
-        others = counted(sum(max(lock.folded, 1) for lock in futexes), "other futex", "other futexes")
+        others = counted(sum(max(lock.group_size, 1) for lock in futexes), "other futex", "other futexes")
         yield (
             f"Threads waited on {others}, as in Rust, absl or malloc. Holds of such locks can't be seen, so "
             "they were not checked for order."
