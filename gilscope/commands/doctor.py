@@ -15,7 +15,7 @@ from ..base.errors import GilscopeError, HostError, TargetError
 from ..tracefile.levels import Level
 from ..tracer.cpython.interpreter import find_interpreter
 from ..tracer.process import procfs
-from ..tracer.process.space import AddressSpace
+from ..tracer.process.live_space import LiveAddressSpace
 from ..tracer.sources.ebpf import host, syscalls
 from ..tracer.sources.ebpf.engines import ENGINES
 from ..tracer.sources.ebpf.kernel import Kernel
@@ -126,7 +126,7 @@ def _target(pid: int) -> str:
 
 
 def _python_in(pid: int) -> str | None:
-    with AddressSpace(pid) as space:
+    with LiveAddressSpace(pid) as space:
         space.refresh()
         interpreter = find_interpreter(space)
         if interpreter is None:

@@ -13,7 +13,8 @@ from gilscope.tracer.cpython.lines import handler_depth, line_of
 from gilscope.tracer.cpython.objects import MAX_STRING
 from gilscope.tracer.cpython.runtime import MAX_FRAMES, Runtime
 from gilscope.tracer.cpython.tables import layout_for
-from gilscope.tracer.process.memory import Memory, Unreadable
+from gilscope.tracer.process.live import LiveMemory
+from gilscope.tracer.process.memory import Unreadable
 
 from tests.snapshot.stuck import target_of
 
@@ -30,7 +31,7 @@ def _own():
         names = [ctypes.create_string_buffer(name) for name in TYPES]
         # Every word of such a type points to its name, so it serves for any layout.
         types = [(ctypes.c_uint64 * 8)(*[ctypes.addressof(name)] * 8) for name in names]
-        return target.interpreter, Memory(os.getpid()), types, names
+        return target.interpreter, LiveMemory(os.getpid()), types, names
 
 
 def exercise(data):

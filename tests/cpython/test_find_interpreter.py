@@ -12,8 +12,8 @@ from dataclasses import replace
 import pytest
 from gilscope.tracer.cpython import debug_offsets
 from gilscope.tracer.cpython.interpreter import thread_local
-from gilscope.tracer.process.memory import Memory
-from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.process.live import LiveMemory
+from gilscope.tracer.process.live_space import LiveAddressSpace
 
 from gilscope.base.errors import UnsupportedError
 from tests.pythons import BUILDS, build, python_for
@@ -52,9 +52,9 @@ def test_the_interpreter_agrees_with_what_python_says_of_itself(name):
         version, free_threaded, true, pthread, state = ast.literal_eval(process.stdout.readline().decode())
         found = target.interpreter
         assert (found.version_text, found.free_threaded, found.true_address) == (version, free_threaded, true)
-        with Memory(process.pid) as memory:
-            key = memory.i32(found.runtime + found.layout.runtime_tss_key) if found.version < (3, 15) else 0
-            assert memory.i32(pthread + found.libc.tid_offset) == process.pid
+        with LiveMemory(process.pid) as memory:
+            key = memory.u32(found.runtime + found.layout.runtime_tss_key) if found.version < (3, 15) else 0
+            assert memory.u32(pthread + found.libc.tid_offset) == process.pid
             assert memory.u64(pthread - found.libc.pthread_offset + found.tstate_slot + 16 * key) == state
 
 
@@ -66,11 +66,11 @@ def test_a_librarys_thread_local_is_found_in_both_dynamic_models(tmp_path):
         flags = "-O2", "-shared", "-fPIC", f"-ftls-model={model}"
         path = compile_c(tmp_path, source, *flags).rename(tmp_path / f"{model}.so")
         assert ctypes.CDLL(str(path)).get() == 1009
-        space = AddressSpace(os.getpid())
+        space = LiveAddressSpace(os.getpid())
         space.refresh(0)
         (module,) = (each for each in space.modules if each.binary.name == path.name)
         slot, index = thread_local(module, "get")
-        with Memory(os.getpid()) as memory:
+        with LiveMemory(os.getpid()) as memory:
             block = memory.u64(memory.u64(threading.get_ident() + 8) + 16 * memory.u64(index))
             assert memory.u64(block + memory.u64(index + 8) + slot) == 1009
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from gilscope.tracer.cpython.objects import Rationed
-from gilscope.tracer.process.memory import Memory
+from gilscope.tracer.process.live import LiveMemory
 
 from tests.cpython.hostile import BUILDS, exercise
 
@@ -20,6 +20,6 @@ def test_no_memory_makes_a_reader_raise_or_pass_its_bounds(build):
 
 def test_reading_ends_with_its_ration():
     text = ctypes.create_string_buffer(b"x" * 1000)
-    with Memory(os.getpid()) as memory:
+    with LiveMemory(os.getpid()) as memory:
         rationed = Rationed(memory, 2500)
         assert [len(rationed.read_upto(ctypes.addressof(text), 1000)) for _ in range(4)] == [1000, 1000, 0, 0]

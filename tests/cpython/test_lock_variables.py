@@ -5,11 +5,11 @@ import os
 import pytest
 from gilscope.tracer.cpython.frames import Code, PythonFrame
 from gilscope.tracer.cpython.variables import Variables
-from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.process.live_space import LiveAddressSpace
 
 
 def name_at(path, line):
-    with AddressSpace(os.getpid()) as space:
+    with LiveAddressSpace(os.getpid()) as space:
         space.refresh()
         return Variables(9).name([PythonFrame(Code("f", str(path), line, b""), 0, 0, True)], space)
 

@@ -7,8 +7,8 @@ from gilscope.tracefile.events import Type
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.records import Owner
 from gilscope.tracer.cpython.runtime import Runtime
-from gilscope.tracer.process.memory import Memory
-from gilscope.tracer.snapshot.observe import Observer
+from gilscope.tracer.process.live import LiveMemory
+from gilscope.tracer.snapshot.threads import ThreadReader
 from gilscope.tracer.stacks.merge import resolve
 
 from tests.pythons import BUILDS, python_for
@@ -20,16 +20,16 @@ def site_of(request):
     with (
         running(python_for(request.param), PROGRAMS / "stuck_threads.py") as process,
         target_of(process.pid) as target,
-        Memory(process.pid) as memory,
+        LiveMemory(process.pid) as memory,
     ):
         names = {thread.tid: name for name, thread in settled(target).threads.items()}
-        observer = Observer(target.space, memory, Runtime(memory, target.interpreter), {})
-        captures = {names[seen.task.tid]: seen.capture for seen in observer.observe_all()}
+        reader = ThreadReader(target.view, memory, Runtime(memory, target.interpreter))
+        captures = {names[seen.task.tid]: seen.capture for seen in reader.read_all()}
         process.kill()
         process.wait()
 
         def site_of(name, **changes):
-            return resolve(replace(captures[name], **changes), target.space, target.interpreter)
+            return resolve(replace(captures[name], **changes), target.view.space, target.interpreter)
 
         site_of.captures = captures
         yield site_of

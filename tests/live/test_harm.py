@@ -107,12 +107,12 @@ def test_a_kill_while_probes_come_and_go_leaves_no_breakpoint(tmp_path):
         from gilscope.tracer.process.glibc import find_glibc
         from gilscope.tracer.sources.ebpf.kernel import Kernel
         from gilscope.tracer.sources.ebpf.uprobes import UprobeHelper, Uprobes
-        from gilscope.tracer.process.space import AddressSpace
+        from gilscope.tracer.process.live_space import LiveAddressSpace
         from gilscope.tracer.cpython.interpreter import find_interpreter
         from gilscope.tracer.sources.ebpf.sites.plan import libc_probes
         from gilscope.tracefile.levels import Level
 
-        space = AddressSpace(pid := int(sys.argv[1]))
+        space = LiveAddressSpace(pid := int(sys.argv[1]))
         space.refresh()
         libc = find_glibc(space).modules[0].binary
         plan = {libc: libc_probes(libc, find_interpreter(space), Level.LOCKS)}

@@ -8,7 +8,8 @@ from gilscope.tracer.binary.debugdata import Budget
 from gilscope.tracer.binary.debugfile import debug_file
 from gilscope.tracer.binary.elf import BadBinary, Binary
 from gilscope.tracer.binary.lines import LineTable
-from gilscope.tracer.process.space import AddressSpace, Module, _bias
+from gilscope.tracer.process.root import Root
+from gilscope.tracer.process.space import AddressSpace, Module, load_bias
 from gilscope.tracer.stacks import unwind as unwinding
 
 
@@ -22,10 +23,10 @@ def exercise(data):
         return [], [], []
     _ = binary.build_id, binary.needed, binary.soname, binary.imports, binary.address_of("main")
     code = [segment for segment in binary.segments if segment.executable]
-    if not code or _bias(binary, code[0].address & -4096, code[0].offset & -4096) is None:
+    if not code or load_bias(binary, code[0].address & -4096, code[0].offset & -4096) is None:
         return [], [], []
-    space = AddressSpace(os.getpid())
-    module = space._add(Module(binary, 0, space._files.root))
+    space = AddressSpace(Root.own())
+    module = space.add(Module(binary, 0, space.root))
     debug_file(binary, module.root)
     space.static_ranges()
     starts = [start for start in binary.frames.starts()[:24].tolist() if start >= 0] or [code[0].address]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gilscope.tracefile.records import Owner
 from gilscope.tracer.binary.cpu import CPU
-from gilscope.tracer.process.memory import Memory
-from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.process.live import LiveMemory
+from gilscope.tracer.process.live_space import LiveAddressSpace
 from gilscope.tracer.stacks.symbolize import describe
 from gilscope.tracer.stacks.unwind import unwind
 
@@ -37,8 +37,8 @@ class Target:
     def __init__(self, process):
         self.process, self.pid = process, process.pid
         self.await_line()
-        self.memory = Memory(self.pid)
-        self.space = AddressSpace(self.pid)
+        self.memory = LiveMemory(self.pid)
+        self.space = LiveAddressSpace(self.pid)
         self.space.refresh(10)
 
     def await_line(self):

@@ -7,9 +7,10 @@ import pytest
 from gilscope.tracefile.records import Owner
 from gilscope.tracer.binary import files
 from gilscope.tracer.binary.elf import BadBinary, Binary
+from gilscope.tracer.process.live import LiveMemory
+from gilscope.tracer.process.live_space import LiveAddressSpace
 from gilscope.tracer.process.mapped_files import ProcessFiles
-from gilscope.tracer.process.memory import Memory, Unreadable
-from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.process.memory import Unreadable
 from gilscope.tracer.stacks.symbolize import describe
 from gilscope.tracer.stacks.unwind import unwind
 
@@ -37,7 +38,7 @@ def test_a_replaced_program_is_read_as_it_was_mapped(build, start, tmp_path, plu
     target = start(shutil.copy(build(), tmp_path), "plain")
     target.space.close()
     plugin.replace(tmp_path / "shop")
-    space = AddressSpace(target.pid)
+    space = LiveAddressSpace(target.pid)
     space.refresh(1)
     assert "shop::guarded()" in names(space, target.capture())
     assert space.module_at(target.printed[0]).binary.name == "shop"
@@ -55,7 +56,7 @@ def test_stacks_are_named_after_the_process_and_its_file_are_gone(build, start, 
     with pytest.raises(Unreadable):
         target.memory.u64(target.printed[0])
     with pytest.raises(Unreadable, match="gone"):
-        Memory(target.pid)
+        LiveMemory(target.pid)
 
 
 def test_a_file_truncated_after_it_was_opened_gives_a_cut_stack(build, start, tmp_path):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from gilscope.tracer.binary.cpu import CPU
-from gilscope.tracer.process.space import AddressSpace
+from gilscope.tracer.process.live_space import LiveAddressSpace
 from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op, Probe
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
@@ -50,7 +50,7 @@ class Child:
         self.process = process
         fields = (field.split("=") for field in process.stdout.readline().decode().split())
         self.objects = {name: int(address, 16) for name, address in fields}
-        self.space = AddressSpace(process.pid)
+        self.space = LiveAddressSpace(process.pid)
         self.space.refresh()
 
     def run(self, plans):

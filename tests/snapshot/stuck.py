@@ -10,8 +10,9 @@ from pathlib import Path
 from gilscope.tracefile.recording import Recording
 from gilscope.tracer.cpython.interpreter import find_interpreter
 from gilscope.tracer.process import procfs
-from gilscope.tracer.process.space import AddressSpace
-from gilscope.tracer.snapshot import Target, take_snapshot
+from gilscope.tracer.process.live import LiveProcess
+from gilscope.tracer.process.live_space import LiveAddressSpace
+from gilscope.tracer.snapshot import SnapshotTarget, take_snapshot
 
 from tests.machine import SLOWDOWN
 
@@ -32,10 +33,15 @@ def running(*command, **options):
 
 
 @contextmanager
-def target_of(pid):
-    with AddressSpace(pid) as space:
+def target_of(pid, read_registers=None):
+    with LiveAddressSpace(pid) as space:
         space.refresh()
-        yield Target(1, pid, space, find_interpreter(space), lambda tid, ns_tid: tid)
+        yield SnapshotTarget(
+            process=1,
+            view=LiveProcess(pid, space, read_registers),
+            interpreter=find_interpreter(space),
+            thread_id=lambda tid, ns_tid: tid,
+        )
 
 
 class View:

@@ -44,7 +44,7 @@ def test_holders_in_another_pid_namespace_go_by_their_ids_there():
         target_of(*procfs.descendants(outer.pid)) as target,
     ):
         view = settled(target)
-    assert (view.threads["MainThread"].ns_tid, view.threads["MainThread"].tid) == (1, target.pid)
+    assert (view.threads["MainThread"].ns_tid, view.threads["MainThread"].tid) == (1, target.view.pid)
     assert [view.holder(name) for name in ("left", "right", "forwards")] == ["right", "left", "backwards"]
 
 

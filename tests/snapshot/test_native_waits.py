@@ -60,7 +60,9 @@ def test_a_thread_that_python_never_saw_has_only_its_native_name(view):
 def test_registers_that_disagree_with_proc_are_ignored(target, view):
     stale = struct.pack("<34Q", *[0x1000] * 34)
     assert CPU.from_pt_regs(stale)[CPU.sp] == 0x1000
-    other = View(target, registers={thread.tid: stale for thread in view.threads.values()})
+    registers = {thread.tid: stale for thread in view.threads.values()}
+    with target_of(target.view.pid, lambda pid: registers) as given_stale:
+        other = View(given_stale)
     assert other.recording.sites == view.recording.sites
 
 

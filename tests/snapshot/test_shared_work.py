@@ -17,7 +17,7 @@ pytestmark = pytest.mark.live
 def assert_unwound_as_if_alone(target):
     for seen in target.last_seen.values():
         capture = seen.capture
-        alone = unwind(target.space, capture.registers, capture.stack_start, capture.stack)
+        alone = unwind(target.view.space, capture.registers, capture.stack_start, capture.stack)
         assert (seen.unwound.placed_at(capture.stack_start), seen.unwound.cut) == alone
 
 

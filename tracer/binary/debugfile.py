@@ -7,28 +7,28 @@ from collections.abc import Iterator
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from ..process.mapped_files import Root
 from .elf import BadBinary, Binary, Symbol
+from .files import FileSystem
 
 _DEBUG = "/usr/lib/debug"
 _MAX_CHECKSUMMED = 256 << 20
 _found: WeakKeyDictionary[Binary, Binary | None] = WeakKeyDictionary()
 
 
-def debug_file(binary: Binary, root: Root) -> Binary | None:
+def debug_file(binary: Binary, root: FileSystem) -> Binary | None:
     if binary not in _found:
         _found[binary] = next(_matches(binary, root), None)
     return _found[binary]
 
 
-def symbol_at(binary: Binary, root: Root, address: int) -> Symbol | None:
+def symbol_at(binary: Binary, root: FileSystem, address: int) -> Symbol | None:
     symbol = binary.symbol_at(address)
     if symbol is None and (debug := debug_file(binary, root)):
         return debug.symbol_at(address)
     return symbol
 
 
-def _matches(binary: Binary, root: Root) -> Iterator[Binary]:
+def _matches(binary: Binary, root: FileSystem) -> Iterator[Binary]:
     build_id = binary.build_id
     paths = [f"{_DEBUG}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
     section = binary.section(".gnu_debuglink")

@@ -12,6 +12,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Protocol
 
 from ...base.errors import TargetError
 from .cpu import CPU
@@ -24,6 +25,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class BadBinary(TargetError):
     """A binary can't be opened, or a part of it is malformed."""
+
+
+class FileSystem(Protocol):
+    """The files of whoever uses a binary, among which its debug files are looked for."""
+
+    def open(self, path: str) -> int:
+        """Returns a descriptor of a regular file, for the caller to close. Raises OSError."""
 
 
 class Descriptor:

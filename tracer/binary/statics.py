@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from ..process.mapped_files import Root
 from .debugfile import symbol_at
 from .demangle import demangle
 from .elf import Binary, Symbol
+from .files import FileSystem
 
 # Neighbours in glibc's struct rtld_global, in this order. The third came with glibc 2.35.
 _LOADER_LOCKS = ("dl_load_lock", "dl_load_write_lock", "dl_load_tls_lock")
 _MUTEX_KIND = 16  # the offset of __kind, which is 1 in a recursive mutex
 
 
-def name_data(binary: Binary, root: Root, address: int) -> str:
+def name_data(binary: Binary, root: FileSystem, address: int) -> str:
     symbol = symbol_at(binary, root, address)
     if symbol is None:
         return f"{binary.name}+{address:#x}"

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...base.errors import UnsupportedError
 from ..binary.elf import Binary
@@ -19,6 +18,7 @@ from .layout import ABSENT, Layout
 from .tables import SUPPORTED, layout_for
 
 _VERSION = re.compile(rb"([23])\.(\d{1,2})\.(\d{1,2})((?:a|b|rc)\d{1,2})?\+?\0")
+_PYTHON_FILE = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$")
 _STAGES = {0xA: "a", 0xB: "b", 0xC: "rc"}
 
 # Builds whose objects or frames are laid out differently, by a symbol that only they export. A plain
@@ -135,13 +135,7 @@ def _refuse_other_pythons(space: AddressSpace, modules: list[Module]) -> None:
                 raise _refusal(name)
         if module.binary.section(".PyRuntime") is not None:
             raise _refusal(f"a CPython that is linked into {module.binary.name} without its symbols")
-    try:
-        with Path(f"/proc/{space.pid}/exe").open("rb") as program:
-            narrow = program.read(5) == b"\x7fELF\x01"
-        maps = Path(f"/proc/{space.pid}/maps").read_bytes() if narrow else b""
-    except OSError:
-        return
-    if re.search(rb"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$", maps, re.M):
+    if any(map(_PYTHON_FILE.search, space.paths_if_32_bit())):
         raise _refusal("a 32-bit Python")
 
 

@@ -38,7 +38,6 @@ class Rationed(Memory):
     """A view that becomes unreadable after so much reading. Bounded walks within bounded walks multiply."""
 
     def __init__(self, memory: Memory, ration: int) -> None:
-        self.pid = memory.pid
         self._memory = memory
         self._left = ration
 

@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from itertools import chain, islice
 from typing import TypeVar
 
-from ..process import procfs
 from ..process.glibc import COND_SIZE, MUTEX_SIZE
 from ..process.memory import Memory, Unreadable
 from .frames import Code, PythonFrame
@@ -52,7 +51,16 @@ def ration_for(threads: int) -> int:
 class Runtime:
     """For one snapshot only."""
 
-    def __init__(self, memory: Memory, interpreter: Interpreter, ration: int = _RATION) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        interpreter: Interpreter,
+        ration: int = _RATION,
+        *,
+        main_thread: int | None = None,
+    ) -> None:
+        """`main_thread` is the native id of the process's first thread."""
+        self._main_thread = main_thread
         self.memory = Rationed(memory, ration)
         self.interpreter = interpreter
         self.layout = layout = interpreter.layout
@@ -94,8 +102,7 @@ class Runtime:
                 above = bisect_right(self._pthreads, cframe)
                 if above < len(self._pthreads):
                     return self.native_id(self._pthreads[above])
-                main = procfs.task(self.memory.pid, self.memory.pid)
-                return main.ns_tid if main else None
+                return self._main_thread
         return self.native_id(self.pointer(state + layout.tstate_thread_id))
 
     @cached_property

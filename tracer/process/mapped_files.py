@@ -3,51 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 from ...base.errors import TargetError
-from ..binary.files import Descriptor, open_regular, open_within
-from .memory import task_folders
-
-
-class Mapping(NamedTuple):
-    start: int
-    end: int
-    offset: int
-    inode: int
-    path: str
-
-
-class Root:
-    """A process's root and working folder, as last seen."""
-
-    def __init__(
-        self, folder: Descriptor, prefix: str = "", cwd: str = "/", mounts: Descriptor | None = None
-    ) -> None:
-        self._folder = folder
-        self._mounts = mounts  # a namespace's mounts come apart with its last process, unless it is held
-        self._prefix = prefix  # under chroot, /proc shows paths from our root, and not from the process's
-        self._cwd = self.inside(cwd)
-
-    def moved_to(self, folder: Descriptor, prefix: str, cwd: str, mounts: Descriptor) -> Root:
-        """Returns the Root of these, with our descriptors if they are the same: a job has few to spare."""
-        ours = self._mounts
-        same_view = ours and prefix == self._prefix and os.path.sameopenfile(mounts.fd, ours.fd)
-        if same_view and os.path.sameopenfile(folder.fd, self._folder.fd):
-            return Root(self._folder, prefix, cwd, ours)
-        return Root(folder, prefix, cwd, mounts)
-
-    def inside(self, shown: str) -> str:
-        """The process's own name for a path that /proc shows."""
-        return shown[len(self._prefix) :] if f"{shown}/".startswith(f"{self._prefix}/") else shown
-
-    def open(self, path: str) -> int:
-        return open_within(self._folder.fd, path if path.startswith("/") else f"{self._cwd}/{path}")
-
-    def path_of(self, fd: int) -> str:
-        return self.inside(_shown(f"/proc/self/fd/{fd}"))
+from ..binary.files import Descriptor, open_regular
+from .procfs import task_folders
+from .root import Root, link_target
+from .space import Mapping
 
 
 class ProcessFiles:
@@ -56,7 +21,7 @@ class ProcessFiles:
     def __init__(self, pid: int, root: Root | None = None) -> None:
         self.pid = pid
         # With no relative to go by, a process that is already dead most likely shared our root.
-        self.root = root or Root(Descriptor(os.open("/", os.O_PATH)), cwd=_shown("/proc/self/cwd"))
+        self.root = root or Root.own()
         self._process = Descriptor(-1)
         with suppress(FileNotFoundError, ProcessLookupError):
             self._process = Descriptor(os.open(f"/proc/{pid}", os.O_PATH))
@@ -71,8 +36,8 @@ class ProcessFiles:
                 os.stat(f"task/{task.name}", dir_fd=self._process.fd)  # still our process's thread
                 root = Descriptor(os.open("root", os.O_PATH, dir_fd=folder.fd))
                 mounts = Descriptor(os.open("ns/mnt", os.O_RDONLY, dir_fd=folder.fd))
-                prefix = _shown("root", folder.fd).rstrip("/")
-                self.root = self.root.moved_to(root, prefix, _shown("cwd", folder.fd), mounts)
+                prefix = link_target("root", folder.fd).rstrip("/")
+                self.root = self.root.moved_to(root, prefix, link_target("cwd", folder.fd), mounts)
                 self._task = self._process if task.name == str(self.pid) else folder
                 return
 
@@ -100,6 +65,16 @@ class ProcessFiles:
                 mappings.append(Mapping(start, end, int(fields[2], 16), int(fields[4]), path))
         return mappings, whole
 
+    def paths_if_32_bit(self) -> list[str]:
+        """Returns the paths of all the mapped files if the program is a 32-bit one, and else none."""
+        try:
+            with Path(f"/proc/{self.pid}/exe").open("rb") as program:
+                is_32_bit = program.read(5) == b"\x7fELF\x01"
+            maps = Path(f"/proc/{self.pid}/maps").read_bytes() if is_32_bit else b""
+        except OSError:
+            return []
+        return re.findall(r" (/.*)", os.fsdecode(maps))
+
     def open_mapped(self, start: int, end: int) -> int:
         """The very file that is mapped there, even if deleted. It takes CAP_SYS_ADMIN."""
         return open_regular(f"map_files/{start:x}-{end:x}", self._task.fd)
@@ -115,7 +90,3 @@ class ProcessFiles:
                     return fd
                 os.close(fd)
         raise FileNotFoundError(mapping.path)
-
-
-def _shown(link: str, folder: int | None = None) -> str:
-    return os.readlink(link, dir_fd=folder).removesuffix(" (deleted)")

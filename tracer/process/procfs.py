@@ -8,7 +8,8 @@ import platform
 import re
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -16,31 +17,12 @@ from pathlib import Path
 from ...base.errors import TargetError
 from ...tracefile.levels import Level
 from ...tracefile.records import Header
+from .view import Schedule, Syscall, ThreadStatus
 
 _RANKS = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
 _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
-_TICK = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    tid: int
-    pid: int
-    ns_tid: int  # in its own, innermost PID namespace
-    name: str
-    state: str  # as ps shows it: R, S, D, T, t or Z
-    switches: int
-
-
-@dataclass(frozen=True, slots=True)
-class Syscall:
-    """Where a thread that is off the CPU entered the kernel."""
-
-    number: int  # -1 if not by a system call
-    arguments: tuple[int, ...]
-    sp: int
-    pc: int
+_TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
 def _read(path: str) -> bytes:
@@ -69,12 +51,35 @@ def thread_ids(pid: int) -> list[int]:
         return []
 
 
-def task(pid: int, tid: int) -> Task | None:
+def task_folders(pid: int) -> Iterator[Path]:
+    """The process's folder in /proc, then its threads': a main thread that has exited shows no memory."""
+    yield Path(f"/proc/{pid}")
+    with suppress(FileNotFoundError, ProcessLookupError):
+        # Only /proc/TID has map_files; /proc/PID/task/TID does not.
+        yield from [Path("/proc", task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
+
+
+def mapping_ends(folder: Path) -> list[int]:
+    """Returns where each mapping ends, in order, as one of `task_folders` shows them."""
+    return [int(end, 16) for end in re.findall(rb"^\w+-(\w+)", _read(f"{folder}/maps"), re.M)]
+
+
+def descriptors(folder: Path) -> dict[int, str]:
+    """Returns what each open file descriptor links to, as one of `task_folders` shows them."""
+    links = {}
+    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        for number in os.listdir(f"{folder}/fd"):  # noqa: PTH208
+            with suppress(FileNotFoundError):  # it was closed meanwhile
+                links[int(number)] = os.readlink(f"{folder}/fd/{number}")  # noqa: PTH115
+    return links
+
+
+def task(pid: int, tid: int) -> ThreadStatus | None:
     folder = f"/proc/{pid}/task/{tid}"
     status = dict(_STATUS.findall(_read(f"{folder}/status")))
     if b"State" not in status:
         return None
-    return Task(
+    return ThreadStatus(
         tid=tid,
         pid=int(status[b"Tgid"]),
         ns_tid=int(status[b"NSpid"].split()[-1]) if status.get(b"NSpid") else tid,
@@ -98,18 +103,18 @@ def is_asleep(pid: int, tid: int) -> bool:
     return _read(f"/proc/{pid}/task/{tid}/syscall") not in (b"", b"running\n")
 
 
-def schedule(pid: int, tid: int) -> tuple[int, ...] | None:
+def schedule(pid: int, tid: int) -> Schedule | None:
     """Returns a thread's nanoseconds on a CPU and in the queue for one, and its turns on one.
 
     They change whenever the thread gets or leaves a CPU. None on a kernel that doesn't count them.
     """
     counts = tuple(map(int, _read(f"/proc/{pid}/task/{tid}/schedstat").split()))
-    return counts if counts and counts[0] else None
+    return Schedule(*counts[:3]) if counts and counts[0] else None
 
 
-def coarse_cpu_time(pid: int, tid: int) -> int:
+def coarse_cpu_time_ns(pid: int, tid: int) -> int:
     """Returns a thread's CPU time in nanoseconds, as counted in clock ticks."""
-    return sum(map(int, _stat(f"/proc/{pid}/task/{tid}")[11:13])) * _TICK
+    return sum(map(int, _stat(f"/proc/{pid}/task/{tid}")[11:13])) * _TICK_NS
 
 
 def parent(pid: int) -> int | None:
@@ -233,8 +238,3 @@ def new_header(
         machine=platform.machine(),
         version=metadata.version("gilscope"),
     )
-
-
-def mapping_ends(pid: int, tid: int) -> list[int]:
-    """Where each of the process's mappings ends, in order."""
-    return [int(end, 16) for end in re.findall(rb"^\w+-(\w+)", _read(f"/proc/{pid}/task/{tid}/maps"), re.M)]

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
-import os
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field
-from functools import cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...base.errors import TargetError
-from ..binary.elf import BadBinary, Binary
+from ..binary.elf import Binary
 from ..binary.statics import name_data
-from .mapped_files import Mapping, ProcessFiles, Root
+from .root import Root
 
 VDSO = "[vdso]"
-_PAGE = mmap.PAGESIZE
-_FOREVER = 1 << 64
-_MAX_PAST = 256
+PAGE_BYTES = mmap.PAGESIZE
+FOREVER = 1 << 64
+_MAX_UNLOADED_MODULES = 256
+_Space = TypeVar("_Space", bound="AddressSpace")
+
+
+class Mapping(NamedTuple):
+    """A range of addresses that shows a file from `offset` on."""
+
+    start: int
+    end: int
+    offset: int
+    inode: int
+    path: str
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +41,7 @@ class Module:
     root: Root = field(repr=False)  # where its debug files are
     since: int = 0
     listed: bool = False  # found in /proc, so it was there for some time before `since`
-    until: int = _FOREVER
+    until: int = FOREVER
     # One for each segment. Other things get mapped between them: on arm64, the vDSO within the loader.
     spans: list[range] = field(init=False, repr=False)
     start: int = field(init=False)
@@ -59,12 +64,10 @@ class Module:
 class AddressSpace:
     """Empty until `refresh` or `add_mapping` fills it."""
 
-    def __init__(self, pid: int, root: Root | None = None) -> None:
-        self.pid = pid
-        self._files = ProcessFiles(pid, root)
+    def __init__(self, root: Root) -> None:
+        self.root = root
         self._present: list[Module] = []
-        self._past: deque[Module] = deque(maxlen=_MAX_PAST)
-        self._listed: dict[Mapping, Module | None] = {}
+        self._past: deque[Module] = deque(maxlen=_MAX_UNLOADED_MODULES)
         self._index: tuple[list[int], list[tuple[int, Module]]] | None = None
 
     @property
@@ -72,73 +75,7 @@ class AddressSpace:
         """Those that are loaded now, by address."""
         return sorted(self._present, key=lambda module: module.start)
 
-    def refresh(self, time: int = 0) -> None:
-        """Reads /proc. A process that is gone keeps the modules that it had."""
-        self._files.look_again()
-        mappings, whole = self._files.code_mappings()
-        listed = {}
-        for mapping in mappings:
-            module = self._listed.get(mapping)
-            listed[mapping] = module if module and module.until == _FOREVER else self._list(time, mapping)
-        if whole:
-            self._listed = listed
-            seen = set(listed.values())
-            unopened = [mapping.start for mapping, module in listed.items() if module is None]
-            for module in self.modules:
-                there = module in seen or any(module.start - _PAGE < at < module.end for at in unopened)
-                if not there and module.since < time:
-                    self._retire(module, time)
-
-    def _list(self, time: int, mapping: Mapping) -> Module | None:
-        with suppress(OSError, BadBinary):
-            if mapping.path == VDSO:
-                binary = _vdso()
-            else:
-                binary = Binary.adopt(self._files.open_mapping(mapping), mapping.path)
-            bias = _bias(binary, mapping.start, mapping.offset)
-            if bias is not None:
-                return self._add(Module(binary, bias, self._files.root, time, listed=True))
-        return None
-
-    def add_mapping(self, time: int, address: int, length: int, offset: int, path: str) -> Module | None:
-        """Notes an executable mmap. `path` is only a hint. A module already known is returned again."""
-        self._files.look_again()
-        fitting: list[tuple[Binary, int]] = []
-        for binary in self._candidates(address, length, path):
-            bias = _bias(binary, address, offset, length)
-            if bias is not None:
-                fitting.append((binary, bias))
-        if not fitting:
-            return None
-        # Under one name, the mapped file is right: the other was put in its place since. Under two,
-        # the hint is: that library was unloaded, and another of the same shape took its address.
-        binary, bias = fitting[-1] if fitting[-1][0].path == fitting[0][0].path else fitting[0]
-        return self._add(Module(binary, bias, self._files.root, time))
-
-    def _candidates(self, address: int, length: int, path: str) -> Iterator[Binary]:
-        """The file that has this path now, then the one that is mapped at this address now."""
-        files = self._files
-        hinted = None
-        with suppress(OSError, BadBinary):
-            yield (hinted := self._adopt(files.root.open(path)))
-        with suppress(OSError, BadBinary):
-            yield self._adopt(files.open_mapped(address, address + _page_up(length)))
-            return
-        # The loader maps a library's whole extent first, and its later segments over that.
-        for segment in hinted.segments[:1] if hinted else ():
-            with suppress(OSError, BadBinary):
-                size = _page_up(segment.address % _PAGE + segment.file_size)
-                yield self._adopt(files.open_mapped(address, address + size))
-                return
-        with suppress(OSError, TargetError):
-            for mapping in files.code_mappings()[0]:
-                if mapping.start == address:
-                    yield Binary.adopt(files.open_mapping(mapping), mapping.path)
-
-    def _adopt(self, fd: int) -> Binary:
-        return Binary.adopt(fd, self._files.root.path_of(fd))
-
-    def _add(self, new: Module) -> Module:
+    def add(self, new: Module) -> Module:
         """Mappings may be reported late, after /proc has shown what came after them."""
         rivals = [module for module in self._present if module.overlaps(new)]
         for module in rivals:
@@ -162,15 +99,6 @@ class AddressSpace:
         self._present.remove(module)
         self._past.append(module)
         self._index = None
-
-    def fork(self, child_pid: int) -> AddressSpace:
-        child = AddressSpace(child_pid, self._files.root)
-        child._present = [copy(module) for module in self._present]
-        return child
-
-    def after_exec(self, pid: int) -> AddressSpace:
-        """An empty space for the next program, which knows its root even if that is already dead."""
-        return AddressSpace(pid, self._files.root)
 
     def module_at(self, address: int, time: int | None = None) -> Module | None:
         if self._index is None:
@@ -210,56 +138,47 @@ class AddressSpace:
 
     def open(self, path: str) -> int:
         """A descriptor, for the caller to close, of a regular file in the process's root. Raises OSError."""
-        return self._files.root.open(path)
+        return self.root.open(path)
 
-    def forget_process(self) -> None:
-        """Frees the descriptors that are of use only while the program runs."""
-        self._files.forget_process()
+    def paths_if_32_bit(self) -> list[str]:
+        """Returns the paths of the mapped files if the program is a 32-bit one, which gives no modules."""
+        return []
 
     def close(self) -> None:
         """Lets go of the binaries. Each is closed once no other process or cached frame needs it."""
         self._present.clear()
         self._past.clear()
-        self._listed.clear()
         self._index = None
 
-    def __enter__(self) -> AddressSpace:
+    def __enter__(self: _Space) -> _Space:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-def _page_up(size: int) -> int:
-    return (size + _PAGE - 1) & -_PAGE
+def round_up_to_page(size: int) -> int:
+    return (size + PAGE_BYTES - 1) & -PAGE_BYTES
 
 
-def _bias(binary: Binary, address: int, offset: int, length: int | None = None) -> int | None:
+def load_bias(binary: Binary, address: int, offset: int, length: int | None = None) -> int | None:
     """The bias, if this maps the binary's code. With `length`, only if a loader would map it just so."""
     for segment in binary.segments:
-        first_page = segment.offset & -_PAGE
+        first_page = segment.offset & -PAGE_BYTES
         if not segment.executable or not first_page <= offset < segment.offset + segment.file_size:
             continue
         bias = address - (segment.address + offset - segment.offset)
         end = max(s.address + s.size for s in binary.segments)
         ends = [segment.address + segment.file_size, *([end] if segment is binary.segments[0] else [])]
         exact = length is None or (
-            offset == first_page and _page_up(address + length) in [_page_up(bias + at) for at in ends]
+            offset == first_page
+            and round_up_to_page(address + length) in [round_up_to_page(bias + at) for at in ends]
         )
         placed = (
-            bias + min(s.address for s in binary.segments) >= 0 and bias + end < 1 << 63 and bias % _PAGE == 0
+            bias + min(s.address for s in binary.segments) >= 0
+            and bias + end < 1 << 63
+            and bias % PAGE_BYTES == 0
         )
         if exact and placed and (binary.image.relocatable or bias == 0):
             return bias
     return None
-
-
-@cache
-def _vdso() -> Binary:
-    """Our own, which the kernel gives to every 64-bit process alike."""
-    for mapping in ProcessFiles(int(os.readlink("/proc/self"))).code_mappings()[0]:  # noqa: PTH115
-        if mapping.path == VDSO:
-            fd = os.memfd_create("vdso")
-            os.write(fd, ctypes.string_at(mapping.start, mapping.end - mapping.start))
-            return Binary.adopt(fd, VDSO)
-    raise BadBinary("This process has no vDSO.")

@@ -13,7 +13,7 @@ from ...tracefile.recording import Sink
 from ...tracefile.records import Gap, Hold, Process, Thread
 from ..cpython.interpreter import Interpreter
 from ..process import procfs
-from ..process.space import AddressSpace
+from ..process.live_space import LiveAddressSpace
 from ..sources.source import Probes
 
 
@@ -21,7 +21,7 @@ from ..sources.source import Probes
 class Image:
     key: int  # the source's number for it
     record: Process
-    space: AddressSpace
+    space: LiveAddressSpace
     start_ticks: int | None  # tells it from a later process with its pid
     sink: Sink
     thread_ids: Iterator[int]  # shared by all images

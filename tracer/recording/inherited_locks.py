@@ -16,7 +16,8 @@ from ...tracefile.events import ADDRESS_MASK, Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ...tracefile.records import Hold
-from ..process.memory import Memory, Unreadable
+from ..process.live import LiveMemory
+from ..process.memory import Unreadable
 from .image import Image
 from .tree import Tree
 
@@ -79,7 +80,7 @@ class InheritedLocks:
     def _is_safe(self, each: _Inherited) -> bool:
         address = each.lock & ADDRESS_MASK
         pointer = each.parent.probes.pointer_to_lock(address) if each.parent.probes else 0
-        with suppress(Unreadable), Memory(each.child.pid) as memory:
+        with suppress(Unreadable), LiveMemory(each.child.pid) as memory:
             if each.kind is Kind.MUTEX:
                 return memory.u32(address) == 0
             if pointer:

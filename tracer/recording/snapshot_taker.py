@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,8 +18,9 @@ from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink, Table
 from ...tracefile.records import Gap, Snapshot, ThreadState, Wait
-from ..snapshot import Draft, Taken, Target
-from ..snapshot.observe import Observation
+from ..process.live import LiveProcess
+from ..snapshot import SnapshotBuilder, SnapshotResult, SnapshotTarget
+from ..snapshot.threads import ThreadCopy
 from ..sources.source import Source
 from .image import Image
 from .notes import NoteReader
@@ -55,7 +56,7 @@ class _ProcessState:
     adopted: bool = False  # it was running before we came
     snapshot: Snapshot | None = None  # the latest
     unconfirmed: bool = False  # one of the last snapshots shows what may be a hang, for the first time
-    last_seen: dict[int, Observation] = field(default_factory=dict)
+    last_seen: dict[int, ThreadCopy] = field(default_factory=dict)
 
 
 class SnapshotTaker:
@@ -199,44 +200,47 @@ class SnapshotTaker:
 
         self._notes.read()
         record = image.record
-        draft = Draft(
-            Target(record.id, record.pid, image.space, image.interpreter, thread_id, state.last_seen)
+        builder = SnapshotBuilder(
+            SnapshotTarget(
+                process=record.id,
+                view=LiveProcess(record.pid, image.space, self._source.registers),
+                interpreter=image.interpreter,
+                thread_id=thread_id,
+                last_seen=state.last_seen,
+            )
         )
-        with closing(self._read(image, draft)) as pieces:
+        with closing(self._read(image, builder)) as pieces:
             for _ in pieces:
                 if not image.alive:
                     return
                 if self._out_of_time():
-                    self._left_out(image, _NO_LAST_SNAPSHOT, draft.time)
+                    self._left_out(image, _NO_LAST_SNAPSHOT, builder.time)
                     return
                 yield
-        if self._deadline and _may_be_stuck(draft):
-            state.unconfirmed = not _confirms(draft, state.snapshot)
+        if self._deadline and _may_be_stuck(builder):
+            state.unconfirmed = not _confirms(builder, state.snapshot)
             stacks = stacks or not state.unconfirmed  # else the second snapshot gets them
-        if stacks or (len(draft.states) > _MANY_THREADS and not state.unconfirmed):
-            yield from draft.name_stacks(self._affordable_stacks(image, draft))
-        if taken := draft.finish(self._sink):
+        if stacks or (len(builder.states) > _MANY_THREADS and not state.unconfirmed):
+            yield from builder.name_stacks(self._affordable_stacks(image, builder))
+        if taken := builder.finish(self._sink):
             self.snapshots += 1
             self._learn(image, taken)
 
-    def _read(self, image: Image, draft: Draft) -> Generator[None]:
+    def _read(self, image: Image, builder: SnapshotBuilder) -> Generator[None]:
         yield
-        registers: Mapping[int, bytes] = {}
         holds = {}
-        with suppress(OSError):  # without them, some stacks are cut
-            registers = self._source.registers(image.pid)
         for tid in list(image.threads):
             holds[tid] = image.held_locks(tid)
             yield
-        yield from draft.read(registers, holds)
+        yield from builder.read(holds)
 
-    def _affordable_stacks(self, image: Image, draft: Draft) -> Iterator[int]:
+    def _affordable_stacks(self, image: Image, builder: SnapshotBuilder) -> Iterator[int]:
         """Yields the tids whose stacks are to be named. One that an earlier snapshot named is free."""
         cause, start = None, time.monotonic_ns()
-        for number, tid in enumerate(draft.by_interest()):
-            if number < _ASSURED_STACKS or draft.was_named(tid):
+        for number, tid in enumerate(builder.by_interest()):
+            if number < _ASSURED_STACKS or builder.was_named(tid):
                 yield tid
-            elif len(draft.sites) >= _MAX_STACKS:
+            elif len(builder.sites) >= _MAX_STACKS:
                 cause = _TOO_MANY_STACKS
             elif self._out_of_time():
                 cause = _NO_TIME_FOR_STACKS
@@ -248,7 +252,7 @@ class SnapshotTaker:
     def _left_out(self, image: Image, cause: str, start: int) -> None:
         self._sink.add(Gap(image.record.id, cause, start, time.monotonic_ns()))
 
-    def _learn(self, image: Image, taken: Taken) -> None:
+    def _learn(self, image: Image, taken: SnapshotResult) -> None:
         """Notes the threads' names, and from a first snapshot the waits that began before we came."""
         state = self._state(image)
         first, state.snapshot = state.snapshot is None, taken.snapshot
@@ -262,18 +266,18 @@ class SnapshotTaker:
                 state.waits.setdefault(seen.tid, (0, wait.kind, 0))
 
 
-def _may_be_stuck(draft: Draft) -> bool:
+def _may_be_stuck(builder: SnapshotBuilder) -> bool:
     """Returns False for a process that runs, and whose threads wait for nothing but the GIL."""
-    waits = [thread.waits_for for thread in draft.states.values() if thread.waits_for]
-    running = any(thread.state == "running" for thread in draft.states.values())
+    waits = [thread.waits_for for thread in builder.states.values() if thread.waits_for]
+    running = any(thread.state == "running" for thread in builder.states.values())
     return not running or any(wait.kind != Kind.GIL for wait in waits)
 
 
-def _confirms(draft: Draft, before: Snapshot | None) -> bool:
+def _confirms(builder: SnapshotBuilder, before: Snapshot | None) -> bool:
     """Whether an earlier snapshot already shows all that may be a hang in this one."""
-    if before is None or draft.finalizing or draft.time - before.time < _LAST_PAUSE_NS:
+    if before is None or builder.finalizing or builder.time - before.time < _LAST_PAUSE_NS:
         return False
-    return _blocked(draft.states.values()) <= _blocked(before.threads)
+    return _blocked(builder.states.values()) <= _blocked(before.threads)
 
 
 def _blocked(threads: Iterable[ThreadState]) -> set[tuple[int, int, Wait]]:

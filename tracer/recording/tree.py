@@ -9,7 +9,7 @@ from typing import Any
 from ...tracefile.recording import Sink
 from ...tracefile.records import Process
 from ..process import descriptors, procfs
-from ..process.space import AddressSpace
+from ..process.live_space import LiveAddressSpace
 from ..sources.source import Source
 from .image import Image
 
@@ -36,7 +36,7 @@ class Tree:
         if parent:
             space = parent.space.fork(reachable) if forked else parent.space.after_exec(reachable)
         else:
-            space = AddressSpace(reachable)
+            space = LiveAddressSpace(reachable)
         parent_id = parent.record.id if parent else None
         record = Process(next(self._process_ids), pid, procfs.process_name(pid), start, parent_id)
         image = self.living[pid] = self._add(key, record, space, procfs.start_ticks(pid))
@@ -53,11 +53,11 @@ class Tree:
         """Returns the image with this key, or a stand-in if the note of its start was lost."""
         if key not in self.images:
             self._add(
-                key, Process(next(self._process_ids), 0, "unknown", now, end=now), AddressSpace(0), None
+                key, Process(next(self._process_ids), 0, "unknown", now, end=now), LiveAddressSpace(0), None
             )
         return self.images[key]
 
-    def _add(self, key: int, record: Process, space: AddressSpace, start_ticks: int | None) -> Image:
+    def _add(self, key: int, record: Process, space: LiveAddressSpace, start_ticks: int | None) -> Image:
         image = self.images[key] = Image(
             key=key,
             record=record,

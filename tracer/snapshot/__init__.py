@@ -1,5 +1,16 @@
-"""Snapshots: what every thread of a process is doing, read from /proc while the process runs on."""
+"""Finds out what every thread of a process waits for at one moment, through a ProcessView.
 
-from .take import Draft, Taken, Target, take_snapshot
+builder.py        Puts a Snapshot together, in small pieces of work.
+threads.py        Copies each thread's state and stacks.
+waits.py          Works out which lock each sleeping thread waits for, and who holds it.
+stdlib_waits.py   Reads the waits that the standard library builds in Python: joins and import locks.
+dump.py           Finds the live processes for `gilscope dump`, and takes two snapshots of each.
 
-__all__ = ["Draft", "Taken", "Target", "take_snapshot"]
+A *tid* is a thread's id as gilscope sees it. Its *native id* (`ns_tid`) is the one that its own process
+sees, which differs in a container; locks and CPython store that one. A holder is *inferred* if it was
+worked out from stacks, and not read from the lock or seen by a probe.
+"""
+
+from .builder import SnapshotBuilder, SnapshotResult, SnapshotTarget, take_snapshot
+
+__all__ = ["SnapshotBuilder", "SnapshotResult", "SnapshotTarget", "take_snapshot"]

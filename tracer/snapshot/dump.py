@@ -1,4 +1,4 @@
-"""`gilscope dump`: two snapshots of some processes and all their descendants, as a Recording."""
+"""Takes the two snapshots of `gilscope dump`, of some live processes and all their descendants."""
 
 from __future__ import annotations
 
@@ -13,25 +13,29 @@ from ...tracefile.recording import Recording
 from ...tracefile.records import End, Process
 from ..cpython.interpreter import find_interpreter
 from ..process import procfs
-from ..process.space import AddressSpace
-from . import Target, take_snapshot
+from ..process.live import LiveProcess, RegisterReader
+from ..process.live_space import LiveAddressSpace
+from .builder import SnapshotTarget, take_snapshot
 
 # A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
 INTERVAL_NS = 200_000_000
 
 
-def dump(pids: Iterable[int], read_registers: Callable[[int], dict[int, bytes]] | None = None) -> Recording:
-    """`read_registers` gives each thread's struct pt_regs for a pid. Without it, some stacks are cut."""
+def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> Recording:
+    """Returns a Recording with two snapshots of each Python among these processes and their descendants.
+
+    Without `read_registers`, some stacks are cut.
+    """
     roots = list(dict.fromkeys(map(procfs.check_readable, pids)))
     recording = Recording(procfs.new_header(None))
     with ExitStack() as stack:
-        targets = list(_find_targets(roots, recording, stack))
+        targets = list(_find_targets(roots, read_registers, recording, stack))
         taken_at: dict[int, int] = {}
         for target in targets * 2:
-            if target.pid in taken_at:
-                time.sleep(max(0, taken_at[target.pid] + INTERVAL_NS - time.monotonic_ns()) / 1e9)
-            taken = take_snapshot(target, recording, registers=read_registers and read_registers(target.pid))
-            taken_at[target.pid] = taken.snapshot.time if taken else 0
+            if target.process in taken_at:
+                time.sleep(max(0, taken_at[target.process] + INTERVAL_NS - time.monotonic_ns()) / 1e9)
+            taken = take_snapshot(target, recording)
+            taken_at[target.process] = taken.snapshot.time if taken else 0
             for thread in taken.threads if taken else ():
                 recording.add(thread)
             if taken and taken.switch_interval:
@@ -46,13 +50,15 @@ def dump(pids: Iterable[int], read_registers: Callable[[int], dict[int, bytes]] 
     return recording
 
 
-def _find_targets(roots: list[int], recording: Recording, stack: ExitStack) -> Iterator[Target]:
+def _find_targets(
+    roots: list[int], read_registers: RegisterReader | None, recording: Recording, stack: ExitStack
+) -> Iterator[SnapshotTarget]:
     """Adds a Process for each Python. One that can't be read is an error only if no other can."""
     ids: dict[int, int] = {}
     problems: list[TargetError] = []
     thread_ids = itertools.count(1)
     for pid in dict.fromkeys(pid for root in roots for pid in (root, *procfs.descendants(root))):
-        space = stack.enter_context(AddressSpace(pid))
+        space = stack.enter_context(LiveAddressSpace(pid))
         interpreter, problem = None, None
         try:
             procfs.check_readable(pid)
@@ -78,7 +84,12 @@ def _find_targets(roots: list[int], recording: Recording, stack: ExitStack) -> I
             )
         )
         if interpreter:
-            yield Target(ids[pid], pid, space, interpreter, _numbering(thread_ids))
+            yield SnapshotTarget(
+                process=ids[pid],
+                view=LiveProcess(pid, space, read_registers),
+                interpreter=interpreter,
+                thread_id=_numbering(thread_ids),
+            )
     if len(ids) > len(problems):
         return
     raise (

@@ -22,25 +22,25 @@ from ..process import glibc
 from ..process.memory import Memory
 from ..stacks.primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
 from ..stacks.unwind import NativeFrame
-from . import waiters
-from .observe import Observation
+from . import stdlib_waits
+from .threads import ThreadCopy
 
 GONE = 0  # as a holder: a thread that has ended, and whose native id went with it
 
-_SPILLED = 2048  # bytes of a waiter's stack that are searched for its lock object
-_OWN_STACK = 4096  # a wait_entry lies within this of the stack pointer
+_SEARCHED_STACK_BYTES = 2048  # so much of a waiter's stack is searched for its lock object
+_WAIT_ENTRY_REACH_BYTES = 4096  # a wait_entry lies within this of the stack pointer
 _MAX_TID = 1 << 22
-_PYTHON_KINDS = (Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.WORLD)
-_INITIALIZERS = (Kind.GUARD, Kind.ONCE)
 _IN_JOIN = (["join"], ["_wait_for_tstate_lock"])
 _SUSPENDED = 2  # _Py_THREAD_SUSPENDED
 _GUARD_RUNTIMES = ("libc.so", "libstdc++", "libc++")
 
 
-class Waits:
+class WaitResolver:
+    """Finds the Wait of every thread in one snapshot that sleeps on a futex."""
+
     def __init__(
         self,
-        threads: Sequence[Observation],
+        threads: Sequence[ThreadCopy],
         memory: Memory,
         runtime: Runtime | None,
         gils: Sequence[Gil],
@@ -53,10 +53,10 @@ class Waits:
         self._runtime = runtime
         self._gils = gils
         self._alive = {thread.task.ns_tid for thread in threads}
-        self._seen: dict[int, list[tuple[int, Hold]]] = defaultdict(list)
+        self._traced_holds: dict[int, list[tuple[int, Hold]]] = defaultdict(list)
         for thread in threads:
             for hold in holds.get(thread.task.tid, ()):
-                self._seen[hold.lock & ADDRESS_MASK].append((thread.task.ns_tid, hold))
+                self._traced_holds[hold.lock & ADDRESS_MASK].append((thread.task.ns_tid, hold))
         # By the lock's address, the native ids of the threads that are inside it.
         self._in_with: dict[int, set[int]] = defaultdict(set)
         self._in_section: dict[int, set[int]] = defaultdict(set)
@@ -71,19 +71,22 @@ class Waits:
             if thread.kind is None:
                 thread.kind = classify(thread.capture, thread.top, runtime.interpreter if runtime else None)
                 yield
-        kinds = {thread.kind for thread in sleepers}
+        kinds = {thread.kind for thread in sleepers if thread.kind is not None}
+        any_in_cpython = any(map(_is_in_cpython, kinds))
+        any_initializer = any(kind.traits.initializer for kind in kinds)
         for thread in self._threads:
-            if runtime and not kinds.isdisjoint(_PYTHON_KINDS):
+            if runtime and any_in_cpython:
                 self._note_entered(thread, runtime)
-            if not kinds.isdisjoint(_INITIALIZERS):
+            if any_initializer:
                 _ = thread.unwound  # now, so that no one piece of the work unwinds them all
             yield
         for thread in sleepers:
-            if wait := self._of(thread):
+            if wait := self._wait_of(thread):
                 self.found[thread.task.tid] = wait
             yield
 
-    def _note_entered(self, thread: Observation, runtime: Runtime) -> None:
+    def _note_entered(self, thread: ThreadCopy, runtime: Runtime) -> None:
+        """Notes the locks whose `with` blocks and critical sections a thread is in."""
         if thread.entered is None:
             thread.entered = locks.entered_locks(runtime, thread.capture.frames)
         for address in thread.entered:
@@ -92,50 +95,55 @@ class Waits:
             for mutex in runtime.section_mutexes(state):
                 self._in_section[mutex].add(thread.task.ns_tid)
 
-    def _of(self, thread: Observation) -> Wait | None:
+    def _wait_of(self, thread: ThreadCopy) -> Wait | None:
         futex, kind = thread.futex, thread.kind
         if futex is None or kind is None or thread.call is None:
             return None
         for gil in self._gils:
             if futex in gil.futexes:
                 return Wait(gil.address, Kind.GIL, None if gil.holder == thread.task.ns_tid else gil.holder)
-        if kind in _PYTHON_KINDS and self._runtime:
-            wait = self._python(thread, futex, kind, self._runtime)
+        if _is_in_cpython(kind) and self._runtime:
+            wait = self._python_wait(thread, futex, kind, self._runtime)
         elif kind is Kind.MUTEX:
-            wait = Wait(futex, kind, self._owner(thread, futex + glibc.MUTEX_OWNER))
+            wait = Wait(futex, kind, self._recorded_owner(thread, futex + glibc.MUTEX_OWNER))
         elif kind is Kind.RWLOCK:
             lock = glibc.rwlock_around(futex, thread.capture.futex_value)
-            wait = Wait(lock, kind, self._owner(thread, lock + glibc.RWLOCK_WRITER))
+            wait = Wait(lock, kind, self._recorded_owner(thread, lock + glibc.RWLOCK_WRITER))
         elif kind is Kind.GUARD:
-            wait = _inferred(Wait(futex, kind), self._initializing(thread, futex))
+            wait = _inferred(Wait(futex, kind), self._guard_initializers(thread, futex))
         elif kind is Kind.ONCE:
-            wait = _inferred(Wait(futex, kind), self._running_once(futex))
+            wait = _inferred(Wait(futex, kind), self._once_runners(futex))
         else:  # a condition that is no known GIL's belongs to a program that embeds CPython
             wait = Wait(futex, Kind.IDLE if kind is Kind.GIL else kind)
-        if wait.kind is Kind.IDLE and (joined := self._joined(thread)) in self._alive:
+        if wait.kind is Kind.IDLE and (joined := self._joined_thread(thread)) in self._alive:
             wait = replace(wait, holder=joined)
-        seen = self._seen.get(wait.lock, [])
+        seen = self._traced_holds.get(wait.lock, [])
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
             holder, hold = seen[0]
             wait = Wait(wait.lock, hold.kind if wait.kind is Kind.FUTEX else wait.kind, holder)
         return replace(wait, timed=True) if thread.call.arguments[3] else wait
 
-    def _joined(self, thread: Observation) -> int | None:
+    def _joined_thread(self, thread: ThreadCopy) -> int | None:
         if (runtime := self._runtime) and in_threading(thread.capture.frames)[:1] in _IN_JOIN:
-            return waiters.joined_thread(runtime, thread.capture.frames)
+            return stdlib_waits.joined_thread(runtime, thread.capture.frames)
         # pthread_join sleeps on the TID in the other's struct pthread, which the kernel clears at its end.
         known = next(filter(None, map(libc_function, thread.top)), None)
         return thread.capture.futex_value if known and "join" in known.name else None
 
-    def _owner(self, waiter: Observation, address: int) -> int | None:
+    def _recorded_owner(self, waiter: ThreadCopy, address: int) -> int | None:
+        """Returns the native id that a glibc lock stores at this address, if it can be believed."""
         owner = int32(self._memory.read_upto(address, 4), 0)
         # A lock that is shared with other processes may be held by a thread of theirs.
         private = (waiter.capture.futex_op or 0) & FUTEX_PRIVATE
         return owner if owner in self._alive or (private and 0 < owner < _MAX_TID) else None
 
-    def _python(self, thread: Observation, futex: int, kind: Kind, runtime: Runtime) -> Wait:
+    def _python_wait(self, thread: ThreadCopy, futex: int, kind: Kind, runtime: Runtime) -> Wait:
+        """Returns the Wait of a thread that sleeps on one of CPython's semaphores."""
         capture, address = thread.capture, futex
-        if runtime.interpreter.version >= (3, 13) and 0 <= futex - capture.stack_start < _OWN_STACK:
+        if (
+            runtime.interpreter.version >= (3, 13)
+            and 0 <= futex - capture.stack_start < _WAIT_ENTRY_REACH_BYTES
+        ):
             address, is_mutex = locks.parked_on(runtime, futex)
             if not is_mutex:
                 in_own_state = any(
@@ -147,13 +155,13 @@ class Waits:
                 return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)
             kind = Kind.PY_MUTEX if kind is Kind.WORLD else kind
         frame = next((frame for frame in capture.frames if frame.code), None)
-        if frame and (module := waiters.imported_module(runtime, frame)):
-            self.variables[thread.task.tid] = f"import lock of {module.name}"
-            return Wait(address, Kind.PY_LOCK, module.importer)
+        if frame and (importing := stdlib_waits.import_lock(runtime, frame)):
+            self.variables[thread.task.tid] = f"import lock of {importing.module}"
+            return Wait(address, Kind.PY_LOCK, importing.importer)
         known = thread.lock_object or self._lock_objects.get(address, 0)
         lock = locks.lock_at(runtime, known, address)
         if lock is None and thread.lock_object != 0:
-            lock = locks.find_lock(runtime, address, frame, capture.stack[:_SPILLED])
+            lock = locks.find_lock(runtime, address, frame, capture.stack[:_SEARCHED_STACK_BYTES])
         lock = lock or locks.PythonLock(address, kind)
         thread.lock_object = self._lock_objects[address] = lock.object
         if lock.owner:
@@ -166,8 +174,8 @@ class Waits:
             return _inferred(Wait(address, lock.kind), self._alive.intersection([owner]))
         return _inferred(Wait(address, lock.kind), self._in_with.get(address, ()))
 
-    def _initializing(self, waiter: Observation, guard: int) -> set[int]:
-        """The threads that are inside a function which tests this guard, and aren't waiting for it there."""
+    def _guard_initializers(self, waiter: ThreadCopy, guard: int) -> set[int]:
+        """Returns the threads that are in a function which tests this guard, and don't wait for it there."""
         callers = _past_runtime(waiter.top)
         if not callers or (module := callers[0].module) is None:
             return set()
@@ -195,8 +203,11 @@ class Waits:
     def _points_to(self, slot: int, target: int) -> bool:
         return words(self._memory.read_upto(slot, 8)) == (target,)
 
-    def _running_once(self, control: int) -> set[int]:
-        """pthread_once keeps its control's address in its frame, for the cleanup handler."""
+    def _once_runners(self, control: int) -> set[int]:
+        """Returns the threads that run the initializer of this pthread_once_t.
+
+        pthread_once keeps the control's address in its frame, for the cleanup handler.
+        """
         if control in self._initializers:
             return self._initializers[control]
         found = self._initializers[control] = set()
@@ -209,8 +220,13 @@ class Waits:
         return found
 
 
+def _is_in_cpython(kind: Kind) -> bool:
+    """Whether a thread that waits for this kind sleeps on one of CPython's semaphores."""
+    return kind.traits.cpython or kind is Kind.WORLD
+
+
 def _past_runtime(frames: Iterable[NativeFrame]) -> list[NativeFrame]:
-    """From the caller of __cxa_guard_acquire outwards, be that in the C++ runtime or linked in."""
+    """Returns the frames from the caller of __cxa_guard_acquire outwards, wherever that was linked in."""
 
     def in_runtime(frame: NativeFrame) -> bool:
         if frame.module is None:
@@ -225,4 +241,5 @@ def _past_runtime(frames: Iterable[NativeFrame]) -> list[NativeFrame]:
 
 
 def _inferred(wait: Wait, candidates: Collection[int]) -> Wait:
+    """Returns the wait with an inferred holder if there is just one candidate, and else unchanged."""
     return Wait(wait.lock, wait.kind, min(candidates), inferred=True) if len(candidates) == 1 else wait

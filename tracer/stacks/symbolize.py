@@ -10,7 +10,7 @@ from ..binary.debugfile import debug_file, symbol_at
 from ..binary.demangle import demangle
 from ..binary.elf import Binary
 from ..binary.lines import LineTable
-from ..process.mapped_files import Root
+from ..process.root import Root
 from .unwind import NativeFrame
 
 _MAX_FRAMES = 16384

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from ...binary.code import Code
 from ...process.glibc import find_glibc
-from ...process.space import AddressSpace
+from ...process.live_space import LiveAddressSpace
 from .sites.choice import Function, probe_function
 from .sites.ops import Op
 from .uprobes import Uprobes
@@ -86,7 +86,7 @@ def hit_cost_ns(uprobes: Uprobes) -> float:
 
 def time_trap(uprobes: Uprobes) -> float:
     """Returns the nanoseconds that a bare uprobe takes on this host, timed on ourselves."""
-    with AddressSpace(os.getpid()) as space:
+    with LiveAddressSpace(os.getpid()) as space:
         space.refresh()
         binary = find_glibc(space).modules[-1].binary
     # PyDLL keeps the GIL, so that the call is all there is.

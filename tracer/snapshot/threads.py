@@ -1,6 +1,6 @@
 """Copies each thread's state and stacks out of a process. Nothing is stopped, so each copy is checked.
 
-A thread that has not run since it was last observed is not read again: its Observation is used once more,
+A thread that has not run since it was last read is not read again: its ThreadCopy is used once more,
 with all that has been worked out from it.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -18,36 +18,37 @@ from ...tracefile.records import Site
 from ..binary.cpu import CPU
 from ..cpython.frames import PythonFrame
 from ..cpython.runtime import Runtime
-from ..process import procfs
 from ..process.memory import Memory
-from ..process.space import AddressSpace
+from ..process.view import ProcessView, Schedule, Syscall, ThreadStatus
 from ..stacks.capture import Capture
 from ..stacks.primitives import FUTEX_COMMAND
 from ..stacks.unwind import NativeFrame
 from ..stacks.unwinder import Unwinder, Unwound
 
-_MAX_STACK = 512 << 10
-_TOP_OF_STACK = 4096  # holds the frames of any primitive, and its caller's
+_MAX_STACK_BYTES = 512 << 10
+_TOP_OF_STACK_BYTES = 4096  # holds the frames of any primitive, and its caller's
 _WAIT_COMMANDS = (0, 6, 9, 11, 13)  # WAIT, LOCK_PI, WAIT_BITSET, WAIT_REQUEUE_PI, LOCK_PI2
 
 # A GIL's waiter wakes at every switch interval, and on a busy host it stays runnable until it gets a CPU.
 # So a thread counts as running only once it has had one for a while and has not gone back to sleep.
 _BUSY_NS = 1_000_000
-_PATIENCE_NS = 100_000_000
-_RETRY_SECONDS = 0.001
+_RETRY_TIMEOUT_NS = 100_000_000
+_RETRY_PAUSE_S = 0.001
 _FRAME_TRIES = 3
 _NO_FRAMES = Unwound([], False)
 
 
-@dataclass
-class Observation:
-    task: procfs.Task
+@dataclass(kw_only=True)
+class ThreadCopy:
+    """What was copied from one thread, and what has been worked out from that so far."""
+
+    task: ThreadStatus
     unwinder: Unwinder
     capture: Capture
     cpu_time: int
-    call: procfs.Syscall | None = None  # None if it runs
+    call: Syscall | None = None  # None if it runs
     states: list[int] = field(default_factory=list)  # its PyThreadStates
-    schedule: tuple[int, ...] | None = None  # procfs.schedule's counts, if all this holds while they do
+    schedule: Schedule | None = None  # while the thread's counts are these, the copy can be used again
     # These are filled in as they are needed.
     named: bool = False  # `name` has been looked for
     name: str | None = None  # from `threading`
@@ -59,7 +60,7 @@ class Observation:
 
     @property
     def futex(self) -> int | None:
-        """The address that it sleeps on."""
+        """The address of the futex that the thread sleeps on, if it does."""
         return self.call.arguments[0] if self.call and self.capture.futex_op is not None else None
 
     @cached_property
@@ -68,8 +69,8 @@ class Observation:
 
     @cached_property
     def top(self) -> list[NativeFrame]:
-        """The innermost frames, which cost little. Their sp and cfa may be another thread's."""
-        return self._unwind(self.capture.stack[:_TOP_OF_STACK]).frames
+        """The innermost native frames, which cost little. Their sp and cfa may be another thread's."""
+        return self._unwind(self.capture.stack[:_TOP_OF_STACK_BYTES]).frames
 
     def _unwind(self, stack: bytes) -> Unwound:
         if not self.capture.registers:
@@ -80,43 +81,44 @@ class Observation:
         return unwound
 
 
-class Observer:
+class ThreadReader:
+    """Copies the threads of one process, for one snapshot."""
+
     def __init__(
         self,
-        space: AddressSpace,
+        view: ProcessView,
         memory: Memory,
         runtime: Runtime | None,
-        registers: Mapping[int, bytes],
-        last_seen: dict[int, Observation] | None = None,
+        last_seen: dict[int, ThreadCopy] | None = None,
     ) -> None:
-        """`last_seen` has each thread's latest Observation by TID, and is kept up to date."""
-        self._pid = memory.pid
-        self._unwinder = Unwinder(space)
+        """`last_seen` has each thread's latest ThreadCopy by TID, and is kept up to date."""
+        self._view = view
+        self._unwinder = Unwinder(view.space)
         self._memory = memory
         self._runtime = runtime
-        self._registers = registers
+        self._registers = view.registers()
         self._last_seen = {} if last_seen is None else last_seen
-        self._tids = procfs.thread_ids(self._pid)
+        self._tids = view.thread_ids()
         self._states = runtime.thread_states() if runtime else {}
 
     @cached_property
-    def _ends(self) -> list[int]:
-        return next(filter(None, (procfs.mapping_ends(self._pid, tid) for tid in self._tids)), [])
+    def _mapping_ends(self) -> list[int]:
+        return self._view.mapping_ends()
 
     @property
-    def threads(self) -> list[Observation]:
-        """The threads that `observe_all` found alive, by TID."""
+    def threads(self) -> list[ThreadCopy]:
+        """The threads that `read_all` found alive, by TID."""
         return [self._last_seen[tid] for tid in self._tids if tid in self._last_seen]
 
-    def observe_all(self) -> Iterator[Observation]:
-        """Yields each observation as it is made. A thread that seems to run may come several times."""
+    def read_all(self) -> Iterator[ThreadCopy]:
+        """Yields each copy as it is made. A thread that seems to run may come several times."""
         for tid in self._last_seen.keys() - self._tids:
             del self._last_seen[tid]
         yield from filter(None, map(self._update, self._tids))
         unsure = {seen.task.tid: seen.cpu_time for seen in self.threads if seen.call is None}
-        deadline = time.monotonic_ns() + _PATIENCE_NS
+        deadline = time.monotonic_ns() + _RETRY_TIMEOUT_NS
         while unsure:
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(_RETRY_PAUSE_S)
             for tid, since in list(unsure.items()):
                 if time.monotonic_ns() >= deadline:
                     return
@@ -125,14 +127,14 @@ class Observer:
                 if seen is None or seen.call or seen.cpu_time - since >= _BUSY_NS:
                     del unsure[tid]
 
-    def _update(self, tid: int) -> Observation | None:
+    def _update(self, tid: int) -> ThreadCopy | None:
         before = self._last_seen.pop(tid, None)
-        seen = before if before and self._still_holds(before) else self._observe(tid)
+        seen = before if before and self._is_current(before) else self._read(tid)
         if seen:
             self._last_seen[tid] = seen
         return seen
 
-    def _still_holds(self, seen: Observation) -> bool:
+    def _is_current(self, seen: ThreadCopy) -> bool:
         """Whether the thread has neither run nor been woken since, and there is no more to learn of it."""
         tid = seen.task.tid
         return (
@@ -140,14 +142,14 @@ class Observer:
             and seen.call is not None
             and seen.states == self._states.get(seen.task.ns_tid, [])
             and (len(seen.capture.registers) > 2 or tid not in self._registers)
-            and procfs.is_asleep(self._pid, tid)
-            and procfs.schedule(self._pid, tid) == seen.schedule
+            and self._view.is_asleep(tid)
+            and self._view.schedule(tid) == seen.schedule
         )
 
-    def _observe(self, tid: int) -> Observation | None:
-        schedule_before = procfs.schedule(self._pid, tid)
-        call = procfs.syscall(self._pid, tid)
-        task = procfs.task(self._pid, tid)
+    def _read(self, tid: int) -> ThreadCopy | None:
+        schedule_before = self._view.schedule(tid)
+        call = self._view.syscall(tid)
+        task = self._view.thread_status(tid)
         if task is None or task.state in "ZX":
             return None
         capture = Capture(site=0, time=time.monotonic_ns(), type=Type.SAMPLE)
@@ -157,9 +159,9 @@ class Observer:
             frames, cut = self._frames(state)
             capture.frames += frames
             capture.cut |= cut
-        schedule = procfs.schedule(self._pid, tid)
+        schedule = self._view.schedule(tid)
         slept = schedule is not None and schedule == schedule_before
-        if call and (slept or _same_place(call, procfs.syscall(self._pid, tid))):
+        if call and (slept or _same_place(call, self._view.syscall(tid))):
             capture.registers = self._registers_of(tid, call)
             capture.stack_start, capture.stack = call.sp, stack
             if call.number == CPU.syscalls["futex"] and call.arguments[1] & FUTEX_COMMAND in _WAIT_COMMANDS:
@@ -167,18 +169,29 @@ class Observer:
                 capture.futex_op, capture.futex_value = (n & 0xFFFFFFFF for n in call.arguments[1:3])
         else:
             call = None
-        cpu_time = schedule[0] if schedule else procfs.coarse_cpu_time(self._pid, tid)
-        lasts = slept and all(frame.code or frame.entry for frame in capture.frames)
-        return Observation(task, self._unwinder, capture, cpu_time, call, states, schedule if lasts else None)
+        cpu_time = schedule.running_ns if schedule else self._view.coarse_cpu_time_ns(tid)
+        reusable = slept and all(frame.code or frame.entry for frame in capture.frames)
+        return ThreadCopy(
+            task=task,
+            unwinder=self._unwinder,
+            capture=capture,
+            cpu_time=cpu_time,
+            call=call,
+            states=states,
+            schedule=schedule if reusable else None,
+        )
 
     def _copy_stack(self, sp: int) -> bytes:
-        """Never past its mapping: reading would page in whatever lies behind."""
-        index = bisect_right(self._ends, sp)
-        size = min(self._ends[index] - sp, _MAX_STACK) if index < len(self._ends) else 0
+        """Copies a stack up to the end of its mapping. Reading on would page in whatever lies behind."""
+        index = bisect_right(self._mapping_ends, sp)
+        size = min(self._mapping_ends[index] - sp, _MAX_STACK_BYTES) if index < len(self._mapping_ends) else 0
         return self._memory.read_upto(sp, size)
 
     def _frames(self, state: int) -> tuple[list[PythonFrame], bool]:
-        """A running thread may pop a frame while it is read. The walk then strays, and is made again."""
+        """Returns a thread state's Python frames, and whether outer ones are missing.
+
+        A running thread may pop a frame while it is read. The walk then strays, and is made again.
+        """
         assert self._runtime is not None  # there is a thread state
         for _ in range(_FRAME_TRIES):
             frames, cut = self._runtime.frames(state)
@@ -186,13 +199,13 @@ class Observer:
                 break
         return frames, cut
 
-    def _registers_of(self, tid: int, call: procfs.Syscall) -> dict[int, int]:
-        """/proc has only sp and pc. The others were read earlier, and count if the thread is still there."""
+    def _registers_of(self, tid: int, call: Syscall) -> dict[int, int]:
+        """Returns sp and pc, and the registers that were read earlier if the thread has not moved since."""
         known = {CPU.sp: call.sp, CPU.pc: call.pc}
         given = CPU.from_pt_regs(self._registers.get(tid, b""))
         return given if known.items() <= given.items() else known
 
 
-def _same_place(before: procfs.Syscall, after: procfs.Syscall | None) -> bool:
-    """Not all the arguments: a condition's waiter that timed out comes back with another value."""
+def _same_place(before: Syscall, after: Syscall | None) -> bool:
+    """Whether a thread sleeps where it did. Arguments may differ, as after a condition's timeout."""
     return after is not None and (before.number, before.sp, before.pc) == (after.number, after.sp, after.pc)

@@ -1,4 +1,4 @@
-"""Waits that the standard library builds in Python on a bare Lock: a join, and a module's import lock.
+"""WaitResolver that the standard library builds in Python on a bare Lock: a join, and a module's import lock.
 
 The Lock is only a signal there. The waiting method's `self` tells which thread must act first.
 """
@@ -13,13 +13,15 @@ from ..cpython.runtime import Runtime
 from ..process.memory import Unreadable
 
 
-class Module(NamedTuple):
-    name: str
+class ImportLock(NamedTuple):
+    """The lock that is held while one module is imported."""
+
+    module: str
     importer: int  # a native id
 
 
 def joined_thread(runtime: Runtime, frames: Sequence[PythonFrame]) -> int | None:
-    """For a stack that ends in Thread.join."""
+    """Returns the native id of the thread that is being joined, given a stack that ends in Thread.join."""
     frame = next(frame for frame in frames if frame.code)
     try:
         return runtime.objects.unsigned(_attribute(runtime, frame, "_native_id"))
@@ -27,18 +29,19 @@ def joined_thread(runtime: Runtime, frames: Sequence[PythonFrame]) -> int | None
         return None
 
 
-def imported_module(runtime: Runtime, frame: PythonFrame) -> Module | None:
-    """If the frame is _ModuleLock.acquire's, and a living thread has that lock."""
+def import_lock(runtime: Runtime, frame: PythonFrame) -> ImportLock | None:
+    """Returns the lock that a frame of _ModuleLock.acquire waits for, if a living thread holds it."""
     code, objects = frame.code, runtime.objects
     if code is None or "importlib._bootstrap" not in code.file or not code.name.endswith("acquire"):
         return None
     try:
         importer = runtime.native_id(objects.unsigned(_attribute(runtime, frame, "owner")))
-        return Module(objects.string(_attribute(runtime, frame, "name")), importer) if importer else None
+        return ImportLock(objects.string(_attribute(runtime, frame, "name")), importer) if importer else None
     except Unreadable:
         return None
 
 
 def _attribute(runtime: Runtime, frame: PythonFrame, name: str) -> int:
+    """Returns the address of an attribute of the frame's `self`."""
     receiver = runtime.pointer(frame.address + runtime.layout.frame_locals) & ~1  # the tag of a borrowed one
     return runtime.objects.look_up(runtime.objects.attributes(receiver), name)

@@ -16,67 +16,66 @@ from ...tracefile.records import Frame, GilState, Hold, LockName, Site, Snapshot
 from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil, Runtime, ration_for
-from ..process import procfs
 from ..process.memory import Memory, Unreadable
-from ..process.space import AddressSpace
+from ..process.view import ProcessView
 from ..stacks import merge as merging
-from .observe import Observation, Observer
-from .waits import Waits
-
-_UNNAMED = (Kind.GIL, Kind.IDLE, Kind.WORLD)
+from .threads import ThreadCopy, ThreadReader
+from .waits import WaitResolver
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SnapshotTarget:
+    """A process to take snapshots of, and how the trace numbers it and its threads."""
+
     process: int  # its Process id
-    pid: int
-    space: AddressSpace  # the caller keeps it up to date
+    view: ProcessView
     interpreter: Interpreter | None
     thread_id: Callable[[int, int], int]  # gives the Thread id for a tid and an ns_tid
-    last_seen: dict[int, Observation] = field(default_factory=dict)  # kept from one snapshot to the next
+    last_seen: dict[int, ThreadCopy] = field(default_factory=dict)  # kept from one snapshot to the next
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
+class SnapshotResult:
+    """A snapshot, and what else was learned while it was taken."""
+
     snapshot: Snapshot
     threads: tuple[Thread, ...]  # with their present names; the caller adds them to the sink
     switch_interval: int | None  # None where there is no GIL
 
 
 def take_snapshot(
-    target: Target,
+    target: SnapshotTarget,
     sink: Sink,
     *,
-    registers: Mapping[int, bytes] | None = None,
     holds: Mapping[int, Sequence[Hold]] | None = None,
     stacks: Collection[int] | None = None,
-) -> Taken | None:
-    """Adds a Snapshot to the sink, with its Sites and LockNames. None if the process can't be read.
+) -> SnapshotResult | None:
+    """Adds a Snapshot to the sink, with its Sites and LockNames. Returns None for an unreadable process.
 
-    `registers` has the threads' struct pt_regs, and `holds` the locks that the probes saw them take.
-    `stacks` limits the Sites, which are most of the cost, to some threads or to none. All go by tid.
+    `holds` has the locks that the probes saw each thread take. `stacks` limits the Sites, which are most of
+    the cost, to some threads or to none. Both go by tid.
     """
-    draft = Draft(target)
-    for _ in draft.read(registers or {}, holds or {}):
+    builder = SnapshotBuilder(target)
+    for _ in builder.read(holds or {}):
         pass
-    for _ in draft.name_stacks([tid for tid in draft.states if stacks is None or tid in stacks]):
+    for _ in builder.name_stacks([tid for tid in builder.states if stacks is None or tid in stacks]):
         pass
-    return draft.finish(sink)
+    return builder.finish(sink)
 
 
-class Draft:
-    """A snapshot in the making. Its generators yield after each small piece of work, so a caller can pause.
+class SnapshotBuilder:
+    """Takes one snapshot. Its generators yield after each small piece of work, so a caller can pause.
 
     Run `read` to its end, then as much of `name_stacks` as is wanted, and then call `finish`.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: SnapshotTarget) -> None:
         self.states: dict[int, ThreadState] = {}  # by tid
         self.sites: dict[int, Site] = {}
         self.time = time.monotonic_ns()
         self.finalizing = False
         self._target = target
-        self._threads: dict[int, Observation] = {}
+        self._threads: dict[int, ThreadCopy] = {}
         self._records: list[Thread] = []
         self._lock_names: dict[int, str | None] = {}
         self._gils: list[Gil] = []
@@ -84,24 +83,23 @@ class Draft:
         self._variables: dict[int, str] = {}
         self._shared_sites: dict[object, Site] = {}
 
-    def read(self, registers: Mapping[int, bytes], holds: Mapping[int, Sequence[Hold]]) -> Iterator[None]:
+    def read(self, holds: Mapping[int, Sequence[Hold]]) -> Iterator[None]:
         """Finds each thread's state, wait and holds. `states` stays empty if the process can't be read."""
-        target, ids = self._target, {}
+        target, view, ids = self._target, self._target.view, {}
         try:
-            memory = Memory(target.pid)
+            memory = view.open_memory()
         except Unreadable:
             return
         with memory:
-            ration = ration_for(len(procfs.thread_ids(target.pid)))
-            runtime = Runtime(memory, target.interpreter, ration) if target.interpreter else None
-            observer = Observer(target.space, memory, runtime, registers, target.last_seen)
-            for seen in observer.observe_all():
+            runtime = _open_runtime(view, memory, target.interpreter) if target.interpreter else None
+            reader = ThreadReader(view, memory, runtime, target.last_seen)
+            for seen in reader.read_all():
                 ids[seen.task.tid] = target.thread_id(seen.task.tid, seen.task.ns_tid)
                 yield
-            threads = observer.threads
+            threads = reader.threads
             if runtime:
                 self._gils, self.finalizing = runtime.gils(), runtime.finalizing
-            waits = Waits(threads, memory, runtime, self._gils, holds)
+            waits = WaitResolver(threads, memory, runtime, self._gils, holds)
             yield from waits.read()
             if runtime:
                 yield from _name_threads(threads, runtime)
@@ -114,18 +112,25 @@ class Draft:
         for gil in self._gils:
             held[gil.holder][gil.address] = Hold(gil.address, Kind.GIL)
         for each in self._waits.values():
-            if each.kind not in _UNNAMED:
+            if not each.kind.traits.named_by_kind:
                 held[each.holder][each.lock] = Hold(each.lock, each.kind)
                 if each.lock not in self._lock_names:
-                    self._lock_names[each.lock] = self._target.space.name_static(each.lock)
+                    self._lock_names[each.lock] = self._target.view.space.name_static(each.lock)
         for tid, thread in self._threads.items():
             task, call, wait = thread.task, thread.call, self._waits.get(tid)
             seen = {
                 hold.lock & ADDRESS_MASK: hold for hold in holds.get(tid, ()) if hold.kind is not Kind.GIL
             }
-            names = task.name, thread.name
             self._records.append(
-                Thread(ids[tid], self._target.process, tid, task.ns_tid, *names, bool(thread.states))
+                Thread(
+                    id=ids[tid],
+                    process=self._target.process,
+                    tid=tid,
+                    ns_tid=task.ns_tid,
+                    native_name=task.name,
+                    name=thread.name,
+                    python=bool(thread.states),
+                )
             )
             self.states[tid] = ThreadState(
                 thread=ids[tid],
@@ -151,7 +156,7 @@ class Draft:
         def rank(tid: int) -> tuple[bool, bool, bool, int]:
             state, is_awaited = self.states[tid], self._threads[tid].task.ns_tid in awaited
             queue = queues[state.waits_for.lock] if state.waits_for else len(self.states)
-            return not is_awaited, tid != self._target.pid, state.state != "running", queue
+            return not is_awaited, tid != self._target.view.pid, state.state != "running", queue
 
         return sorted(self.states, key=rank)
 
@@ -171,8 +176,8 @@ class Draft:
                 self.states[tid] = replace(self.states[tid], site=thread.site.id)
             yield
 
-    def _site(self, thread: Observation, primitive: Kind, variable: str | None) -> Site:
-        """Threads with the same frames share one Site, which is named once."""
+    def _site(self, thread: ThreadCopy, primitive: Kind, variable: str | None) -> Site:
+        """Returns the Site of a thread. Threads with the same frames share one, which is named once."""
         capture, target = thread.capture, self._target
         (natives, cut), start = thread.unwound, capture.stack_start
         size = natives[-1].cfa - natives[0].sp if natives else 0
@@ -187,11 +192,11 @@ class Draft:
         )
         if key not in self._shared_sites:
             placed = thread.unwound.placed_at(start)
-            site = merging.merge(capture, placed, cut, primitive, target.space, target.interpreter)
+            site = merging.merge(capture, placed, cut, primitive, target.view.space, target.interpreter)
             self._shared_sites[key] = _with_id(replace(site, variable=variable or site.variable))
         return self._shared_sites[key]
 
-    def finish(self, sink: Sink) -> Taken | None:
+    def finish(self, sink: Sink) -> SnapshotResult | None:
         """Adds the Snapshot to the sink, with its Sites and LockNames. None if no thread could be read."""
         if not self.states:
             return None
@@ -204,10 +209,15 @@ class Draft:
         gil_states = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in gils)
         snapshot = Snapshot(process, self.time, tuple(self.states.values()), gil_states, self.finalizing)
         sink.add(snapshot)
-        return Taken(snapshot, tuple(self._records), (gils[0].interval or None) if gils else None)
+        return SnapshotResult(snapshot, tuple(self._records), (gils[0].interval or None) if gils else None)
 
 
-def _name_threads(threads: Sequence[Observation], runtime: Runtime) -> Iterator[None]:
+def _open_runtime(view: ProcessView, memory: Memory, interpreter: Interpreter) -> Runtime:
+    main, ration = view.thread_status(view.pid), ration_for(len(view.thread_ids()))
+    return Runtime(memory, interpreter, ration, main_thread=main.ns_tid if main else None)
+
+
+def _name_threads(threads: Sequence[ThreadCopy], runtime: Runtime) -> Iterator[None]:
     unnamed = {thread.task.ns_tid: thread for thread in threads if not thread.named}
     for native_id, address in runtime.thread_objects() if unnamed else ():
         if (thread := unnamed.get(native_id)) and (name := runtime.thread_name(address)) is not None:
@@ -217,7 +227,7 @@ def _name_threads(threads: Sequence[Observation], runtime: Runtime) -> Iterator[
         thread.named = True
 
 
-def _state(thread: Observation, wait: Wait | None, finalizing: bool) -> str:
+def _state(thread: ThreadCopy, wait: Wait | None, finalizing: bool) -> str:
     call = thread.call
     if thread.task.state in "Tt":
         return "stopped"
