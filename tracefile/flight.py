@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import BinaryIO
 
 from ..base.errors import TraceFileError
-from ..base.output import Output, RegularOutput
+from ..base.output import Output, ReplaceableOutput
 from .chunks import HEADER, Appender, Payload, pack
 from .fields import to_json
 from .records import Header
@@ -18,7 +18,7 @@ from .retained import RetainedState
 
 class FlightRecorder:
     def __init__(self, file: BinaryIO, header: Header, keep_last: int) -> None:
-        if not isinstance(file, RegularOutput):
+        if not isinstance(file, ReplaceableOutput):
             raise TraceFileError("Old events can't be dropped from a pipe or a device.", "Write to a file.")
         self.retained = RetainedState()
         self.kept_from: int | None = None

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from ..base import output
 from ..base.errors import TraceFileError
+from ..base.transaction import Transaction
 from . import arrays, columns, fields
 from .chunks import HEADER, Appender, Payload, TooLarge, pack
 from .flight import FlightRecorder
@@ -148,7 +148,7 @@ def save(recording: Recording, path: StrPath, *, overwrite: bool = False) -> Non
 
     A failure leaves the path as it was.
     """
-    with output.Transaction() as files, files.create(path, overwrite=overwrite) as file:
+    with Transaction() as files, files.create(path, overwrite=overwrite) as file:
         writer = TraceWriter(file, recording.header)
         writer.on_failure = "Nothing was saved."
         for table in (recording.processes, recording.threads, recording.sites):

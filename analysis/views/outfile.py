@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...base.errors import TraceFileError
-from ...base.output import Transaction, writing
+from ...base.output import writing
+from ...base.transaction import Transaction
 from ...tracefile.chunks import MAGIC
 
 

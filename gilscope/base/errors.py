@@ -1,10 +1,10 @@
-"""The one exception family. Each error says what went wrong and what to do about it."""
+"""The exceptions that gilscope raises. Each says what went wrong and what to do about it."""
 
 from __future__ import annotations
 
 
 class GilscopeError(Exception):
-    """A failure that the user can mend. The command prints it and exits with 2."""
+    """A failure that the user can repair. The command prints it and exits with 2."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(cause, remedy)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .folder import working_in
+from .working_folder import working_in
 
 
 def import_numpy() -> None:

@@ -10,7 +10,7 @@ import pytest
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
 
-from gilscope.base import output
+from gilscope.base import output, sudo
 from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 
@@ -87,7 +87,7 @@ def test_under_sudo_files_and_new_folders_are_the_callers(tmp_path, monkeypatch)
     output.create("a/b/trace").close()
     output.create("a/plot", mode=0o644).close()
     found = [(tmp_path / name).stat() for name in ("a/b/trace", "a/plot", "a", "a/b")]
-    assert {(each.st_uid, each.st_gid) for each in found} == {output.invoking_user()} == {(4242, 4343)}
+    assert {(each.st_uid, each.st_gid) for each in found} == {sudo.invoking_user()} == {(4242, 4343)}
     assert [stat.S_IMODE(each.st_mode) for each in found[:2]] == [0o600, 0o644]
     assert tmp_path.stat().st_uid == 0
 

@@ -12,7 +12,7 @@ from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import save
 
 from gilscope.base.errors import TraceFileError
-from gilscope.base.output import Transaction
+from gilscope.base.transaction import Transaction
 from tests.tracefile import made_up
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
@@ -68,7 +68,7 @@ def test_sigkill_in_the_middle_of_a_file_leaves_nothing():
     Path("a").write_text("old")
     program = """
 import os
-from gilscope.base.output import Transaction
+from gilscope.base.transaction import Transaction
 with Transaction() as files, files.create("a", overwrite=True) as file:
     file.write(b"half")
     os.kill(os.getpid(), 9)

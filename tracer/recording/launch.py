@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...base.errors import HostError, TargetError
-from ...base.output import invoking_user
+from ...base.sudo import invoking_user
 from ..options import Options
 from ..process import capabilities, procfs
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ....base.output import Transaction
+from ....base.transaction import Transaction
 from ...findings.finding import Finding
 from ...model import Run, RunProcess
 from ...words import clip, safe

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....base.errors import GilscopeError
-from ....base.output import Transaction
+from ....base.transaction import Transaction
 from ...words import safe
 from ..lanes.choice import choose_stretch, choose_threads, has_timeline
 from ..outfile import create_view

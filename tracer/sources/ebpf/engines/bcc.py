@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .....base.errors import HostError
-from .....base.folder import working_in
+from .....base.working_folder import working_in
 from ....binary.cpu import CPU
 from ...abi import BPF_FOLDER
 from .. import syscalls

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def working_in(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Unlike contextlib.chdir, it finds its way back to a folder that has been deleted or renamed."""
+    """Changes the working folder for a block. Unlike contextlib.chdir, it can return to a deleted one."""
     back = os.open(".", os.O_PATH)
     try:
         os.chdir(folder)
