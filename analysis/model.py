@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -113,6 +114,24 @@ class RunThread:
     idle_ns: int | None = None
 
 
+class NamedBy(Enum):
+    """What a lock's name comes from."""
+
+    KIND = auto()  # only its kind's noun, and a number for each GIL after the main interpreter's
+    SYMBOL = auto()  # its symbol in a binary
+    VARIABLE = auto()  # what Python code calls it
+    POSITION = auto()  # the source line that uses it, or else its address
+    USER = auto()  # the native function or library that uses it
+
+
+class LockLabel(NamedTuple):
+    """The parts of a lock's name. naming.py chooses them, and words them for a sentence."""
+
+    named_by: NamedBy
+    text: str = ""  # the number, symbol, variable, position or user
+    suffix: str = ""  # " (3 locks)" for a row that sums several, or " #2" beside a lock of the same name
+
+
 @dataclass(slots=True)
 class Lock:
     """One (process, tagged address), or with `folded` many that nothing else refers to."""
@@ -120,7 +139,7 @@ class Lock:
     id: int
     process: int
     key: int  # the tagged address; 0 if folded
-    name: str
+    label: LockLabel
     kind: Kind
     site: int = 0  # where it was first waited for, else first taken
     static: bool = False
@@ -137,6 +156,15 @@ class Lock:
     wait_histogram: tuple[tuple[int, int], ...] = ()  # (a bin's middle in ns, waits), ascending
     # (where a thread waited, where the holder of that moment had taken it or 0)
     contended_sites: frozenset[tuple[int, int]] = frozenset()
+
+    @property
+    def name(self) -> str:
+        """The lock's name in tables, JSON and exports: "GIL", "logging._lock", "mutex in flush"."""
+        named_by, text, suffix = self.label
+        if named_by in (NamedBy.SYMBOL, NamedBy.VARIABLE):
+            return text + suffix
+        link = " at " if named_by is NamedBy.POSITION else " in " if named_by is NamedBy.USER else " "
+        return self.kind.traits.noun + (link + text if text else "") + suffix
 
 
 class Cause(str, Enum):

@@ -9,53 +9,58 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ..tracefile.events import ADDRESS_MASK
 from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
-from .model import RunProcess
+from .model import Lock, LockLabel, NamedBy, RunProcess
 from .stacks import culprit, function, is_plumbing, location, place
+from .words import shorten
 
-_NOUNS = {
-    Kind.MUTEX: "mutex",
-    Kind.RWLOCK: "rwlock",
-    Kind.PY_LOCK: "Lock",
-    Kind.PY_RLOCK: "RLock",
-    Kind.PY_THREAD: "PyThread lock",
-    Kind.PY_MUTEX: "PyMutex",
-    Kind.GUARD: "static guard",
-    Kind.ONCE: "pthread_once",
-    Kind.FUTEX: "futex",
-}
-_ONE_OF_A_KIND = {Kind.IDLE: "idle waits", Kind.WORLD: "stop-the-world"}
-_PYTHON_LOCKS = Kind.PY_LOCK, Kind.PY_RLOCK
-_LOCKING = re.compile(r"_?Py(Thread_|\w*Mutex_|ParkingLot_|Semaphore_)")
+_CPYTHON_LOCKING = re.compile(r"_?Py(Thread_|\w*Mutex_|ParkingLot_|Semaphore_)")
+_GUARD_SYMBOL = "guard variable for "  # how a demangler starts the symbol of a C++ static's guard
+_IMPORT_LOCK = "import lock of "  # how a trace starts the variable of a module's lock
 
 
-def gil_name(number: int) -> str:
-    """The first is the main interpreter's."""
-    return "GIL" if number == 1 else f"GIL {number}"
+def gil_label(number: int) -> LockLabel:
+    """Returns the label of a process's GIL. Number 1 is the main interpreter's."""
+    return LockLabel(NamedBy.KIND, "" if number == 1 else str(number))
 
 
-def lock_name(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], folded: int) -> str:
-    """`sites` are where it was first waited for and first taken."""
-    if kind in _ONE_OF_A_KIND:
-        return _ONE_OF_A_KIND[kind]
+def lock_label(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], folded: int) -> LockLabel:
+    """Chooses what to call a lock. `sites` are where it was first waited for and first taken."""
+    if kind.traits.named_by_kind:
+        return LockLabel(NamedBy.KIND)
+    suffix = f" ({folded:,} locks)" if folded else ""
+    if symbol:
+        return LockLabel(NamedBy.SYMBOL, symbol, suffix)
     # A site's variable is the Python lock taken there, not a native lock taken on the way.
-    python = kind in (*_PYTHON_LOCKS, Kind.PY_THREAD, Kind.PY_MUTEX, Kind.FUTEX)
-    name = symbol or next((site.variable for site in sites if site.variable and python), None)
-    if not name:
-        noun = _NOUNS.get(kind, "lock")
-        frame = next((_telling_frame(kind, site.frames) for site in sites if site.frames), None)
-        if frame is None:
-            name = f"{noun} at {key & ADDRESS_MASK:#x}" if key else noun
-        elif frame.python and frame.file:
-            name = f"{noun} at {location(frame)}"
-        elif frame.library and not frame.function:
-            name = f"{noun} in {re.sub(r'(?<=[.]so)[.0-9]+$', '', frame.library)}"
-        else:
-            name = f"{noun} in {function(frame)}"
-    return f"{name} ({folded:,} locks)" if folded else name
+    may_be_python = kind.traits.cpython or kind == Kind.FUTEX
+    if may_be_python and (variable := next((site.variable for site in sites if site.variable), None)):
+        return LockLabel(NamedBy.VARIABLE, variable, suffix)
+    frame = next((_telling_frame(kind, site.frames) for site in sites if site.frames), None)
+    if frame is None and not key:
+        return LockLabel(NamedBy.KIND, "", suffix)
+    if frame is None:
+        return LockLabel(NamedBy.POSITION, f"{key & ADDRESS_MASK:#x}", suffix)
+    if frame.python and frame.file:
+        return LockLabel(NamedBy.POSITION, location(frame), suffix)
+    if frame.library and not frame.function:
+        return LockLabel(NamedBy.USER, re.sub(r"(?<=[.]so)[.0-9]+$", "", frame.library), suffix)
+    return LockLabel(NamedBy.USER, function(frame), suffix)
+
+
+def lock_phrase(lock: Lock) -> str:
+    """Returns the lock as a sentence names it: "the GIL", "logging._lock", "the mutex of flush"."""
+    named_by, text, suffix = lock.label
+    if named_by is NamedBy.USER:
+        return f"the {lock.kind.traits.noun} of {text}{suffix}"
+    if named_by is NamedBy.SYMBOL and "::" in text:
+        guard = "the guard of " if text.startswith(_GUARD_SYMBOL) else ""
+        return guard + shorten(text.removeprefix(_GUARD_SYMBOL)) + suffix
+    needs_article = named_by is NamedBy.POSITION or lock.kind == Kind.GIL or text.startswith(_IMPORT_LOCK)
+    return f"the {lock.name}" if needs_article else lock.name
 
 
 def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
-    if kind in _PYTHON_LOCKS:
+    """Returns the frame that tells a reader the most about whose lock this is."""
+    if kind.traits.threading_object:
         return culprit([frame for frame in frames if frame.python] or frames)
     frame = culprit(frames)
     inner = next((f for f in frames if not is_plumbing(f)), None)
@@ -63,7 +68,9 @@ def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
         return inner  # its library is stripped, but says more than whatever called into it
     if frame and is_plumbing(frame):
         users = (
-            f for f in frames if f.function and f.owner != Owner.SYSTEM and not _LOCKING.match(f.function)
+            f
+            for f in frames
+            if f.function and f.owner != Owner.SYSTEM and not _CPYTHON_LOCKING.match(f.function)
         )
         return next(users, frame)
     return frame

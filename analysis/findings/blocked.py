@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Run
+from ..naming import lock_phrase
 from ..words import counted, duration
-from .describe import evidence, lock_name, place
+from .describe import evidence, place
 from .finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
@@ -24,7 +25,7 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
         idle = lock.kind == Kind.IDLE  # one such "lock" stands for all of a process's conditions and joins
         if not block.cost_ns or (thread.id in stuck if idle else lock.id in explained):
             continue
-        name = "another thread to signal or end" if idle else lock_name(lock)
+        name = "another thread to signal or end" if idle else lock_phrase(lock)
         frames = run.sites[block.site].frames
         shown = [evidence(run, thread.id, f"held the GIL and waited for {name}", block.site, block.time)]
         if block.holder is not None:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from ...tracefile.events import Flag, Type
 from .. import stacks
 from ..model import RareEvent, Run
+from ..naming import lock_phrase
 from ..words import listed
-from .describe import evidence, lock_name, place
+from .describe import evidence, place
 from .finding import Evidence, Finding, make_id
 
 KIND = "crash"
@@ -64,7 +65,7 @@ def crash_evidence(run: Run, crash: Crash, side: int = 0) -> Iterator[Evidence]:
         # For an abort, the innermost frame is only libc raising the signal.
         fault = run.sites[mark.site].frames[: crash.signal != "SIGABRT"]
         for held in mark.held:
-            role = f"took {lock_name(run.locks[held.lock])}"
+            role = f"took {lock_phrase(run.locks[held.lock])}"
             yield evidence(run, mark.thread, role, held.site, held.since, side)
         yield evidence(run, mark.thread, f"got {crash.signal}", mark.site, crash.time, side, also=fault)
 
@@ -75,7 +76,7 @@ def find(run: Run, crashes: Iterable[Crash]) -> Iterator[Finding]:
         locks = [run.locks[held.lock] for held in mark.held] if mark else []
         summary = f"{process.name} (pid {process.pid}) died of {crash.signal}"
         if mark:
-            held = ["the GIL"] * bool(mark.flags & Flag.HOLDS_GIL) + [lock_name(lock) for lock in locks]
+            held = ["the GIL"] * bool(mark.flags & Flag.HOLDS_GIL) + [lock_phrase(lock) for lock in locks]
             summary += f" in thread {run.threads[mark.thread].name}, at {place(run, mark.site)}"
             summary += f", holding {listed(held)}" if held else ""
         yield Finding(

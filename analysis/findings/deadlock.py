@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Held, Lock, Run, RunSnapshot, Waiting
+from ..naming import lock_phrase
 from ..words import counted, listed
 from .describe import (
     GUARDS,
@@ -15,7 +16,6 @@ from .describe import (
     evidence,
     holder_name,
     lock_identity,
-    lock_name,
     place,
     thread_names,
     told_apart,
@@ -79,7 +79,7 @@ def find(run: Run, hangs: Iterable[Hang]) -> Iterator[Finding]:
 
 
 def _goal(run: Run, wait: Waiting, lock: Lock) -> str:
-    return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_name(lock)
+    return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_phrase(lock)
 
 
 def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
@@ -130,7 +130,7 @@ def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
 def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
     wait = hang.waits[0]
     lock, waiter = run.locks[wait.lock], run.threads[wait.thread].name
-    name, site = lock_name(lock), hang.state(wait.thread).site or wait.site
+    name, site = lock_phrase(lock), hang.state(wait.thread).site or wait.site
     hold = scene.hold_of(wait)
     shown = [evidence(run, wait.thread, f"waits for {name}", site, wait.since or hang.time)]
     release = "Release it on every path out of the code that takes it, with a `with` block or a scope guard."
@@ -172,7 +172,7 @@ def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
 
 
 def _notes(run: Run, hang: Hang, scene: _Scene) -> Iterator[str]:
-    if inferred := [lock_name(run.locks[wait.lock]) for wait in hang.waits if wait.inferred]:
+    if inferred := [lock_phrase(run.locks[wait.lock]) for wait in hang.waits if wait.inferred]:
         yield f"Who holds {listed(inferred)} is inferred from the stacks: such locks don't record it."
     stuck = {wait.thread for wait in hang.waits}
     locks = {wait.lock for wait in hang.waits if not is_join(run, wait)}

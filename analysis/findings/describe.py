@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,38 +10,23 @@ from ...tracefile.kinds import Kind
 from ...tracefile.records import Frame
 from .. import stacks
 from ..model import Lock, Run, Waiting
-from ..words import shorten
+from ..naming import lock_phrase
 from .finding import Evidence
 
 PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
 GUARDS = (Kind.GUARD, Kind.ONCE)
 
 
-def lock_name(lock: Lock) -> str:
-    """The lock as a sentence names it."""
-    if lock.kind == Kind.GIL:
-        return f"the {lock.name}" if lock.name.startswith("GIL") else lock.name
-    if lock.name.startswith("import lock of "):
-        return f"the {lock.name}"
-    if not lock.static and (made_up := re.fullmatch(r"([\w ]+?) (in|at) (.+)", lock.name)):
-        return f"the {made_up[1]} {'of' if made_up[2] == 'in' else 'at'} {made_up[3]}"
-    if not lock.static or "::" not in lock.name:
-        return lock.name
-    prefix = "guard variable for "
-    if lock.name.startswith(prefix):
-        return f"the guard of {shorten(lock.name.removeprefix(prefix))}"
-    return shorten(lock.name)
-
-
 def told_apart(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
     """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
-    names = [lock_name(run.locks[lock]) for lock in locks]
+    names = [lock_phrase(run.locks[lock]) for lock in locks]
     found = {lock: run.locks[lock] for lock in locks}
     totals, so_far = Counter(names), Counter[str]()
     for lock, name in zip(locks, names, strict=True):
         so_far[name] += 1
         if totals[name] > 1:
-            found[lock] = replace(found[lock], name=f"{found[lock].name} #{so_far[name]}")
+            label = found[lock].label
+            found[lock] = replace(found[lock], label=label._replace(suffix=f"{label.suffix} #{so_far[name]}"))
     return found
 
 
@@ -107,7 +91,7 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
     for held, lock, site in sides:
         if lock.kind == Kind.IDLE and held.kind != Kind.IDLE:
             how = " (Py_BEGIN_ALLOW_THREADS, or pybind11's gil_scoped_release)" * (held.kind == Kind.GIL)
-            return f"Release {lock_name(held)}{how} before the join in {place(run, site)}."
+            return f"Release {lock_phrase(held)}{how} before the join in {place(run, site)}."
     if all(lock.kind == Kind.IDLE for _, lock, _ in sides):
         return "Don't let threads join each other. Have the thread that started them join them all."
     for held, lock, site in sides:
@@ -121,7 +105,7 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
                 "GIL around the guard and take it again inside, as pybind11's gil_safe_call_once_and_store "
                 "does. Until then, make the first call before other threads start."
             )
-        what = lock_name(lock) if lock.static else "this lock"
+        what = lock_phrase(lock) if lock.static else "this lock"
         inner = _function_at(run, next(site for _, wanted, site in sides if wanted.kind == Kind.GIL))
         return (
             f"Release the GIL before {taker} takes {what} (Py_BEGIN_ALLOW_THREADS, or pybind11's "
@@ -131,7 +115,7 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
         )
     # The side to change is the one where the user's own code runs nearest to the request.
     held, lock, site = min(reversed(sides), key=lambda side: _depth_of_caller(run, side[2]))
-    first, second = lock_name(lock), lock_name(held)
+    first, second = lock_phrase(lock), lock_phrase(held)
     frames = run.sites[site].frames
     asker = (stacks.python_caller(frames) if lock.kind in PYTHON_LOCKS else None) or stacks.culprit(frames)
     return (

@@ -9,7 +9,8 @@ from ...tracefile.events import ADDRESS_MASK, Flag, Type
 from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Held, RareEvent, Run, RunThreadState, Waiting
-from .describe import PYTHON_LOCKS, evidence, lock_identity, lock_name
+from ..naming import lock_phrase
+from .describe import PYTHON_LOCKS, evidence, lock_identity
 from .finding import Evidence, Finding, Severity, make_id
 from .hangs import Hang, Shape
 
@@ -81,7 +82,7 @@ def _seen(
     run: Run, fork: RareEvent, held: Held, victim: tuple[Waiting, int] | None, *, harmless: bool
 ) -> Finding:
     lock = run.locks[held.lock]
-    name = lock_name(lock)
+    name = lock_phrase(lock)
     summary = f"{run.threads[fork.thread].name} forked while {run.threads[held.thread].name} held {name}"
     shown = [
         evidence(run, held.thread, f"took {name}", held.site, held.since),
@@ -127,7 +128,7 @@ def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Findi
         make_id(KIND, lock_identity(run, lock, site)),
         KIND,
         "error",
-        f"The forked child (pid {child.pid}) waits for {lock_name(lock)}, which nothing there can release.",
+        f"The forked child (pid {child.pid}) waits for {lock_phrase(lock)}, which nothing there can release.",
         _ADVICE,
         (lock.name,),
         (*shown, _child(run, wait, site)),

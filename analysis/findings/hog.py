@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from ...tracefile.records import Frame, Owner
 from .. import stacks
 from ..model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
+from ..naming import lock_phrase
 from ..words import counted, duration, listed
-from .describe import evidence, lock_name, place, python_identity
+from .describe import evidence, place, python_identity
 from .finding import Finding, make_id
 
 KIND = "gil-hog"
@@ -96,7 +97,7 @@ def _standing(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -
         if state is None or state.state == "stopped":
             continue
         wait = state.waits_for
-        doing = f" while it waits for {lock_name(run.locks[wait.lock])}" if wait and not wait.idle else ""
+        doing = f" while it waits for {lock_phrase(run.locks[wait.lock])}" if wait and not wait.idle else ""
         names = listed(sorted({run.threads[waiter].name for waiter in waiters}), 3)
         summary = (
             f"{run.threads[gil.holder].name} keeps the GIL{doing} in {place(run, state.site)}, and has kept "

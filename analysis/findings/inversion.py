@@ -12,6 +12,7 @@ from ...tracefile.events import Flag
 from ...tracefile.kinds import Kind
 from .. import stacks
 from ..model import Lock, Run
+from ..naming import lock_phrase
 from ..words import listed
 from . import graph
 from .describe import (
@@ -20,7 +21,6 @@ from .describe import (
     cycle_advice,
     evidence,
     lock_identity,
-    lock_name,
     thread_names,
     told_apart,
 )
@@ -144,7 +144,7 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
     sides = [*cycle[first:], *cycle[:first]]
     locks = [run.locks[side.held] for side in sides]
     apart = told_apart(run, [lock.id for lock in locks])
-    names = {id: lock_name(lock) for id, lock in apart.items()}
+    names = {id: lock_phrase(lock) for id, lock in apart.items()}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
     who = thread_names(run, [side.thread for side in sides])
     askers = [f"{name} asked" if who[i - 1 : i] != [name] else "also" for i, name in enumerate(who)]
@@ -175,7 +175,7 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
 
 
 def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> Iterator[Evidence]:
-    held, wanted = lock_name(locks[order.held]), lock_name(locks[order.lock])
+    held, wanted = lock_phrase(locks[order.held]), lock_phrase(locks[order.lock])
     if run.locks[order.held].kind == Kind.GIL:
         yield evidence(run, order.thread, f"held {held} and asked for {wanted}", order.site, order.time, side)
         return
@@ -196,7 +196,7 @@ def _importing_guards(run: Run, judge: Judge, reported: set[int]) -> Iterator[Fi
             continue
         seen.add(held)
         guard = run.locks[held]
-        name = lock_name(guard)
+        name = lock_phrase(guard)
         gil = replace(guard, kind=Kind.GIL)
         yield Finding(
             make_id(KIND, *sorted(["GIL", lock_identity(run, guard, held_site)])),

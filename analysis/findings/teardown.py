@@ -14,8 +14,9 @@ from ...tracefile.events import Flag, Teardown, Type
 from ...tracefile.records import Frame, Owner
 from .. import stacks
 from ..model import RareEvent, Run, RunSnapshot, RunThreadState, Waiting
+from ..naming import lock_phrase
 from .crash import Crash, crash_evidence, find_crashes
-from .describe import evidence, holder_name, lock_identity, lock_name
+from .describe import evidence, holder_name, lock_identity
 from .finding import Finding, Severity, make_id
 from .hangs import Hang, Shape
 
@@ -167,7 +168,7 @@ def _use(
     if stateless:
         notes.append("The thread has no Python thread state, and making one this late can crash.")
     if victim:
-        name = lock_name(run.locks[victim.lock])
+        name = lock_phrase(run.locks[victim.lock])
         summary += f", and {run.threads[victim.thread].name} waits for {name}, which it held"
         shown.append(evidence(run, victim.thread, f"waits for {name}", victim.site, victim.since, 1))
     elif severity != "info" and not crash and (stuck := _stuck_exit(run, snapshots, first.time)):
@@ -211,7 +212,7 @@ def _unseen(run: Run, hang: Hang) -> Finding:
     wait = hang.waits[0]
     lock, site = run.locks[wait.lock], hang.state(wait.thread).site
     holder = holder_name(run, wait)
-    shown = [evidence(run, wait.thread, f"waits for {lock_name(lock)}", site, hang.time)]
+    shown = [evidence(run, wait.thread, f"waits for {lock_phrase(lock)}", site, hang.time)]
     if hang.shape == Shape.PARKED and wait.holder is not None:
         shown.append(
             evidence(run, wait.holder, "holds it, and is parked", hang.state(wait.holder).site, side=1)
@@ -221,7 +222,7 @@ def _unseen(run: Run, hang: Hang) -> Finding:
         KIND,
         "error",
         f"The exit hangs: {run.threads[wait.thread].name} waits for "
-        f"{lock_name(lock)}, whose holder, {holder}, "
+        f"{lock_phrase(lock)}, whose holder, {holder}, "
         f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't "
         f"release it during finalization.",
         _STOP_PYTHON,

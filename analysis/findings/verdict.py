@@ -15,8 +15,9 @@ from ...tracefile.kinds import Kind
 from ...tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
 from ...tracefile.records import Owner
 from ..model import Lock, Run, RunThread, State
+from ..naming import lock_phrase
 from ..stacks import in_import
-from .describe import GUARDS, PYTHON_LOCKS, lock_name
+from .describe import GUARDS, PYTHON_LOCKS
 from .finding import SEVERITIES, Severity
 from .orders import Order
 
@@ -149,7 +150,7 @@ class Judge:
             return None
         if {(asker.site, holder.held_site), (holder.held_site, asker.site)} & lock.contended_sites:
             return None
-        name = lock_name(lock)
+        name = lock_phrase(lock)
         if min(asker.times, holder.times) < REPEATED_COUNT:
             return Verdict("info", f"Nothing shows that {name} was one object, not two at the same address.")
         few = max(self._locks_taken[asker.site], self._locks_taken[holder.held_site]) <= FEW_LOCKS
@@ -174,7 +175,7 @@ class Judge:
         """For a lock that one thread both holds and asks for on a cycle, which takes two threads."""
         if _is_fixed(lock) or lock.several_threads:
             return None
-        return Verdict("info", f"Only one thread ever took {lock_name(lock)}.")
+        return Verdict("info", f"Only one thread ever took {lock_phrase(lock)}.")
 
     @cached_property
     def _python_threads(self) -> dict[int, list[RunThread]]:

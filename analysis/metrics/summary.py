@@ -30,7 +30,7 @@ from ..model import (
     RunThreadState,
     Waiting,
 )
-from ..naming import common_stacks, gil_name, lock_name, merge_stacks
+from ..naming import common_stacks, gil_label, lock_label, merge_stacks
 from ..timeline import crowds
 from ..timeline.intervals import Numbering
 from ..timeline.rows import NEVER, Array, Rows, Tally, has, repeats, sums
@@ -193,10 +193,10 @@ class Summary:
         ):
             process = run.processes[ids.processes + number]
             symbol = self._recording.lock_names.get((recorded[number], key & ADDRESS_MASK))
-            name = lock_name(Kind(kind), key, symbol, (run.sites[waited_at], run.sites[taken_at]), folded)
+            label = lock_label(Kind(kind), key, symbol, (run.sites[waited_at], run.sites[taken_at]), folded)
             static = symbol is not None or kind in (Kind.GIL, Kind.WORLD)
             lock = Lock(
-                id, process.id, key, name, Kind(kind), site, static, signal, several, folded, wait_ns=wait
+                id, process.id, key, label, Kind(kind), site, static, signal, several, folded, wait_ns=wait
             )
             if level and process.covered_ns[Level(level)]:
                 lock.acquisitions, lock.hold_ns = count, None if signal else held
@@ -231,7 +231,7 @@ class Summary:
         by_process: dict[int, list[Lock]] = {}
         for gil in gils:
             by_process.setdefault(gil.process, []).append(gil)
-            gil.name = gil_name(len(by_process[gil.process]))
+            gil.label = gil_label(len(by_process[gil.process]))
         for process in self._run.processes[self.ids.processes :]:
             if process.problem or not (process.python or process.id in by_process):
                 continue

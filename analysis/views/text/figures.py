@@ -9,8 +9,8 @@ from ....tracefile.events import Flag, Type
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ... import stacks
-from ...findings.describe import lock_name
 from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
+from ...naming import lock_phrase
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
 from .page import Page
@@ -173,7 +173,7 @@ def write_blame(page: Page, run: Run) -> None:
             if blame.site not in places:
                 places[blame.site] = stacks.place(run.sites[blame.site].frames)
             code = "taken in " * (blame.basis == Basis.TAKEN) + places[blame.site]
-        key = "the GIL" if lock.kind == Kind.GIL else lock_name(lock), code
+        key = "the GIL" if lock.kind == Kind.GIL else lock_phrase(lock), code
         totals[key] += blame.wait_ns
         estimated[key] += blame.wait_ns * blame.estimated
         waiters[key][run.threads[blame.waiter].name] += blame.wait_ns
@@ -227,7 +227,7 @@ def write_throws(page: Page, run: Run) -> None:
     for mark in throws[:limit]:
         site = run.sites[mark.site]
         gil = "with" if mark.flags & Flag.HOLDS_GIL else "without"
-        held = f", holding {listed(lock_name(run.locks[h.lock]) for h in mark.held)}" if mark.held else ""
+        held = f", holding {listed(lock_phrase(run.locks[h.lock]) for h in mark.held)}" if mark.held else ""
         how = (
             f" thrown {counted(mark.count, 'time')} on {run.threads[mark.thread].name}, {gil} the GIL{held}:"
         )
@@ -256,7 +256,7 @@ def write_pauses(page: Page, run: Run) -> None:
 
 
 def _lock(run: Run, lock: Lock) -> str:
-    name = lock_name(lock).removeprefix("the ")
+    name = lock_phrase(lock).removeprefix("the ")
     return f"{name} in {run.processes[lock.process].label}" if several(run) else name
 
 

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 from ....tracefile.kinds import Kind
 from ... import stacks
 from ...findings import Finding
-from ...findings.describe import lock_name
 from ...model import Run, RunProcess, RunSnapshot, RunThreadState
+from ...naming import lock_phrase
 from ...words import counted, duration, listed
 from .page import Page
 from .watched import several
@@ -122,7 +122,7 @@ def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
     wait = state.waits_for
     if state.state == "waiting" and wait:
         lock = run.locks[wait.lock]
-        text = f"waits for {lock_name(lock)}" + " with a timeout" * wait.timed
+        text = f"waits for {lock_phrase(lock)}" + " with a timeout" * wait.timed
         if wait.holder is not None:
             holder = "itself" if wait.holder == state.thread else run.threads[wait.holder].name
             text += f", held by {holder}" + " (inferred from stacks)" * wait.inferred
@@ -137,7 +137,7 @@ def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
     else:
         text = _WORDS.get(state.state, state.state)
     held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
-    names = dict.fromkeys(lock_name(run.locks[lock]) for lock in held if not run.locks[lock].signal)
+    names = dict.fromkeys(lock_phrase(run.locks[lock]) for lock in held if not run.locks[lock].signal)
     return f"{text}; holds {listed(names)}" if names else text
 
 
