@@ -11,7 +11,7 @@ from .tracefile.recording import Recording
 from .tracefile.records import Header, Record, Site, Snapshot
 
 if TYPE_CHECKING:
-    from .analysis.findings.gate import Gate
+    from .analysis.findings.selection import Selection
     from .analysis.findings.suppress import Suppressions
     from .analysis.report import Report
 
@@ -52,7 +52,7 @@ class _LatestSnapshots(RecentRecording):
 class LiveFindings:
     """Looks for findings as they form. Give `sink` all that is recorded, and call `check` often."""
 
-    def __init__(self, header: Header, stop_on: Gate | None, suppressions: Suppressions | None) -> None:
+    def __init__(self, header: Header, stop_on: Selection | None, suppressions: Suppressions | None) -> None:
         self._suppressions = suppressions
         self._checked = 0.0
         self._snapshots = 0

@@ -26,7 +26,7 @@ from .tracer.snapshot import dump as dumping
 from .tracer.sources.ebpf.kernel import register_reader
 
 if TYPE_CHECKING:
-    from .analysis.findings.gate import Gate
+    from .analysis.findings.selection import Selection
     from .analysis.findings.suppress import Suppressions
     from .analysis.report import Report
 
@@ -87,7 +87,7 @@ class Session:
         *,
         overwrite: bool = False,
         observer: Observer | None = None,
-        stop_on: Gate | None = None,
+        stop_on: Selection | None = None,
         suppressions: Suppressions | None = None,
         received: Sequence[signals.Received] = (),
     ) -> None:

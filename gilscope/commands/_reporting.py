@@ -10,28 +10,28 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:  # `record` imports this module before its first event, and the analysis only after
-    from ..analysis.findings.gate import Gate
+    from ..analysis.findings.selection import Selection
     from ..analysis.findings.suppress import Suppressions
     from ..analysis.report import Report
 
 _PROGRESS_BAR_EVENTS = 2_000_000
 
 
-def parse_gate(text: str | None, flag: str) -> Gate | None:
+def parse_selection(text: str | None, flag: str) -> Selection | None:
     if text is None:
         return None
-    from ..analysis.findings import gate
+    from ..analysis.findings import selection
 
-    return gate.parse(text, flag)
+    return selection.parse(text, flag)
 
 
-def rules(arguments: argparse.Namespace) -> tuple[Gate | None, Suppressions | None]:
+def rules(arguments: argparse.Namespace) -> tuple[Selection | None, Suppressions | None]:
     suppressions = None
     if arguments.suppress is not None:
         from ..analysis.findings import suppress
 
         suppressions = suppress.load(arguments.suppress)
-    return parse_gate(arguments.fail_on, "--fail-on"), suppressions
+    return parse_selection(arguments.fail_on, "--fail-on"), suppressions
 
 
 def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
@@ -61,7 +61,12 @@ def _progress_bar(events: int) -> Iterator[Callable[[int, int], None] | None]:
 
 
 def show(
-    report: Report, gate: Gate | None, out: IO[str], *, as_json: bool = False, full_stacks: bool = False
+    report: Report,
+    fail_on: Selection | None,
+    out: IO[str],
+    *,
+    as_json: bool = False,
+    full_stacks: bool = False,
 ) -> bool:
     """Prints the report, and returns whether --fail-on fails it."""
     from ..analysis.views.json_report import write_json
@@ -71,7 +76,7 @@ def show(
         write_json(report, out)
     else:
         print_report(report, out, full_stacks=full_stacks)
-    failures = gate.failures(report.run, report.findings) if gate else []
+    failures = fail_on.failures(report.run, report.findings) if fail_on else []
     for failure in failures:
         print(f"gilscope: --fail-on: {failure}", file=sys.stderr)
     return bool(failures)

@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    gate, suppressions = _reporting.rules(arguments)
+    fail_on, suppressions = _reporting.rules(arguments)
     recording = session.dump(arguments.pids)
     report = build([recording], suppressions)
     failed = _reporting.show(
-        report, gate, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
+        report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )
     if arguments.output:
         save(recording, arguments.output, overwrite=arguments.force)

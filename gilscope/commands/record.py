@@ -21,7 +21,7 @@ from ..tracer.recording.recorder import Recorder
 from . import _flags, _reporting
 
 if TYPE_CHECKING:
-    from ..analysis.findings.gate import Gate
+    from ..analysis.findings.selection import Selection
     from ..analysis.report import Report
 
 _STATUS_EVERY_S = 0.2
@@ -32,7 +32,7 @@ _ENDED_BY_US = 124
 class _Messages(Observer):
     """Tells the user what goes on. Where the job shares the terminal, it writes only whole, plain lines."""
 
-    def __init__(self, options: Options, path: Path, stop_on: Gate | None) -> None:
+    def __init__(self, options: Options, path: Path, stop_on: Selection | None) -> None:
         self._options, self._path, self._stop_on = options, path, stop_on
         self._has_status_line = not options.command and has_terminal_to_itself(options.pids)
         self._started: float | None = None
@@ -118,8 +118,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    gate, suppressions = _reporting.rules(arguments)
-    stop_on = _reporting.parse_gate(arguments.stop_on, "--stop-on")
+    fail_on, suppressions = _reporting.rules(arguments)
+    stop_on = _reporting.parse_selection(arguments.stop_on, "--stop-on")
     path = Path(arguments.output or _free_name())
     options = Options(
         **_flags.probing_options(arguments),
@@ -153,9 +153,9 @@ def run(arguments: argparse.Namespace) -> int:
     if path.is_file():
         report = _reporting.load([path], suppressions)
         print(file=sys.stderr)
-        failed = _reporting.show(report, gate, sys.stderr)
+        failed = _reporting.show(report, fail_on, sys.stderr)
         print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)
-    elif gate:
+    elif fail_on:
         print(f"gilscope: --fail-on can't read the trace back from {path}", file=sys.stderr)
         failed = True
     if outcome.shortfall:

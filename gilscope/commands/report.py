@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    gate, suppressions = _reporting.rules(arguments)
+    fail_on, suppressions = _reporting.rules(arguments)
     report = _reporting.load(arguments.files, suppressions)
     return _reporting.show(
-        report, gate, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
+        report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )

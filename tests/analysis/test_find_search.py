@@ -3,7 +3,8 @@
 from itertools import combinations, permutations, product
 
 import numpy as np
-from gilscope.analysis.findings import find_all, graph
+from gilscope.analysis.findings import find_all
+from gilscope.analysis.findings.lock_order import cycles
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,8 +25,8 @@ def rings(nodes):
 def test_every_simple_cycle_is_visited_exactly_once(edges):
     found = []
     sources, targets = np.array(sorted(edges), np.int64).reshape(-1, 2).T
-    for component in graph.components(sources, targets):
-        assert graph.search(component, lambda cycle: bool(found.append(cycle))) is None
+    for component in cycles.components(sources, targets):
+        assert cycles.search(component, lambda cycle: bool(found.append(cycle))) is None
     turned = [cycle[cycle.index(min(cycle)) :] + cycle[: cycle.index(min(cycle))] for cycle in found]
     assert sorted(turned) == sorted(ring for ring, steps in rings(range(6)) if edges.issuperset(steps))
 
@@ -64,5 +65,5 @@ def test_the_errors_are_the_smallest_ungated_cycles_that_brute_force_finds(nesti
 def test_a_search_that_runs_out_of_budget_says_how_far_it_got():
     everything = {a: [b for b in range(12) if b != a] for a in range(12)}
     lengths = []
-    assert graph.search(everything, lambda cycle: bool(lengths.append(len(cycle))), budget=1000) == 3
+    assert cycles.search(everything, lambda cycle: bool(lengths.append(len(cycle))), budget=1000) == 3
     assert (lengths.count(2), lengths.count(3)) == (66, 440)

@@ -10,15 +10,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from ...tracefile.events import Flag, Teardown, Type
-from ...tracefile.records import Frame, Owner
-from .. import stacks
-from ..model import RareEvent, Run, RunSnapshot, RunThreadState, Waiting
-from ..naming import lock_phrase
+from ....tracefile.events import Flag, Teardown, Type
+from ....tracefile.records import Frame, Owner
+from ... import stacks
+from ...model import RareEvent, Run, RunSnapshot, RunThreadState, Waiting
+from ...naming import lock_phrase
+from ..describe import evidence, holder_name, lock_identity
+from ..finding import Finding, Severity, make_id
+from ..hangs import Hang, Shape
 from .crash import Crash, crash_evidence, find_crashes
-from .describe import evidence, holder_name, lock_identity
-from .finding import Finding, Severity, make_id
-from .hangs import Hang, Shape
 
 KIND = "teardown-gil-use"
 _CRASHED = 0  # in place of a Teardown

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracefile.events import Flag
-from ...tracefile.kinds import Kind
-from ...tracefile.levels import Level
-from ...tracefile.orders import edge_rows
-from ...tracefile.recording import Table
-from ..model import Lock, Run
-from .graph import Graph, Ints, components
+from ....tracefile.events import Flag
+from ....tracefile.kinds import Kind
+from ....tracefile.levels import Level
+from ....tracefile.orders import edge_rows
+from ....tracefile.recording import Table
+from ...model import Lock, Run
+from .cycles import Graph, Ints, components
 
 
 class Order(NamedTuple):

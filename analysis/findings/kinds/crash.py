@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ...tracefile.events import Flag, Type
-from .. import stacks
-from ..model import RareEvent, Run
-from ..naming import lock_phrase
-from ..words import listed
-from .describe import evidence, place
-from .finding import Evidence, Finding, make_id
+from ....tracefile.events import Flag, Type
+from ... import stacks
+from ...model import RareEvent, Run
+from ...naming import lock_phrase
+from ...words import listed
+from ..describe import evidence, place
+from ..finding import Evidence, Finding, make_id
 
 KIND = "crash"
 # Linux's numbers, since a trace may be read on another system.

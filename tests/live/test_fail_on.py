@@ -1,4 +1,4 @@
-"""gilscope as a CI gate around pytest: --fail-on, --stop-on and --suppress."""
+"""gilscope around pytest in CI: --fail-on, --stop-on and --suppress."""
 
 import json
 import os
@@ -50,7 +50,7 @@ SUITE = """
 """
 
 
-def gate(folder, test, *flags):
+def record_test(folder, test, *flags):
     script(folder, SUITE, "test_bank.py")
     command = sys.executable, "-m", "pytest", "-q", "--assert=plain", f"test_bank.py::{test}"
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -59,7 +59,7 @@ def gate(folder, test, *flags):
 
 @pytest.fixture(scope="module")
 def inverted(tmp_path_factory):
-    return gate(tmp_path_factory.mktemp("gate"), "test_inverted", "--fail-on", "error")
+    return record_test(tmp_path_factory.mktemp("ci"), "test_inverted", "--fail-on", "error")
 
 
 def test_an_inversion_fails_a_suite_that_passed(inverted):
@@ -69,16 +69,16 @@ def test_an_inversion_fails_a_suite_that_passed(inverted):
 
 
 def test_a_clean_suite_passes(tmp_path):
-    assert gate(tmp_path, "test_safe", "--fail-on", "error", "--stop-on", "deadlock").status == 0
+    assert record_test(tmp_path, "test_safe", "--fail-on", "error", "--stop-on", "deadlock").status == 0
 
 
 def test_a_failing_suite_keeps_its_status(tmp_path):
-    recorded = gate(tmp_path, "test_broken", "--fail-on", "error")
+    recorded = record_test(tmp_path, "test_broken", "--fail-on", "error")
     assert (recorded.status, "--fail-on:" in recorded.stderr) == (1, False)
 
 
 def test_a_suite_that_hangs_is_ended_and_fails(tmp_path):
-    recorded = gate(tmp_path, "test_hung", "--fail-on", "error", "--stop-on", "deadlock")
+    recorded = record_test(tmp_path, "test_hung", "--fail-on", "error", "--stop-on", "deadlock")
     assert recorded.status == 1
     assert sorted(recorded.finding("deadlock")["locks"]) == ["test_bank.account", "test_bank.ledger"]
 
@@ -86,7 +86,7 @@ def test_a_suite_that_hangs_is_ended_and_fails(tmp_path):
 def test_an_id_from_one_run_suppresses_the_finding_in_the_next(tmp_path, inverted):
     known = inverted.finding("lock-order-inversion")["id"]
     rules = script(tmp_path, f"{known}  # reported upstream\n", "known.txt")
-    recorded = gate(tmp_path, "test_inverted", "--fail-on", "error", "--suppress", rules)
+    recorded = record_test(tmp_path, "test_inverted", "--fail-on", "error", "--suppress", rules)
     assert recorded.status == 0
     assert f"1 finding suppressed: {known}" in recorded.stderr
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from gilscope.analysis.findings import Evidence, Finding, gate, suppress
+from gilscope.analysis.findings import Evidence, Finding, selection, suppress
 from gilscope.tracefile.records import Frame, Gap
 
 from gilscope.base.errors import GilscopeError
@@ -76,18 +76,18 @@ def test_a_missing_file_is_a_clear_error(tmp_path):
     ],
 )
 def test_a_severity_means_that_or_worse_and_a_kind_means_above_info(value, severity, expected):
-    assert gate.parse(value).matches(replace(FINDING, severity=severity)) is expected
+    assert selection.parse(value).matches(replace(FINDING, severity=severity)) is expected
 
 
 @pytest.mark.parametrize("value", ["", "deadlock,", "errors"])
 def test_an_unknown_value_is_refused_with_the_choices(value):
     with pytest.raises(GilscopeError, match=r"(?s)--stop-on doesn't know.*gil-convoy"):
-        gate.parse(value, "--stop-on")
+        selection.parse(value, "--stop-on")
 
 
 def test_the_gate_fails_closed():
     def failures(run):
-        return gate.parse("error").failures(run, [FINDING])
+        return selection.parse("error").failures(run, [FINDING])
 
     assert failures(History().run(MS)) == []
     assert "incomplete" in failures(replace(History().run(MS), complete=False))[0]

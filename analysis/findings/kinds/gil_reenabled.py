@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...tracefile.events import Type
-from ..model import Run
-from .describe import evidence
-from .finding import Finding, make_id
+from ....tracefile.events import Type
+from ...model import Run
+from ..describe import evidence
+from ..finding import Finding, make_id
 
 KIND = "gil-reenabled"
 

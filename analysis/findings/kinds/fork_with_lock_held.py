@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...tracefile.events import ADDRESS_MASK, Flag, Type
-from ...tracefile.kinds import Kind
-from .. import stacks
-from ..model import Held, RareEvent, Run, RunThreadState, Waiting
-from ..naming import lock_phrase
-from .describe import PYTHON_LOCKS, evidence, lock_identity
-from .finding import Evidence, Finding, Severity, make_id
-from .hangs import Hang, Shape
+from ....tracefile.events import ADDRESS_MASK, Flag, Type
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...model import Held, RareEvent, Run, RunThreadState, Waiting
+from ...naming import lock_phrase
+from ..describe import PYTHON_LOCKS, evidence, lock_identity
+from ..finding import Evidence, Finding, Severity, make_id
+from ..hangs import Hang, Shape
 
 KIND = "fork-with-lock-held"
 _ADVICE = (

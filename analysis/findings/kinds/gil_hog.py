@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...tracefile.records import Frame, Owner
-from .. import stacks
-from ..model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
-from ..naming import lock_phrase
-from ..words import counted, duration, listed
-from .describe import evidence, place, python_identity
-from .finding import Finding, make_id
+from ....tracefile.records import Frame, Owner
+from ... import stacks
+from ...model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
+from ...naming import lock_phrase
+from ...words import counted, duration, listed
+from ..describe import evidence, place, python_identity
+from ..finding import Finding, make_id
 
 KIND = "gil-hog"
 INTERVALS = 10

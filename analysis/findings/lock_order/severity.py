@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...tracefile.events import Flag
-from ...tracefile.kinds import Kind
-from ...tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
-from ...tracefile.records import Owner
-from ..model import Lock, Run, RunThread, State
-from ..naming import lock_phrase
-from ..stacks import in_import
-from .describe import GUARDS, PYTHON_LOCKS
-from .finding import SEVERITIES, Severity
-from .orders import Order
+from ....tracefile.events import Flag
+from ....tracefile.kinds import Kind
+from ....tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
+from ....tracefile.records import Owner
+from ...model import Lock, Run, RunThread, State
+from ...naming import lock_phrase
+from ...stacks import in_import
+from ..describe import GUARDS, PYTHON_LOCKS
+from ..finding import SEVERITIES, Severity
+from .edges import Order
 
 FEW_LOCKS = (
     KEPT_EXAMPLES - 1
@@ -27,7 +27,7 @@ FEW_LOCKS = (
 _SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's operators are slow
 
 
-class Verdict(NamedTuple):
+class Rating(NamedTuple):
     severity: Severity
     reason: str = ""  # why it is less than an error, or what an error rests on
 
@@ -36,13 +36,13 @@ class Verdict(NamedTuple):
         return SEVERITIES.index(self.severity)
 
 
-class Judge:
+class CycleRater:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._imports: dict[int, bool] = {}
 
     def traits(self, order: Order) -> Hashable:
-        """Orders of one edge that are equal in these get the same verdict."""
+        """Orders of one edge that are equal in these get the same rating."""
         locks = self._run.locks
         held, lock = locks[order.held], locks[order.lock]
         return (
@@ -53,7 +53,7 @@ class Judge:
             0 if _is_fixed(lock) else order.site,
         )
 
-    def verdict(self, sides: Sequence[Order]) -> Verdict | None:
+    def rate(self, sides: Sequence[Order]) -> Rating | None:
         """Each side asks for the lock that the next one holds. None if they can't block each other."""
         joints = list(zip(sides, (*sides[1:], sides[0]), strict=True))
         if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
@@ -66,7 +66,7 @@ class Judge:
         else:
             doubts += [self._unshared(self._run.locks[a.lock]) for a, b in joints if a.thread == b.thread]
         doubts += [self._identity(asker, holder) for asker, holder in joints]
-        return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Verdict("error"))
+        return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Rating("error"))
 
     def exposed(self, guard: Order) -> bool:
         """Whether a second thread could have reached a one-time guard while its initializer ran."""
@@ -83,26 +83,26 @@ class Judge:
             self._imports[site] = any(map(in_import, self._run.sites[site].frames))
         return self._imports[site]
 
-    def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Verdict | None:
+    def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Rating | None:
         for one, other in combinations(sides, 2):
             for node, shared in one.gates:
                 if (node, False) in other.gates or (not shared and (node, True) in other.gates):
-                    return Verdict(
+                    return Rating(
                         "info", "Both orders were taken under one further lock, which keeps them apart."
                     )
         # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
         if all(s.gil_unbroken for s in sides) and not any(k.kind in (Kind.GIL, *PYTHON_LOCKS) for k in locks):
-            return Verdict(
+            return Rating(
                 "info", "Each side held the GIL from its first lock to its second, which keeps them apart."
             )
         return None
 
-    def _unseen_gate(self, sides: Sequence[Order]) -> Verdict | None:
+    def _unseen_gate(self, sides: Sequence[Order]) -> Rating | None:
         unseen = [self._holds_unseen(side) for side in sides]
         others = [len(side.gates) > (self._run.locks[side.held].kind != Kind.GIL) for side in sides]
         if not any(unseen) or sum(a or b for a, b in zip(unseen, others, strict=True)) < 2:
             return None
-        return Verdict("warning", "One side had a lock from before the watching began, which may be a gate.")
+        return Rating("warning", "One side had a lock from before the watching began, which may be a gate.")
 
     def _holds_unseen(self, order: Order) -> bool:
         return any(start <= order.time <= end for start, end in self._unseen.get(order.thread, ()))
@@ -121,27 +121,27 @@ class Judge:
                 holds[thread].append((start, end))
         return holds
 
-    def _guard(self, side: Order) -> Verdict | None:
+    def _guard(self, side: Order) -> Rating | None:
         if self._run.locks[side.held].kind not in GUARDS or self.exposed(side):
             return None
-        return Verdict(
+        return Rating(
             "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
         )
 
-    def _machinery(self, side: Order) -> Verdict | None:
+    def _machinery(self, side: Order) -> Rating | None:
         """Locks of the import system and of the loader, which every program takes."""
         frames = self._run.sites[side.held_site].frames
         if self._run.locks[side.held].kind in PYTHON_LOCKS:
             taker = next((f for f in frames if f.python or f.owner == Owner.PROGRAM), None)
             if taker and in_import(taker):
-                return Verdict("info", "One lock is importlib's own, which breaks its deadlocks by itself.")
+                return Rating("info", "One lock is importlib's own, which breaks its deadlocks by itself.")
         elif any((frame.library or "").startswith("ld-") for frame in frames[:3]):
-            return Verdict(
+            return Rating(
                 "warning", "One side ran while a library was being loaded, which happens only once."
             )
         return None
 
-    def _identity(self, asker: Order, holder: Order) -> Verdict | None:
+    def _identity(self, asker: Order, holder: Order) -> Rating | None:
         """Whether the lock that one side asked for is the object that the next one held."""
         lock = self._run.locks[asker.lock]
         if _is_fixed(lock) or asker.flags & holder.held_flags & _PROVEN:
@@ -152,30 +152,30 @@ class Judge:
             return None
         name = lock_phrase(lock)
         if min(asker.times, holder.times) < REPEATED_COUNT:
-            return Verdict("info", f"Nothing shows that {name} was one object, not two at the same address.")
+            return Rating("info", f"Nothing shows that {name} was one object, not two at the same address.")
         few = max(self._locks_taken[asker.site], self._locks_taken[holder.held_site]) <= FEW_LOCKS
-        return Verdict(
+        return Rating(
             "error" if few else "warning",
             f"The creation of {name} was not seen. It counts as one object since it was taken at the same "
             "places again and again" + ("." if few else ", but those places take many other locks too."),
         )
 
-    def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Verdict | None:
+    def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Rating | None:
         others = [lock for lock in locks if lock.kind != Kind.GIL]
         if len(others) == len(locks):
-            return Verdict("info", "Only one thread took these orders.")
+            return Rating("info", "Only one thread took these orders.")
         if all(other.id == thread for other in self._python_threads[self._run.threads[thread].process]):
-            return Verdict("info", "The process had no other Python thread.")
-        return next(filter(None, map(self._unshared, others)), None) or Verdict(
+            return Rating("info", "The process had no other Python thread.")
+        return next(filter(None, map(self._unshared, others)), None) or Rating(
             "error", "One thread took both orders. It takes a second one on the same path to hang."
         )
 
     @staticmethod
-    def _unshared(lock: Lock) -> Verdict | None:
+    def _unshared(lock: Lock) -> Rating | None:
         """For a lock that one thread both holds and asks for on a cycle, which takes two threads."""
         if _is_fixed(lock) or lock.several_threads:
             return None
-        return Verdict("info", f"Only one thread ever took {lock_phrase(lock)}.")
+        return Rating("info", f"Only one thread ever took {lock_phrase(lock)}.")
 
     @cached_property
     def _python_threads(self) -> dict[int, list[RunThread]]:

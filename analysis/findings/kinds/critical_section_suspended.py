@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
-from ...tracefile.events import Type
-from ...tracefile.records import Frame, Owner
-from .. import stacks
-from ..model import Run
-from .describe import evidence
-from .finding import Finding, make_id
+from ....tracefile.events import Type
+from ....tracefile.records import Frame, Owner
+from ... import stacks
+from ...model import Run
+from ..describe import evidence
+from ..finding import Finding, make_id
 
 KIND = "critical-section-suspended"
 

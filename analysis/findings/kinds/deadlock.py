@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from ...tracefile.kinds import Kind
-from .. import stacks
-from ..model import Held, Lock, Run, RunSnapshot, Waiting
-from ..naming import lock_phrase
-from ..words import counted, listed
-from .describe import (
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...model import Held, Lock, Run, RunSnapshot, Waiting
+from ...naming import lock_phrase
+from ...words import counted, listed
+from ..describe import (
     GUARDS,
     cycle_advice,
     evidence,
@@ -20,8 +20,8 @@ from .describe import (
     thread_names,
     told_apart,
 )
-from .finding import Edge, Evidence, Finding, make_id
-from .hangs import Hang, Shape, blocked, is_join
+from ..finding import Edge, Evidence, Finding, make_id
+from ..hangs import Hang, Shape, blocked, is_join
 
 KIND = "deadlock"
 

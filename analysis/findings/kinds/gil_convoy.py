@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..model import Convoy, Run
-from ..words import duration
-from .describe import evidence, python_identity
-from .finding import Finding, make_id
+from ...model import Convoy, Run
+from ...words import duration
+from ..describe import evidence, python_identity
+from ..finding import Finding, make_id
 
 KIND = "gil-convoy"
 MIN_WAITS = 20

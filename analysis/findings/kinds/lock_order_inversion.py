@@ -8,25 +8,17 @@ from itertools import chain, islice, product
 
 import numpy as np
 
-from ...tracefile.events import Flag
-from ...tracefile.kinds import Kind
-from .. import stacks
-from ..model import Lock, Run
-from ..naming import lock_phrase
-from ..words import listed
-from . import graph
-from .describe import (
-    GUARDS,
-    PYTHON_LOCKS,
-    cycle_advice,
-    evidence,
-    lock_identity,
-    thread_names,
-    told_apart,
-)
-from .finding import Edge, Evidence, Finding, make_id
-from .orders import Component, Order, order_components
-from .verdict import Judge, Verdict
+from ....tracefile.events import Flag
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...model import Lock, Run
+from ...naming import lock_phrase
+from ...words import listed
+from ..describe import GUARDS, PYTHON_LOCKS, cycle_advice, evidence, lock_identity, thread_names, told_apart
+from ..finding import Edge, Evidence, Finding, make_id
+from ..lock_order import cycles
+from ..lock_order.edges import Component, Order, order_components
+from ..lock_order.severity import CycleRater, Rating
 
 KIND = "lock-order-inversion"
 COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
@@ -38,9 +30,9 @@ def find(run: Run, deadlocks: Sequence[Finding] = ()) -> Iterator[Finding]:
     for component in order_components(run):
         yield from search.explore(component)
     found = {key: value for key, value in search.best.items() if key not in search.absorbed}
-    for (key, _), (verdict, sides, count) in found.items():
-        yield replace(_finding(run, key, verdict, sides), count=count)
-    yield from _importing_guards(run, search.judge, search.serious)
+    for (key, _), (rating, sides, count) in found.items():
+        yield replace(_finding(run, key, rating, sides), count=count)
+    yield from _importing_guards(run, search.rater, search.serious)
 
 
 class _Search:
@@ -51,8 +43,8 @@ class _Search:
         self._hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
         self._identities: dict[tuple[int, int], str] = {}
         self._flawed: dict[Order, int] = {}
-        self.judge = Judge(run)
-        self.best: dict[tuple[str, int], tuple[Verdict, Sequence[Order], int]] = {}
+        self.rater = CycleRater(run)
+        self.best: dict[tuple[str, int], tuple[Rating, Sequence[Order], int]] = {}
         self.absorbed: set[tuple[str, int]] = set()
         self.serious = {lock for locks in self._hung for lock in locks}  # locks on an error's cycle
 
@@ -69,7 +61,7 @@ class _Search:
             errors += error
             return error
 
-        reached = graph.search(component.graph, visit)
+        reached = cycles.search(component.graph, visit)
         if reached is not None and not errors:
             order = next(iter(ways.values()))[0]
             yield Finding(
@@ -95,7 +87,7 @@ class _Search:
             """So that the same one is chosen in every run, and one with good stacks first."""
             return self._flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
 
-        best = {self.judge.traits(order): order for order in sorted(orders, key=rank, reverse=True)}
+        best = {self.rater.traits(order): order for order in sorted(orders, key=rank, reverse=True)}
         return sorted(best.values(), key=rank)
 
     def _flaws(self, order: Order) -> int:
@@ -108,28 +100,28 @@ class _Search:
         return self._flawed[order]
 
     def _visit(self, ways: list[list[Order]]) -> bool:
-        worst: tuple[tuple[int, bool], Verdict, Sequence[Order]] | None = None
+        worst: tuple[tuple[int, bool], Rating, Sequence[Order]] | None = None
         for sides in sorted(islice(product(*ways), COMBINATIONS), key=lambda c: sum(map(self._flaws, c))):
-            verdict = self.judge.verdict(sides)
-            if verdict and (worst is None or (verdict.rank, not verdict.reason) > worst[0]):
-                worst = (verdict.rank, not verdict.reason), verdict, sides
-                if verdict == Verdict("error"):
+            rating = self.rater.rate(sides)
+            if rating and (worst is None or (rating.rank, not rating.reason) > worst[0]):
+                worst = (rating.rank, not rating.reason), rating, sides
+                if rating == Rating("error"):
                     break
         if worst is None:
             return False
-        _, verdict, chosen = worst
+        _, rating, chosen = worst
         key = make_id(KIND, *sorted(map(self._identity, chosen))), self._run.threads[chosen[0].thread].process
         locks = frozenset(side.held for side in chosen)
         if locks in self._hung:
             self.absorbed.update((key[0], process.id) for process in self._run.processes)
             return True
-        before, shown, count = self.best.get(key, (verdict, chosen, 0))
+        before, shown, count = self.best.get(key, (rating, chosen, 0))
         self.best[key] = (
-            (verdict, chosen, count + 1) if verdict.rank > before.rank else (before, shown, count + 1)
+            (rating, chosen, count + 1) if rating.rank > before.rank else (before, shown, count + 1)
         )
-        if verdict.severity == "error":
+        if rating.severity == "error":
             self.serious |= locks
-        return verdict.severity == "error"
+        return rating.severity == "error"
 
     def _identity(self, order: Order) -> str:
         lock = self._run.locks[order.held]
@@ -139,7 +131,7 @@ class _Search:
         return self._identities[key]
 
 
-def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Finding:
+def _finding(run: Run, key: str, rating: Rating, cycle: Sequence[Order]) -> Finding:
     first = min(range(len(cycle)), key=lambda i: (run.locks[cycle[i].held].kind != Kind.GIL, cycle[i].time))
     sides = [*cycle[first:], *cycle[:first]]
     locks = [run.locks[side.held] for side in sides]
@@ -157,11 +149,11 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
             f"asked for {held} again under it",
         ]
         shown = [shown[0], replace(shown[-1], side=0)] if locks[0].kind == Kind.GIL else shown
-    ending = ", which can deadlock." if verdict.severity != "info" else "."
+    ending = ", which can deadlock." if rating.severity != "info" else "."
     return Finding(
         key,
         KIND,
-        verdict.severity,
+        rating.severity,
         (", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
         cycle_advice(run, [(apart[s.held], apart[s.lock], s.site) for s in sides]),
         tuple(lock.name for lock in locks),
@@ -169,7 +161,7 @@ def _finding(run: Run, key: str, verdict: Verdict, cycle: Sequence[Order]) -> Fi
         max(side.time for side in sides),
         (locks[0].process,),
         edges,
-        (verdict.reason,) if verdict.reason else (),
+        (rating.reason,) if rating.reason else (),
         lock_ids=tuple(lock.id for lock in locks),
     )
 
@@ -184,7 +176,7 @@ def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> I
     yield evidence(run, order.thread, f"then asked for {wanted}", order.site, order.time, side, also=[taker])
 
 
-def _importing_guards(run: Run, judge: Judge, reported: set[int]) -> Iterator[Finding]:
+def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterator[Finding]:
     """Initializers that kept the GIL this time, but called import, which may let go of it."""
     flags = run.orders["held_flags"] & int(Flag.HOLDS_GIL)
     rows = run.orders[np.isin(run.orders["held_kind"], GUARDS) & (flags != 0)]
@@ -192,7 +184,7 @@ def _importing_guards(run: Run, judge: Judge, reported: set[int]) -> Iterator[Fi
     for row in rows[["thread", "time", "held", "held_site", "held_since", "lock", "site"]].tolist():
         thread, time, held, held_site, since, lock, site = row
         order = Order(thread, time, held, held_site, since, 0, lock, site, 0, 1)
-        if held in seen or not _imports(run, judge, order) or not judge.exposed(order):
+        if held in seen or not _imports(run, rater, order) or not rater.exposed(order):
             continue
         seen.add(held)
         guard = run.locks[held]
@@ -216,8 +208,8 @@ def _importing_guards(run: Run, judge: Judge, reported: set[int]) -> Iterator[Fi
         )
 
 
-def _imports(run: Run, judge: Judge, order: Order) -> bool:
+def _imports(run: Run, rater: CycleRater, order: Order) -> bool:
     def calls(site: int) -> int:
         return sum(frame.function.startswith("PyImport_Import") for frame in run.sites[site].frames)
 
-    return judge.importing(order.site) or calls(order.site) > calls(order.held_site)
+    return rater.importing(order.site) or calls(order.site) > calls(order.held_site)

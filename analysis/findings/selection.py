@@ -13,7 +13,7 @@ from .finding import KINDS, SEVERITIES, Finding
 
 
 @dataclass(frozen=True, slots=True)
-class Gate:
+class Selection:
     kinds: frozenset[str] = frozenset()
     rank: int = len(SEVERITIES)  # a finding of this Finding.rank or more matches, whatever its kind
 
@@ -34,7 +34,7 @@ class Gate:
         return reasons
 
 
-def parse(text: str, flag: str = "--fail-on") -> Gate:
+def parse(text: str, flag: str = "--fail-on") -> Selection:
     """A comma list of kinds and severities. A severity means that or worse."""
     words = [word.strip().lower() for word in text.split(",")]
     for word in words:
@@ -46,4 +46,4 @@ def parse(text: str, flag: str = "--fail-on") -> Gate:
                 f"Give a severity ({', '.join(SEVERITIES)}), or a comma list of kinds: {', '.join(KINDS)}.",
             )
     ranks = [rank for rank, severity in enumerate(SEVERITIES) if severity in words]
-    return Gate(frozenset(words).intersection(KINDS), min(ranks, default=len(SEVERITIES)))
+    return Selection(frozenset(words).intersection(KINDS), min(ranks, default=len(SEVERITIES)))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...tracefile.kinds import Kind
-from .. import stacks
-from ..model import Run
-from ..naming import lock_phrase
-from ..words import counted, duration
-from .describe import evidence, place
-from .finding import Finding, make_id
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...model import Run
+from ...naming import lock_phrase
+from ...words import counted, duration
+from ..describe import evidence, place
+from ..finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
 _TRY_FIRST = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
