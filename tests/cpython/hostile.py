@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gilscope.tracer.cpython import locks
+from gilscope.tracer.cpython.code_tables import handler_depth, line_of
 from gilscope.tracer.cpython.frames import Code, PythonFrame
-from gilscope.tracer.cpython.lines import handler_depth, line_of
 from gilscope.tracer.cpython.objects import MAX_STRING
 from gilscope.tracer.cpython.runtime import MAX_FRAMES, Runtime
-from gilscope.tracer.cpython.tables import layout_for
+from gilscope.tracer.cpython.versions import layout_for
 from gilscope.tracer.process.live import LiveMemory
 from gilscope.tracer.process.memory import Unreadable
 
@@ -22,7 +22,7 @@ BUILDS = [(minor, False) for minor in range(8, 16)] + [(13, True), (14, True)]
 TYPES = [b"str", b"bytes", b"int", b"dict", b"code", b"_thread.lock", b"_thread.RLock", b"_io.BufferedWriter"]
 TYPES += [b"builtin_function_or_method", b"method_descriptor"]
 WORDS = 2048
-RATION = 1 << 17
+READ_LIMIT_BYTES = 1 << 17
 
 
 @functools.cache
@@ -59,11 +59,11 @@ def exercise(data):
         own, version=(3, minor, 1), free_threaded=free_threaded, layout=layout, runtime=base
     )
 
-    runtime = Runtime(memory, interpreter, RATION)
+    runtime = Runtime(memory, interpreter, READ_LIMIT_BYTES)
     runtime.thread_states(), runtime.gils(), list(runtime.thread_objects())
     code = Code("wait", "threading.py", 1, data)
     for address in range(base, base + 32, 8):
-        runtime = Runtime(memory, interpreter, RATION)
+        runtime = Runtime(memory, interpreter, READ_LIMIT_BYTES)
         objects = runtime.objects
         frames, _ = runtime.frames(address)
         assert len(frames) <= MAX_FRAMES

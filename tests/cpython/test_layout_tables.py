@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import pytest
 from gilscope.tracer.cpython.layout import ABSENT
-from gilscope.tracer.cpython.tables import layout_for
+from gilscope.tracer.cpython.versions import layout_for
 from gilscope.tracer.process import glibc
 
 from tests.live.builds import config, headers

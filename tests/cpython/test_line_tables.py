@@ -4,8 +4,8 @@ import json
 import subprocess
 
 import pytest
+from gilscope.tracer.cpython.code_tables import handler_depth, line_of
 from gilscope.tracer.cpython.frames import Code
-from gilscope.tracer.cpython.lines import handler_depth, line_of
 
 from tests.pythons import BUILDS, python_for
 

@@ -4,14 +4,14 @@ import os
 
 import pytest
 from gilscope.tracer.cpython.frames import Code, PythonFrame
-from gilscope.tracer.cpython.variables import Variables
+from gilscope.tracer.cpython.lock_names import LockNamer
 from gilscope.tracer.process.live_space import LiveAddressSpace
 
 
 def name_at(path, line):
     with LiveAddressSpace(os.getpid()) as space:
         space.refresh()
-        return Variables(9).name([PythonFrame(Code("f", str(path), line, b""), 0, 0, True)], space)
+        return LockNamer(9).name([PythonFrame(Code("f", str(path), line, b""), 0, 0, True)], space)
 
 
 @pytest.mark.parametrize(

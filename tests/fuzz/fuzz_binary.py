@@ -8,7 +8,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["gilscope"]):
-    from tests.native.exercise import exercise
+    from tests.binary.exercise import exercise
 
 if __name__ == "__main__":
     atheris.Setup(sys.argv, exercise)

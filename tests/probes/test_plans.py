@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 from gilscope.tracefile.levels import Level
-from gilscope.tracer.binary.code import Code
+from gilscope.tracer.binary.disassembly import Disassembly
 from gilscope.tracer.binary.elf import Binary
+from gilscope.tracer.cpython.builtin_types import BuiltinTypes
 from gilscope.tracer.cpython.interpreter import find_interpreter
-from gilscope.tracer.cpython.methods import Tables
 from gilscope.tracer.sources.ebpf.sites import plan
 from gilscope.tracer.sources.ebpf.sites.ops import Op
 
@@ -98,7 +98,7 @@ def test_a_types_functions_are_found_however_it_is_relocated(linking, tmp_path):
         pytest.skip("the GNU linker packs relocations for arm64 only from 2.43")
     (tmp_path / "type.c").write_text(TYPE)
     binary = Binary.open(compile_program(tmp_path / "type", tmp_path / "type.c", linking))
-    tables = Tables(Code(binary))
+    tables = BuiltinTypes(Disassembly(binary))
     expected = binary.address_of("dealloc"), {"acquire": (binary.address_of("take"), 130)}
     assert tables.find_type("some.type") == expected
     with pytest.raises(UnsupportedError, match=re.escape("0 definitions of the type other.type")):

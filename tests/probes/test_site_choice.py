@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from gilscope.tracer.binary.code import Code
+from gilscope.tracer.binary.disassembly import Disassembly
 from gilscope.tracer.binary.elf import Binary
 from gilscope.tracer.sources.ebpf.sites import libc
 from gilscope.tracer.sources.ebpf.sites.choice import (
@@ -40,11 +40,11 @@ def assemble(tmp_path):
         source.write_text("\n".join([*lines, ""]))
         options = ["-shared", "-nostdlib", "-Wl,--eh-frame-hdr", *options, source]
         if cpu == platform.machine():
-            return Code(Binary.open(compile_program(output, *options)))
+            return Disassembly(Binary.open(compile_program(output, *options)))
         if not find_spec("ziglang"):
             pytest.skip(f"assembling for {cpu} needs: pip install ziglang")
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{cpu}-linux-none"]
-        return Code(Binary.open(compile_program(output, *options, compiler=compiler)))
+        return Disassembly(Binary.open(compile_program(output, *options, compiler=compiler)))
 
     return assemble
 

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from .cpu import Cpu
-from .cursor import Cursor
+from .dwarf_cursor import Cursor
 from .ehframe import Fde
 from .files import BadBinary
 

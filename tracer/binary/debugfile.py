@@ -32,7 +32,7 @@ def _matches(binary: Binary, root: FileSystem) -> Iterator[Binary]:
     build_id = binary.build_id
     paths = [f"{_DEBUG}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
     section = binary.section(".gnu_debuglink")
-    link = binary.image.file.read(section.offset, min(section.size, 1024)) if section else b""
+    link = binary.headers.file.read(section.offset, min(section.size, 1024)) if section else b""
     name = link.partition(b"\0")[0].decode(errors="surrogateescape")
     if name and "/" not in name:
         folder = binary.path.rpartition("/")[0]
@@ -47,7 +47,7 @@ def _matches(binary: Binary, root: FileSystem) -> Iterator[Binary]:
 
 
 def _crc(binary: Binary) -> bytes | None:
-    file, crc = binary.image.file, 0
+    file, crc = binary.headers.file, 0
     if file.size > _MAX_CHECKSUMMED:
         return None
     for chunk in file.chunks(0, file.size, 1 << 20):

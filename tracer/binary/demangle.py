@@ -64,7 +64,7 @@ def _start() -> subprocess.Popen[bytes]:
     spec = find_spec("pycxxfilt")
     folder = [str(Path(spec.origin).parent.parent)] if spec and spec.origin else []
     return subprocess.Popen(
-        [sys.executable, "-I", "-S", str(Path(__file__).with_name("demangler.py")), *folder],
+        [sys.executable, "-I", "-S", str(Path(__file__).with_name("demangle_helper.py")), *folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .cursor import Cursor
+from .dwarf_cursor import Cursor
 from .files import BadBinary
-from .headers import PT_GNU_EH_FRAME, Image
+from .headers import PT_GNU_EH_FRAME, ElfHeaders
 
 _MAX_RECORD = 1 << 16  # the longest in libtorch_cpu has 7 KB
 _MAX_FUNCTIONS = 4_000_000
@@ -40,8 +40,8 @@ class Fde(NamedTuple):
 
 
 class FrameTable:
-    def __init__(self, image: Image) -> None:
-        self._image = image
+    def __init__(self, headers: ElfHeaders) -> None:
+        self._headers = headers
         self._cies: dict[int, Cie] = {}
 
     def find(self, address: int) -> Fde | None:
@@ -66,10 +66,10 @@ class FrameTable:
         return base, table[:, 0].copy(), table[:, 1].copy()
 
     def _linkers_index(self) -> tuple[int, NDArray[np.int32]] | None:
-        header = self._image.header(PT_GNU_EH_FRAME)
+        header = self._headers.program_header(PT_GNU_EH_FRAME)
         if header is None:
             return None
-        cursor = Cursor(self._image.read(header.address, 32), header.address)
+        cursor = Cursor(self._headers.read(header.address, 32), header.address)
         try:
             version, pointer_encoding, count_encoding, table_encoding = cursor.take(4)
             cursor.pointer(pointer_encoding)
@@ -78,16 +78,16 @@ class FrameTable:
             return None
         if version != 1 or table_encoding != _DATAREL_SDATA4 or not count:
             return None
-        data = self._image.read(header.address + cursor.at, 8 * min(count, _MAX_FUNCTIONS))
+        data = self._headers.read(header.address + cursor.at, 8 * min(count, _MAX_FUNCTIONS))
         return header.address, np.frombuffer(data, np.int32, len(data) // 8 * 2).reshape(-1, 2)
 
     def _scan(self) -> tuple[int, NDArray[np.int32]]:
-        section = self._image.section(".eh_frame")
-        if section is None or self._image.file_offset(section.address) is None:
+        section = self._headers.section(".eh_frame")
+        if section is None or self._headers.file_offset(section.address) is None:
             return 0, np.empty((0, 2), np.int32)
         rows, at = [], 0
         for _ in range(_MAX_SCANNED):
-            length = int.from_bytes(self._image.read(section.address + at, 4), "little")
+            length = int.from_bytes(self._headers.read(section.address + at, 4), "little")
             if not length or at >= min(section.size, 1 << 31):
                 break
             try:
@@ -101,10 +101,10 @@ class FrameTable:
 
     def _record(self, address: int, limit: int) -> Cursor:
         """A record's first `limit` bytes, after its length."""
-        length = Cursor(self._image.read(address, 4)).unsigned(4)
+        length = Cursor(self._headers.read(address, 4)).unsigned(4)
         if length > _MAX_RECORD:
             raise BadBinary("An .eh_frame record is too long.")
-        cursor = Cursor(self._image.read(address + 4, min(length, limit)), address + 4)
+        cursor = Cursor(self._headers.read(address + 4, min(length, limit)), address + 4)
         if len(cursor.data) != min(length, limit):
             raise BadBinary("An .eh_frame record is cut short.")
         return cursor

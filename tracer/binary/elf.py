@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .ehframe import FrameTable
 from .files import BadBinary, File, open_regular
-from .headers import PT_TLS, SHT_DYNSYM, SHT_SYMTAB, Image, Section, Segment
+from .headers import PT_TLS, SHT_DYNSYM, SHT_SYMTAB, ElfHeaders, Section, Segment
 from .symbols import Symbol, SymbolTable, dynamic_name, dynamic_symbol, find_export
 
 __all__ = ["BadBinary", "Binary", "Section", "Segment", "Symbol"]
@@ -36,17 +36,17 @@ class Binary:
     """
 
     def __init__(self, file: File, path: str) -> None:
-        self.image = Image(file, path)
-        self.frames = FrameTable(self.image)
+        self.headers = ElfHeaders(file, path)
+        self.frames = FrameTable(self.headers)
         self.path = path  # as the first process to map it saw it
         self.name = os.fsencode(path).rpartition(b"/")[2].decode(errors="replace")
         self.fd = file.fd
-        self.machine = self.image.machine
-        self.segments = self.image.segments  # the loadable ones
-        self.tls = self.image.header(PT_TLS)
-        self.section = self.image.section
-        self.file_offset = self.image.file_offset
-        self.read = self.image.read
+        self.machine = self.headers.machine
+        self.segments = self.headers.segments  # the loadable ones
+        self.tls = self.headers.program_header(PT_TLS)
+        self.section = self.headers.section
+        self.file_offset = self.headers.file_offset
+        self.read = self.headers.read
 
     def __repr__(self) -> str:
         return f"Binary({self.path!r})"
@@ -69,26 +69,26 @@ class Binary:
 
     @property
     def build_id(self) -> str | None:
-        return self.image.build_id
+        return self.headers.build_id
 
     @cached_property
     def needed(self) -> list[str]:
-        names = (at for tag, at in self.image.dynamic_entries if tag == _DT_NEEDED)
-        return [dynamic_name(self.image, at)[:_MAX_LIBRARY_NAME] for at in names]
+        names = (at for tag, at in self.headers.dynamic_entries if tag == _DT_NEEDED)
+        return [dynamic_name(self.headers, at)[:_MAX_LIBRARY_NAME] for at in names]
 
     @cached_property
     def soname(self) -> str | None:
-        at = self.image.dynamic.get(_DT_SONAME)
-        return None if at is None else dynamic_name(self.image, at)
+        at = self.headers.dynamic.get(_DT_SONAME)
+        return None if at is None else dynamic_name(self.headers, at)
 
     def exported(self, name: str) -> int | None:
         """The address of a dynamic symbol's default version. It costs a few small reads."""
-        symbol = find_export(self.image, name)
+        symbol = find_export(self.headers, name)
         return symbol.address if symbol else None
 
     def symbol(self, name: str) -> Symbol | None:
         """An export, or else an entry of .symtab, which is searched from end to end."""
-        return find_export(self.image, name) or (self.symtab.find(name) if self.symtab else None)
+        return find_export(self.headers, name) or (self.symtab.find(name) if self.symtab else None)
 
     def address_of(self, name: str) -> int | None:
         symbol = self.symbol(name)
@@ -113,15 +113,15 @@ class Binary:
         return self._table(SHT_DYNSYM)
 
     def _table(self, kind: int) -> SymbolTable | None:
-        sections = self.image.sections
+        sections = self.headers.sections
         for section in sections:
             if section.type == kind and section.link < len(sections):
-                return SymbolTable(self.image.file, section, sections[section.link])
+                return SymbolTable(self.headers.file, section, sections[section.link])
         return None
 
     def relocations(self) -> NDArray[Any]:
         """The loader's RELA entries, with the fields address, type, symbol and addend."""
-        dynamic = self.image.dynamic
+        dynamic = self.headers.dynamic
         tables = []
         for start, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
             data = self.read(dynamic.get(start, -1), min(dynamic.get(size, 0), _MAX_RELOCATION_BYTES))
@@ -132,10 +132,10 @@ class Binary:
     def imports(self) -> dict[int, str]:
         """The name of the symbol whose address the loader puts in each GOT slot."""
         entries = self.relocations()
-        entries = entries[np.isin(entries["type"], self.image.cpu.got_relocations)][:_MAX_IMPORTS]
+        entries = entries[np.isin(entries["type"], self.headers.cpu.got_relocations)][:_MAX_IMPORTS]
         imports, room = {}, _MAX_IMPORT_NAMES
         for slot, index in zip(entries["address"].tolist(), entries["symbol"].tolist(), strict=True):
-            imports[slot] = name = dynamic_symbol(self.image, index)[0].name
+            imports[slot] = name = dynamic_symbol(self.headers, index)[0].name
             if (room := room - len(name)) < 0:
                 break
         return imports

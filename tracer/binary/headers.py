@@ -52,7 +52,7 @@ def records(layout: str, data: bytes) -> Iterator[tuple[Any, ...]]:
     return struct.iter_unpack(layout, data[: len(data) - len(data) % struct.calcsize(layout)])
 
 
-class Image:
+class ElfHeaders:
     """Addresses are the file's own, before the loader adds its bias."""
 
     def __init__(self, file: File, path: str) -> None:
@@ -69,11 +69,13 @@ class Image:
         self.relocatable: bool = kind == _ET_DYN
         self._section_table = shoff, min(shnum, _MAX_HEADERS), names
         table = file.read(phoff, 56 * min(phnum, _MAX_HEADERS))
-        self.headers = [Segment(*fields) for fields in records("<IIQQ8xQQQ", table)]
-        self.segments = [s for s in self.headers if s.type == PT_LOAD and 0 < s.size < (1 << 56) - s.address]
+        self.program_headers = [Segment(*fields) for fields in records("<IIQQ8xQQQ", table)]
+        self.segments = [
+            s for s in self.program_headers if s.type == PT_LOAD and 0 < s.size < (1 << 56) - s.address
+        ]
 
-    def header(self, kind: int) -> Segment | None:
-        return next((header for header in self.headers if header.type == kind), None)
+    def program_header(self, kind: int) -> Segment | None:
+        return next((header for header in self.program_headers if header.type == kind), None)
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -103,7 +105,7 @@ class Image:
     @cached_property
     def dynamic_entries(self) -> list[tuple[int, int]]:
         entries = []
-        if header := self.header(PT_DYNAMIC):
+        if header := self.program_header(PT_DYNAMIC):
             for tag, value in records("<QQ", self.read(header.address, min(header.file_size, 1 << 16))):
                 if not tag:
                     break
@@ -119,7 +121,9 @@ class Image:
         # Sections first: a separate debug file's program headers may give the offsets of its binary.
         notes = [(s.offset, s.size, 4) for s in self.sections if s.name == ".note.gnu.build-id"]
         notes += [
-            (s.offset, s.file_size, 8 if s.align == 8 else 4) for s in self.headers if s.type == PT_NOTE
+            (s.offset, s.file_size, 8 if s.align == 8 else 4)
+            for s in self.program_headers
+            if s.type == PT_NOTE
         ]
         for offset, size, align in notes[:16]:
             data, at = self.file.read(offset, min(size, 4096)), 0

@@ -38,7 +38,7 @@ def _instructions(binary: Binary, address: int) -> Iterator[tuple[int, str, str]
     if function is None:
         return
     code = binary.read(function.start, min(len(function), _LONGEST))
-    disassembler = _disassembler(binary.image.cpu is ARM64)
+    disassembler = _disassembler(binary.headers.cpu is ARM64)
     for start, size, mnemonic, operands in disassembler.disasm_lite(code, function.start):
         yield start + size, mnemonic, operands
 

@@ -25,7 +25,7 @@ def name_data(binary: Binary, root: FileSystem, address: int) -> str:
 def _loader_locks(loader: Binary, struct: Symbol) -> dict[int, str]:
     """Their offsets vary, but in the file they are the struct's only run of recursive mutex initializers."""
     data = loader.read(struct.address, min(struct.size, 1 << 16))
-    size = loader.image.cpu.mutex_size
+    size = loader.headers.cpu.mutex_size
     mutex = (bytes(_MUTEX_KIND) + b"\1").ljust(size, b"\0")
     first = data.find(mutex * 2)
     count = (data.rfind(mutex * 2) - first) // size + 2

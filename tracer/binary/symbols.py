@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .files import File
-from .headers import Image, Section, records
+from .headers import ElfHeaders, Section, records
 
 DT_HASH, DT_STRTAB, DT_SYMTAB, DT_GNU_HASH, DT_VERSYM = 4, 5, 6, 0x6FFFFEF5, 0x6FFFFFF0
 _OBJECT, _FUNC, _IFUNC = 1, 2, 10
@@ -31,47 +31,47 @@ class Symbol(NamedTuple):
     size: int
 
 
-def dynamic_name(image: Image, offset: int) -> str:
-    strings = image.file_offset(image.dynamic.get(DT_STRTAB, -1))
-    return "" if strings is None else image.file.string(strings + offset)
+def dynamic_name(headers: ElfHeaders, offset: int) -> str:
+    strings = headers.file_offset(headers.dynamic.get(DT_STRTAB, -1))
+    return "" if strings is None else headers.file.string(strings + offset)
 
 
-def dynamic_symbol(image: Image, index: int) -> tuple[Symbol, bool]:
+def dynamic_symbol(headers: ElfHeaders, index: int) -> tuple[Symbol, bool]:
     """An entry of the dynamic symbol table, and whether this file defines it."""
-    entry = image.read(image.dynamic.get(DT_SYMTAB, 1 << 64) + 24 * index, 24)
+    entry = headers.read(headers.dynamic.get(DT_SYMTAB, 1 << 64) + 24 * index, 24)
     name, section, value, size = struct.unpack("<I2xHQQ", entry.ljust(24, b"\0"))
-    return Symbol(dynamic_name(image, name), value, size), section != 0
+    return Symbol(dynamic_name(headers, name), value, size), section != 0
 
 
-def find_export(image: Image, name: str) -> Symbol | None:
+def find_export(headers: ElfHeaders, name: str) -> Symbol | None:
     """What the loader would bind a new program to: the default version."""
-    versions = image.dynamic.get(DT_VERSYM)
-    chain = _gnu_chain if DT_GNU_HASH in image.dynamic else _sysv_chain
-    for index in chain(image, name.encode()):
-        symbol, defined = dynamic_symbol(image, index)
-        hidden = versions is not None and _word(image, versions + 2 * index, 2) & 0x8000
+    versions = headers.dynamic.get(DT_VERSYM)
+    chain = _gnu_chain if DT_GNU_HASH in headers.dynamic else _sysv_chain
+    for index in chain(headers, name.encode()):
+        symbol, defined = dynamic_symbol(headers, index)
+        hidden = versions is not None and _word(headers, versions + 2 * index, 2) & 0x8000
         if defined and symbol.name == name and not hidden:
             return symbol
     return None
 
 
-def _word(image: Image, address: int, size: int = 4) -> int:
-    return int.from_bytes(image.read(address, size), "little")
+def _word(headers: ElfHeaders, address: int, size: int = 4) -> int:
+    return int.from_bytes(headers.read(address, size), "little")
 
 
-def _gnu_chain(image: Image, name: bytes) -> Iterator[int]:
-    table = image.dynamic[DT_GNU_HASH]
-    count, first, filter_words = struct.unpack("<III", image.read(table, 12).ljust(12, b"\0"))
+def _gnu_chain(headers: ElfHeaders, name: bytes) -> Iterator[int]:
+    table = headers.dynamic[DT_GNU_HASH]
+    count, first, filter_words = struct.unpack("<III", headers.read(table, 12).ljust(12, b"\0"))
     if not count:
         return
     code = 5381
     for byte in name:
         code = (code * 33 + byte) & 0xFFFFFFFF
     buckets = table + 16 + 8 * filter_words
-    start = _word(image, buckets + 4 * (code % count))
+    start = _word(headers, buckets + 4 * (code % count))
     if start < max(first, 1):
         return
-    chain = image.read(buckets + 4 * (count + start - first), 4 * _MAX_CHAIN)
+    chain = headers.read(buckets + 4 * (count + start - first), 4 * _MAX_CHAIN)
     for index, (entry,) in enumerate(records("<I", chain), start):
         if entry | 1 == code | 1:
             yield index
@@ -79,20 +79,20 @@ def _gnu_chain(image: Image, name: bytes) -> Iterator[int]:
             return
 
 
-def _sysv_chain(image: Image, name: bytes) -> Iterator[int]:
-    table = image.dynamic.get(DT_HASH)
-    if table is None or not (count := _word(image, table)):
+def _sysv_chain(headers: ElfHeaders, name: bytes) -> Iterator[int]:
+    table = headers.dynamic.get(DT_HASH)
+    if table is None or not (count := _word(headers, table)):
         return
     code = 0
     for byte in name:
         code = (code << 4) + byte
         code = (code ^ (code >> 24 & 0xF0)) & 0x0FFFFFFF
-    index = _word(image, table + 8 + 4 * (code % count))
+    index = _word(headers, table + 8 + 4 * (code % count))
     for _ in range(_MAX_CHAIN):
         if not index:
             return
         yield index
-        index = _word(image, table + 8 + 4 * (count + index))
+        index = _word(headers, table + 8 + 4 * (count + index))
 
 
 class SymbolTable:

@@ -15,7 +15,7 @@ from ..process.glibc import Glibc, find_glibc
 from ..process.space import AddressSpace, Module
 from . import debug_offsets
 from .layout import ABSENT, Layout
-from .tables import SUPPORTED, layout_for
+from .versions import SUPPORTED, layout_for
 
 _VERSION = re.compile(rb"([23])\.(\d{1,2})\.(\d{1,2})((?:a|b|rc)\d{1,2})?\+?\0")
 _PYTHON_FILE = re.compile(r"/(lib)?python[\d.]*[a-z]?(\.so[\d.]*)?$")

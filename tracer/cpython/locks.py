@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ...tracefile.kinds import Kind
 from ..process.memory import Unreadable
+from .code_tables import handler_depth
 from .frames import PythonFrame
 from .layout import ABSENT
-from .lines import handler_depth
 from .objects import int32, words
 from .runtime import Runtime
 

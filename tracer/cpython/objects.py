@@ -16,7 +16,7 @@ MAX_STRING = 1024  # characters
 MAX_TABLE = 1 << 18
 MAX_ITEMS = 1 << 16
 _MAX_BASES = 8
-_COST_OF_READ = 32  # in bytes of a ration
+_COST_OF_READ = 32  # in bytes of a read_limit
 
 _INLINE_VALUES, _MANAGED_DICT = 1 << 2, 1 << 4  # in tp_flags
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -34,12 +34,12 @@ def words(raw: bytes) -> tuple[int, ...]:
     return struct.unpack_from(f"<{len(raw) // 8}Q", raw)
 
 
-class Rationed(Memory):
+class LimitedMemory(Memory):
     """A view that becomes unreadable after so much reading. Bounded walks within bounded walks multiply."""
 
-    def __init__(self, memory: Memory, ration: int) -> None:
+    def __init__(self, memory: Memory, read_limit: int) -> None:
         self._memory = memory
-        self._left = ration
+        self._left = read_limit
 
     def read_upto(self, address: int, size: int) -> bytes:
         self._left -= size + _COST_OF_READ

@@ -17,11 +17,11 @@ from ..process.memory import Memory, Unreadable
 from .frames import Code, PythonFrame
 from .interpreter import Interpreter
 from .layout import ABSENT
-from .objects import Objects, Rationed, int32, word
+from .objects import LimitedMemory, Objects, int32, word
 
 MAX_FRAMES = 1024
-_RATION = 128 << 20  # bytes: from 100,000 scattered frames to a million that lie together
-_RATION_PER_THREAD = 128 << 10
+_READ_LIMIT_BYTES = 128 << 20  # bytes: from 100,000 scattered frames to a million that lie together
+_READ_LIMIT_BYTES_PER_THREAD = 128 << 10
 _MAX_INTERPRETERS = 1024
 _MAX_THREADS = 1 << 15
 _MAX_SECTIONS = 64
@@ -43,9 +43,9 @@ class Gil:
     interval: int  # in nanoseconds
 
 
-def ration_for(threads: int) -> int:
+def read_limit_for(threads: int) -> int:
     """Returns how many bytes a Runtime may read from a process with so many threads."""
-    return _RATION + threads * _RATION_PER_THREAD
+    return _READ_LIMIT_BYTES + threads * _READ_LIMIT_BYTES_PER_THREAD
 
 
 class Runtime:
@@ -55,13 +55,13 @@ class Runtime:
         self,
         memory: Memory,
         interpreter: Interpreter,
-        ration: int = _RATION,
+        read_limit: int = _READ_LIMIT_BYTES,
         *,
         main_thread: int | None = None,
     ) -> None:
         """`main_thread` is the native id of the process's first thread."""
         self._main_thread = main_thread
-        self.memory = Rationed(memory, ration)
+        self.memory = LimitedMemory(memory, read_limit)
         self.interpreter = interpreter
         self.layout = layout = interpreter.layout
         self.objects = Objects(self.memory, layout)

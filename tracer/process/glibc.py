@@ -75,7 +75,7 @@ def _field(binary: Binary, name: str, usual: int) -> int:
 
 def _pthread_offset(libc: Binary) -> int:
     """On x86-64 the thread pointer is the struct's address. On arm64 it is the struct's end."""
-    if libc.image.cpu is not ARM64:
+    if libc.headers.cpu is not ARM64:
         return 0
     address = libc.exported("pthread_self")
     offset = None if address is None else thread_pointer_offset(libc, address)

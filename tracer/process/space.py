@@ -179,6 +179,6 @@ def load_bias(binary: Binary, address: int, offset: int, length: int | None = No
             and bias + end < 1 << 63
             and bias % PAGE_BYTES == 0
         )
-        if exact and placed and (binary.image.relocatable or bias == 0):
+        if exact and placed and (binary.headers.relocatable or bias == 0):
             return bias
     return None

@@ -10,7 +10,7 @@ from ...tracefile.levels import Level
 from ...tracefile.records import Coverage
 from ..binary.elf import Binary
 from ..cpython.interpreter import Interpreter, find_interpreter
-from ..process import descriptors, procfs
+from ..process import procfs, spare_descriptors
 from ..sources.source import Source, Subject
 from .image import Image
 
@@ -28,8 +28,8 @@ class Prober:
         if image.probes or not image.alive:
             return
         try:
-            if not descriptors.are_free(descriptors.FOR_NEW_PROCESS):
-                raise descriptors.shortage()
+            if not spare_descriptors.are_free(spare_descriptors.FOR_NEW_PROCESS):
+                raise spare_descriptors.shortage()
             if image.space.pid != image.pid:  # there were too few descriptors at its start
                 image.space, image.has_all_mappings = image.space.fork(image.pid), False
             if not image.has_all_mappings:

@@ -15,7 +15,7 @@ from ...tracefile.levels import Level
 from ...tracefile.recording import Sink
 from ...tracefile.records import Header, KillReason, Process
 from ..options import Options
-from ..process import descriptors, procfs
+from ..process import procfs, spare_descriptors
 from ..sources.registry import source_type
 from . import attach
 from .event_reader import EventReader
@@ -174,8 +174,8 @@ class Recorder:
             self._tidy(now)
         self._snapshots.work()
         self._stacks.name_until(time.monotonic_ns() + _NAMING_SLICE_NS)
-        if not descriptors.are_free(descriptors.FOR_RECORDING):
-            raise descriptors.shortage()
+        if not spare_descriptors.are_free(spare_descriptors.FOR_RECORDING):
+            raise spare_descriptors.shortage()
         return bool(self._tree.living or self._source.followed()) and not (
             self.job and self.job.is_unkillable
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...tracefile.recording import Sink
 from ...tracefile.records import Process
-from ..process import descriptors, procfs
+from ..process import procfs, spare_descriptors
 from ..process.live_space import LiveAddressSpace
 from ..sources.source import Source
 from .image import Image
@@ -32,7 +32,7 @@ class Tree:
     def begin(self, key: int, pid: int, start: int, parent: Image | None, *, forked: bool = False) -> Image:
         """Adds an image. `parent` is the one that forked it, or that it has replaced by exec."""
         # With no descriptors to spare, it gets the address space of no process, which opens nothing.
-        reachable = pid if descriptors.are_free(descriptors.FOR_NEW_PROCESS) else 0
+        reachable = pid if spare_descriptors.are_free(spare_descriptors.FOR_NEW_PROCESS) else 0
         if parent:
             space = parent.space.fork(reachable) if forked else parent.space.after_exec(reachable)
         else:

@@ -15,7 +15,7 @@ from ...tracefile.recording import Sink
 from ...tracefile.records import Frame, GilState, Hold, LockName, Site, Snapshot, Thread, ThreadState, Wait
 from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
-from ..cpython.runtime import Gil, Runtime, ration_for
+from ..cpython.runtime import Gil, Runtime, read_limit_for
 from ..process.memory import Memory, Unreadable
 from ..process.view import ProcessView
 from ..stacks import merge as merging
@@ -213,8 +213,8 @@ class SnapshotBuilder:
 
 
 def _open_runtime(view: ProcessView, memory: Memory, interpreter: Interpreter) -> Runtime:
-    main, ration = view.thread_status(view.pid), ration_for(len(view.thread_ids()))
-    return Runtime(memory, interpreter, ration, main_thread=main.ns_tid if main else None)
+    main, read_limit = view.thread_status(view.pid), read_limit_for(len(view.thread_ids()))
+    return Runtime(memory, interpreter, read_limit, main_thread=main.ns_tid if main else None)
 
 
 def _name_threads(threads: Sequence[ThreadCopy], runtime: Runtime) -> Iterator[None]:

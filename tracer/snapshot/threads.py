@@ -23,7 +23,7 @@ from ..process.view import ProcessView, Schedule, Syscall, ThreadStatus
 from ..stacks.capture import Capture
 from ..stacks.primitives import FUTEX_COMMAND
 from ..stacks.unwind import NativeFrame
-from ..stacks.unwinder import Unwinder, Unwound
+from ..stacks.unwind_cache import UnwindCache, Unwound
 
 _MAX_STACK_BYTES = 512 << 10
 _TOP_OF_STACK_BYTES = 4096  # holds the frames of any primitive, and its caller's
@@ -43,7 +43,7 @@ class ThreadCopy:
     """What was copied from one thread, and what has been worked out from that so far."""
 
     task: ThreadStatus
-    unwinder: Unwinder
+    unwind_cache: UnwindCache
     capture: Capture
     cpu_time: int
     call: Syscall | None = None  # None if it runs
@@ -75,7 +75,7 @@ class ThreadCopy:
     def _unwind(self, stack: bytes) -> Unwound:
         if not self.capture.registers:
             return _NO_FRAMES
-        unwound = self.unwinder.unwind(self.capture.registers, stack)
+        unwound = self.unwind_cache.unwind(self.capture.registers, stack)
         if unwound.frames[-1].module is None:
             self.schedule = None  # its library may be known by the next time
         return unwound
@@ -93,7 +93,7 @@ class ThreadReader:
     ) -> None:
         """`last_seen` has each thread's latest ThreadCopy by TID, and is kept up to date."""
         self._view = view
-        self._unwinder = Unwinder(view.space)
+        self._unwind_cache = UnwindCache(view.space)
         self._memory = memory
         self._runtime = runtime
         self._registers = view.registers()
@@ -173,7 +173,7 @@ class ThreadReader:
         reusable = slept and all(frame.code or frame.entry for frame in capture.frames)
         return ThreadCopy(
             task=task,
-            unwinder=self._unwinder,
+            unwind_cache=self._unwind_cache,
             capture=capture,
             cpu_time=cpu_time,
             call=call,

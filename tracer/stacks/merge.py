@@ -17,11 +17,11 @@ from ...tracefile.records import Frame, Owner, Site
 from ..binary.demangle import demangle_type
 from ..binary.elf import Binary
 from ..binary.references import jumps_out
+from ..cpython.code_tables import line_of
 from ..cpython.frames import Code, PythonFrame
 from ..cpython.interpreter import Interpreter
 from ..cpython.layout import ABSENT
-from ..cpython.lines import line_of
-from ..cpython.variables import Variables
+from ..cpython.lock_names import LockNamer
 from ..process.space import AddressSpace
 from .capture import Capture
 from .primitives import classify, is_in, libc_function
@@ -36,7 +36,7 @@ _GIL_PROBE = re.compile(r"pthread_(mutex_unlock|cond_signal)")  # where a take i
 _PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
 
 _evaluates: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
-_variables: WeakKeyDictionary[Interpreter, Variables] = WeakKeyDictionary()
+_lock_namers: WeakKeyDictionary[Interpreter, LockNamer] = WeakKeyDictionary()
 
 
 def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | None) -> Site:
@@ -88,8 +88,8 @@ def merge(
 
     variable = None
     if interpreter and (primitive or capture.kind) in _PYTHON_LOCKS:
-        variables = _variables.setdefault(interpreter, Variables(interpreter.version[1]))
-        variable = variables.name(capture.frames, space)
+        namer = _lock_namers.setdefault(interpreter, LockNamer(interpreter.version[1]))
+        variable = namer.name(capture.frames, space)
     return Site(
         id=capture.site,
         frames=tuple(frames),

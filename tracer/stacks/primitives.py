@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 
 from ...base.errors import UnsupportedError
 from ...tracefile.kinds import Kind
-from ..binary.code import Code
+from ..binary.disassembly import Disassembly
 from ..binary.elf import Binary
 from ..binary.references import jumps_out
+from ..cpython.builtin_types import BuiltinTypes
 from ..cpython.frames import PythonFrame
 from ..cpython.interpreter import Interpreter
-from ..cpython.methods import Tables
 from ..process.glibc import LIBRARIES
 from .capture import Capture
 from .unwind import NativeFrame
@@ -93,7 +93,7 @@ def libc_function(frame: NativeFrame) -> Known | None:
 def _python_functions(binary: Binary) -> dict[int, Known]:
     if binary not in _in_python:
         entries = []
-        tables = Tables(Code(binary))
+        tables = BuiltinTypes(Disassembly(binary))
         for type_name, (names, kind) in _TYPES.items():
             with suppress(UnsupportedError):
                 methods = tables.find_type(type_name).methods

@@ -5,11 +5,11 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from ...tracefile.records import Frame, Owner
-from ..binary.debugdata import Budget
 from ..binary.debugfile import debug_file, symbol_at
 from ..binary.demangle import demangle
+from ..binary.dwarf_lines import LineTable
+from ..binary.dwarf_sections import Budget
 from ..binary.elf import Binary
-from ..binary.lines import LineTable
 from ..process.root import Root
 from .unwind import NativeFrame
 
@@ -51,5 +51,5 @@ def _line_table(binary: Binary, root: Root, owner: Owner) -> LineTable:
     if binary not in _line_tables:
         source = binary if binary.section(".debug_line") else debug_file(binary, root) or binary
         budget = _program_budget if owner is Owner.PROGRAM else _runtime_budget
-        _line_tables[binary] = LineTable(source.image, budget)
+        _line_tables[binary] = LineTable(source.headers, budget)
     return _line_tables[binary]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..binary.cfi import Cfa, How, Place, row_at
 from ..binary.cpu import CPU, Cpu
+from ..binary.dwarf_expression import evaluate
 from ..binary.elf import BadBinary, Binary
-from ..binary.expression import evaluate
 from ..binary.frame_size import frame_depth
 from ..process.space import AddressSpace, Module
 
@@ -33,7 +33,7 @@ class NativeFrame:
     address: int  # in the binary's own addresses, and within the call if `pc` is a return address
 
 
-class Source(NamedTuple):
+class UnwindInput(NamedTuple):
     """A register's value that steered an unwinding."""
 
     register: int
@@ -58,13 +58,13 @@ class _Rule:
 @lru_cache(maxsize=16384)
 def _rule(binary: Binary, address: int, returned: bool) -> _Rule | None:
     """`returned`: the address is one before a return address, which itself may lie in the next function."""
-    cpu = binary.image.cpu
+    cpu = binary.headers.cpu
     if cpu.sigreturn and binary.read(address + returned, len(cpu.sigreturn[0])) == cpu.sigreturn[0]:
         saved = tuple((n, cpu.sigreturn[1] + 8 * i) for i, n in enumerate(cpu.pt_regs) if n is not None)
         return _Rule(None, False, True, False, Cfa(cpu.sp, 0), cpu.pc, saved, ())
     fde = binary.frames.find(address)
     if fde is None:
-        at_entry = binary.image.entry and 0 <= address - binary.image.entry < _ENTRY_CODE
+        at_entry = binary.headers.entry and 0 <= address - binary.headers.entry < _ENTRY_CODE
         is_loader = at_entry and binary.exported("_rtld_global") is not None
         return _Rule(None, False, False, True, Cfa(cpu.sp, 0), cpu.pc, (), ()) if is_loader else None
     cie = fde.cie
@@ -163,12 +163,12 @@ def unwind(
     return frames, True
 
 
-def sources(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[Source] | None:
+def unwind_inputs(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[UnwindInput] | None:
     """Returns all the values that unwinding these frames depended on, besides pc and the code.
 
     `size` is that of the stack's copy. None if they are not that simple, as past a signal handler.
     """
-    found: list[Source] = []
+    found: list[UnwindInput] = []
     slots: dict[int, int] = {}  # by register, the offset in the stack from which it was last restored
     for index, frame in enumerate(frames):
         rule = _rule(frame.module.binary, frame.address, index > 0) if frame.module else None
@@ -179,10 +179,10 @@ def sources(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[So
         if rule.signal or rule.others or rule.cfa.expression:
             return None
         if rule.cfa.register != cpu.sp:
-            found.append(Source(rule.cfa.register, slots.get(rule.cfa.register), on_stack=True))
+            found.append(UnwindInput(rule.cfa.register, slots.get(rule.cfa.register), on_stack=True))
         slots |= {n: frame.cfa + offset - frames[0].sp for n, offset in rule.saved}
         slot = slots.pop(rule.return_register, None)
-        found.append(Source(rule.return_register, slot, on_stack=False))
+        found.append(UnwindInput(rule.return_register, slot, on_stack=False))
         if frame.cfa > frame.sp and slot is not None and slot > size - 8:
             return found  # the copy ends here
     return None

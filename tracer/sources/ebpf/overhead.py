@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...binary.code import Code
+from ...binary.disassembly import Disassembly
 from ...process.glibc import find_glibc
 from ...process.live_space import LiveAddressSpace
 from .sites.choice import Function, probe_function
@@ -102,7 +102,7 @@ def time_trap(uprobes: Uprobes) -> float:
         return min(rounds)
 
     bare = best_round()
-    code = Code(binary)
+    code = Disassembly(binary)
     probes = probe_function(code, Function(code.required("pthread_mutex_init"), Op.INIT))
     links = uprobes.attach({binary: probes}, os.getpid(), uprobes.token())
     probed = best_round()

@@ -16,7 +16,7 @@ from ....tracefile.records import Coverage, Hold
 from ...binary.elf import Binary
 from ...cpython.interpreter import Interpreter
 from ...options import Options
-from ...process import descriptors, procfs
+from ...process import procfs, spare_descriptors
 from .. import abi
 from ..source import Subject
 from .kernel import Kernel
@@ -204,7 +204,7 @@ class EbpfProbes:
                 return self._uprobes.attach(probes, tid, token)
             except OSError as error:
                 if error.errno == errno.EMFILE:
-                    raise descriptors.shortage() from None
+                    raise spare_descriptors.shortage() from None
                 if error.errno != errno.ESRCH:
                     raise HostError(
                         f"The kernel refused a uprobe on process {self.pid}: {error.strerror}.",

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from ....base.errors import GilscopeError
 from ....tracefile.records import Gap
 from ...options import Options
-from ...process import descriptors, procfs
+from ...process import procfs, spare_descriptors
 from .. import abi
 from ..source import RingName, Subject
 from . import host
@@ -37,8 +37,8 @@ class EbpfSource:
     def check(options: Options) -> None:
         configured_sizes()
         host.check_host()
-        if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < descriptors.FOR_LOADING:
-            raise descriptors.shortage()
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < spare_descriptors.FOR_LOADING:
+            raise spare_descriptors.shortage()
 
     def __init__(self, options: Options) -> None:
         self._options = options

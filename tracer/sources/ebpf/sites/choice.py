@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ....binary.code import JUMPS, Code
+from ....binary.disassembly import JUMPS, Disassembly
 from ....binary.instruction import Flow, Instruction, Trap
 from .ops import Hint, Op, Probe
 
@@ -27,7 +27,7 @@ class Function(NamedTuple):
     result: bool = False  # whether its returns are probed too
 
 
-def probe_functions(code: Code, functions: Iterable[Function]) -> list[Probe]:
+def probe_functions(code: Disassembly, functions: Iterable[Function]) -> list[Probe]:
     """Probes for each function, bar one that leaves its work to another of them and would count twice."""
     distinct = list(dict.fromkeys(functions))
     probes = []
@@ -38,18 +38,20 @@ def probe_functions(code: Code, functions: Iterable[Function]) -> list[Probe]:
     return probes
 
 
-def probe_function(code: Code, function: Function) -> list[Probe]:
+def probe_function(code: Disassembly, function: Function) -> list[Probe]:
     results = result_probes(code, function.entry) if function.result else []
     return [*results, entry_probe(code, code.straight_line(function.entry), function.op, function.hint)]
 
 
-def _callees(code: Code, entry: int) -> set[int | None]:
+def _callees(code: Disassembly, entry: int) -> set[int | None]:
     own = code.piece(entry)
     transfers = (each for each in code.neighbourhood(entry) if each.flow is not Flow.NEXT)
     return {code.destination(each) for each in transfers if each.target not in own}
 
 
-def entry_probe(code: Code, path: list[Instruction], op: Op, hint: Hint = Hint.NONE, skip: int = 0) -> Probe:
+def entry_probe(
+    code: Disassembly, path: list[Instruction], op: Op, hint: Hint = Hint.NONE, skip: int = 0
+) -> Probe:
     """The cheapest sound site on a path from a function's entry, past its first `skip` instructions."""
     arguments = 1 if Hint.NO_ARGUMENTS in hint else _ARGUMENTS.get(op, 1)
     # A post retries its compare-and-swap in a loop, and the BPF program drops the repeats.
@@ -72,7 +74,7 @@ def entry_probe(code: Code, path: list[Instruction], op: Op, hint: Hint = Hint.N
     return stepped
 
 
-def _joins(code: Code, path: list[Instruction]) -> set[int | None]:
+def _joins(code: Disassembly, path: list[Instruction]) -> set[int | None]:
     """The addresses that are reached otherwise than along the path, and so maybe twice in a call."""
     entry = path[0].address
     jumps = {each for each in code.neighbourhood(entry) if each.flow in JUMPS} - set(path[:-1])
@@ -82,21 +84,21 @@ def _joins(code: Code, path: list[Instruction]) -> set[int | None]:
     return joins
 
 
-def probe_at(code: Code, at: Instruction, op: Op, hint: Hint = Hint.NONE, pushed: int = 0) -> Probe:
+def probe_at(code: Disassembly, at: Instruction, op: Op, hint: Hint = Hint.NONE, pushed: int = 0) -> Probe:
     trap = code.trap(at)
     if trap is Trap.REFUSED:
         raise code.refusal(f"the kernel takes no probe on the `{at.mnemonic}` at {at.address:#x}")
     return Probe(code.offset(at), op, hint, pushed, trap is Trap.EMULATED)
 
 
-def result_probes(code: Code, entry: int, op: Op = Op.RESULT) -> list[Probe]:
+def result_probes(code: Disassembly, entry: int, op: Op = Op.RESULT) -> list[Probe]:
     return [
         probe_at(code, each, op, Hint.NONE if each.flow is Flow.RETURN else Hint.IN_ARGUMENT)
         for each in _returns(code, entry)
     ]
 
 
-def _returns(code: Code, entry: int) -> Iterator[Instruction]:
+def _returns(code: Disassembly, entry: int) -> Iterator[Instruction]:
     """The returns, and the tail calls of PyBool_FromLong, which is too busy to be probed itself."""
     make_bool = code.binary.exported(_BOOL)
     seen: set[int] = set()
@@ -118,7 +120,7 @@ def _returns(code: Code, entry: int) -> Iterator[Instruction]:
                 pending.append(destination)
 
 
-def keeps_first_argument(code: Code, entry: int) -> bool:
+def keeps_first_argument(code: Disassembly, entry: int) -> bool:
     piece = code.piece(entry)
     effects = (code.cpu.effect(each) for each in piece.values())
     return not any(code.exits(piece)) and all(each is not None and each.argument != 0 for each in effects)

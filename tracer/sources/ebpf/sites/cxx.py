@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from .....tracefile.levels import Level
-from ....binary.code import Code
+from ....binary.disassembly import Disassembly
 from ....binary.elf import BadBinary, Binary
 from ....process.space import AddressSpace
 from .choice import Function, probe_functions
@@ -36,7 +36,7 @@ def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
         for name, op in wanted.items()
         if (entry := look_up(name))
     ]
-    return probe_functions(Code(binary), functions) if functions else []
+    return probe_functions(Disassembly(binary), functions) if functions else []
 
 
 def _may_hide_runtime(binary: Binary) -> bool:
@@ -57,7 +57,7 @@ def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
 
 def _places(python: Binary) -> Iterator[str]:
     """In a conda environment, the run path of bin/python and of lib/libpython is lib."""
-    triplet = f"{python.image.cpu.name}-linux-gnu"
+    triplet = f"{python.headers.cpu.name}-linux-gnu"
     own = PurePosixPath(python.path).parent.parent / "lib"
     for folder in (own, f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64", "/lib64", "/usr/lib"):
         yield f"{folder}/{_LIBRARY}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .....tracefile.levels import Level
-from ....binary.code import JUMPS, Code
+from ....binary.disassembly import JUMPS, Disassembly
 from ....binary.instruction import Flow, Instruction
 from .choice import (
     Function,
@@ -37,7 +37,7 @@ _FALLIBLE = {
 }
 
 
-def find(code: Code, level: Level) -> list[Probe]:
+def find(code: Disassembly, level: Level) -> list[Probe]:
     # Before 2.34, libc's functions of these names only forward to libpthread's.
     if code.binary.exported("pthread_create") is None:
         return []
@@ -49,7 +49,7 @@ def find(code: Code, level: Level) -> list[Probe]:
     return [*probe_functions(code, [*functions, *_locks(code)]), *_sem_trywait(code), *once_probes(code)]
 
 
-def _locks(code: Code) -> Iterator[Function]:
+def _locks(code: Disassembly) -> Iterator[Function]:
     for table in (_INFALLIBLE, _FALLIBLE):
         for op, names in table.items():
             for name in names:
@@ -59,14 +59,14 @@ def _locks(code: Code) -> Iterator[Function]:
                     yield Function(entry, op, result=table is _FALLIBLE)
 
 
-def _sem_trywait(code: Code) -> list[Probe]:
+def _sem_trywait(code: Disassembly) -> list[Probe]:
     entry = code.required("sem_trywait")
     if keeps_first_argument(code, entry):
         return result_probes(code, entry, Op.SEM_TRIED)
     return probe_function(code, Function(entry, Op.SEM_TRY, result=True))
 
 
-def once_probes(code: Code) -> list[Probe]:
+def once_probes(code: Disassembly) -> list[Probe]:
     """Probes that a call doesn't pass when the initializer has already run, or none if there are none."""
     entry = code.required("pthread_once")
     check = code.straight_line(entry)
@@ -95,7 +95,7 @@ def once_probes(code: Code) -> list[Probe]:
     return [*done, entry_probe(code, check + slow, Op.ONCE, skip=len(check))]
 
 
-def _only_way_in(code: Code, branch: Instruction, line: list[Instruction]) -> bool:
+def _only_way_in(code: Disassembly, branch: Instruction, line: list[Instruction]) -> bool:
     addresses = {each.address for each in line}
     others = [each for each in code.neighbourhood(branch.address) if each != branch]
     if any(each.flow in JUMPS and each.target in addresses for each in others):

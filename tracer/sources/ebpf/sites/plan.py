@@ -9,7 +9,7 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from .....tracefile.levels import Level
-from ....binary.code import Code, refusal
+from ....binary.disassembly import Disassembly, refusal
 from ....binary.elf import Binary
 from ....cpython.interpreter import Interpreter
 from ....process.space import AddressSpace
@@ -29,13 +29,13 @@ _plans: WeakKeyDictionary[Binary, dict[tuple[object, ...], list[Probe]]] = WeakK
 
 def libc_probes(binary: Binary, interpreter: Interpreter, level: Level) -> list[Probe]:
     """Returns the probes for one of `interpreter.libc.modules`."""
-    return _plan(binary, ("libc", level), lambda: libc.find(Code(binary), level))
+    return _plan(binary, ("libc", level), lambda: libc.find(Disassembly(binary), level))
 
 
 def python_probes(interpreter: Interpreter, level: Level) -> list[Probe]:
     """Returns the probes for the binary that holds the interpreter."""
     binary = interpreter.module.binary
-    return _plan(binary, ("python", level), lambda: python.find(Code(binary), interpreter, level))
+    return _plan(binary, ("python", level), lambda: python.find(Disassembly(binary), interpreter, level))
 
 
 def cxx_probes(binary: Binary, level: Level, throws: bool) -> list[Probe]:

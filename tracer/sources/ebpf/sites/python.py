@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .....tracefile.levels import Level
-from ....binary.code import Code
+from ....binary.disassembly import Disassembly
+from ....cpython.builtin_types import BuiltinTypes
 from ....cpython.interpreter import Interpreter
 from ....cpython.layout import ABSENT
-from ....cpython.methods import Tables
 from .choice import Function, probe_functions
 from .ops import Hint, Op, Probe
 
@@ -32,7 +32,7 @@ _WORLD = {
 }
 
 
-def find(code: Code, interpreter: Interpreter, level: Level) -> list[Probe]:
+def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Probe]:
     free_threaded, layout = interpreter.free_threaded, interpreter.layout
     exported = {}
     functions: list[Function] = []
@@ -45,7 +45,7 @@ def find(code: Code, interpreter: Interpreter, level: Level) -> list[Probe]:
         exported |= {"_PyCriticalSection_SuspendAll": Op.SUSPEND, "_PyCriticalSection_Resume": Op.RESUME}
     functions += [Function(code.required(name), op) for name, op in exported.items()]
     if level >= Level.LOCKS:
-        tables = Tables(code)
+        tables = BuiltinTypes(code)
         functions += _methods(code, tables, "_thread.lock", _LOCK, Op.LOCK_DEALLOC, layout.lock_mutex)
         # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
         dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
@@ -56,7 +56,7 @@ def find(code: Code, interpreter: Interpreter, level: Level) -> list[Probe]:
     return probes
 
 
-def _world(code: Code, name: str, callee: str) -> int:
+def _world(code: Disassembly, name: str, callee: str) -> int:
     for symbol in (name, f"{name}.lto_priv.0"):
         if (entry := code.binary.address_of(symbol)) is not None:
             return entry
@@ -66,7 +66,7 @@ def _world(code: Code, name: str, callee: str) -> int:
     return entries.pop()
 
 
-def _is_fragment(code: Code, start: int) -> bool:
+def _is_fragment(code: Disassembly, start: int) -> bool:
     """A cold fragment jumps back into the middle of the function that jumps to its start."""
     targets = (jump.target for jump in code.exits(code.piece(start)) if not code.imported(jump))
     owners = [
@@ -76,7 +76,7 @@ def _is_fragment(code: Code, start: int) -> bool:
 
 
 def _methods(
-    code: Code, tables: Tables, name: str, ops: dict[str, Op], dealloc: Op, mutex: int
+    code: Disassembly, tables: BuiltinTypes, name: str, ops: dict[str, Op], dealloc: Op, mutex: int
 ) -> Iterator[Function]:
     """Where the type wraps a sem_t, the probes on libc see the results, the releases and the end."""
     found = tables.find_type(name)
@@ -95,7 +95,7 @@ def _methods(
         yield Function(found.dealloc, dealloc)
 
 
-def _pythread_locks(code: Code) -> list[Probe]:
+def _pythread_locks(code: Disassembly) -> list[Probe]:
     return probe_functions(
         code,
         [

@@ -8,7 +8,7 @@ import zlib
 from time import monotonic, thread_time
 
 from .files import MAX_NAME, BadBinary
-from .headers import SHT_NOBITS, Image, Section
+from .headers import SHT_NOBITS, ElfHeaders, Section
 
 _SHF_COMPRESSED = 0x800
 _ZLIB, _ZSTD = 1, 2
@@ -44,13 +44,13 @@ class Budget:
         self.memory += size
 
 
-class DebugData:
-    def __init__(self, image: Image, budget: Budget) -> None:
+class DwarfSections:
+    def __init__(self, headers: ElfHeaders, budget: Budget) -> None:
         self.budget = budget
-        self._file = image.file
+        self._file = headers.file
         self._sections = {
             section.name.removeprefix(".debug_"): section
-            for section in image.sections
+            for section in headers.sections
             if section.name.startswith(".debug_") and section.type != SHT_NOBITS
         }
         self._inflated: dict[str, bytes] = {}

@@ -9,7 +9,7 @@ from gilscope.tracer.binary.elf import Binary
 from gilscope.tracer.stacks.symbolize import describe
 from gilscope.tracer.stacks.unwind import unwind
 
-from .targets import library
+from tests.binary.targets import library
 
 x86_only = pytest.mark.skipif(CPU is not X86_64, reason="on arm64, /proc lacks the link register too")
 

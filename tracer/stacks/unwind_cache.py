@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..binary.cpu import CPU
 from ..process.space import AddressSpace
-from .unwind import NativeFrame, Source, sources, unwind
+from .unwind import NativeFrame, UnwindInput, unwind, unwind_inputs
 
 _MAX_PATTERNS = 4  # of stacks with one pc and one size; comparing with more would cost what it saves
 
@@ -32,15 +32,17 @@ class Unwound(NamedTuple):
 
 
 class _Pattern:
-    def __init__(self, unwound: Unwound, used: list[Source], registers: dict[int, int], stack: bytes) -> None:
+    def __init__(
+        self, unwound: Unwound, used: list[UnwindInput], registers: dict[int, int], stack: bytes
+    ) -> None:
         self.unwound = unwound
         self._slices: list[slice] = []  # of the return addresses in the stack, which are nearly all
-        self._others: list[Source] = []
-        for source in used:
-            if source.slot is None or source.slot < 0 or source.on_stack:
-                self._others.append(source)
+        self._others: list[UnwindInput] = []
+        for each in used:
+            if each.slot is None or each.slot < 0 or each.on_stack:
+                self._others.append(each)
             else:
-                self._slices.append(slice(source.slot, source.slot + 8))
+                self._slices.append(slice(each.slot, each.slot + 8))
         self._values = self._read(registers, stack)
 
     def _read(self, registers: dict[int, int], stack: bytes) -> tuple[list[bytes], list[int | None]]:
@@ -50,7 +52,7 @@ class _Pattern:
         return self._read(registers, stack) == self._values
 
 
-class Unwinder:
+class UnwindCache:
     """For one snapshot only: it assumes that the same code stays at the same addresses."""
 
     def __init__(self, space: AddressSpace) -> None:
@@ -64,13 +66,13 @@ class Unwinder:
             if pattern.fits(registers, stack):
                 return pattern.unwound
         unwound = Unwound(*unwind(self._space, registers, registers[CPU.sp], stack))
-        if len(patterns) < _MAX_PATTERNS and (used := sources(unwound.frames, len(stack))) is not None:
+        if len(patterns) < _MAX_PATTERNS and (used := unwind_inputs(unwound.frames, len(stack))) is not None:
             patterns.append(_Pattern(unwound, used, registers, stack))
         return unwound
 
 
-def _value(source: Source, registers: dict[int, int], stack: bytes) -> int | None:
-    register, slot, on_stack = source
+def _value(each: UnwindInput, registers: dict[int, int], stack: bytes) -> int | None:
+    register, slot, on_stack = each
     if slot is None:
         value = registers.get(register)
     else:

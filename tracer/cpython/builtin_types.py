@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..binary.code import Code
+from ..binary.disassembly import Disassembly
 
 # From the name, in a PyType_Spec to its slots, and in a PyTypeObject to tp_dealloc and tp_methods.
 _SPEC_SLOTS = _TYPE_DEALLOC = 24
@@ -28,15 +28,15 @@ class BuiltinType(NamedTuple):
     methods: dict[str, Method]
 
 
-class Tables:
+class BuiltinTypes:
     """A binary's data, with its pointers as they would be if it were loaded at its link address."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Disassembly) -> None:
         self._code = code
         binary = code.binary
         # RELR relocations, like a program that isn't PIE, keep the pointer in place. RELA ones needn't.
         relocations = binary.relocations()
-        relocations = relocations[relocations["type"] == binary.image.cpu.relative_relocation]
+        relocations = relocations[relocations["type"] == binary.headers.cpu.relative_relocation]
         self._data = {}
         for segment in binary.segments:
             if segment.writable:

@@ -5,12 +5,12 @@ import time
 
 import pytest
 from gilscope.tracer.binary import demangle as demangling
-from gilscope.tracer.binary.debugdata import Budget
 from gilscope.tracer.binary.demangle import demangle, demangle_type
+from gilscope.tracer.binary.dwarf_lines import LineTable
+from gilscope.tracer.binary.dwarf_sections import Budget
 from gilscope.tracer.binary.elf import Binary
-from gilscope.tracer.binary.lines import LineTable
 
-from .targets import SOURCE, library, line_of
+from tests.binary.targets import SOURCE, library, line_of
 
 
 def run(*command):
@@ -42,7 +42,7 @@ def test_every_line_agrees_with_the_outermost_one_of_addr2line(build, flags):
     binary = Binary.open(build(*flags))
     text = binary.section(".text")
     addresses = range(text.address, text.address + text.size)
-    table = LineTable(binary.image, Budget(60))
+    table = LineTable(binary.headers, Budget(60))
     # The code is the same in both builds, and binutils 2.40 gets a sequence's first file wrong in DWARF 5.
     answers = run("addr2line", "-ai", "-e", build("-gdwarf-4"), *map(hex, addresses)).split("0x")[1:]
     expected = [answer.splitlines()[-1].split()[0] for answer in answers]
@@ -67,7 +67,7 @@ def test_lines_are_read_from_clangs_indexed_forms(tmp_path):
     run(sys.executable, "-m", "ziglang", "clang", *flags, source, "-o", tmp_path / "two.o")
     run("gcc", "-shared", tmp_path / "two.o", "-o", tmp_path / "two.so")
     binary = Binary.open(tmp_path / "two.so")
-    table = LineTable(binary.image, Budget(60))
+    table = LineTable(binary.headers, Budget(60))
     for name, line in (("first", 3), ("second", 4)):
         assert {table.at(at) for at in binary.function_at(binary.exported(name))} == {(str(source), line)}
 
@@ -75,8 +75,8 @@ def test_lines_are_read_from_clangs_indexed_forms(tmp_path):
 def test_lines_stop_when_their_budget_is_spent(build):
     binary = Binary.open(build())
     main = binary.address_of("main")
-    assert LineTable(binary.image, Budget(60)).at(main)
-    assert LineTable(binary.image, Budget(0)).at(main) is None
+    assert LineTable(binary.headers, Budget(60)).at(main)
+    assert LineTable(binary.headers, Budget(0)).at(main) is None
 
 
 def split(program, folder):

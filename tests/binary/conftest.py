@@ -3,10 +3,10 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-from gilscope.tracer.binary.debugdata import Budget
+from gilscope.tracer.binary.dwarf_sections import Budget
 from gilscope.tracer.stacks import symbolize
 
-from .targets import SOURCE, Target
+from tests.binary.targets import SOURCE, Target
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from ..process.space import AddressSpace
+from .code_tables import line_of, locations_back_from
 from .frames import PythonFrame
-from .lines import line_of, locations_back_from
 
 _LARGEST_FILE = 2 << 20
 _LONGEST_LINE = 400
@@ -31,7 +31,7 @@ _GLOBAL = re.compile(r"^(\w[\w, ]*)(?::[^=\n]*)?=(?!=)", re.M)
 _WRAPPERS = {"__enter__", "_acquire_restore", "_is_owned", "acquire"}
 
 
-class _Source:
+class _SourceFile:
     def __init__(self, path: PurePosixPath, text: str) -> None:
         self.lines = text.split("\n")
         self.globals = {name.strip() for names in _GLOBAL.findall(text) for name in names.split(",")}
@@ -55,12 +55,12 @@ class _Source:
         return None
 
 
-class Variables:
+class LockNamer:
     """For one process. Its files are read through its own root, and may outlive it."""
 
     def __init__(self, minor: int) -> None:
         self._minor = minor
-        self._sources: dict[str, _Source | None] = {}
+        self._sources: dict[str, _SourceFile | None] = {}
 
     def name(self, frames: Iterable[PythonFrame], space: AddressSpace) -> str | None:
         """The lock that the innermost of these frames is taking, if its line says so."""
@@ -91,12 +91,12 @@ class Variables:
             return None
         return next(iter(candidates.values()), None)
 
-    def _source(self, path: str, space: AddressSpace) -> _Source | None:
+    def _source(self, path: str, space: AddressSpace) -> _SourceFile | None:
         if path not in self._sources:
             if len(self._sources) >= _FILES_KEPT:
                 del self._sources[next(iter(self._sources))]
             text = _read(path, space)
-            self._sources[path] = None if text is None else _Source(PurePosixPath(path), text)
+            self._sources[path] = None if text is None else _SourceFile(PurePosixPath(path), text)
         return self._sources[path]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from .cursor import MASK, Cursor
+from .dwarf_cursor import MASK, Cursor
 from .files import BadBinary
 
 _MAX_STEPS = 128

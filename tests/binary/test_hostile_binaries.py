@@ -5,15 +5,15 @@ import pytest
 from gilscope.tracer.binary.cfi import row_at
 from gilscope.tracer.binary.cpu import X86_64
 from gilscope.tracer.binary.demangle import demangle
+from gilscope.tracer.binary.dwarf_expression import evaluate
 from gilscope.tracer.binary.ehframe import Cie, Fde
 from gilscope.tracer.binary.elf import BadBinary, Binary
-from gilscope.tracer.binary.expression import evaluate
 from gilscope.tracer.stacks.unwind import MAX_FRAMES
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from .exercise import exercise
-from .targets import library
+from tests.binary.exercise import exercise
+from tests.binary.targets import library
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 SOURCE = """int puts(const char *);
@@ -31,7 +31,7 @@ def sample(request, tmp_path_factory):
     if "-gdwarf-4" in request.param:
         subprocess.run(["objcopy", "-R.debug_aranges", path], check=True)
     data = path.read_bytes()
-    parts = [(section.offset, section.size) for section in Binary.open(path).image.sections if section.size]
+    parts = [(section.offset, section.size) for section in Binary.open(path).headers.sections if section.size]
     return data, [(0, 64), (64, 560), (len(data) - 2048, 2048), *parts]
 
 

@@ -4,10 +4,10 @@ import os
 import struct
 
 from gilscope.tracer.binary.cpu import X86_64
-from gilscope.tracer.binary.debugdata import Budget
 from gilscope.tracer.binary.debugfile import debug_file
+from gilscope.tracer.binary.dwarf_lines import LineTable
+from gilscope.tracer.binary.dwarf_sections import Budget
 from gilscope.tracer.binary.elf import BadBinary, Binary
-from gilscope.tracer.binary.lines import LineTable
 from gilscope.tracer.process.root import Root
 from gilscope.tracer.process.space import AddressSpace, Module, load_bias
 from gilscope.tracer.stacks import unwind as unwinding
@@ -31,9 +31,9 @@ def exercise(data):
     space.static_ranges()
     starts = [start for start in binary.frames.starts()[:24].tolist() if start >= 0] or [code[0].address]
     addresses = [start + offset for start in starts for offset in (0, 9, 40)]
-    table = LineTable(binary.image, Budget())
+    table = LineTable(binary.headers, Budget())
     stack = struct.pack(f"<{len(addresses)}Q", *addresses) * 4
-    cpu = binary.image.cpu
+    cpu = binary.headers.cpu
     stacks = []
     for address in addresses:
         registers = dict.fromkeys(range(33), 0x8040) if address & 1 or cpu is not X86_64 else {}

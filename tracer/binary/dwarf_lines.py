@@ -14,11 +14,11 @@ from itertools import islice
 
 import numpy as np
 
-from .cursor import Cursor
-from .debugdata import Budget, DebugData, OverBudget
+from .dwarf_cursor import Cursor
+from .dwarf_sections import Budget, DwarfSections, OverBudget
+from .dwarf_units import AT_COMP_DIR, AT_STMT_LIST, CompilationUnit, read_value
 from .files import BadBinary
-from .headers import Image, records
-from .units import AT_COMP_DIR, AT_STMT_LIST, Unit, read_value
+from .headers import ElfHeaders, records
 
 _MAX_PROGRAM = 1 << 20  # about a second's work. Link-time optimization can make one unit of a whole program.
 _MAX_ROWS = 500_000  # of 16 bytes: for one table, and for all that are kept of one file
@@ -46,8 +46,8 @@ class _Spans:
 
 
 class LineTable:
-    def __init__(self, image: Image, budget: Budget) -> None:
-        self._data = DebugData(image, budget)
+    def __init__(self, headers: ElfHeaders, budget: Budget) -> None:
+        self._data = DwarfSections(headers, budget)
         self._index: _Spans | None = None
         self._units: dict[int, _UnitLines | None] = {}
 
@@ -76,7 +76,7 @@ class LineTable:
             if sum(lines.rows for lines in self._units.values() if lines) > _MAX_ROWS:
                 self._units.clear()
             self._units[offset] = None  # so that one that fails, or uses up the budget, is not tried again
-            self._units[offset] = _UnitLines(Unit(self._data, offset))
+            self._units[offset] = _UnitLines(CompilationUnit(self._data, offset))
         return self._units[offset]
 
     def _offsets(self, section: str) -> Iterator[tuple[int, int]]:
@@ -99,12 +99,12 @@ class LineTable:
         """Clang writes no .debug_aranges."""
         for offset, _ in self._offsets("info"):
             with suppress(BadBinary):
-                unit = Unit(self._data, offset)
+                unit = CompilationUnit(self._data, offset)
                 yield from ((start, end, offset, 0) for start, end in unit.ranges(unit.root))
 
 
 class _UnitLines:
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: CompilationUnit) -> None:
         if AT_STMT_LIST not in unit.root:
             raise BadBinary("A DWARF unit has no lines.")
         offset = unit.root[AT_STMT_LIST].number
@@ -138,7 +138,7 @@ class _UnitLines:
         return posixpath.normpath(path), line
 
 
-def _old_names(header: Cursor, unit: Unit) -> tuple[list[str], list[tuple[str, int]]]:
+def _old_names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
     folders, files = [unit.text(unit.root.get(AT_COMP_DIR))], [("", 0)]
     while name := header.string():
         folders.append(name.decode(errors="replace"))
@@ -150,7 +150,7 @@ def _old_names(header: Cursor, unit: Unit) -> tuple[list[str], list[tuple[str, i
     return folders, files
 
 
-def _names(header: Cursor, unit: Unit) -> tuple[list[str], list[tuple[str, int]]]:
+def _names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
     def table() -> Iterator[tuple[str, int]]:
         columns = [(header.uleb(), header.uleb()) for _ in range(header.byte())]
         for _ in range(_check_count(header.uleb())):

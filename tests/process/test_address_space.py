@@ -14,7 +14,7 @@ from gilscope.tracer.process.memory import Unreadable
 from gilscope.tracer.stacks.symbolize import describe
 from gilscope.tracer.stacks.unwind import unwind
 
-from .targets import library
+from tests.binary.targets import library
 
 
 def names(space, capture):

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .cursor import Cursor
-from .debugdata import DebugData
+from .dwarf_cursor import Cursor
+from .dwarf_sections import DwarfSections
 from .files import BadBinary
 
 AT_SIBLING, AT_STMT_LIST, AT_LOW_PC, AT_HIGH_PC, AT_COMP_DIR = 0x01, 0x10, 0x11, 0x12, 0x1B
@@ -72,8 +72,8 @@ def read_value(cursor: Cursor, form: int) -> Value:
     raise BadBinary(f"Unknown DWARF form {form:#x}.")
 
 
-class Unit:
-    def __init__(self, data: DebugData, offset: int) -> None:
+class CompilationUnit:
+    def __init__(self, data: DwarfSections, offset: int) -> None:
         self.data, self._offset = data, offset
         cursor = Cursor(data.read("info", offset, 8192))
         self._size, self.version = cursor.unsigned(4) + 4, cursor.unsigned(2)

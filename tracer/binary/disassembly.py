@@ -24,12 +24,12 @@ def refusal(binary: Binary, reason: str) -> UnsupportedError:
     )
 
 
-class Code:
+class Disassembly:
     """A *piece* is what one FDE covers: a function, or the cold fragment of one."""
 
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
-        self.cpu = _SETS[binary.image.cpu.name]
+        self.cpu = _SETS[binary.headers.cpu.name]
         self._plt = [range(s.address, s.address + s.size) for s in map(binary.section, _PLT_SECTIONS) if s]
         self._pieces: dict[range, dict[int, Instruction]] = {}
 
