@@ -1,6 +1,25 @@
 """gilscope traces GIL and lock contention in CPython. Only the names in `__all__` are public.
 
 They are imported on first use, since every command imports this module and most need little of it.
+
+The packages, from the lowest up. Each imports only those before it, which scripts/lint checks:
+
+base/              Errors, and safe ways to write files.
+tracefile/         The records of a trace, and its file.
+tracer/            Watches processes, and writes traces. It loads the probes in bpf/.
+analysis/          Turns traces into figures, findings and views. It and tracer/ don't import each other.
+commands/          One module for each command. It comes after the modules below, and before cli.py.
+
+The modules of this folder:
+
+api.py             The Python API.
+session.py         Runs one recording to a file.
+live_findings.py   Looks for findings while that recording goes on.
+dumping.py         Takes a dump.
+signals.py         Catches the signals that would end gilscope in the middle of a recording.
+terminal.py        The user's terminal.
+stdio.py           Standard output and standard error that may fail.
+cli.py             The `gilscope` program.
 """
 
 from __future__ import annotations
@@ -16,7 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Evidence", "Finding", "Frame", "GilscopeError", "Trace", "dump", "load", "record"]
 
-_HOMES = {
+_MODULE_OF = {
     **dict.fromkeys(("Trace", "dump", "load", "record"), ".api"),
     **dict.fromkeys(("Evidence", "Finding"), ".analysis.findings.finding"),
     "Frame": ".tracefile.records",
@@ -26,9 +45,9 @@ _HOMES = {
 if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name], __name__), name)
+        return getattr(import_module(_MODULE_OF[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -39,40 +39,43 @@ class Trace:
 
     @property
     def findings(self) -> list[Finding]:
-        """The worst first."""
+        """The findings, with the worst first."""
         return self._report.findings
 
     @property
     def complete(self) -> bool:
-        """False if a trace was cut short or damaged."""
+        """Whether every trace is whole. It is False if one was cut short or damaged."""
         return self._report.run.complete
 
     @property
     def lost_events(self) -> int:
+        """How many events were lost while recording, or to damage in a file."""
         return self._report.run.lost_events
 
     @cached_property
     def intervals(self) -> DataFrame:
-        """Every hold and wait, in order of start. The only table that grows with the number of events."""
+        """A table of every hold and wait, in order of start. It alone grows with the number of events."""
         from .analysis.views.exports import tables
 
         return tables.all_intervals(self._report.run)
 
     @cached_property
     def threads(self) -> DataFrame:
+        """A table of the threads, with their totals."""
         from .analysis.views.exports import tables
 
         return tables.threads(self._report.run)
 
     @cached_property
     def locks(self) -> DataFrame:
+        """A table of the locks, with their totals."""
         from .analysis.views.exports import tables
 
         return tables.locks(self._report.run)
 
     @cached_property
     def blame(self) -> DataFrame:
-        """Who made whom wait, the greatest first."""
+        """A table of who made whom wait, with the longest wait first."""
         from .analysis.views.exports import tables
 
         return tables.blame(self._report.run)
@@ -80,25 +83,26 @@ class Trace:
     def plot(
         self, start: float | None = None, end: float | None = None, threads: Sequence[str] | None = None
     ) -> Figure:
-        """`start` and `end` are seconds into the trace. `threads` are names, globs or thread ids."""
+        """Draws the timeline from `start` to `end`, in seconds. `threads` are names, globs or thread ids."""
         return plot.figure(self._report, start, end, threads)
 
     def report(self, *, full_stacks: bool = False) -> str:
-        """What `gilscope report` prints."""
+        """Returns the text that `gilscope report` prints."""
         return render(self._report, full_stacks=full_stacks)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `gilscope report --json` prints."""
+        """Returns the data that `gilscope report --json` prints."""
         return to_json(self._report)
 
     def export(
         self, format: Literal["html", "perfetto", "parquet", "folded"], path: str | os.PathLike[str]
     ) -> None:
+        """Writes the trace in another tool's format, as `gilscope export` does."""
         export(self._report, format, Path(path))
 
 
 def load(*paths: str | os.PathLike[str]) -> Trace:
-    """Several traces are lined up by wall clock."""
+    """Opens and analyzes one or more traces. Several are lined up by wall clock."""
     if not paths:
         raise GilscopeError("No trace was named.", 'Give one or more paths: gilscope.load("run.gilscope").')
     return Trace(build(open_traces(paths)))
@@ -117,7 +121,7 @@ def record(
     throws: bool = False,
     engine: Literal["auto", "libbpf", "bcc"] = "auto",
 ) -> Trace:
-    """As `gilscope record`: runs `command` or attaches to `pids`. Without `output`, no file is left."""
+    """Records `command` or `pids`, as `gilscope record` does. Without `output`, no file is left."""
     from .session import Session
     from .signals import deferring_keyboard_interrupt
     from .tracer.options import Options
@@ -150,7 +154,7 @@ def record(
 
 
 def dump(pid: int) -> Trace:
-    """As `gilscope dump`: what a process and its descendants are doing now, without stopping them."""
-    from . import session
+    """Reads what a process and its descendants are doing now, without stopping them."""
+    from .dumping import take_dump
 
-    return Trace(build([session.dump([pid])]))
+    return Trace(build([take_dump([pid])]))

@@ -1,11 +1,11 @@
-"""Recording to a file, and dumping: what the commands and the Python API share."""
+"""Runs one recording to a file, for the commands and for the Python API."""
 
 from __future__ import annotations
 
 import os
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +16,12 @@ from .base import output
 from .base.errors import GilscopeError
 from .live_findings import LiveFindings, with_deadlocked_gil
 from .terminal import restoring_modes
-from .tracefile.recording import Recording, Sink, Table
-from .tracefile.records import End, Header, Record
+from .tracefile.recording import Sink, Tee
+from .tracefile.records import End, Header
 from .tracefile.writer import TraceWriter
 from .tracer.options import Options
 from .tracer.recording.job import SAME_SIGNAL_NS
 from .tracer.recording.recorder import Recorder
-from .tracer.snapshot import dump as dumping
-from .tracer.sources.ebpf.kernel import register_reader
 
 if TYPE_CHECKING:
     from .analysis.findings.selection import Selection
@@ -35,46 +33,31 @@ _FLUSH_EVERY_S = 0.4
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a recording ended."""
+
     reason: str  # "exited", "duration", the name of a signal, or the kind of a finding
     exit_code: int | None  # of a launched command, or minus its signal
     ended_command: bool  # --duration or --stop-on ended it
     shortfall: GilscopeError | None  # why some processes were traced less than was asked
 
 
-class Observer:
-    """Follows a recording. This one does nothing."""
+class SessionListener:
+    """Is told how a recording goes. This base class does nothing with it."""
 
-    def step(self, recorder: Recorder) -> None:
+    def on_step(self, recorder: Recorder) -> None:
         """Is called at least ten times a second."""
 
-    def found(self, report: Report) -> None:
+    def on_findings(self, report: Report) -> None:
         """Is given the findings so far, which may include earlier ones."""
 
-    def ending(self, reason: str) -> None:
+    def on_ending(self, reason: str) -> None:
         """Is called once, as the launched command is told to end."""
 
-    def failed(self, error: Exception) -> None:
+    def on_failure(self, error: Exception) -> None:
         """Is called if the recording has failed, and the launched command runs on without it."""
 
-    def naming(self, stacks: int) -> None:
+    def on_naming(self, stacks: int) -> None:
         """Is called after the recording has ended, while so many stacks are still to be given names."""
-
-
-class _Tee:
-    def __init__(self, *sinks: Sink) -> None:
-        self._sinks = sinks
-
-    def add(self, record: Record) -> None:
-        for sink in self._sinks:
-            sink.add(record)
-
-    def add_events(self, events: Table) -> None:
-        for sink in self._sinks:
-            sink.add_events(events)
-
-    def add_orders(self, orders: Table) -> None:
-        for sink in self._sinks:
-            sink.add_orders(orders)
 
 
 class Session:
@@ -86,12 +69,12 @@ class Session:
         path: str | os.PathLike[str],
         *,
         overwrite: bool = False,
-        observer: Observer | None = None,
+        listener: SessionListener | None = None,
         stop_on: Selection | None = None,
         suppressions: Suppressions | None = None,
         received: Sequence[signals.Received] = (),
     ) -> None:
-        """`received` is a list to which the caller's handlers add signals."""
+        """Prepares a recording. `received` is a list to which the caller's handlers add signals."""
         if bool(options.command) == bool(options.pids):
             raise GilscopeError(
                 "Name either processes or a command to record.",
@@ -100,15 +83,15 @@ class Session:
         self.recorder = Recorder(options, self._open, self._is_interrupted)
         self.reason: str | None = None  # why it is ending, once it is
         self._path, self._overwrite = Path(path), overwrite
-        self._observer = observer or Observer()
+        self._listener = listener or SessionListener()
         self._stop_on, self._suppressions = stop_on, suppressions
-        self._received, self._obeyed = received, 0
+        self._received, self._signals_handled = received, 0
         self._last_received: dict[int, int] = {}
         self._files = ExitStack()
         self._ended_command = False
 
     def run(self) -> Outcome:
-        """If no interpreter was ever probed, this raises and leaves no file.
+        """Records until the end. If no interpreter was ever probed, this raises and leaves no file.
 
         If the recording fails, a launched command runs on to its own end before the error is raised.
         """
@@ -118,9 +101,14 @@ class Session:
             try:
                 self._record()
             except BaseException as error:
-                self._outlast(error)
+                self._wait_for_command_after(error)
                 raise
-        return Outcome(self.reason or "exited", recorder.exit_code, self._ended_command, recorder.shortfall)
+        return Outcome(
+            reason=self.reason or "exited",
+            exit_code=recorder.exit_code,
+            ended_command=self._ended_command,
+            shortfall=recorder.shortfall,
+        )
 
     def _is_interrupted(self) -> bool:
         return any(number in signals.ENDING for number, _ in self._received)
@@ -131,7 +119,7 @@ class Session:
         self._files.callback(self._remove_if_unused, file)
         self._writer = TraceWriter(file, header, None if keep_last is None else int(keep_last * 1e9))
         self._findings = LiveFindings(header, self._stop_on, self._suppressions)
-        return _Tee(self._writer, self._findings.sink)
+        return Tee(self._writer, self._findings.sink)
 
     def _remove_if_unused(self, file: output.Output) -> None:
         path = self._path
@@ -147,7 +135,7 @@ class Session:
             now = time.monotonic()
             if recorder.ready and not was_ready:
                 self._started, was_ready = now, True
-            self._observer.step(recorder)
+            self._listener.on_step(recorder)
             self._obey_signals_and_duration()
             self._obey_findings()
             if not running or (self.reason and not recorder.job):
@@ -156,9 +144,9 @@ class Session:
                 flushed = now
                 self._writer.flush()
             running = recorder.step()
-        self._writer.close(End(recorder.finish(self._observer.naming), self.reason or "exited"))
+        self._writer.close(End(recorder.finish(self._listener.on_naming), self.reason or "exited"))
 
-    def _outlast(self, error: BaseException) -> None:
+    def _wait_for_command_after(self, error: BaseException) -> None:
         """Stops tracing, keeps what can be kept, and stays until a launched command has ended."""
         recorder = self.recorder
         # Whatever has failed may fail again, and must not keep us from the command.
@@ -169,15 +157,15 @@ class Session:
             self._end(type(error).__name__)
         elif recorder.job and recorder.job.runs():
             with suppress(Exception):
-                self._observer.failed(error)
+                self._listener.on_failure(error)
         while recorder.job and recorder.job.runs():
             self._obey_signals_and_duration()
             recorder.step_untraced()
 
     def _obey_signals_and_duration(self) -> None:
         job = self.recorder.job
-        for number, when in self._received[self._obeyed :]:
-            self._obeyed += 1
+        for number, when in self._received[self._signals_handled :]:
+            self._signals_handled += 1
             if when - self._last_received.get(number, 0) < SAME_SIGNAL_NS:
                 continue  # `timeout` signals its child and then its group, and sudo may add a copy
             self._last_received[number] = when
@@ -195,7 +183,7 @@ class Session:
         if report := self._findings.check(self.recorder.snapshots):
             if job := self.recorder.job:
                 job.deadlocked |= with_deadlocked_gil(report)
-            self._observer.found(report)
+            self._listener.on_findings(report)
             for finding in report.findings:
                 if self._stop_on and self._stop_on.matches(finding):
                     self._end(finding.kind)
@@ -207,10 +195,4 @@ class Session:
         if job := self.recorder.job:
             self._ended_command = received is None and job.root_runs()
             self.recorder.end_command(number, received)
-            self._observer.ending(reason)
-
-
-def dump(pids: Iterable[int]) -> Recording:
-    kernel = register_reader()
-    with kernel or ExitStack():
-        return dumping.dump(pids, kernel.registers if kernel else None)
+            self._listener.on_ending(reason)

@@ -9,11 +9,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+# These end a recording. A launched command is sent each of them, and the user's signals too.
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Received(NamedTuple):
+    """A signal that has arrived."""
+
     number: signal.Signals
     time: int  # CLOCK_MONOTONIC nanoseconds
 
@@ -25,7 +28,7 @@ def ignored() -> list[int]:
 
 @contextmanager
 def catching(numbers: Iterable[int]) -> Iterator[list[Received]]:
-    """Yields a list that gains each of these signals. An ignored one stays so, bar SIGINT and SIGTERM."""
+    """Yields a list that gains each of these signals. Only SIGINT and SIGTERM are caught if ignored."""
     received: list[Received] = []
 
     def note(number: int, _frame: object) -> None:

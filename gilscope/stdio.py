@@ -20,7 +20,7 @@ class OutputError(GilscopeError):
         self.reader_left = isinstance(error, BrokenPipeError)
 
 
-class Stream:
+class GuardedStream:
     """A text stream that remembers its first failure, and writes nothing after it."""
 
     def __init__(self, stream: TextIO | None, *, raises: bool) -> None:
@@ -48,15 +48,15 @@ class Stream:
                 raise OutputError(error) from None
 
     def discard_unwritten(self) -> None:
-        """Python would try it again at exit, and then exit with 120."""
+        """Drops what could not be written. Python would try it again at exit, and then exit with 120."""
         if self.failed:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
 @contextmanager
-def guarded() -> Iterator[Stream]:
-    """A failure of stdout raises OutputError. One of stderr, which is yielded, never interrupts the work."""
-    output, messages = Stream(sys.stdout, raises=True), Stream(sys.stderr, raises=False)
+def guarded() -> Iterator[GuardedStream]:
+    """Guards both streams, and yields stderr. Only a failure of stdout interrupts, with OutputError."""
+    output, messages = GuardedStream(sys.stdout, raises=True), GuardedStream(sys.stderr, raises=False)
     try:
         with redirect_stdout(cast(TextIO, output)), redirect_stderr(cast(TextIO, messages)):
             yield messages

@@ -1,4 +1,4 @@
-"""The terminal: single keys, put back as it was however the program ends, and a bar for long work."""
+"""The user's terminal: its size, who shares it, single keys, and its modes, which are always put back."""
 
 from __future__ import annotations
 
@@ -8,53 +8,20 @@ import sys
 import termios
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from .tracer.process import procfs
 
-if TYPE_CHECKING:
-    from .analysis.model import Run
-    from .tracefile.recording import Table
-
-LONG_VIEW = 500_000  # events
-
 
 def terminal_size() -> tuple[int, int]:
-    """Columns and rows, from the terminal itself: an inherited COLUMNS goes stale at a resize."""
+    """Returns the columns and rows, from the terminal itself: an inherited COLUMNS may be stale."""
     with suppress(OSError):
         if all(size := os.get_terminal_size(sys.stdout.fileno())):
             return size.columns, size.lines
     return 80, 24
 
 
-@contextmanager
-def interval_progress(run: Run, words: str) -> Iterator[None]:
-    """A bar on stderr that follows each pass over the run's intervals, which is most of a view's work."""
-    if run.event_count < LONG_VIEW or not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    replay = run.replay
-
-    def followed(start: int, end: int) -> Iterator[Table]:
-        for batch in replay(start, end):
-            yield batch
-            if len(batch):  # the traces come one after another, each in rough order of time
-                share = min(1, (int(batch["end"].max()) - start) / max(1, end - start))
-                bar.update(task, completed=run.process_of(int(batch["thread"][0])).trace + share)
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task, run.replay = bar.add_task(words, total=len(run.headers)), followed
-        try:
-            yield
-        finally:
-            run.replay = replay
-
-
 def has_terminal_to_itself(pids: Iterable[int]) -> bool:
-    """Whether stderr is a terminal that neither these processes nor a shell's prompt write to."""
+    """Returns whether stderr is a terminal that neither these processes nor a shell's prompt write to."""
     if not sys.stderr.isatty() or _is_in_background(sys.stderr.fileno()):
         return False
     ours, pid = set(), os.getpid()

@@ -26,14 +26,16 @@ PART = struct.Struct("<II")  # stored size, inflated size
 
 HEADER, RECORDS, SITES, EVENTS, ORDERS = b"HEAD", b"RECS", b"SITE", b"EVTS", b"ORDR"
 
-MAX_PAYLOAD = 16 << 20
-MAX_PART = 8 << 20
+MAX_PAYLOAD_BYTES = 16 << 20
+MAX_PART_BYTES = 8 << 20
 MAX_PARTS = 256
 MAX_CHUNKS = 1 << 22
-MAX_DAMAGE = 256
+MAX_DAMAGED_PLACES = 256
 
 # Byte planes are close to noise, where short matches cost more than Huffman codes do.
-_PLANES = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=12, window_log=18)
+_PLANE_COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
+    1, min_match=7, hash_log=12, window_log=18
+)
 
 
 class Malformed(Exception):
@@ -68,10 +70,11 @@ class Chunk(NamedTuple):
 
 
 def pack(summary: dict[str, Any], planes: Iterable[bytes] = ()) -> bytes:
+    """Returns a payload's bytes: the summary as JSON, and then the planes, each compressed alone."""
     text = json.dumps(summary, separators=(",", ":")).encode()
-    if len(text) > MAX_PART:
+    if len(text) > MAX_PART_BYTES:
         raise TooLarge
-    compressor = zstandard.ZstdCompressor(compression_params=_PLANES)
+    compressor = zstandard.ZstdCompressor(compression_params=_PLANE_COMPRESSION)
     parts = [(zstandard.compress(text, 3), len(text))]
     parts += [(compressor.compress(plane), len(plane)) for plane in planes]
     return b"".join(PART.pack(len(stored), size) + stored for stored, size in parts)
@@ -82,9 +85,10 @@ class Parts:
 
     def __init__(self, data: bytes) -> None:
         self._parts = _split(data)
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_PART)
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_PART_BYTES)
 
     def summary(self) -> dict[str, Any]:
+        """Returns the first part, which is a JSON object."""
         try:
             summary = json.loads(self.take().decode())
         except (ValueError, RecursionError):
@@ -94,8 +98,9 @@ class Parts:
         return summary
 
     def take(self, expected: int | None = None) -> bytes:
+        """Returns the next part, which must have `expected` bytes if that is given."""
         stored, size = next(self._parts, (None, 0))
-        if stored is None or size > MAX_PART or expected not in (None, size):
+        if stored is None or size > MAX_PART_BYTES or expected not in (None, size):
             raise Malformed("a part is missing or has the wrong size")
         try:
             # decompress() allocates whatever the frame declares, in spite of max_output_size.
@@ -142,6 +147,7 @@ class Appender:
 
 
 def load(fd: int, chunk: Chunk) -> bytes:
+    """Returns a chunk's payload, once its checksum is verified."""
     data = os.pread(fd, chunk.size, chunk.offset)
     if len(data) != chunk.size or zlib.crc32(data) != chunk.crc:
         raise Malformed("wrong checksum")
@@ -149,12 +155,12 @@ def load(fd: int, chunk: Chunk) -> bytes:
 
 
 def scan(fd: int, size: int) -> tuple[list[Chunk], list[range]]:
-    """The sound chunks in the file's order, and the stretches of bytes that are in none."""
+    """Returns the sound chunks in the file's order, and the stretches of bytes that are in none."""
     chunks: list[Chunk] = []
     damage: list[range] = []
     sound = offset = PREAMBLE.size
     misses = 0
-    while offset < size and misses < MAX_DAMAGE:
+    while offset < size and misses < MAX_DAMAGED_PLACES:
         try:
             chunk = _chunk_at(fd, offset)
         except Malformed:
@@ -178,7 +184,7 @@ def _chunk_at(fd: int, offset: int) -> Chunk:
         raise Malformed("wrong checksum")
     mark, *fields = HEAD.unpack_from(head)
     chunk = Chunk._make([*fields, offset + HEAD_SIZE, 0])
-    if mark != MARK or chunk.size > MAX_PAYLOAD:
+    if mark != MARK or chunk.size > MAX_PAYLOAD_BYTES:
         raise Malformed("no chunk")
     sizes = [size for _, size in _split(load(fd, chunk))]
     # Events are streamed, so only their summary counts as kept in memory.

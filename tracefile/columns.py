@@ -1,7 +1,7 @@
-"""The bulk tables as compressed columns.
+"""Stores the tables of events and of the lock order as compressed columns.
 
 An event's time is a delta, and each other column is an index into the chunk's dictionary of its values.
-Numbers are split into byte planes, each of which gets its own Huffman code.
+Numbers are split into *planes*. A plane is one byte of every number, and gets its own Huffman code.
 """
 
 from __future__ import annotations
@@ -18,37 +18,37 @@ from .fields import IDS, TIMES, array, integer
 from .kinds import Kind
 from .recording import Table
 
-MAX_EVENTS = 1 << 18  # in a chunk
-MAX_ORDERS = 1 << 16
+MAX_CHUNK_EVENTS = 1 << 18
+MAX_CHUNK_ORDERS = 1 << 16
 
 # EVENT, with flags, type and kind as one word: they go together, and there are few combinations.
 _WORDS = np.dtype(
     [("time", "<i8"), ("lock", "<u8"), ("site", "<u8"), ("thread", "<u4"), ("arg", "<u4"), ("what", "<u4")]
 )
-_STORED = ("lock", "site", "arg")  # their dictionaries are planes; the others' are in the summary
+_DICTIONARIES_IN_PLANES = ("lock", "site", "arg")  # the other dictionaries are in the summary
 _TYPES, _KINDS = frozenset(Type), frozenset(Kind)
-_BLOCK = 8192  # rows that stay in the cache while each of their columns is filled
+_BLOCK_ROWS = 8192  # rows that stay in the cache while each of their columns is filled
 _SLOT_BITS = 18
 _RETAINED_KEY = "carried"  # its name in format version 1
 
 
-class Summary(NamedTuple):
+class EventSummary(NamedTuple):
     """What is known of a chunk of events without inflating them."""
 
     rows: int
-    first: int
+    first: int  # the time of the first event
     last: int
     width: int  # of a delta, in bytes
     threads: list[int]
-    whats: list[int]
+    whats: list[int]  # the distinct combinations of flags, type and kind
     children: list[int]  # the Process ids that FORK events name
-    sizes: list[int]  # of the dictionaries in _STORED
+    sizes: list[int]  # of the dictionaries in _DICTIONARIES_IN_PLANES
     retained: bool  # a flight recorder kept these from before its cut
 
 
 def pack_events(events: Table, *, retained: bool = False) -> Iterator[Payload]:
-    for start in range(0, len(events), MAX_EVENTS):
-        yield _pack_events(events[start : start + MAX_EVENTS], retained)
+    for start in range(0, len(events), MAX_CHUNK_EVENTS):
+        yield _pack_events(events[start : start + MAX_CHUNK_EVENTS], retained)
 
 
 def _pack_events(events: Table, retained: bool) -> Payload:
@@ -56,32 +56,33 @@ def _pack_events(events: Table, retained: bool) -> Payload:
     times = words["time"]
     deltas = np.diff(times, prepend=times[0])
     width = _width(int(deltas.max()))
-    planes = _planes(deltas, width)
+    planes = _to_planes(deltas, width)
     dictionaries = {}
-    for name in ("thread", "what", *_STORED):
+    for name in ("thread", "what", *_DICTIONARIES_IN_PLANES):
         values, indexes = _factorize(words[name].astype(np.uint64))
         dictionaries[name] = values
-        if name in _STORED:
-            planes += _planes(values, _WORDS[name].itemsize)
-        planes += _planes(indexes, _width(len(values) - 1))
-    summary = Summary(
-        len(events),
-        int(times[0]),
-        int(times[-1]),
-        width,
-        dictionaries["thread"].tolist(),
-        dictionaries["what"].tolist(),
-        np.unique(events["arg"][events["type"] == Type.FORK]).tolist(),
-        [len(dictionaries[name]) for name in _STORED],
-        retained,
+        if name in _DICTIONARIES_IN_PLANES:
+            planes += _to_planes(values, _WORDS[name].itemsize)
+        planes += _to_planes(indexes, _width(len(values) - 1))
+    summary = EventSummary(
+        rows=len(events),
+        first=int(times[0]),
+        last=int(times[-1]),
+        width=width,
+        threads=dictionaries["thread"].tolist(),
+        whats=dictionaries["what"].tolist(),
+        children=np.unique(events["arg"][events["type"] == Type.FORK]).tolist(),
+        sizes=[len(dictionaries[name]) for name in _DICTIONARIES_IN_PLANES],
+        retained=retained,
     )
     data = summary._asdict()
     data[_RETAINED_KEY] = data.pop("retained")
     return Payload(EVENTS, pack(data, planes), events=len(events))
 
 
-def read_summary(data: dict[str, Any]) -> Summary:
-    rows = integer(data.get("rows"), range(1, MAX_EVENTS + 1))
+def read_summary(data: dict[str, Any]) -> EventSummary:
+    """Returns the summary of a chunk of events, or raises Malformed if a value is out of range."""
+    rows = integer(data.get("rows"), range(1, MAX_CHUNK_EVENTS + 1))
     first = integer(data.get("first"), TIMES)
 
     def numbers(name: str, allowed: range, lengths: range) -> list[int]:
@@ -90,27 +91,27 @@ def read_summary(data: dict[str, Any]) -> Summary:
         return [integer(value, allowed) for value in values]
 
     some = range(1, rows + 1)
-    summary = Summary(
-        rows,
-        first,
-        integer(data.get("last"), TIMES[first:]),
-        integer(data.get("width"), range(9)),
-        numbers("threads", IDS, some),
-        numbers("whats", IDS, some),
-        numbers("children", IDS, range(rows + 1)),
-        numbers("sizes", some, range(len(_STORED), len(_STORED) + 1)),
-        data.get(_RETAINED_KEY) is True,
+    summary = EventSummary(
+        rows=rows,
+        first=first,
+        last=integer(data.get("last"), TIMES[first:]),
+        width=integer(data.get("width"), range(9)),
+        threads=numbers("threads", IDS, some),
+        whats=numbers("whats", IDS, some),
+        children=numbers("children", IDS, range(rows + 1)),
+        sizes=numbers("sizes", some, range(len(_DICTIONARIES_IN_PLANES), len(_DICTIONARIES_IN_PLANES) + 1)),
+        retained=data.get(_RETAINED_KEY) is True,
     )
     if any(what >> 16 & 0xFF not in _TYPES or what >> 24 not in _KINDS for what in summary.whats):
         raise Malformed("an event has an unknown type or kind")
     return summary
 
 
-def read_events(parts: Parts, summary: Summary, events: Table) -> None:
+def read_events(parts: Parts, summary: EventSummary, events: Table) -> None:
     """Fills `events`, and checks them against all that the summary promised."""
     rows = summary.rows
     words = events.view(_WORDS)
-    deltas = _numbers(parts, rows, summary.width)
+    deltas = _read_planes(parts, rows, summary.width)
     longest = int(deltas.max())
     # Deltas that could add up past 64 bits are summed as Python's ints, which don't wrap around.
     span = int(deltas.sum(dtype=np.uint64)) if longest * rows < 1 << 64 else sum(deltas.tolist())
@@ -118,7 +119,7 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
         raise Malformed("the times of events are not as declared")
 
     def coded(values: Column) -> tuple[Column, Column]:
-        indexes = _numbers(parts, rows, _width(len(values) - 1))
+        indexes = _read_planes(parts, rows, _width(len(values) - 1))
         if indexes.max() >= len(values):
             raise Malformed("an index is beyond its dictionary")
         return values, indexes
@@ -127,11 +128,11 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
         "thread": coded(np.array(summary.threads, np.uint32)),
         "what": coded(np.array(summary.whats, np.uint32)),
     }
-    for name, size in zip(_STORED, summary.sizes, strict=True):
-        codes[name] = coded(_numbers(parts, size, _WORDS[name].itemsize))
+    for name, size in zip(_DICTIONARIES_IN_PLANES, summary.sizes, strict=True):
+        codes[name] = coded(_read_planes(parts, size, _WORDS[name].itemsize))
     time = summary.first
-    for start in range(0, rows, _BLOCK):
-        block = slice(start, start + _BLOCK)
+    for start in range(0, rows, _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
         times = deltas[block].astype(np.int64)
         times[0] += time
         words["time"][block] = times.cumsum(out=times)
@@ -145,7 +146,7 @@ def read_events(parts: Parts, summary: Summary, events: Table) -> None:
 
 def pack_orders(orders: Table) -> Iterator[Payload]:
     while len(orders):
-        rows = orders[:MAX_ORDERS]
+        rows = orders[:MAX_CHUNK_ORDERS]
         if len(orders) > len(rows):  # the rows of one request stay in one chunk
             following = orders[len(rows)]
             other = np.flatnonzero(
@@ -159,7 +160,7 @@ def pack_orders(orders: Table) -> Iterator[Payload]:
 
 
 def read_orders(parts: Parts, summary: dict[str, Any]) -> Table:
-    orders = np.zeros(integer(summary.get("rows"), range(1, MAX_ORDERS + 1)), ORDER)
+    orders = np.zeros(integer(summary.get("rows"), range(1, MAX_CHUNK_ORDERS + 1)), ORDER)
     names = array(summary.get("columns"))
     known = ORDER.names or ()
     if any(name not in names for name in known[: known.index("held_kind") + 1]):  # later ones may be absent
@@ -178,7 +179,7 @@ def read_orders(parts: Parts, summary: dict[str, Any]) -> Table:
 
 
 def _factorize(column: Column) -> tuple[Column, Column]:
-    """The distinct values, commonest first so that high bytes are mostly 0, and each row's index."""
+    """Returns the distinct values and each row's index. The commonest come first, so high bytes are 0."""
     values = distinct(column)
     # A table without collision handling places nearly every row, far faster than a binary search.
     shift = np.uint64(64 - _SLOT_BITS)
@@ -194,14 +195,15 @@ def _factorize(column: Column) -> tuple[Column, Column]:
 
 
 def _width(largest: int) -> int:
+    """Returns how many bytes it takes to store numbers up to this one."""
     return (largest.bit_length() + 7) // 8
 
 
-def _planes(column: Column, width: int) -> list[bytes]:
+def _to_planes(column: Column, width: int) -> list[bytes]:
     return [(column >> column.dtype.type(8 * byte)).astype(np.uint8).tobytes() for byte in range(width)]
 
 
-def _numbers(parts: Parts, rows: int, width: int) -> Column:
+def _read_planes(parts: Parts, rows: int, width: int) -> Column:
     dtype = np.min_scalar_type((1 << 8 * width) - 1)
     planes = [np.frombuffer(parts.take(rows), np.uint8) for _ in range(width)]
     numbers = planes.pop().astype(dtype) if planes else np.zeros(rows, dtype)

@@ -83,6 +83,8 @@ class Type(IntEnum):
 
 
 class Flag(IntFlag):
+    """The details of an event, or of a row of the lock order."""
+
     HOLDS_GIL = 1 << 0  # the thread held a GIL at this event
     # The ACQUIRE was seen on entry. The hold starts at the latest of this time, the thread's last WOKEN
     # on the lock and the previous holder's RELEASE, and not at all while the thread is in a WAIT on it.
@@ -90,8 +92,8 @@ class Flag(IntFlag):
     SHARED = 1 << 2  # a read lock
     TRY = 1 << 3  # the request could fail or time out; on a WAIT, it has a timeout
     CONDITION = 1 << 4  # the RELEASE or ACQUIRE that a condition wait makes of its mutex
-    # The lock is used as a signal. On a RELEASE, a thread other than the holder made it, which ends the
-    # holder's hold. On a WAIT, the thread waits for a lock that it took itself.
+    # On a RELEASE: a thread other than the holder made it, so the lock is used as a signal. It ends the
+    # holder's hold.
     SIGNAL = 1 << 5
     TIMED_OUT = 1 << 6  # on a WOKEN
     # Every birth and death at this address was watched since `birth` was given, so equal births are
@@ -103,6 +105,8 @@ class Flag(IntFlag):
 
 
 class Teardown(IntEnum):
+    """What a thread did with the GIL after another had begun to finalize the interpreter."""
+
     ASKED = 1  # asked for the GIL
     ENSURE = 2
     RELEASE = 3

@@ -1,4 +1,4 @@
-"""Records as JSON. The dataclasses' annotations are the schema, and every value is checked against it.
+"""Stores records as JSON. The dataclasses' annotations are the schema, which every value is checked against.
 
 A field at its default is left out, and an unknown field or record is ignored, so both can be added.
 """
@@ -24,13 +24,13 @@ TIMES = range(1 << 62)  # 146 years, and the sum of two fits an int64
 IDS = range(1 << 32)
 MAX_FRAMES = 1 << 14
 
-_WORDS = range(1 << 64)
+_UNSIGNED = range(1 << 64)
 _SIGNED = range(-(1 << 63), 1 << 63)
 _RANGES = {
     **dict.fromkeys(("time", "start", "end", "since", "kept_from", "told_to_end"), TIMES),
     **dict.fromkeys(("wall_start", "switch_interval"), TIMES),
     **dict.fromkeys(("id", "process", "parent", "thread", "pid", "tid", "ns_tid"), IDS),
-    **dict.fromkeys(("Site.id", "site", "lock", "address", "offset", "switch_number"), _WORDS),
+    **dict.fromkeys(("Site.id", "site", "lock", "address", "offset", "switch_number"), _UNSIGNED),
     "lost": range(1 << 48),
 }
 _RECORDS = {cls.__name__: cls for cls in get_args(Record) if cls is not Site}
@@ -60,19 +60,21 @@ def from_json(cls: type[T], data: object) -> T:
 
 
 def integer(value: object, allowed: range) -> int:
+    """Returns the value if it is an integer in range, and otherwise raises Malformed."""
     if type(value) is not int or value not in allowed:
         raise Malformed("a number is out of range")
     return value
 
 
 def array(value: object) -> list[Any]:
+    """Returns the value if it is a list, and otherwise raises Malformed."""
     if not isinstance(value, list):
         raise Malformed("a list is missing")
     return value
 
 
 def pack_records(records: Sequence[Record]) -> Iterator[Payload]:
-    """One payload, or as many as it takes. Raises TooLarge if one record alone is."""
+    """Yields as few payloads as these records fit in. Raises TooLarge if one record alone doesn't fit."""
     if not records:
         return
     try:
@@ -87,7 +89,7 @@ def pack_records(records: Sequence[Record]) -> Iterator[Payload]:
 
 
 def read_record(entry: object) -> Record | None:
-    """None for a sort of record that a later gilscope added."""
+    """Returns the record in an entry of a chunk, or None for a sort that a later gilscope added."""
     match entry:
         case [str(name), data]:
             if name not in _RECORDS:
@@ -103,7 +105,7 @@ def read_record(entry: object) -> Record | None:
 
 
 def pack_sites(sites: Sequence[Site]) -> Iterator[tuple[list[int], Payload]]:
-    """Payloads with the ids in them. Each has its own table of frames, so it can be copied or lost alone."""
+    """Yields payloads with their Sites' ids. Each has its own frames, so it can be copied or lost alone."""
     if not sites:
         return
     numbers: dict[Frame, int] = {}
@@ -132,6 +134,7 @@ def pack_sites(sites: Sequence[Site]) -> Iterator[tuple[list[int], Payload]]:
 
 
 def read_sites(summary: dict[str, Any], interned: dict[Frame, Frame]) -> Iterator[Site]:
+    """Yields the Sites of a chunk. Equal frames become one object, through `interned`."""
     parsed = (from_json(Frame, data) for data in array(summary.get("frames")))
     frames = [interned.setdefault(frame, frame) for frame in parsed]
     for data in array(summary.get("sites")):
@@ -139,12 +142,12 @@ def read_sites(summary: dict[str, Any], interned: dict[Frame, Frame]) -> Iterato
         site = from_json(Site, data | {"frames": []})
         if len(stack) > MAX_FRAMES:
             raise Malformed(f"a stack has more than {MAX_FRAMES:,} frames")
-        if not (_indexes(stack, len(frames)) and _indexes(site.sections, len(stack))):
+        if not (_are_indexes(stack, len(frames)) and _are_indexes(site.sections, len(stack))):
             raise Malformed("a Site refers to a frame that is not there")
         yield dataclasses.replace(site, frames=tuple(map(frames.__getitem__, stack)))
 
 
-def _indexes(values: Sequence[Any], size: int) -> bool:
+def _are_indexes(values: Sequence[Any], size: int) -> bool:
     return not values or (set(map(type, values)) == {int} and min(values) >= 0 and max(values) < size)
 
 
@@ -157,6 +160,7 @@ def _shorten(site: Site, depth: int) -> Site:
 
 @cache
 def _schema(cls: Any) -> list[tuple[str, Any, Convert, Convert]]:
+    """Returns each field's name and default, and the functions that write and read it."""
     hints = get_type_hints(cls)
     schema = []
     for field in dataclasses.fields(cls):
@@ -166,7 +170,7 @@ def _schema(cls: Any) -> list[tuple[str, Any, Convert, Convert]]:
 
 
 def _converters(hint: Any, allowed: range) -> tuple[Convert, Convert]:
-    """How to write a value (numpy's scalars too), and how to read it or raise ValueError."""
+    """Returns a function that writes a value of this type, and one that reads it or raises ValueError."""
     if get_origin(hint) in (UnionType, tuple):
         write, read = _converters(get_args(hint)[0], allowed)
         if get_origin(hint) is tuple:

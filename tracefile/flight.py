@@ -17,44 +17,46 @@ from .retained import RetainedState
 
 
 class FlightRecorder:
-    def __init__(self, file: BinaryIO, header: Header, keep_last: int) -> None:
+    """Writes the successor of a trace, and exchanges the two files when it is time."""
+
+    def __init__(self, file: BinaryIO, header: Header, keep_last_ns: int) -> None:
         if not isinstance(file, ReplaceableOutput):
             raise TraceFileError("Old events can't be dropped from a pipe or a device.", "Write to a file.")
         self.retained = RetainedState()
         self.kept_from: int | None = None
         self._file = file
         self._header = header
-        self._keep_last = keep_last
-        self._cut = header.start
-        self._next: tuple[Output, Appender] | None = None
+        self._keep_last_ns = keep_last_ns
+        self._last_cut = header.start
+        self._successor: tuple[Output, Appender] | None = None
 
     def append(self, payload: Payload) -> None:
-        if self._next:
-            self._next[1].append(payload)
+        if self._successor:
+            self._successor[1].append(payload)
 
     def advance(self) -> Appender | None:
         """Cuts if it is time to. Returns the trace's new appender, if the file was exchanged."""
-        if self.retained.now - self._cut < self._keep_last:
+        if self.retained.now - self._last_cut < self._keep_last_ns:
             return None
         current = None
-        if self._next:
-            successor, current = self._next
+        if self._successor:
+            successor, current = self._successor
             self._file.replace(successor)
             current.file = self._file
-            self.kept_from = self._cut
-        self._cut = self.retained.now + 1
+            self.kept_from = self._last_cut
+        self._last_cut = self.retained.now + 1
         successor = self._file.successor()
         try:
-            self._next = successor, Appender(successor)
+            self._successor = successor, Appender(successor)
         except TraceFileError:
             self._file.discard(successor)
             raise
-        self.append(Payload(HEADER, pack({"header": to_json(self._header), "kept_from": self._cut})))
-        for payload in self.retained.cut(self._cut):
+        self.append(Payload(HEADER, pack({"header": to_json(self._header), "kept_from": self._last_cut})))
+        for payload in self.retained.cut(self._last_cut):
             self.append(payload)
         return current
 
     def close(self) -> None:
-        if self._next:
-            self._file.discard(self._next[0])
-            self._next = None
+        if self._successor:
+            self._file.discard(self._successor[0])
+            self._successor = None

@@ -16,8 +16,8 @@ from .records import Coverage, Header, Process, Record, Site, Thread
 LINGER_NS = 5_000_000_000  # Records trail events, so what has ended is remembered for this long.
 FORGET_EVERY_NS = 1_000_000_000
 _KEPT_EXITS = 64  # The threads that ended last stay, to show that the process has had others.
-_LOST_SITES = 1 << 16  # that events have named, and whose stacks have not come
-_SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
+_MAX_LOST_SITES = 1 << 16  # sites that events have named, and whose stacks have not come
+_MAX_SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
 
 
 class RecentRecording(Recording):
@@ -76,9 +76,9 @@ class RecentRecording(Recording):
         exited = {thread for thread, time in list(self._exits.items())[:-_KEPT_EXITS] if time < before}
         threads = set()
         for thread in self.threads.values():
-            home = self.processes.get(thread.process)
+            process = self.processes.get(thread.process)
             # A main thread that has exited stays in /proc as a zombie, so a snapshot may yet name it.
-            if not home or home.id in processes or (thread.id in exited and thread.tid != home.pid):
+            if not process or process.id in processes or (thread.id in exited and thread.tid != process.pid):
                 threads.add(thread.id)
         return processes, threads
 
@@ -106,15 +106,15 @@ class RecentRecording(Recording):
         self._forget_sites({*needed_sites, *(state.site for state in states)})
 
     def _forget_sites(self, needed: set[int]) -> None:
-        """The kernel sends a stack once, so one that an event has used goes only with its process."""
+        """Drops unused stacks. The kernel sends each once, so a used one goes only with its process."""
         gone = self._used_sites.keys() - self.processes.keys()
         unwanted = set[int]().union(*map(self._used_sites.pop, gone))
         needed = needed.union(*self._used_sites.values())
         for used in self._used_sites.values():
-            if len(used) > len(self.sites) + _LOST_SITES:
+            if len(used) > len(self.sites) + _MAX_LOST_SITES:
                 used &= self.sites.keys()
         spare = [site for site in self.sites if site not in needed and site not in unwanted]
         # A stack may come before its event, so it gets one more round.
-        unwanted |= self._spare_sites.intersection(spare[:-_SPARE_SITES])
+        unwanted |= self._spare_sites.intersection(spare[:-_MAX_SPARE_SITES])
         self._spare_sites = set(spare)
         self.sites = {id: site for id, site in self.sites.items() if id in needed or id not in unwanted}

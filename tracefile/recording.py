@@ -12,7 +12,7 @@ from .events import ORDER
 from .records import Coverage, End, Gap, Header, LockName, Process, Record, Site, Snapshot, Thread
 
 Table = npt.NDArray[np.void]
-_ORDER_BATCH = 1 << 16  # rows
+_ORDER_BATCH_ROWS = 1 << 16
 
 
 class Sink(Protocol):
@@ -23,6 +23,25 @@ class Sink(Protocol):
     def add_events(self, events: Table) -> None: ...
 
     def add_orders(self, orders: Table) -> None: ...
+
+
+class Tee:
+    """A Sink that passes everything on to several others."""
+
+    def __init__(self, *sinks: Sink) -> None:
+        self._sinks = sinks
+
+    def add(self, record: Record) -> None:
+        for sink in self._sinks:
+            sink.add(record)
+
+    def add_events(self, events: Table) -> None:
+        for sink in self._sinks:
+            sink.add_events(events)
+
+    def add_orders(self, orders: Table) -> None:
+        for sink in self._sinks:
+            sink.add_orders(orders)
 
 
 class Recording:
@@ -75,7 +94,7 @@ class Recording:
         self._orders.append(orders)
 
     def events(self) -> Iterator[Table]:
-        """The events in order of time, a batch at a time. May be called again."""
+        """Yields the events in order of time, a batch at a time. It may be called again."""
         return iter(self._events)
 
     def order_batches(self) -> Iterator[Table]:
@@ -85,7 +104,7 @@ class Recording:
         for number, part in enumerate(self._orders, 1):
             parts.append(part)
             count += len(part)
-            if count >= _ORDER_BATCH or number == len(self._orders):
+            if count >= _ORDER_BATCH_ROWS or number == len(self._orders):
                 yield np.concatenate(parts) if len(parts) > 1 else part
                 parts, count = [], 0
 

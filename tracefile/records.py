@@ -1,7 +1,7 @@
 """Everything in a trace besides the bulk tables: who ran, what was watched, stacks and snapshots.
 
-A Process, Thread or Site replaces an earlier one with its id, and a Coverage one with its process and
-start. Records may come after the events that refer to them.
+A Process, Thread or Site replaces an earlier one with its id, and a Coverage one with its process, level
+and start. Records may come after the events that refer to them.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ class KillReason(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """Where, when and how a trace was recorded."""
+
     host: str
     start: int  # CLOCK_MONOTONIC, like every other time
     wall_start: int  # the same moment, in nanoseconds since 1970
@@ -57,17 +59,19 @@ class Process:
     python: str | None = None  # "3.11.7", or None if it runs none
     free_threaded: bool = False
     rank: int | None = None
-    switch_interval: int = 5_000_000
+    switch_interval: int = 5_000_000  # nanoseconds
     end: int | None = None
     exit: int | None = None  # its status, or minus the signal that ended it
     execed: bool = False  # it ended by exec
     problem: str | None = None  # why its interpreter could not be probed
-    told_to_end: int | None = None  # when its job was; End.reason says why
+    told_to_end: int | None = None  # when its job was told to end; End.reason says why
     killed: KillReason = KillReason.NONE
 
 
 @dataclass(frozen=True, slots=True)
 class Thread:
+    """One thread of one Process. Its id is never used again, unlike its tid."""
+
     id: int
     process: int
     tid: int  # in the recorder's PID namespace
@@ -79,6 +83,8 @@ class Thread:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One Python or native function call in a stack."""
+
     function: str  # qualified or demangled; "" where there is no symbol
     file: str | None = None
     line: int | None = None
@@ -135,6 +141,8 @@ class Gap:
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """A lock that a thread held at a snapshot."""
+
     lock: int
     kind: Kind
     site: int = 0  # where it was taken, if that was seen
@@ -144,6 +152,8 @@ class Hold:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
+    """The lock that a thread waited for at a snapshot."""
+
     lock: int  # an address, without a tag
     kind: Kind
     holder: int | None = None  # a native id, perhaps of a thread that is gone (0 if lost); None if unknown
@@ -154,18 +164,22 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class ThreadState:
+    """What one thread was doing at a snapshot."""
+
     thread: int
     state: str  # "running", "waiting" (for a lock), "idle", "syscall", "stopped" or "parked" (at exit)
     site: int = 0
     syscall: str | None = None
     waits_for: Wait | None = None
     holds: tuple[Hold, ...] = ()  # as far as known, the GIL included
-    cpu_time: int = 0
+    cpu_time: int = 0  # nanoseconds
     switches: int = 0  # context switches so far: unchanged means that it never woke
 
 
 @dataclass(frozen=True, slots=True)
 class GilState:
+    """One GIL of a process at a snapshot."""
+
     lock: int
     holder: int | None  # a native id; None while it is free
     switch_number: int  # CPython's count of changes of holder

@@ -1,4 +1,4 @@
-"""Makes what was read from a file hang together, so that the analysis can index it without checks."""
+"""Makes what was read from a file consistent, so that the analysis can index it without checks."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from .levels import Level
 from .recording import Recording, Table
 from .records import Process, Thread
 
-MAX_UNKNOWN = 1 << 17
+MAX_PLACEHOLDERS = 1 << 17
 
 
 def last_time(trace: Recording) -> int:
+    """Returns the latest time that the trace's records mention."""
     return max(
         trace.end.time if trace.end else 0,
         trace.header.start,
@@ -30,7 +31,9 @@ def last_time(trace: Recording) -> int:
 
 def add_placeholders(trace: Recording, threads: set[int], processes: set[int]) -> Iterator[str]:
     """Describes each thread and process that is only referred to, and yields warnings."""
-    homes = {state.thread: snapshot.process for snapshot in trace.snapshots for state in snapshot.threads}
+    process_of = {
+        state.thread: snapshot.process for snapshot in trace.snapshots for state in snapshot.threads
+    }
     processes = processes.union(
         (thread.process for thread in trace.threads.values()),
         (process.parent for process in trace.processes.values() if process.parent is not None),
@@ -39,15 +42,15 @@ def add_placeholders(trace: Recording, threads: set[int], processes: set[int]) -
         (gap.process for gap in trace.gaps if gap.process is not None),
         (snapshot.process for snapshot in trace.snapshots),
     )
-    unknown = sorted(threads.union(homes).difference(trace.threads))
-    if len(unknown) + len(processes.difference(trace.processes)) > MAX_UNKNOWN:
+    unknown = sorted(threads.union(process_of).difference(trace.threads))
+    if len(unknown) + len(processes.difference(trace.processes)) > MAX_PLACEHOLDERS:
         raise TooLarge("it names too many threads and processes that it doesn't describe")
     # Threads of unknown origin get a process each: in a shared one, equal addresses would pass for one lock.
     free = (n for n in itertools.count(1) if n not in processes and n not in trace.processes)
     for thread in unknown:
-        home = homes[thread] if thread in homes else next(free)
-        processes.add(home)
-        trace.add(Thread(thread, home, 0, 0, f"unknown thread {thread}"))
+        owner = process_of[thread] if thread in process_of else next(free)
+        processes.add(owner)
+        trace.add(Thread(thread, owner, 0, 0, f"unknown thread {thread}"))
     if unknown:
         yield f"Threads that the trace refers to but doesn't describe: {len(unknown):,}."
     if unknown := sorted(processes.difference(trace.processes)):
@@ -59,6 +62,7 @@ def add_placeholders(trace: Recording, threads: set[int], processes: set[int]) -
 
 
 def _break_parent_cycles(trace: Recording) -> bool:
+    """Takes the parent from a process that is its own ancestor. Returns whether there was one."""
     walks: dict[int, int] = {}
     found = False
     for origin in list(trace.processes):
@@ -79,22 +83,23 @@ def still_open(trace: Recording, retained: Table, kept_from: int) -> Table:
 
     The writer can't tell a closed window from one whose Coverage is about to be extended.
     """
-    reach: dict[tuple[int, Level], tuple[int, int]] = {}
+    last_window: dict[tuple[int, Level], tuple[int, int]] = {}
     for window in sorted(trace.coverage.values(), key=lambda window: window.start):
         if window.start < kept_from:
-            reach[window.process, window.level] = window.start, window.end
+            last_window[window.process, window.level] = window.start, window.end
     keep = np.ones(len(retained), bool)
     for row, (time, thread, type_, kind) in enumerate(retained[["time", "thread", "type", "kind"]].tolist()):
         if type_ == Type.ACQUIRE:
             process = trace.threads[thread].process
             levels = (Level.GIL, Level.LOCKS) if kind == Kind.GIL else (Level.LOCKS,)
-            spans = [reach[process, level] for level in levels if (process, level) in reach]
+            spans = [last_window[process, level] for level in levels if (process, level) in last_window]
             ends = [end for start, end in spans if start <= time <= end]
             keep[row] = not ends or max(ends) >= kept_from - 1
     return retained[keep]
 
 
-def clip(trace: Recording, kept_from: int) -> None:
+def clip_coverage(trace: Recording, kept_from: int) -> None:
+    """Makes the trace's coverage start no earlier than `kept_from`."""
     windows = list(trace.coverage.values())
     trace.coverage.clear()
     for window in windows:

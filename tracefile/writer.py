@@ -20,8 +20,8 @@ from .records import Coverage, End, Header, LockName, Record, Site, Snapshot
 if TYPE_CHECKING:
     from _typeshed import StrPath
 
-_PENDING_EVENTS = 1 << 17
-_PENDING_RECORDS = 1024
+_MAX_PENDING_ROWS = 1 << 17
+_MAX_PENDING_RECORDS = 1024
 
 
 class TraceWriter:
@@ -51,7 +51,7 @@ class TraceWriter:
             self._sites.append(record)
         elif not (self._flight and self._flight.retained.has_forgotten(record)):
             self._records.append(record)
-        if len(self._sites) + len(self._records) >= _PENDING_RECORDS:
+        if len(self._sites) + len(self._records) >= _MAX_PENDING_RECORDS:
             self._write_pending()
 
     def add_events(self, events: Table) -> None:
@@ -61,8 +61,8 @@ class TraceWriter:
         if times[0] < self._latest or (times[1:] < times[:-1]).any():
             raise ValueError("events must come in order of time")
         self._latest = int(times[-1])
-        for start in range(0, len(events), _PENDING_EVENTS):
-            self._events.append(arrays.join([events[start : start + _PENDING_EVENTS]]))  # a copy
+        for start in range(0, len(events), _MAX_PENDING_ROWS):
+            self._events.append(arrays.join([events[start : start + _MAX_PENDING_ROWS]]))  # a copy
             self._count(self._events[-1])
 
     def add_orders(self, orders: Table) -> None:
@@ -74,7 +74,7 @@ class TraceWriter:
         """Hands everything so far to the kernel, where it outlives this process."""
         self._write_pending()
         if self._flight:
-            with self._guard():
+            with self._stopping_at_failure():
                 self._appender = self._flight.advance() or self._appender
 
     def close(self, end: End) -> None:
@@ -91,7 +91,7 @@ class TraceWriter:
 
     def _count(self, table: Table) -> None:
         self._rows += len(table)
-        if self._rows >= _PENDING_EVENTS:
+        if self._rows >= _MAX_PENDING_ROWS:
             self._write_pending()
 
     def _write_pending(self) -> None:
@@ -101,7 +101,7 @@ class TraceWriter:
         # Wherever the file is cut, names precede the events that use them, and no Coverage vouches for
         # events that are missing.
         late = Coverage | Snapshot | End
-        with self._guard():
+        with self._stopping_at_failure():
             for ids, payload in fields.pack_sites(sites):
                 self._append([payload])
                 if retained:
@@ -128,8 +128,8 @@ class TraceWriter:
                 self._flight.append(payload)
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
-        """Nothing follows a failed write, or the file could end up with a hole that no chunk tells of."""
+    def _stopping_at_failure(self) -> Iterator[None]:
+        """Refuses every write after a failed one, which could leave a hole that no chunk tells of."""
         if self._closed:
             raise ValueError("the trace is closed")
         if self._failure:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING
+
+from ._progress import reading_progress
 
 if TYPE_CHECKING:  # `record` imports this module before its first event, and the analysis only after
     from ..analysis.findings.selection import Selection
     from ..analysis.findings.suppress import Suppressions
     from ..analysis.report import Report
-
-_PROGRESS_BAR_EVENTS = 2_000_000
 
 
 def parse_selection(text: str | None, flag: str) -> Selection | None:
@@ -26,6 +25,7 @@ def parse_selection(text: str | None, flag: str) -> Selection | None:
 
 
 def rules(arguments: argparse.Namespace) -> tuple[Selection | None, Suppressions | None]:
+    """Returns what --fail-on and --suppress ask for."""
     suppressions = None
     if arguments.suppress is not None:
         from ..analysis.findings import suppress
@@ -35,6 +35,7 @@ def rules(arguments: argparse.Namespace) -> tuple[Selection | None, Suppressions
 
 
 def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
+    """Analyzes the traces at these paths, and prints a warning for any damage in them."""
     from ..analysis.report import build
     from ..analysis.words import safe
     from ..tracefile.reader import open_traces
@@ -43,21 +44,8 @@ def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | N
     for recording in recordings:
         for warning in recording.warnings:
             print(safe(f"gilscope: warning: {recording.path}: {warning}"), file=sys.stderr)
-    with _progress_bar(sum(recording.event_count for recording in recordings)) as progress:
+    with reading_progress(sum(recording.event_count for recording in recordings)) as progress:
         return build(recordings, suppressions, progress)
-
-
-@contextmanager
-def _progress_bar(events: int) -> Iterator[Callable[[int, int], None] | None]:
-    if events < _PROGRESS_BAR_EVENTS or not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(f"Reading {events:,} events", total=events)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def show(

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Replaces the demo.gilscope and demo.png of an earlier run."""
+    """Runs the demo, and replaces the demo.gilscope and demo.png of an earlier run."""
     folder = arguments.output
     import_matplotlib()
     host.check_host()  # before a folder is left behind

@@ -17,12 +17,12 @@ closing_time = threading.Barrier(3)
 
 
 def price_order() -> int:
-    """Pure computation, so the clerks take turns at the GIL."""
+    """Only computes, so the clerks take turns at the GIL."""
     return sum(line["cents"] for _ in range(60) for line in json.loads(ORDER))
 
 
 def write_ledger(cents: int) -> None:
-    """A slow write under a lock, so the clerks queue for that too."""
+    """Writes slowly under a lock, so the clerks queue for that too."""
     with ledger_lock:
         ledger.append(cents)
         time.sleep(0.02)

@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(subject: str, attempt: Callable[[], str], *, optional: bool = False) -> bool:
+    """Prints what an attempt returns, or why it fails. Returns whether it worked."""
     try:
         _show("ok", subject, attempt())
     except GilscopeError as error:
@@ -111,7 +112,7 @@ def _engine(name: str) -> str:
 
 
 def _target(pid: int) -> str:
-    """As for `record -p`, a launcher will do if one of its descendants runs Python."""
+    """Describes the interpreters in a process and its descendants. As for `record -p`, one will do."""
     pid = procfs.check_readable(pid)
     found = [_python_in(pid)]
     for child in procfs.descendants(pid):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import session
 from ..analysis.report import build
+from ..dumping import take_dump
 from ..tracefile.writer import save
 from . import _flags, _reporting
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     fail_on, suppressions = _reporting.rules(arguments)
-    recording = session.dump(arguments.pids)
+    recording = take_dump(arguments.pids)
     report = build([recording], suppressions)
     failed = _reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks

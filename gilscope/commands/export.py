@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from ..analysis.views.exports import FORMATS, export
-from ..terminal import interval_progress
 from . import _flags, _reporting
+from ._progress import interval_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

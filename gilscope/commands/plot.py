@@ -6,8 +6,8 @@ import argparse
 
 from ..analysis.views.plot import save
 from ..base.imports import import_matplotlib
-from ..terminal import interval_progress
 from . import _flags, _reporting
+from ._progress import interval_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

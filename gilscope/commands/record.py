@@ -1,4 +1,4 @@
-"""`gilscope record`: the status line, findings as they form, and the report at the end."""
+"""`gilscope record`: traces processes or a command into a file, and then prints the report."""
 
 from __future__ import annotations
 
@@ -6,101 +6,17 @@ import argparse
 import itertools
 import os
 import sys
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .. import signals
-from ..analysis.words import listed, safe
-from ..base.errors import GilscopeError
-from ..session import Observer, Session
-from ..terminal import has_terminal_to_itself
+from ..session import Session
 from ..tracer.options import DEFAULT_GRACE_S, Options
 from ..tracer.process import procfs
 from ..tracer.recording.recorder import Recorder
 from . import _flags, _reporting
+from ._record_messages import RecordMessages
 
-if TYPE_CHECKING:
-    from ..analysis.findings.selection import Selection
-    from ..analysis.report import Report
-
-_STATUS_EVERY_S = 0.2
-_WORTH_TELLING_S = 0.5  # a shorter wait for the job needs no explanation
-_ENDED_BY_US = 124
-
-
-class _Messages(Observer):
-    """Tells the user what goes on. Where the job shares the terminal, it writes only whole, plain lines."""
-
-    def __init__(self, options: Options, path: Path, stop_on: Selection | None) -> None:
-        self._options, self._path, self._stop_on = options, path, stop_on
-        self._has_status_line = not options.command and has_terminal_to_itself(options.pids)
-        self._started: float | None = None
-        self._shown = 0.0
-        self._ending: tuple[float, str] | None = None  # since when, and why
-        self._root_ended: float | None = None
-        self._said: set[str] = set()  # topics, and the ids of findings
-
-    def step(self, recorder: Recorder) -> None:
-        now = time.monotonic()
-        if self._started is None and recorder.ready:
-            self._started = now
-            level = self._options.level.name.lower()
-            self._say("start", f"recording to {self._path} (level {level}); Ctrl-C ends it")
-        if self._started is not None and now - self._shown > _STATUS_EVERY_S:
-            self._shown = now
-            self._status(f"{now - self._started:.1f} s  {recorder.events:,} events  {recorder.lost:,} lost")
-        if recorder.shortfall:
-            self._say("shortfall", f"{recorder.shortfall.cause} Some of the job runs on without probes.")
-        if self._ending and now - self._ending[0] > _WORTH_TELLING_S:
-            self._say_waiting(self._ending[1])
-        elif not self._ending and (left := recorder.left_behind()):
-            self._root_ended = self._root_ended or now
-            if now - self._root_ended > _WORTH_TELLING_S:
-                names = listed(f"{process.name} (pid {process.pid})" for process in left)
-                text = f"the command has ended. Waiting for what it left running: {names}. Ctrl-C ends that."
-                self._say("left behind", text)
-
-    def found(self, report: Report) -> None:
-        from ..analysis.views.text import print_finding
-
-        for finding in report.findings:
-            wanted = finding.kind == "deadlock" or (self._stop_on and self._stop_on.matches(finding))
-            if wanted and finding.id not in self._said:
-                self._said.add(finding.id)
-                self._status()
-                print_finding(report.run, finding, sys.stderr)
-
-    def ending(self, reason: str) -> None:
-        self._ending = time.monotonic(), reason
-        if "failure" in self._said:  # no more steps will come
-            self._say_waiting(reason)
-
-    def failed(self, error: Exception) -> None:
-        cause = error.cause if isinstance(error, GilscopeError) else f"The recorder failed: {error!r}."
-        self._say("failure", f"{cause} The command runs on untraced, and gilscope waits for it.")
-
-    def naming(self, stacks: int) -> None:
-        self._status(f"naming {stacks:,} stacks")
-
-    def close(self) -> None:
-        self._status()
-
-    def _say_waiting(self, reason: str) -> None:
-        grace = self._options.grace
-        limit = f"up to {grace:g} s (--grace) " * bool(grace)
-        key = "A second Ctrl-C" if reason == "SIGINT" else "Ctrl-C"
-        self._say("waiting", f"waiting {limit}for the command to end. {key} ends it now.")
-
-    def _say(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self._status()
-            sys.stderr.write(f"gilscope: {safe(text)}\n")
-
-    def _status(self, text: str = "") -> None:
-        if self._has_status_line:
-            print(f"\x1b[K{text and f'gilscope: {text}'}", end="\r", file=sys.stderr, flush=True)
+_STATUS_IF_ENDED_BY_US = 124  # as `timeout` exits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
         ignored_signals=signals.ignored(),
         environment=procfs.own_first_environment(),  # in the C locale, Python adds LC_CTYPE to its own
     )
-    messages = _Messages(options, path, stop_on)
+    messages = RecordMessages(options, path, stop_on)
     with signals.catching(signals.PASSED_ON) as received:
         session = Session(
             options,
             path,
             overwrite=arguments.force,
-            observer=messages,
+            listener=messages,
             stop_on=stop_on,
             suppressions=suppressions,
             received=received,
@@ -162,11 +78,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise outcome.shortfall
     if failed:
         return 1
-    return _ENDED_BY_US if outcome.ended_command else _shell_status(outcome.exit_code or 0)
+    return _STATUS_IF_ENDED_BY_US if outcome.ended_command else _shell_status(outcome.exit_code or 0)
 
 
 def _say_what_is_left(recorder: Recorder, path: Path) -> None:
-    """After a failure our own status is 2, so the command's has to be told."""
+    """Prints the command's exit status after a failure, since gilscope's own status is then 2."""
     if recorder.exit_code is not None and (recorder.ready or recorder.shortfall):
         kept = f" What was recorded is in {path}." * path.is_file()
         status = _shell_status(recorder.exit_code)
@@ -174,6 +90,7 @@ def _say_what_is_left(recorder: Recorder, path: Path) -> None:
 
 
 def _shell_status(exit_code: int) -> int:
+    """Returns the status that a shell would give for an exit code, or for minus a signal."""
     return exit_code if exit_code >= 0 else 128 - exit_code
 
 

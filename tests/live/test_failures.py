@@ -75,7 +75,7 @@ STAGES = [
     ("tracer.sources.ebpf.probing:EbpfProbes.end", 1),
     ("tracefile.writer:TraceWriter.flush", 1),
     pytest.param("live_findings:LiveFindings.check", 10, marks=MORE),
-    pytest.param("commands.record:_Messages._say", 1, marks=MORE),
+    pytest.param("commands._record_messages:RecordMessages._say", 1, marks=MORE),
     pytest.param("tracer.recording.recorder:Recorder.finish", 1, marks=MORE),
     pytest.param("commands._reporting.show", 1, marks=MORE),
 ]

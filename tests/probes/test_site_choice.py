@@ -9,7 +9,7 @@ from gilscope.tracer.binary.disassembly import Disassembly
 from gilscope.tracer.binary.elf import Binary
 from gilscope.tracer.sources.ebpf.sites import libc
 from gilscope.tracer.sources.ebpf.sites.choice import (
-    Function,
+    ProbedFunction,
     keeps_first_argument,
     probe_function,
     probe_functions,
@@ -91,7 +91,7 @@ ENTRIES = {
 @pytest.mark.parametrize(("cpu", "body", "pushed", "emulated"), ENTRIES.values(), ids=ENTRIES)
 def test_the_entry_site_is_the_cheapest_that_is_sound(assemble, cpu, body, pushed, emulated):
     code = assemble(cpu, f=body)
-    (probe,) = probe_function(code, Function(code.required("f"), Op.MUTEX_LOCK))
+    (probe,) = probe_function(code, ProbedFunction(code.required("f"), Op.MUTEX_LOCK))
     assert (probe.offset, probe.pushed, probe.emulated) == (at(code, "site"), pushed, emulated)
 
 
@@ -99,13 +99,13 @@ def test_a_loop_through_a_cold_fragment_is_seen(assemble):
     code = assemble(
         X86, f="site: mov eax, [rdi]; .Lagain: test eax, eax; jne .Lcold; ret", cold="jmp .Lagain"
     )
-    (probe,) = probe_function(code, Function(code.required("f"), Op.MUTEX_LOCK))
+    (probe,) = probe_function(code, ProbedFunction(code.required("f"), Op.MUTEX_LOCK))
     assert probe.offset == at(code, "site")
 
 
 def test_an_op_that_reads_two_arguments_keeps_both(assemble):
     code = assemble(X86, f="site: mov esi, 1; push rbx; pop rbx; ret")
-    (probe,) = probe_function(code, Function(code.required("f"), Op.COND_WAIT))
+    (probe,) = probe_function(code, ProbedFunction(code.required("f"), Op.COND_WAIT))
     assert probe.offset == at(code, "site")
 
 
@@ -151,13 +151,13 @@ def test_returns_are_found_through_fragments_tail_calls_and_tables(assemble, cpu
 def test_what_cannot_be_probed_exactly_is_refused_by_name(assemble, cpu, body, reason):
     code = assemble(cpu, f=body)
     with pytest.raises(UnsupportedError, match=rf"code\.so.*{reason}"):
-        probe_function(code, Function(code.required("f"), Op.MUTEX_TRY, result=True))
+        probe_function(code, ProbedFunction(code.required("f"), Op.MUTEX_TRY, result=True))
 
 
 @pytest.mark.parametrize("body", ["jmp .Linner", "push rbx; call inner@PLT; pop rbx; ret"])
 def test_a_function_that_wraps_another_is_counted_once(assemble, body):
     code = assemble(X86, outer=body, inner="push rbx; pop rbx; ret")
-    functions = [Function(code.required(name), Op.MUTEX_UNLOCK) for name in ("outer", "inner", "inner")]
+    functions = [ProbedFunction(code.required(name), Op.MUTEX_UNLOCK) for name in ("outer", "inner", "inner")]
     assert [probe.offset for probe in probe_functions(code, functions)] == [at(code, "inner")]
 
 

@@ -118,10 +118,10 @@ def test_events_out_of_order_are_refused(tmp_path):
 
 
 def test_the_rows_of_a_request_stay_in_one_chunk():
-    orders = np.repeat(made_up.order(5, 1, 2), columns.MAX_ORDERS + 2)
+    orders = np.repeat(made_up.order(5, 1, 2), columns.MAX_CHUNK_ORDERS + 2)
     orders["time"] += np.arange(len(orders)) // 3
     rows = [chunks.Parts(payload.data).summary()["rows"] for payload in columns.pack_orders(orders)]
-    assert rows == [columns.MAX_ORDERS - 1, 3]
+    assert rows == [columns.MAX_CHUNK_ORDERS - 1, 3]
 
 
 def test_sites_share_their_frames_on_disk_and_in_memory(tmp_path):

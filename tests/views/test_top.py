@@ -10,21 +10,20 @@ import time
 import pytest
 from rich.console import Console
 
-from gilscope.commands.top import View
+from gilscope.commands._top_screen import TopScreen
 from tests.analysis.history import MS
 from tests.views import scenes
 
 TOP = """
 import os, sys
-from gilscope import top
-from gilscope.tracer.options import Options
+from gilscope import cli
 print("top is", os.getpid())
-sys.exit(top.run(Options(pids=[int(sys.argv[1])], max_overhead=0)))
+sys.exit(cli.main(["top", "-p", sys.argv[1], "--max-overhead", "0"]))
 """
 
 
 def screen(view, height=40):
-    return view.screen(Console(force_terminal=True, width=100, height=height)).plain
+    return view.render(Console(force_terminal=True, width=100, height=height)).plain
 
 
 def first_thread(text):
@@ -32,7 +31,7 @@ def first_thread(text):
 
 
 def test_threads_are_sorted_by_the_chosen_column():
-    view = View()
+    view = TopScreen()
     view.update(scenes.contended().run(1000 * MS), 0)
     assert re.search(r"worker +100 +1002 +20% +19% +20% +0% +3\n", screen(view))
     assert first_thread(screen(view)) == "worker"
@@ -42,7 +41,7 @@ def test_threads_are_sorted_by_the_chosen_column():
 
 
 def test_a_pause_freezes_the_figures_but_misses_no_finding():
-    view = View()
+    view = TopScreen()
     view.update(scenes.paused().run(1000 * MS), 0)
     view.press("p")
     assert len(view.update(scenes.contended().run(1000 * MS), 0)) == 2
@@ -52,7 +51,7 @@ def test_a_pause_freezes_the_figures_but_misses_no_finding():
 
 
 def test_many_threads_leave_room_for_the_rest_on_a_small_screen():
-    view = View()
+    view = TopScreen()
     view.update(scenes.crowd(60, 5000).run, 3)
     text = screen(view, 24)
     assert len(text.splitlines()) <= 24
@@ -60,7 +59,7 @@ def test_many_threads_leave_room_for_the_rest_on_a_small_screen():
 
 
 def test_names_stay_text():
-    view = View()
+    view = TopScreen()
     view.update(scenes.contended(scenes.ODD_NAME[10:]).run(1000 * MS), 0)
     assert "[red]\\x1b[2J" in screen(view)
     assert "\x1b" not in screen(view)

@@ -13,9 +13,8 @@ BPF_FOLDER = Path(bpf.__file__).parent
 
 _SOURCE = re.sub(r"/\*.*?\*/", "", (BPF_FOLDER / "gilscope.h").read_text(), flags=re.S)
 
-CONSTANTS = {
-    name: int(value) for name, value in re.findall(r"\b([A-Z][A-Z_]+)(?: =)? (\d+)\b", _SOURCE)
-}  # defines and enumerators
+# The header's defines and enumerators, by name.
+CONSTANTS = {name: int(value) for name, value in re.findall(r"\b([A-Z][A-Z_]+)(?: =)? (\d+)\b", _SOURCE)}
 
 _TYPES: dict[str, Any] = {
     "char": ctypes.c_char,
@@ -35,4 +34,5 @@ for _name, _body in re.findall(r"^struct (\w+) \{(.*?)^\};", _SOURCE, re.M | re.
 
 
 def struct(name: str) -> Any:
+    """Returns the ctypes class of the header's struct with this name."""
     return _TYPES[name]

@@ -1,4 +1,7 @@
-"""Offsets in the running kernel's structs, from its BTF, so that the probes need no kernel headers."""
+"""Reads offsets in the running kernel's structs, so that the probes need no kernel headers.
+
+BTF is the kernel's description of its own types.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,25 @@ from pathlib import Path
 VMLINUX = Path("/sys/kernel/btf/vmlinux")
 
 _STRUCT, _UNION = 4, 5
-# The words that follow a type's own three, by its kind: so many, and so many more for each member.
-_FIXED = {1: 1, 3: 3, 14: 1, 17: 1}
-_EACH = {4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}
+# A type takes three 32-bit words. By its kind, a fixed number of words follows, or some for each member.
+_EXTRA_WORDS = {1: 1, 3: 3, 14: 1, 17: 1}
+_WORDS_PER_MEMBER = {4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}
 
 
 class Btf:
+    """The types of the running kernel."""
+
     def __init__(self) -> None:
         self._data = VMLINUX.read_bytes()
         header, types, size, strings = struct.unpack_from("=4xIIII", self._data)
         self._strings = header + strings
         words = self._words = memoryview(self._data)[header + types :][:size].cast("I")
-        positions = self._positions = [0]  # by type id
+        positions = self._positions = [0]  # where each type's words start, by its id
         structs: dict[int, int] = {}
-        self._structs = structs  # type ids, by where their name is
+        self._structs = structs  # type ids, by the offset of their name
         # Over 100,000 types, on the way to the first event: keep this loop tight.
-        fixed = [3 + _FIXED.get(kind & 31, 0) for kind in range(256)]
-        each = [_EACH.get(kind & 31, 0) for kind in range(256)]
+        fixed = [3 + _EXTRA_WORDS.get(kind & 31, 0) for kind in range(256)]
+        each = [_WORDS_PER_MEMBER.get(kind & 31, 0) for kind in range(256)]
         position, end = 0, len(words)
         while position < end:
             info = words[position + 1]
@@ -35,7 +40,7 @@ class Btf:
             position += fixed[kind] + each[kind] * (info & 0xFFFF)
 
     def offset(self, path: str) -> int:
-        """Of "struct.member.member". Raises KeyError."""
+        """Returns the offset in bytes of "struct.member.member". Raises KeyError if there is none."""
         name, *members = path.encode().split(b".")
         type_id = self._structs.get(self._data.find(b"\0%s\0" % name, self._strings) + 1 - self._strings)
         total = 0
@@ -47,6 +52,7 @@ class Btf:
         return total
 
     def _member(self, type_id: int, wanted: bytes) -> tuple[int, int] | None:
+        """Returns a member's type id and offset, looking into nameless structs and unions too."""
         position = self._positions[type_id]
         info = self._words[position + 1]
         if info >> 24 & 31 not in (_STRUCT, _UNION):

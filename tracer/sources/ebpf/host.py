@@ -1,4 +1,7 @@
-"""What this machine must have before anything is loaded. Features are tried, not read from a version."""
+"""Checks that this machine can load the probes. Features are tried, not read from a version.
+
+Each check raises HostError, with a remedy.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from . import syscalls
 from .btf import VMLINUX
 
 UPROBE_PMU = Path("/sys/bus/event_source/devices/uprobe/type")
-_ATTACH_COOKIE = 174  # the newest helper that the probes call, along with bpf_task_pt_regs
+_ATTACH_COOKIE_HELPER = 174  # the newest helper that the probes call, along with bpf_task_pt_regs
 
 
 def check_privileges() -> None:
@@ -29,7 +32,7 @@ def check_privileges() -> None:
 
 def check_kernel() -> None:
     try:
-        os.close(syscalls.load_empty_program(syscalls.KPROBE_PROGRAM, helper=_ATTACH_COOKIE))
+        os.close(syscalls.load_empty_program(syscalls.KPROBE_PROGRAM, helper=_ATTACH_COOKIE_HELPER))
     except PermissionError:
         raise HostError(
             "The kernel refuses to load eBPF programs, in spite of our capabilities.",
@@ -50,7 +53,7 @@ def check_kernel() -> None:
 
 
 def check_proc() -> None:
-    """Ids from the kernel are those of our PID namespace, and /proc must agree."""
+    """Checks that /proc shows our own PID namespace, since the probes report ids of that namespace."""
     own = Path("/proc/self")
     if not own.exists() or own.resolve().name != str(os.getpid()):
         raise HostError(

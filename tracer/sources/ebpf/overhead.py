@@ -15,7 +15,7 @@ from typing import Protocol
 from ...binary.disassembly import Disassembly
 from ...process.glibc import find_glibc
 from ...process.live_space import LiveAddressSpace
-from .sites.choice import Function, probe_function
+from .sites.choice import ProbedFunction, probe_function
 from .sites.ops import Op
 from .uprobes import Uprobes
 
@@ -103,7 +103,7 @@ def time_trap(uprobes: Uprobes) -> float:
 
     bare = best_round()
     code = Disassembly(binary)
-    probes = probe_function(code, Function(code.required("pthread_mutex_init"), Op.INIT))
+    probes = probe_function(code, ProbedFunction(code.required("pthread_mutex_init"), Op.INIT))
     links = uprobes.attach({binary: probes}, os.getpid(), uprobes.token())
     probed = best_round()
     uprobes.detach(links)

@@ -1,27 +1,32 @@
-"""Two ways to load the one BPF source. An engine hands back file descriptors, and does nothing else."""
+"""Two ways to load the one BPF source. An engine hands back file descriptors, and does nothing else.
+
+base.py     What both engines load, and what they return.
+libbpf.py   Loads the object that was compiled with the package.
+bcc.py      Compiles the source at each start.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
 from .....base.errors import HostError
-from .base import PROGRAMS, Loaded
+from .base import PROGRAMS, LoadedProbes
 
 ENGINES = ("libbpf", "bcc")
 
 
 def load(
     engine: str, sizes: Mapping[str, int], *, multi: bool, programs: Collection[str] = tuple(PROGRAMS)
-) -> Loaded:
-    """Loads the probes with an engine, which may be "auto". `multi` asks for uprobe_multi links."""
+) -> LoadedProbes:
+    """Loads the probes with an engine, which may be "auto". With `multi`, uprobes attach many at a time."""
     from . import bcc, libbpf
 
     if engine != "auto":
-        return (libbpf.load if engine == "libbpf" else bcc.load)(sizes, multi, programs)
+        return (libbpf.load if engine == "libbpf" else bcc.load)(sizes, programs, uprobe_multi=multi)
     try:
-        return libbpf.load(sizes, multi, programs)
+        return libbpf.load(sizes, programs, uprobe_multi=multi)
     except HostError as first:
         try:
-            return bcc.load(sizes, multi, programs)
+            return bcc.load(sizes, programs, uprobe_multi=multi)
         except HostError:
             raise first from None

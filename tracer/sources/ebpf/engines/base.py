@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .. import syscalls
 from ..sizes import SIZES
 
-# The first kind keep the map of processes true, which is all that it takes to signal and end a job.
+# The job's tracepoints keep the map of processes true, which is all that it takes to signal and end a job.
 JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")
 EVENT_TRACEPOINTS = ("signal_deliver", "sys_exit", "sys_enter")
 TRACEPOINTS = (*JOB_TRACEPOINTS, *EVENT_TRACEPOINTS)
@@ -24,7 +24,9 @@ MAPS = ("settings", "losses", *SIZES)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedProbes:
+    """The file descriptors of the loaded maps and programs, by name."""
+
     engine: str
     maps: dict[str, int]
     programs: dict[str, int]

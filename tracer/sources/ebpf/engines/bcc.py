@@ -15,7 +15,7 @@ from .....base.working_folder import working_in
 from ....binary.cpu import CPU
 from ...abi import BPF_FOLDER
 from .. import syscalls
-from .base import MAPS, PROGRAMS, Loaded
+from .base import MAPS, PROGRAMS, LoadedProbes
 
 _INSTALL = (
     "Install it (sudo apt-get install python3-bpfcc; the PyPI package named bcc is unrelated), and make "
@@ -24,7 +24,8 @@ _INSTALL = (
 _SOURCE_VARIABLE = "BCC_KERNEL_SOURCE"
 
 
-def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Loaded:
+def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: bool) -> LoadedProbes:
+    """Compiles the probes, with maps of these sizes, and loads the named programs."""
     try:
         bcc = importlib.import_module("bcc")
         compiler = bcc.BPF
@@ -37,7 +38,7 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
         # BCC looks for headers in the working folder first.
         with _kernel_headers() as includes, working_in(BPF_FOLDER):
             bpf = compiler(text=(BPF_FOLDER / "gilscope.bpf.c").read_bytes(), cflags=flags + includes)
-        attach_types = {"on_uprobe": syscalls.UPROBE_MULTI} if multi else {}
+        attach_types = {"on_uprobe": syscalls.UPROBE_MULTI} if uprobe_multi else {}
         fds = {
             name: bpf.load_func(name, PROGRAMS[name], attach_type=attach_types.get(name, -1)).fd
             for name in programs
@@ -47,12 +48,12 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
     except Exception as error:  # BCC raises nothing narrower
         raise HostError(f"BCC could not load the probes: {error}.", "Try --engine libbpf.") from None
     maps = {name: bcc.lib.bpf_table_fd(bpf.module, name.encode()) for name in MAPS}
-    return Loaded("bcc", maps, fds, bpf.cleanup)
+    return LoadedProbes(engine="bcc", maps=maps, programs=fds, close=bpf.cleanup)
 
 
 @contextmanager
 def _kernel_headers() -> Iterator[list[str]]:
-    """BCC won't start without kernel headers. The probes use none, so any kernel's will do."""
+    """Yields flags that give BCC the headers that it insists on. The probes use none, so any will do."""
     own = Path("/lib/modules", platform.release(), "build")
     if own.exists() or _SOURCE_VARIABLE in os.environ or Path("/sys/kernel/kheaders.tar.xz").exists():
         yield []

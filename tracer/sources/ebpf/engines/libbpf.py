@@ -12,8 +12,9 @@ from .....base.errors import HostError
 from ....binary.cpu import CPU
 from ...abi import BPF_FOLDER
 from .. import syscalls
-from .base import MAPS, PROGRAMS, Loaded
+from .base import MAPS, PROGRAMS, LoadedProbes
 
+# The type of each function's result, and then those of its arguments.
 _SIGNATURES = {
     "libbpf_set_print": (c_void_p, c_void_p),
     "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
@@ -27,7 +28,7 @@ _SIGNATURES = {
     "bpf_program__set_expected_attach_type": (c_int, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
 }
-_WARNING = 0
+_LIBBPF_WARN = 0
 _Printer = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
 
 
@@ -45,13 +46,14 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Loaded:
+def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: bool) -> LoadedProbes:
+    """Loads the named programs of the compiled object, with maps of these sizes."""
     library = _library()
     path = BPF_FOLDER / f"gilscope-{CPU.name}.bpf.o"
     warnings: list[str] = []
 
     def keep_warning(level: int, template: bytes, arguments: int) -> int:
-        if level == _WARNING:
+        if level == _LIBBPF_WARN:
             text = ctypes.create_string_buffer(16 << 20)  # the verifier's log is one of them
             ctypes.CDLL(None).vsnprintf(text, c_size_t(len(text)), template, c_void_p(arguments))
             warnings.extend(text.value.decode(errors="replace").splitlines()[-12:])
@@ -69,7 +71,7 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
             library.bpf_map__set_max_entries(maps[name], size)
         for name, program in found.items():
             library.bpf_program__set_autoload(program, name in programs)
-        if multi:
+        if uprobe_multi:
             library.bpf_program__set_expected_attach_type(found["on_uprobe"], syscalls.UPROBE_MULTI)
         if error := library.bpf_object__load(bpf):
             library.bpf_object__close(bpf)
@@ -79,9 +81,9 @@ def load(sizes: Mapping[str, int], multi: bool, programs: Collection[str]) -> Lo
             )
     finally:
         library.libbpf_set_print(None)
-    return Loaded(
-        "libbpf",
-        {name: library.bpf_map__fd(handle) for name, handle in maps.items()},
-        {name: library.bpf_program__fd(found[name]) for name in programs},
-        lambda: library.bpf_object__close(bpf),
+    return LoadedProbes(
+        engine="libbpf",
+        maps={name: library.bpf_map__fd(handle) for name, handle in maps.items()},
+        programs={name: library.bpf_program__fd(found[name]) for name in programs},
+        close=lambda: library.bpf_object__close(bpf),
     )

@@ -10,16 +10,16 @@ from ....binary.instruction import Flow, Instruction, Trap
 from .ops import Hint, Op, Probe
 
 # How many argument registers the BPF program reads, where that isn't one.
-_ARGUMENTS = {
+_ARGUMENT_COUNTS = {
     **dict.fromkeys((Op.ENSURE, Op.ENSURE_RELEASE, Op.THREAD_EXIT), 0),
     **dict.fromkeys((Op.COND_WAIT, Op.THROW, Op.PYTHREAD_ACQUIRE), 2),
     **dict.fromkeys((Op.WARN_FORMAT, Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE), 4),
 }
-_BOOL = "PyBool_FromLong"
+_MAKE_BOOL = "PyBool_FromLong"
 
 
-class Function(NamedTuple):
-    """One to be probed."""
+class ProbedFunction(NamedTuple):
+    """A function to be probed, and what a call of it means."""
 
     entry: int
     op: Op
@@ -27,8 +27,8 @@ class Function(NamedTuple):
     result: bool = False  # whether its returns are probed too
 
 
-def probe_functions(code: Disassembly, functions: Iterable[Function]) -> list[Probe]:
-    """Probes for each function, bar one that leaves its work to another of them and would count twice."""
+def probe_functions(code: Disassembly, functions: Iterable[ProbedFunction]) -> list[Probe]:
+    """Returns probes for the functions, except for one that calls another of them and would count twice."""
     distinct = list(dict.fromkeys(functions))
     probes = []
     for function in distinct:
@@ -38,7 +38,8 @@ def probe_functions(code: Disassembly, functions: Iterable[Function]) -> list[Pr
     return probes
 
 
-def probe_function(code: Disassembly, function: Function) -> list[Probe]:
+def probe_function(code: Disassembly, function: ProbedFunction) -> list[Probe]:
+    """Returns the probes for one function: those on its returns, if wanted, and then that on its entry."""
     results = result_probes(code, function.entry) if function.result else []
     return [*results, entry_probe(code, code.straight_line(function.entry), function.op, function.hint)]
 
@@ -52,8 +53,8 @@ def _callees(code: Disassembly, entry: int) -> set[int | None]:
 def entry_probe(
     code: Disassembly, path: list[Instruction], op: Op, hint: Hint = Hint.NONE, skip: int = 0
 ) -> Probe:
-    """The cheapest sound site on a path from a function's entry, past its first `skip` instructions."""
-    arguments = 1 if Hint.NO_ARGUMENTS in hint else _ARGUMENTS.get(op, 1)
+    """Returns the cheapest sound probe on a path from a function's entry, past `skip` instructions."""
+    arguments = 1 if Hint.NO_ARGUMENTS in hint else _ARGUMENT_COUNTS.get(op, 1)
     # A post retries its compare-and-swap in a loop, and the BPF program drops the repeats.
     joins = set() if op is Op.SEM_POST else _joins(code, path)
     stepped, pushed = None, 0
@@ -75,7 +76,7 @@ def entry_probe(
 
 
 def _joins(code: Disassembly, path: list[Instruction]) -> set[int | None]:
-    """The addresses that are reached otherwise than along the path, and so maybe twice in a call."""
+    """Returns the addresses that jumps lead to from outside the path, which a call may pass twice."""
     entry = path[0].address
     jumps = {each for each in code.neighbourhood(entry) if each.flow in JUMPS} - set(path[:-1])
     joins = {jump.target for jump in jumps}
@@ -85,13 +86,15 @@ def _joins(code: Disassembly, path: list[Instruction]) -> set[int | None]:
 
 
 def probe_at(code: Disassembly, at: Instruction, op: Op, hint: Hint = Hint.NONE, pushed: int = 0) -> Probe:
+    """Returns a probe on this very instruction, or raises if the kernel would refuse it."""
     trap = code.trap(at)
     if trap is Trap.REFUSED:
         raise code.refusal(f"the kernel takes no probe on the `{at.mnemonic}` at {at.address:#x}")
-    return Probe(code.offset(at), op, hint, pushed, trap is Trap.EMULATED)
+    return Probe(offset=code.offset(at), op=op, hint=hint, pushed=pushed, emulated=trap is Trap.EMULATED)
 
 
 def result_probes(code: Disassembly, entry: int, op: Op = Op.RESULT) -> list[Probe]:
+    """Returns a probe for each place where the function returns."""
     return [
         probe_at(code, each, op, Hint.NONE if each.flow is Flow.RETURN else Hint.IN_ARGUMENT)
         for each in _returns(code, entry)
@@ -99,8 +102,8 @@ def result_probes(code: Disassembly, entry: int, op: Op = Op.RESULT) -> list[Pro
 
 
 def _returns(code: Disassembly, entry: int) -> Iterator[Instruction]:
-    """The returns, and the tail calls of PyBool_FromLong, which is too busy to be probed itself."""
-    make_bool = code.binary.exported(_BOOL)
+    """Yields the returns, and the tail calls of PyBool_FromLong, which is too busy to be probed itself."""
+    make_bool = code.binary.exported(_MAKE_BOOL)
     seen: set[int] = set()
     pending = [entry]
     while pending:
@@ -111,7 +114,7 @@ def _returns(code: Disassembly, entry: int) -> Iterator[Instruction]:
         yield from (each for each in piece.values() if each.flow is Flow.RETURN)
         for jump in code.exits(piece):
             destination = code.destination(jump)
-            makes_bool = code.imported(jump) == _BOOL or (destination and destination == make_bool)
+            makes_bool = code.imported(jump) == _MAKE_BOOL or (destination and destination == make_bool)
             if makes_bool and jump.flow is Flow.JUMP:  # a probe on a conditional one fires either way
                 yield jump
             elif destination is None:
@@ -121,6 +124,7 @@ def _returns(code: Disassembly, entry: int) -> Iterator[Instruction]:
 
 
 def keeps_first_argument(code: Disassembly, entry: int) -> bool:
+    """Returns whether the function's first argument is still in its register wherever it returns."""
     piece = code.piece(entry)
     effects = (code.cpu.effect(each) for each in piece.values())
     return not any(code.exits(piece)) and all(each is not None and each.argument != 0 for each in effects)

@@ -10,7 +10,7 @@ from .....tracefile.levels import Level
 from ....binary.disassembly import Disassembly
 from ....binary.elf import BadBinary, Binary
 from ....process.space import AddressSpace
-from .choice import Function, probe_functions
+from .choice import ProbedFunction, probe_functions
 from .ops import Op, Probe
 
 _THROW = {"__cxa_throw": Op.THROW}
@@ -24,6 +24,7 @@ _LIBRARY = "libstdc++.so.6"
 
 
 def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
+    """Returns the probes on static guards and on throws. A binary without a C++ runtime gets none."""
     wanted = (_GUARDS if level >= Level.LOCKS else {}) | (_THROW if throws else {})
     if not wanted:
         return []
@@ -32,7 +33,7 @@ def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
     if throws and not look_up("__cxa_allocate_exception"):
         del wanted["__cxa_throw"]
     functions = [
-        Function(entry, op, result=op is Op.GUARD_ACQUIRE)
+        ProbedFunction(entry, op, result=op is Op.GUARD_ACQUIRE)
         for name, op in wanted.items()
         if (entry := look_up(name))
     ]
@@ -40,14 +41,15 @@ def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
 
 
 def _may_hide_runtime(binary: Binary) -> bool:
-    """Whether .symtab is worth a search. The runtime's own code has exception tables."""
+    """Returns whether a runtime may be linked in without being exported. Its code has exception tables."""
     if any(name.startswith(_RUNTIMES) for name in binary.needed):
         return False
     return binary.section(".gcc_except_table") is not None
 
 
 def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
-    for path in _places(python):
+    """Returns the libstdc++ that this interpreter's extensions would load, if there is one."""
+    for path in _likely_paths(python):
         with suppress(OSError, BadBinary):
             binary = Binary.adopt(space.open(path), path)
             if binary.machine == python.machine:
@@ -55,8 +57,8 @@ def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
     return []
 
 
-def _places(python: Binary) -> Iterator[str]:
-    """In a conda environment, the run path of bin/python and of lib/libpython is lib."""
+def _likely_paths(python: Binary) -> Iterator[str]:
+    """Yields the paths where libstdc++ may be. The first is that of a conda environment."""
     triplet = f"{python.headers.cpu.name}-linux-gnu"
     own = PurePosixPath(python.path).parent.parent / "lib"
     for folder in (own, f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64", "/lib64", "/usr/lib"):

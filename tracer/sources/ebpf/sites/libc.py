@@ -8,7 +8,7 @@ from .....tracefile.levels import Level
 from ....binary.disassembly import JUMPS, Disassembly
 from ....binary.instruction import Flow, Instruction
 from .choice import (
-    Function,
+    ProbedFunction,
     entry_probe,
     keeps_first_argument,
     probe_function,
@@ -17,7 +17,7 @@ from .choice import (
 )
 from .ops import Op, Probe
 
-_INFALLIBLE = {
+_ALWAYS_SUCCEED = {
     Op.MUTEX_LOCK: ["pthread_mutex_lock"],
     Op.MUTEX_UNLOCK: ["pthread_mutex_unlock"],
     Op.COND_WAIT: ["pthread_cond_wait", "pthread_cond_timedwait", "pthread_cond_clockwait"],
@@ -28,7 +28,7 @@ _INFALLIBLE = {
     Op.RW_UNLOCK: ["pthread_rwlock_unlock"],
     Op.SEM_POST: ["sem_post"],
 }
-_FALLIBLE = {
+_MAY_FAIL = {
     Op.MUTEX_TRY: ["pthread_mutex_trylock", "pthread_mutex_timedlock", "pthread_mutex_clocklock"],
     Op.RW_TRY_READ: ["pthread_rwlock_tryrdlock", "pthread_rwlock_timedrdlock", "pthread_rwlock_clockrdlock"],
     Op.RW_TRY_WRITE: ["pthread_rwlock_trywrlock", "pthread_rwlock_timedwrlock", "pthread_rwlock_clockwrlock"],
@@ -38,36 +38,37 @@ _FALLIBLE = {
 
 
 def find(code: Disassembly, level: Level) -> list[Probe]:
+    """Returns the probes that one of glibc's libraries needs at this level."""
     # Before 2.34, libc's functions of these names only forward to libpthread's.
     if code.binary.exported("pthread_create") is None:
         return []
-    functions = [Function(code.required("pthread_exit"), Op.THREAD_EXIT)]
+    functions = [ProbedFunction(code.required("pthread_exit"), Op.THREAD_EXIT)]
     if level is Level.GIL:
-        functions.append(Function(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
+        functions.append(ProbedFunction(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
     if level is not Level.LOCKS:
         return probe_functions(code, functions)
     return [*probe_functions(code, [*functions, *_locks(code)]), *_sem_trywait(code), *once_probes(code)]
 
 
-def _locks(code: Disassembly) -> Iterator[Function]:
-    for table in (_INFALLIBLE, _FALLIBLE):
+def _locks(code: Disassembly) -> Iterator[ProbedFunction]:
+    for table in (_ALWAYS_SUCCEED, _MAY_FAIL):
         for op, names in table.items():
             for name in names:
                 # The functions that take a clock came with 2.30.
                 entry = code.binary.exported(name) if "_clock" in name else code.required(name)
                 if entry is not None:
-                    yield Function(entry, op, result=table is _FALLIBLE)
+                    yield ProbedFunction(entry, op, result=table is _MAY_FAIL)
 
 
 def _sem_trywait(code: Disassembly) -> list[Probe]:
     entry = code.required("sem_trywait")
     if keeps_first_argument(code, entry):
         return result_probes(code, entry, Op.SEM_TRIED)
-    return probe_function(code, Function(entry, Op.SEM_TRY, result=True))
+    return probe_function(code, ProbedFunction(entry, Op.SEM_TRY, result=True))
 
 
 def once_probes(code: Disassembly) -> list[Probe]:
-    """Probes that a call doesn't pass when the initializer has already run, or none if there are none."""
+    """Returns probes on the slow path of pthread_once alone, or none if that path can't be told apart."""
     entry = code.required("pthread_once")
     check = code.straight_line(entry)
     branch = check[-1]
@@ -96,6 +97,7 @@ def once_probes(code: Disassembly) -> list[Probe]:
 
 
 def _only_way_in(code: Disassembly, branch: Instruction, line: list[Instruction]) -> bool:
+    """Returns whether these instructions are reached only through the branch."""
     addresses = {each.address for each in line}
     others = [each for each in code.neighbourhood(branch.address) if each != branch]
     if any(each.flow in JUMPS and each.target in addresses for each in others):

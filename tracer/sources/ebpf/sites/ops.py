@@ -7,7 +7,7 @@ from enum import IntEnum, IntFlag
 
 
 class Op(IntEnum):
-    """Each fires once a call with the arguments intact, unless it says otherwise."""
+    """What a hit means. Unless it says otherwise, an op fires once a call, with the arguments intact."""
 
     # Where a function that can fail returns, with the stack pointer as it was on entry. The entries
     # that need one are marked (R).
@@ -61,6 +61,8 @@ class Op(IntEnum):
 
 
 class Hint(IntFlag):
+    """Tells the BPF program how to read the arguments or the result at one probe."""
+
     NONE = 0
     NO_ARGUMENTS = 1  # an acquire that always blocks: __enter__, _acquire_restore
     FASTCALL = 2  # an acquire that takes (self, args, nargs, kwnames), not (self, tuple, dict)
@@ -70,6 +72,8 @@ class Hint(IntFlag):
 
 @dataclass(frozen=True, slots=True)
 class Probe:
+    """One instruction to probe, and what a hit on it means."""
+
     offset: int  # in the file
     op: Op
     hint: Hint = Hint.NONE

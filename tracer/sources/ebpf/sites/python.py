@@ -9,54 +9,58 @@ from ....binary.disassembly import Disassembly
 from ....cpython.builtin_types import BuiltinTypes
 from ....cpython.interpreter import Interpreter
 from ....cpython.layout import ABSENT
-from .choice import Function, probe_functions
+from .choice import ProbedFunction, probe_functions
 from .ops import Hint, Op, Probe
 
 _METH_NOARGS, _METH_FASTCALL = 0x4, 0x80
 
 # acquire_lock and release_lock are obsolete synonyms, which a later version may drop.
-_LOCK = {
+_LOCK_METHODS = {
     **dict.fromkeys(("acquire", "acquire_lock", "__enter__"), Op.LOCK_ACQUIRE),
     **dict.fromkeys(("release", "release_lock", "__exit__"), Op.LOCK_RELEASE),
 }
-_RLOCK = {
+_RLOCK_METHODS = {
     **dict.fromkeys(("acquire", "_acquire_restore", "__enter__"), Op.RLOCK_ACQUIRE),
     **dict.fromkeys(("release", "__exit__"), Op.RLOCK_RELEASE),
     "_release_save": Op.RLOCK_RELEASE_ALL,
 }
 
 # Static functions, and an exported one that each alone calls.
-_WORLD = {
+_WORLD_FUNCTIONS = {
     Op.STOP_WORLD: ("stop_the_world", "_PyRWMutex_RLock"),
     Op.START_WORLD: ("start_the_world", "_PyRWMutex_RUnlock"),
 }
 
 
 def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Probe]:
+    """Returns the probes that the interpreter's binary needs at this level."""
     free_threaded, layout = interpreter.free_threaded, interpreter.layout
     exported = {}
-    functions: list[Function] = []
+    functions: list[ProbedFunction] = []
     if free_threaded:
         exported["PyErr_WarnFormat"] = Op.WARN_FORMAT
-        functions += [Function(_world(code, *_WORLD[op]), op) for op in _WORLD]
+        functions += [
+            ProbedFunction(_find_static_function(code, *_WORLD_FUNCTIONS[op]), op) for op in _WORLD_FUNCTIONS
+        ]
     if level >= Level.GIL:
         exported |= {"PyGILState_Ensure": Op.ENSURE, "PyGILState_Release": Op.ENSURE_RELEASE}
     if level >= Level.GIL and free_threaded:
         exported |= {"_PyCriticalSection_SuspendAll": Op.SUSPEND, "_PyCriticalSection_Resume": Op.RESUME}
-    functions += [Function(code.required(name), op) for name, op in exported.items()]
+    functions += [ProbedFunction(code.required(name), op) for name, op in exported.items()]
     if level >= Level.LOCKS:
         tables = BuiltinTypes(code)
-        functions += _methods(code, tables, "_thread.lock", _LOCK, Op.LOCK_DEALLOC, layout.lock_mutex)
+        functions += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
         # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
         dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
-        functions += _methods(code, tables, "_thread.RLock", _RLOCK, dealloc, layout.rlock_mutex)
+        functions += _methods(code, tables, "_thread.RLock", _RLOCK_METHODS, dealloc, layout.rlock_mutex)
     probes = probe_functions(code, functions)
     if level >= Level.LOCKS and interpreter.version >= (3, 15):
         probes += _pythread_locks(code)
     return probes
 
 
-def _world(code: Disassembly, name: str, callee: str) -> int:
+def _find_static_function(code: Disassembly, name: str, callee: str) -> int:
+    """Returns a function's address, by its symbol or else as the only caller of `callee`."""
     for symbol in (name, f"{name}.lto_priv.0"):
         if (entry := code.binary.address_of(symbol)) is not None:
             return entry
@@ -67,7 +71,7 @@ def _world(code: Disassembly, name: str, callee: str) -> int:
 
 
 def _is_fragment(code: Disassembly, start: int) -> bool:
-    """A cold fragment jumps back into the middle of the function that jumps to its start."""
+    """Returns whether this is a function's cold part, which jumps back into the function's middle."""
     targets = (jump.target for jump in code.exits(code.piece(start)) if not code.imported(jump))
     owners = [
         code.piece(target) for target in targets if target is not None and not code.starts_piece(target)
@@ -77,8 +81,8 @@ def _is_fragment(code: Disassembly, start: int) -> bool:
 
 def _methods(
     code: Disassembly, tables: BuiltinTypes, name: str, ops: dict[str, Op], dealloc: Op, mutex: int
-) -> Iterator[Function]:
-    """Where the type wraps a sem_t, the probes on libc see the results, the releases and the end."""
+) -> Iterator[ProbedFunction]:
+    """Yields a lock type's functions to probe. If it wraps a sem_t, libc's probes see all but acquires."""
     found = tables.find_type(name)
     if missing := [each for each in ops if each not in found.methods and not each.endswith("_lock")]:
         raise code.refusal(f"{name} has no method {missing[0]}")
@@ -88,20 +92,22 @@ def _methods(
             hint = Hint.FASTCALL if flags & _METH_FASTCALL else Hint.NONE
             if flags & _METH_NOARGS or method == "_acquire_restore":
                 hint = Hint.NO_ARGUMENTS
-            yield Function(entry, op, hint, result=mutex != ABSENT)
+            yield ProbedFunction(entry, op, hint, result=mutex != ABSENT)
         elif op is not None and mutex != ABSENT:
-            yield Function(entry, op)
+            yield ProbedFunction(entry, op)
     if mutex != ABSENT:
-        yield Function(found.dealloc, dealloc)
+        yield ProbedFunction(found.dealloc, dealloc)
 
 
 def _pythread_locks(code: Disassembly) -> list[Probe]:
     return probe_functions(
         code,
         [
-            Function(code.required("PyThread_acquire_lock"), Op.PYTHREAD_ACQUIRE, result=True),
-            Function(code.required("PyThread_acquire_lock_timed"), Op.PYTHREAD_ACQUIRE, Hint.TIMEOUT, True),
-            Function(code.required("PyThread_release_lock"), Op.PYTHREAD_RELEASE),
-            Function(code.required("PyThread_free_lock"), Op.DESTROY),
+            ProbedFunction(code.required("PyThread_acquire_lock"), Op.PYTHREAD_ACQUIRE, result=True),
+            ProbedFunction(
+                code.required("PyThread_acquire_lock_timed"), Op.PYTHREAD_ACQUIRE, Hint.TIMEOUT, result=True
+            ),
+            ProbedFunction(code.required("PyThread_release_lock"), Op.PYTHREAD_RELEASE),
+            ProbedFunction(code.required("PyThread_free_lock"), Op.DESTROY),
         ],
     )
