@@ -46,6 +46,8 @@ class Traits:
     noun: str  # what a report calls one that has no name of its own
     holds_seen_at: Level | None = None  # the lowest level that records its holds; None if none does
     has_holder: bool = True  # a thread of its process holds it, and its waiters wait for that thread
+    has_readers: bool = False  # several threads may hold it at once, to read
+    part_of_interpreter: bool = False  # each interpreter has one, which lives as long as it does
     named_by_kind: bool = False  # a report calls it by its noun alone, whatever its address or its users
     cpython: bool = False  # it is one of the locks that CPython implements, other than the GIL
     threading_object: bool = False  # Python code takes it, as an object of the threading module
@@ -56,9 +58,9 @@ class Traits:
 
 TRAITS = {
     Kind.NONE: Traits(noun="lock", has_holder=False),
-    Kind.GIL: Traits(noun="GIL", holds_seen_at=Level.GIL, named_by_kind=True),
+    Kind.GIL: Traits(noun="GIL", holds_seen_at=Level.GIL, part_of_interpreter=True, named_by_kind=True),
     Kind.MUTEX: Traits(noun="mutex", holds_seen_at=Level.LOCKS),
-    Kind.RWLOCK: Traits(noun="rwlock", holds_seen_at=Level.LOCKS),
+    Kind.RWLOCK: Traits(noun="rwlock", holds_seen_at=Level.LOCKS, has_readers=True),
     Kind.PY_LOCK: Traits(
         noun="Lock",
         holds_seen_at=Level.LOCKS,
@@ -80,7 +82,11 @@ TRAITS = {
     Kind.FUTEX: Traits(noun="futex", has_holder=False),
     Kind.IDLE: Traits(noun="idle waits", has_holder=False, named_by_kind=True),
     Kind.WORLD: Traits(
-        noun="stop-the-world", holds_seen_at=Level.WAITS, has_holder=False, named_by_kind=True
+        noun="stop-the-world",
+        holds_seen_at=Level.WAITS,
+        has_holder=False,
+        part_of_interpreter=True,
+        named_by_kind=True,
     ),
 }
 
