@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..base.errors import GilscopeError
 from ..tracefile.recording import Recording
 from .findings import Finding, find_all
+from .findings.standstill import Standstill, find_standstill
 from .findings.suppress import Suppressions
 from .model import Run
 from .run import analyze
@@ -18,6 +19,9 @@ class Report:
     run: Run
     findings: list[Finding]  # the worst first
     suppressed: list[Finding]
+
+    def standstill(self) -> Standstill:
+        return find_standstill(self.run, (*self.findings, *self.suppressed))
 
 
 def build(

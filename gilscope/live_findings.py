@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from .tracefile.kinds import Kind
+from .tracefile.progress import unmoved_threads
 from .tracefile.recent import RecentRecording
 from .tracefile.recording import Recording
 from .tracefile.records import Header, Record, Site, Snapshot
@@ -38,14 +38,8 @@ class _LatestSnapshots(RecentRecording):
         if len(self.snapshots) < 2:
             return False
         before, last = self.snapshots[-2:]
-        switches = {state.thread: state.switches for state in before.threads}
-        gil_stood = any(gil in before.gils for gil in last.gils)
-        lasting = [
-            state.state
-            for state in last.threads
-            if (wait := state.waits_for)
-            and (gil_stood if wait.kind == Kind.GIL else state.switches == switches.get(state.thread))
-        ]
+        unmoved = unmoved_threads(before, last)
+        lasting = [state.state for state in last.threads if state.waits_for and state.thread in unmoved]
         return "waiting" in lasting or len(lasting) > 1  # the others are joins
 
 

@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import pytest
-from gilscope.analysis.findings.finding import KINDS, SEVERITIES
+from gilscope.analysis.findings import KINDS, SEVERITIES
 from gilscope.tracefile.reader import open_trace
 
 import gilscope

@@ -1,64 +1,27 @@
-"""The detectors, one module for each kind of finding, and which finding explains which."""
+"""Finds the bugs in a Run, and words each as a Finding. docs/findings.md gives the rules for users.
 
-from __future__ import annotations
+To add a kind of finding, write a module in kinds/ that ends with a `DETECTOR`, and add its line to
+registry.py.
 
-from ..model import Run
-from .finding import KINDS, SEVERITIES, Edge, Evidence, Finding, Severity
-from .hangs import find_hangs
-from .kinds import (
-    blocked_holding_gil,
-    crash,
-    critical_section_suspended,
-    deadlock,
-    fork_with_lock_held,
-    gil_convoy,
-    gil_hog,
-    gil_reenabled,
-    lock_order_inversion,
-    teardown_gil_use,
-)
-from .merge import merge
+registry.py     The list of detectors, and `find_all`, which runs them.
+kinds/          One module for each kind of finding.
+detector.py     What such a module declares, and what it is given.
+finding.py      What it returns.
+describe.py     Evidence, advice and the parts of ids that several kinds need.
+hangs.py        Decides which threads are hung.
+crashes.py      Decides which processes crashed.
+lock_order/     The graph of lock orders, its cycles, and how severe each is.
+merge.py        Makes one finding of all those that have the same id.
+standstill.py   Says which processes ended at a standstill, and what is known of why.
+suppress.py     Reads the files of --suppress.
+selection.py    Decides what --fail-on and --stop-on match.
 
-__all__ = ["KINDS", "SEVERITIES", "Edge", "Evidence", "Finding", "Severity", "find_all"]
+A *detector* makes the findings of one kind. A *hang* is a wait that can never end. One kind *explains*
+another if it is the deeper cause of the same symptom, as a fork is of a child's deadlock; only the cause is
+then reported. A *side* is one thread's part in a finding.
+"""
 
+from .finding import SEVERITIES, Edge, Evidence, Finding, Severity
+from .registry import KINDS, find_all, is_hang
 
-def find_all(run: Run) -> list[Finding]:
-    """Every finding, the worst first."""
-    after_fork, at_exit, others = [], [], []
-    forked = {child for mark in run.rare_events for child in mark.children}
-    for hang in find_hangs(run):
-        if fork_with_lock_held.explains(run, hang, forked):
-            after_fork.append(hang)
-        elif teardown_gil_use.explains_hang(hang):
-            at_exit.append(hang)
-        else:
-            others.append(hang)
-    crashes = crash.find_crashes(run)
-    late = teardown_gil_use.explained_crashes(run, crashes)
-    explained = {each.process for each in late}
-
-    deadlocks = list(deadlock.find(run, others))
-    fatal = [
-        *deadlocks,
-        *fork_with_lock_held.find(run, after_fork),
-        *teardown_gil_use.find(run, at_exit, late),
-    ]
-    hung = [finding for finding in fatal if finding.severity == "error"]
-    stuck_exits = [set(finding.locks) for finding in hung if finding.kind == teardown_gil_use.KIND]
-    return merge(
-        run,
-        [
-            *fatal,
-            *crash.find(run, [each for each in crashes if each.process not in explained]),
-            *(
-                each
-                for each in lock_order_inversion.find(run, deadlocks)
-                if set(each.locks) not in stuck_exits
-            ),
-            *critical_section_suspended.find(run),
-            *blocked_holding_gil.find(run, hung),
-            *gil_hog.find(run, hung),
-            *gil_convoy.find(run),
-            *gil_reenabled.find(run),
-        ],
-    )
+__all__ = ["KINDS", "SEVERITIES", "Edge", "Evidence", "Finding", "Severity", "find_all", "is_hang"]

@@ -13,9 +13,6 @@ from ..model import Lock, Run, Waiting
 from ..naming import lock_phrase
 from .finding import Evidence
 
-PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
-GUARDS = (Kind.GUARD, Kind.ONCE)
-
 
 def told_apart(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
     """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
@@ -98,7 +95,7 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
         if held.kind != Kind.GIL:
             continue
         taker = _function_at(run, site)
-        if lock.kind in GUARDS:
+        if lock.kind.traits.initializer:
             return (
                 f"Don't call Python from the one-time initializer in {taker}, since a second thread waits "
                 "for it without letting go of the GIL. Run it when the module is imported, or release the "
@@ -117,7 +114,9 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
     held, lock, site = min(reversed(sides), key=lambda side: _depth_of_caller(run, side[2]))
     first, second = lock_phrase(lock), lock_phrase(held)
     frames = run.sites[site].frames
-    asker = (stacks.python_caller(frames) if lock.kind in PYTHON_LOCKS else None) or stacks.culprit(frames)
+    asker = (stacks.python_caller(frames) if lock.kind.traits.threading_object else None) or stacks.culprit(
+        frames
+    )
     return (
         f"Take these locks in one order everywhere. For example, don't hold {second} where "
         f"{stacks.label(asker) if asker else 'the code'} needs {first}, or take {first} first on that path."

@@ -11,19 +11,6 @@ from ...tracefile.records import Frame
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")  # the worst last
 
-KINDS = (
-    "deadlock",
-    "lock-order-inversion",
-    "teardown-gil-use",
-    "crash",
-    "fork-with-lock-held",
-    "critical-section-suspended",
-    "blocked-holding-gil",
-    "gil-hog",
-    "gil-convoy",
-    "gil-reenabled",
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Evidence:

@@ -1,24 +1,27 @@
-"""Waits that will never end, read from snapshots. deadlock, fork and teardown each explain some of them.
+"""Decides which threads are hung, from snapshots. The detectors then say why, and the views only show it.
 
 A snapshot reads threads one after another while they run on, so it can show a cycle that never existed.
-One counts only when a second snapshot shows it with none of its threads having woken in between.
+A hang counts only when a second snapshot shows it, and none of its threads has moved in between.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ...tracefile.kinds import Kind
+from ...tracefile.progress import progress, unmoved_threads
 from ..model import Run, RunSnapshot, RunThreadState, Waiting
 
-# A futex of unknown make may be shared with another process, and the others have no holder to wait for.
-_NOT_LOCKS = (Kind.NONE, Kind.FUTEX, Kind.IDLE, Kind.WORLD)
+STANDSTILL_NS = 1_000_000_000
 
 
 class Shape(Enum):
-    CYCLE = auto()  # of one thread too
+    """Why a wait can never end."""
+
+    CYCLE = auto()  # threads wait for each other, or one waits for itself
     GONE = auto()  # the holder has ended
     PARKED = auto()  # the interpreter has parked the holder for good
     ALONE = auto()  # the holder is unknown, but there is no other thread that it could be
@@ -26,6 +29,8 @@ class Shape(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Hang:
+    """Waits that can never end: one, or those of a cycle."""
+
     shape: Shape
     waits: tuple[Waiting, ...]  # in a cycle, each waits for the next one's thread
     snapshot: RunSnapshot  # of those that show it, the one with the most stacks
@@ -36,20 +41,15 @@ class Hang:
 
 
 def find_hangs(run: Run) -> list[Hang]:
+    """Returns the waits that two snapshots show can never end."""
     first_seen: dict[Hashable, int] = {}
     richest: dict[Hashable, tuple[int, RunSnapshot]] = {}
     hangs: dict[Hashable, Hang] = {}
     for snapshot in run.snapshots:
-        progress = {state.thread: state.switches for state in snapshot.threads}
-        # A GIL's waiter wakes at every switch interval, so there it is the holder that must not change.
-        changes = {gil.lock: gil.switch_number for gil in snapshot.gils}
         for shape, waits in _shapes(run, snapshot):
             who = frozenset((wait.thread, wait.lock) for wait in waits)
-            gil = [run.locks[wait.lock].kind == Kind.GIL for wait in waits]
-            moved = [
-                changes.get(w.lock) if g else progress[w.thread] for w, g in zip(waits, gil, strict=True)
-            ]
-            seen = first_seen.setdefault((who, tuple(moved)), snapshot.time)
+            moved = tuple(progress(snapshot.states[wait.thread], snapshot) for wait in waits)
+            seen = first_seen.setdefault((who, moved), snapshot.time)
             # A recorder takes stacks in some snapshots only.
             stacks = sum(bool(snapshot.states[wait.thread].site) for wait in waits)
             if who not in richest or stacks > richest[who][0]:
@@ -65,8 +65,48 @@ def find_hangs(run: Run) -> list[Hang]:
     return [hang for hang in hangs.values() if not _was_signal(run, hang, last[hang.snapshot.process])]
 
 
+def stuck_exit(run: Run, snapshots: Sequence[RunSnapshot], after: int) -> RunThreadState | None:
+    """Returns the main thread, if it slept through a process's last two snapshots, both after that time."""
+    late = [snapshot for snapshot in snapshots[-2:] if snapshot.time > after]
+    if len(late) < 2 or (process := run.processes[late[0].process]).own_exit == 0:
+        return None
+    return next(
+        (state for state in _asleep(run, *late) if run.threads[state.thread].tid == process.pid), None
+    )
+
+
+def stands_still(run: Run, snapshots: Sequence[RunSnapshot]) -> bool:
+    """Returns whether a thread waited for a lock, or all slept, through a process's last STANDSTILL_NS.
+
+    Unlike a hang, a standstill may yet end.
+    """
+    last = snapshots[-1]
+    earlier = [snapshot for snapshot in snapshots if last.time - snapshot.time >= STANDSTILL_NS]
+    asleep = _asleep(run, earlier[-1], last) if earlier else []
+    return any(state.state == "waiting" for state in asleep) or 0 < len(asleep) == len(last.threads)
+
+
+def snapshots_by_process(run: Run) -> defaultdict[int, list[RunSnapshot]]:
+    """Returns each process's snapshots, in order of time."""
+    snapshots = defaultdict(list)
+    for snapshot in run.snapshots:
+        snapshots[snapshot.process].append(snapshot)
+    return snapshots
+
+
+def _asleep(run: Run, before: RunSnapshot, after: RunSnapshot) -> list[RunThreadState]:
+    """Returns the threads that have not moved, except the GIL's waiters: its holder may well be busy."""
+
+    def waits_for_gil(state: RunThreadState) -> bool:
+        wait = state.waits_for
+        return state.state == "waiting" and wait is not None and run.locks[wait.lock].kind == Kind.GIL
+
+    unmoved = unmoved_threads(before, after)
+    return [state for state in after.threads if state.thread in unmoved and not waits_for_gil(state)]
+
+
 def _was_signal(run: Run, hang: Hang, last: dict[int, Waiting]) -> bool:
-    """Any thread may release a plain lock. If one did and the program went on, this was no hang.
+    """Returns whether another thread released the lock, as any may a plain one, and the program went on.
 
     `last` are the waits in the process's last snapshot.
     """
@@ -79,26 +119,27 @@ def _was_signal(run: Run, hang: Hang, last: dict[int, Waiting]) -> bool:
 
 
 def blocked(run: Run, snapshot: RunSnapshot) -> dict[int, Waiting]:
-    """By thread, the waits that only a lock's holder can end, and the joins.
+    """Returns, by thread, the joins and the waits that only a lock's holder can end.
 
-    The snapshot's own word counts, not Waiting.idle: a thread that waits for itself makes its lock look
-    like a signal.
+    It goes by the snapshot's state and not by Waiting.idle, since a thread that waits for itself makes its
+    lock look like a signal.
     """
     return {
         state.thread: wait
         for state in snapshot.threads
         if (wait := state.waits_for)
         and not wait.timed
-        and (is_join(run, wait) or (state.state != "idle" and run.locks[wait.lock].kind not in _NOT_LOCKS))
+        and (is_join(run, wait) or (state.state != "idle" and run.locks[wait.lock].kind.traits.has_holder))
     }
 
 
 def is_join(run: Run, wait: Waiting) -> bool:
-    """An idle wait with a holder is for that thread's end."""
+    """Returns whether the wait is for a thread's end. That is an idle wait with a holder."""
     return run.locks[wait.lock].kind == Kind.IDLE and wait.holder is not None
 
 
 def _shapes(run: Run, snapshot: RunSnapshot) -> Iterator[tuple[Shape, tuple[Waiting, ...]]]:
+    """Yields what would be a hang in this snapshot, if it lasted."""
     waits = blocked(run, snapshot)
     alive = {state.thread: state.state for state in snapshot.threads}
     visited: set[int] = set()

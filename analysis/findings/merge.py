@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from ..model import Run
 from ..words import counted, listed
-from .finding import KINDS, Finding
+from .finding import Finding
 
 
 def merge(run: Run, findings: Iterable[Finding]) -> list[Finding]:
-    """The worst first."""
+    """Merges the findings of one kind, and returns them with the costliest first."""
     groups: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         groups[finding.id].append(finding)
     merged = [_merged(run, group) for group in groups.values()]
-    return sorted(merged, key=lambda f: (-f.rank, KINDS.index(f.kind), -(f.cost_ns or 0), f.time or 0, f.id))
+    return sorted(merged, key=lambda f: (-(f.cost_ns or 0), f.time or 0, f.id))
 
 
 def _merged(run: Run, group: list[Finding]) -> Finding:

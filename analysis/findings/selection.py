@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from ...base.errors import GilscopeError
 from ..model import Run
 from ..words import clip, counted, safe
-from .finding import KINDS, SEVERITIES, Finding
+from .finding import SEVERITIES, Finding
+from .registry import KINDS
 
 
 @dataclass(frozen=True, slots=True)

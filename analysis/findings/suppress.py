@@ -14,7 +14,8 @@ from ...base.errors import GilscopeError
 from ...tracefile.records import Frame
 from ..stacks import function
 from ..words import clip, safe
-from .finding import KINDS, Finding
+from .finding import Finding
+from .registry import KINDS
 
 MAX_BYTES = 1 << 20
 _FIELDS = ("id", "function", "library")

@@ -15,7 +15,12 @@ STACK = (
     Frame("Shipper.emit", "/srv/app/ship.py", 3, python=True),
 )
 FINDING = Finding(
-    "gil-hog-0123abcd", "gil-hog", "warning", "", "", evidence=(Evidence(0, 0, 1, "t", "", STACK),)
+    id="gil-hog-0123abcd",
+    kind="gil-hog",
+    severity="warning",
+    summary="",
+    advice="",
+    evidence=(Evidence(0, 0, 1, "t", "", STACK),),
 )
 RULES = "# known\n\ngil-hog-0123abcd  # since 2.1\n  function: at::*\nlibrary:libc10*\n"
 

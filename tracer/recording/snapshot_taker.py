@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -16,8 +16,9 @@ import numpy as np
 
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
+from ...tracefile.progress import unmoved_threads
 from ...tracefile.recording import Sink, Table
-from ...tracefile.records import Gap, Snapshot, ThreadState, Wait
+from ...tracefile.records import Gap, Snapshot
 from ..process.live import LiveProcess
 from ..snapshot import SnapshotBuilder, SnapshotResult, SnapshotTarget
 from ..snapshot.threads import ThreadCopy
@@ -277,8 +278,8 @@ def _confirms(builder: SnapshotBuilder, before: Snapshot | None) -> bool:
     """Whether an earlier snapshot already shows all that may be a hang in this one."""
     if before is None or builder.finalizing or builder.time - before.time < _LAST_PAUSE_NS:
         return False
-    return _blocked(builder.states.values()) <= _blocked(before.threads)
-
-
-def _blocked(threads: Iterable[ThreadState]) -> set[tuple[int, int, Wait]]:
-    return {(thread.thread, thread.switches, thread.waits_for) for thread in threads if thread.waits_for}
+    unmoved = unmoved_threads(before, builder.snapshot())
+    waits = {state.thread: state.waits_for for state in before.threads if state.thread in unmoved}
+    return all(
+        state.waits_for == waits.get(state.thread) for state in builder.states.values() if state.waits_for
+    )

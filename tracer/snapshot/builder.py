@@ -196,6 +196,11 @@ class SnapshotBuilder:
             self._shared_sites[key] = _with_id(replace(site, variable=variable or site.variable))
         return self._shared_sites[key]
 
+    def snapshot(self) -> Snapshot:
+        """Returns the snapshot as far as it has been taken."""
+        gils = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in self._gils)
+        return Snapshot(self._target.process, self.time, tuple(self.states.values()), gils, self.finalizing)
+
     def finish(self, sink: Sink) -> SnapshotResult | None:
         """Adds the Snapshot to the sink, with its Sites and LockNames. None if no thread could be read."""
         if not self.states:
@@ -206,8 +211,7 @@ class SnapshotBuilder:
                 sink.add(LockName(process, address, name))
         for site in self.sites.values():
             sink.add(site)
-        gil_states = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in gils)
-        snapshot = Snapshot(process, self.time, tuple(self.states.values()), gil_states, self.finalizing)
+        snapshot = self.snapshot()
         sink.add(snapshot)
         return SnapshotResult(snapshot, tuple(self._records), (gils[0].interval or None) if gils else None)
 

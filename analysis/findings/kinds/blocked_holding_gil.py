@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....tracefile.kinds import Kind
 from ... import stacks
@@ -10,16 +10,17 @@ from ...model import Run
 from ...naming import lock_phrase
 from ...words import counted, duration
 from ..describe import evidence, place
+from ..detector import Context, Detector
 from ..finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
 _TRY_FIRST = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
 
 
-def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
-    """Leaves out the waits for a lock that one of `hung` is about."""
-    explained = {lock for finding in hung for lock in finding.lock_ids}
-    stuck = {thread for finding in hung for thread in finding.threads}
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    """Yields the costly waits, except those for a lock that a hang is about."""
+    explained = {lock for finding in context.explanations for lock in finding.lock_ids}
+    stuck = {thread for finding in context.explanations for thread in finding.threads}
     for block in run.blocked_with_gil:
         lock, thread = run.locks[block.lock], run.threads[block.thread]
         idle = lock.kind == Kind.IDLE  # one such "lock" stands for all of a process's conditions and joins
@@ -32,17 +33,21 @@ def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
             shown.append(evidence(run, block.holder, f"held {name} meanwhile", block.holder_site, side=1))
         often = f" over {counted(block.count, 'wait')}" if block.count > 1 else ""
         yield Finding(
-            make_id(KIND, stacks.signature(frames)),
-            KIND,
-            "warning",
-            f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} for {name}, "
-            f"which cost other threads {duration(block.cost_ns)}.",
-            f"Release the GIL around the wait in {place(run, block.site)}." + ("" if idle else _TRY_FIRST),
-            ("GIL",) if idle else ("GIL", lock.name),
-            tuple(shown),
-            block.time,
-            (thread.process,),
+            id=make_id(KIND, stacks.signature(frames)),
+            kind=KIND,
+            severity="warning",
+            summary=f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} "
+            f"for {name}, which cost other threads {duration(block.cost_ns)}.",
+            advice=f"Release the GIL around the wait in {place(run, block.site)}."
+            + ("" if idle else _TRY_FIRST),
+            locks=("GIL",) if idle else ("GIL", lock.name),
+            evidence=tuple(shown),
+            time=block.time,
+            processes=(thread.process,),
             count=block.count,
             cost_ns=block.cost_ns,
             lock_ids=(lock.id,),
         )
+
+
+DETECTOR = Detector(kind=KIND, find=find, explained_by_hangs=True)

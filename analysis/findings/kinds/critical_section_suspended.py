@@ -10,17 +10,20 @@ from ....tracefile.records import Frame, Owner
 from ... import stacks
 from ...model import Run
 from ..describe import evidence
+from ..detector import Context, Detector
 from ..finding import Finding, make_id
 
 KIND = "critical-section-suspended"
 
 
-def find(run: Run) -> Iterator[Finding]:
-    entered = {(mark.thread, mark.lock) for mark in run.rare_events if mark.type == Type.RESUME and mark.arg}
-    for mark in run.rare_events:
-        if mark.type != Type.SUSPEND:
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    entered = {
+        (event.thread, event.lock) for event in run.rare_events if event.type == Type.RESUME and event.arg
+    }
+    for event in run.rare_events:
+        if event.type != Type.SUSPEND:
             continue
-        site, thread = run.sites[mark.site], run.threads[mark.thread]
+        site, thread = run.sites[event.site], run.threads[event.thread]
         openers = [index for index in site.sections if 0 <= index < len(site.frames)]
         # The interpreter's own sections are written to be suspended. An extension's often aren't.
         foreign = [index for index in openers if _is_extension(site.frames[index])]
@@ -30,27 +33,28 @@ def find(run: Run) -> Iterator[Finding]:
         inside = site.frames[:index]
         called = stacks.callee(inside) if all(map(stacks.is_plumbing, inside)) else None
         cause = stacks.function(called) if called else stacks.place(inside or site.frames)
-        intruded = (mark.thread, mark.lock) in entered
-        locks = [] if mark.lock is None else [run.locks[mark.lock]]
+        intruded = (event.thread, event.lock) in entered
+        locks = [] if event.lock is None else [run.locks[event.lock]]
         outermost = next((frame for frame in reversed(inside) if frame.python), None)
         yield Finding(
-            make_id(KIND, stacks.signature([opener] if opener else site.frames)),
-            KIND,
-            "warning" if foreign else "info",
-            f"{thread.name} let go of the critical section in {name} when it blocked in {cause}, "
+            id=make_id(KIND, stacks.signature([opener] if opener else site.frames)),
+            kind=KIND,
+            severity="warning" if foreign else "info",
+            summary=f"{thread.name} let go of the critical section in {name} when it blocked in {cause}, "
             + ("and another thread came in." if intruded else "so another thread could come in."),
-            f"Leave the object consistent before {name} calls anything that can block or run Python code, as "
-            "Py_DECREF can. Move what is to be freed into a local, end the section, and free it then.",
-            tuple(lock.name for lock in locks),
-            (
+            advice=f"Leave the object consistent before {name} calls anything that can block or run "
+            "Python code, as Py_DECREF can. Move what is to be freed into a local, end the section, and "
+            "free it then.",
+            locks=tuple(lock.name for lock in locks),
+            evidence=(
                 evidence(
-                    run, thread.id, "suspended the section", mark.site, mark.time, also=[opener, outermost]
+                    run, thread.id, "suspended the section", event.site, event.time, also=[opener, outermost]
                 ),
             ),
-            mark.time,
-            (thread.process,),
+            time=event.time,
+            processes=(thread.process,),
             notes=() if intruded else ("A thread that came in and left again meanwhile can't be seen.",),
-            count=mark.count,
+            count=event.count,
             lock_ids=tuple(lock.id for lock in locks),
         )
 
@@ -59,3 +63,6 @@ def _is_extension(frame: Frame) -> bool:
     """Most builds have the standard library's modules as shared objects. Those don't count."""
     module = (frame.library or "").partition(".")[0]
     return not frame.python and frame.owner == Owner.PROGRAM and module not in sys.stdlib_module_names
+
+
+DETECTOR = Detector(kind=KIND, find=find)

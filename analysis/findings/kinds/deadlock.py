@@ -11,7 +11,6 @@ from ...model import Held, Lock, Run, RunSnapshot, Waiting
 from ...naming import lock_phrase
 from ...words import counted, listed
 from ..describe import (
-    GUARDS,
     cycle_advice,
     evidence,
     holder_name,
@@ -20,6 +19,7 @@ from ..describe import (
     thread_names,
     told_apart,
 )
+from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
 from ..hangs import Hang, Shape, blocked, is_join
 
@@ -63,11 +63,12 @@ def _by_holder(holds: Iterable[Held]) -> dict[tuple[int | None, int], Held]:
     return {(hold.thread, hold.lock): hold for hold in reversed(list(holds)) if hold.site}
 
 
-def find(run: Run, hangs: Iterable[Hang]) -> Iterator[Finding]:
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    """Yields a finding for each hang that no other kind has explained."""
     abandoned: set[int] = set()
     open_holds = _by_holder(run.open_holds)
     scenes: dict[int, _Scene] = {}
-    for hang in hangs:
+    for hang in context.hangs:
         if id(hang.snapshot) not in scenes:
             scenes[id(hang.snapshot)] = _Scene(run, hang.snapshot, open_holds)
         scene = scenes[id(hang.snapshot)]
@@ -112,17 +113,18 @@ def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
         identities.append(lock_identity(run, run.locks[wait.lock], site))
     locks = [run.locks[held.id] for held, _, _ in sides if held.kind != Kind.IDLE]
     return Finding(
-        make_id(KIND, *sorted(identities)),
-        KIND,
-        "error",
-        (", while ".join(clauses) if count == 2 else "; ".join(clauses[:4]) + "; …" * (count > 4)) + ".",
-        cycle_advice(run, sides),
-        tuple(lock.name for lock in locks),
-        tuple(shown),
-        hang.time,
-        (hang.snapshot.process,),
-        tuple(edges),
-        tuple(_notes(run, hang, scene)),
+        id=make_id(KIND, *sorted(identities)),
+        kind=KIND,
+        severity="error",
+        summary=(", while ".join(clauses) if count == 2 else "; ".join(clauses[:4]) + "; …" * (count > 4))
+        + ".",
+        advice=cycle_advice(run, sides),
+        locks=tuple(lock.name for lock in locks),
+        evidence=tuple(shown),
+        time=hang.time,
+        processes=(hang.snapshot.process,),
+        cycle=tuple(edges),
+        notes=tuple(_notes(run, hang, scene)),
         lock_ids=tuple(lock.id for lock in locks),
     )
 
@@ -139,7 +141,7 @@ def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
         advice = f"Let go of {name} before {place(run, site)} takes it again, or make it " + (
             "a threading.RLock." if lock.kind == Kind.PY_LOCK else "recursive."
         )
-        if lock.kind in GUARDS:
+        if lock.kind.traits.initializer:
             advice = "The initializer calls back into the code that it initializes. Break that recursion."
     elif hang.shape == Shape.ALONE:
         summary = f"{waiter} waits for {name}, and the process has no other thread that could release it."
@@ -156,17 +158,17 @@ def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
             0, evidence(run, hold.thread, role, hold.site, hold.since, int(hold.thread != wait.thread))
         )
     return Finding(
-        make_id(KIND, lock_identity(run, lock, site)),
-        KIND,
-        "error",
-        summary,
-        advice,
-        (lock.name,),
-        tuple(shown),
-        hang.time,
-        (hang.snapshot.process,),
-        (Edge(waiter, name, name),) if hang.shape == Shape.CYCLE else (),
-        tuple(_notes(run, hang, scene)),
+        id=make_id(KIND, lock_identity(run, lock, site)),
+        kind=KIND,
+        severity="error",
+        summary=summary,
+        advice=advice,
+        locks=(lock.name,),
+        evidence=tuple(shown),
+        time=hang.time,
+        processes=(hang.snapshot.process,),
+        cycle=(Edge(waiter, name, name),) if hang.shape == Shape.CYCLE else (),
+        notes=tuple(_notes(run, hang, scene)),
         lock_ids=(lock.id,),
     )
 
@@ -179,3 +181,6 @@ def _notes(run: Run, hang: Hang, scene: _Scene) -> Iterator[str]:
     if behind := scene.behind(stuck, locks):
         names = listed(run.threads[thread].name for thread in behind)
         yield f"It also blocks {counted(len(behind), 'more thread')}: {names}."
+
+
+DETECTOR = Detector(kind=KIND, find=find, explains=("lock-order-inversion",), means_hang=True)

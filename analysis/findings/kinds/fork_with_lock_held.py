@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....tracefile.events import ADDRESS_MASK, Flag, Type
 from ....tracefile.kinds import Kind
 from ... import stacks
 from ...model import Held, RareEvent, Run, RunThreadState, Waiting
 from ...naming import lock_phrase
-from ..describe import PYTHON_LOCKS, evidence, lock_identity
+from ..describe import evidence, lock_identity
+from ..detector import Context, Detector
 from ..finding import Evidence, Finding, Severity, make_id
 from ..hangs import Hang, Shape
 
@@ -22,7 +23,7 @@ _ADVICE = (
 )
 
 
-def explains(run: Run, hang: Hang, forked: set[int]) -> bool:
+def _explains(run: Run, hang: Hang, forked: set[int]) -> bool:
     """Whether the hang is a forked child's wait for a lock that came with its parent's memory.
 
     `forked` are the processes whose fork was seen.
@@ -37,27 +38,28 @@ def explains(run: Run, hang: Hang, forked: set[int]) -> bool:
     return parent.pid != child.pid and (child.id in forked or parent.name == child.name)
 
 
-def find(run: Run, hangs: Sequence[Hang]) -> Iterator[Finding]:
-    """`hangs` are those that a fork explains."""
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    forked = {child for event in run.rare_events for child in event.children}
+    hangs = context.claim_hangs(lambda hang: _explains(run, hang, forked))
     stuck = {_where(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
     waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
     waiting = {_where(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
     renewed = {_where(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
     forks: dict[int, RareEvent] = {}
-    for mark in run.rare_events:
-        if mark.type != Type.FORK or mark.flags & Flag.VFORK:
+    for event in run.rare_events:
+        if event.type != Type.FORK or event.flags & Flag.VFORK:
             continue
-        forks |= dict.fromkeys(mark.children, mark)
-        for held in mark.others:
+        forks |= dict.fromkeys(event.children, event)
+        for held in event.others:
             if run.locks[held.lock].signal or run.locks[held.lock].kind == Kind.GIL:
                 continue
-            places = [(child, _where(run, held.lock)[1]) for child in mark.children]
+            places = [(child, _where(run, held.lock)[1]) for child in event.children]
             exposed = [place for place in places if place not in renewed]
             victims = [waiting[place] for place in exposed if place in waiting]
             for place in exposed:
                 stuck.pop(place, None)
             harmless = bool(places) and all(run.processes[child].execed for child, _ in exposed)
-            yield _seen(run, mark, held, victims[0] if victims else None, harmless=harmless)
+            yield _seen(run, event, held, victims[0] if victims else None, harmless=harmless)
     unexplained = defaultdict(list)
     for (child, _), victim in stuck.items():
         unexplained[child].append(victim)
@@ -100,15 +102,15 @@ def _seen(
     else:
         severity, ending = "warning", "so the child hangs if it ever takes that lock"
     return Finding(
-        make_id(KIND, lock_identity(run, lock, held.site)),
-        KIND,
-        severity,
-        f"{summary}, {ending}.",
-        _ADVICE,
-        (lock.name,),
-        tuple(shown),
-        fork.time,
-        (lock.process,),
+        id=make_id(KIND, lock_identity(run, lock, held.site)),
+        kind=KIND,
+        severity=severity,
+        summary=f"{summary}, {ending}.",
+        advice=_ADVICE,
+        locks=(lock.name,),
+        evidence=tuple(shown),
+        time=fork.time,
+        processes=(lock.process,),
         count=fork.count,
         lock_ids=(lock.id, victim[0].lock) if victim else (lock.id,),
     )
@@ -125,15 +127,16 @@ def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Findi
         if (thread.process, thread.ns_tid) == (child.parent, wait.holder_tid):
             note = f"The lock names the parent's thread {thread.name} as its holder."
     return Finding(
-        make_id(KIND, lock_identity(run, lock, site)),
-        KIND,
-        "error",
-        f"The forked child (pid {child.pid}) waits for {lock_phrase(lock)}, which nothing there can release.",
-        _ADVICE,
-        (lock.name,),
-        (*shown, _child(run, wait, site)),
-        fork.time if fork else wait.since,
-        (child.id,),
+        id=make_id(KIND, lock_identity(run, lock, site)),
+        kind=KIND,
+        severity="error",
+        summary=f"The forked child (pid {child.pid}) waits for {lock_phrase(lock)}, "
+        "which nothing there can release.",
+        advice=_ADVICE,
+        locks=(lock.name,),
+        evidence=(*shown, _child(run, wait, site)),
+        time=fork.time if fork else wait.since,
+        processes=(child.id,),
         notes=(note,),
         lock_ids=(lock.id,),
     )
@@ -144,7 +147,7 @@ def _suspect(run: Run, wait: Waiting, site: int) -> RunThreadState | None:
     parent = run.process_of(wait.thread).parent
     last = next((snapshot for snapshot in reversed(run.snapshots) if snapshot.process == parent), None)
     called = stacks.callee(run.sites[site].frames)
-    if last is None or called is None or run.locks[wait.lock].kind in PYTHON_LOCKS:
+    if last is None or called is None or run.locks[wait.lock].kind.traits.threading_object:
         return None
     inside = [
         state
@@ -156,3 +159,6 @@ def _suspect(run: Run, wait: Waiting, site: int) -> RunThreadState | None:
 
 def _child(run: Run, wait: Waiting, site: int) -> Evidence:
     return evidence(run, wait.thread, "waits for it in the child", site or wait.site, wait.since, 2)
+
+
+DETECTOR = Detector(kind=KIND, find=find, explains=("deadlock", "teardown-gil-use"), means_hang=True)

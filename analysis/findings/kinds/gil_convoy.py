@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...model import Convoy, Run
 from ...words import duration
 from ..describe import evidence, python_identity
+from ..detector import Context, Detector
 from ..finding import Finding, make_id
 
 KIND = "gil-convoy"
@@ -15,7 +16,7 @@ MIN_WAITS = 20
 MIN_SHARE = 0.1  # of the time from the first such wait to the last
 
 
-def find(run: Run) -> Iterator[Finding]:
+def find(run: Run, context: Context) -> Iterator[Finding]:
     by_waiter: dict[tuple[int, int], list[Convoy]] = defaultdict(list)
     for convoy in run.convoys:
         by_waiter[convoy.lock, convoy.waiter].append(convoy)
@@ -37,19 +38,23 @@ def find(run: Run) -> Iterator[Finding]:
             shown.append(evidence(run, worst.holder, "ran meanwhile", site, side=1))
         process = run.process_of(waiter)
         yield Finding(
-            make_id(KIND, python_identity(run.sites[worst.site].frames)),
-            KIND,
-            "warning",
-            f"{run.threads[waiter].name} waited {duration(cost / count)} on average to get the GIL back from "
-            f"{rival} after a short blocking call, {count:,} times and {duration(cost)} in all.",
-            f"Move the work of {rival} to another process, or make fewer and larger blocking calls. Each one "
-            f"costs a switch interval, now {duration(process.switch_interval)}, so a lower "
+            id=make_id(KIND, python_identity(run.sites[worst.site].frames)),
+            kind=KIND,
+            severity="warning",
+            summary=f"{run.threads[waiter].name} waited {duration(cost / count)} on average to get the "
+            f"GIL back from {rival} after a short blocking call, {count:,} times and "
+            f"{duration(cost)} in all.",
+            advice=f"Move the work of {rival} to another process, or make fewer and larger blocking "
+            f"calls. Each one costs a switch interval, now {duration(process.switch_interval)}, so a lower "
             "sys.setswitchinterval() also helps, at some cost in throughput.",
-            (run.locks[lock].name,),
-            tuple(shown),
-            start,
-            (process.id,),
+            locks=(run.locks[lock].name,),
+            evidence=tuple(shown),
+            time=start,
+            processes=(process.id,),
             count=count,
             cost_ns=cost,
             lock_ids=(lock,),
         )
+
+
+DETECTOR = Detector(kind=KIND, find=find)

@@ -11,23 +11,23 @@ from ...model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
 from ...naming import lock_phrase
 from ...words import counted, duration, listed
 from ..describe import evidence, place, python_identity
+from ..detector import Context, Detector
 from ..finding import Finding, make_id
+from ..hangs import snapshots_by_process
 
 KIND = "gil-hog"
 INTERVALS = 10
 FLOOR_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than this
 
 
-def find(run: Run, hung: Sequence[Finding]) -> Iterator[Finding]:
-    """Leaves out the holds that one of `hung`, or a wait for a lock, already explains."""
-    stuck = {thread for finding in hung for thread in finding.threads}
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    """Yields the long holds, except those that a hang or a wait for a lock explains."""
+    stuck = {thread for finding in context.explanations for thread in finding.threads}
     traced_until: dict[int, int] = {}
     blocks: dict[int, list[BlockedWithGil]] = defaultdict(list)
     for block in run.blocked_with_gil:
         blocks[block.thread].append(block)
-    history: dict[int, list[RunSnapshot]] = defaultdict(list)
-    for snapshot in run.snapshots:
-        history[snapshot.process].append(snapshot)
+    history = snapshots_by_process(run)
     for hold in run.long_holds:
         end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
         hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
@@ -111,15 +111,15 @@ def _finding(
 ) -> Finding:
     frames = run.sites[site].frames
     return Finding(
-        make_id(KIND, python_identity(frames)),
-        KIND,
-        "warning",
-        summary,
-        _advice(frames),
-        (run.locks[lock].name,),
-        (evidence(run, thread, "held the GIL", site, time, also=[stacks.python_caller(frames)]),),
-        time,
-        (run.threads[thread].process,),
+        id=make_id(KIND, python_identity(frames)),
+        kind=KIND,
+        severity="warning",
+        summary=summary,
+        advice=_advice(frames),
+        locks=(run.locks[lock].name,),
+        evidence=(evidence(run, thread, "held the GIL", site, time, also=[stacks.python_caller(frames)]),),
+        time=time,
+        processes=(run.threads[thread].process,),
         count=count,
         cost_ns=cost,
         lock_ids=(lock,),
@@ -145,3 +145,6 @@ def _advice(frames: Sequence[Frame]) -> str:
         "Python changes threads only between bytecodes, and this is one long call into C. Give it less at a "
         "time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."
     )
+
+
+DETECTOR = Detector(kind=KIND, find=find, explained_by_hangs=True)

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, product
 
-import numpy as np
-
 from ....tracefile.events import Flag
-from ....tracefile.kinds import Kind
+from ....tracefile.kinds import Kind, trait_array
 from ... import stacks
 from ...model import Lock, Run
 from ...naming import lock_phrase
 from ...words import listed
-from ..describe import GUARDS, PYTHON_LOCKS, cycle_advice, evidence, lock_identity, thread_names, told_apart
+from ..describe import cycle_advice, evidence, lock_identity, thread_names, told_apart
+from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
 from ..lock_order import cycles
 from ..lock_order.edges import Component, Order, order_components
@@ -24,8 +23,14 @@ KIND = "lock-order-inversion"
 COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
 
 
-def find(run: Run, deadlocks: Sequence[Finding] = ()) -> Iterator[Finding]:
-    """Leaves out the cycles that one of `deadlocks` already shows."""
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    """Yields the inversions, except those of the very locks on which the job hung."""
+    # A hang without a cycle, such as a stuck exit, has no id for the GIL, so its locks are compared by name.
+    hung = [set(each.locks) for each in context.explanations if len(each.locks) > 1 and not each.cycle]
+    return (finding for finding in _inversions(run, context.explanations) if set(finding.locks) not in hung)
+
+
+def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
     search = _Search(run, deadlocks)
     for component in order_components(run):
         yield from search.explore(component)
@@ -65,12 +70,12 @@ class _Search:
         if reached is not None and not errors:
             order = next(iter(ways.values()))[0]
             yield Finding(
-                make_id(KIND, "unsearched"),
-                KIND,
-                "warning",
-                f"{len(component.graph):,} locks were taken in so many orders that only cycles of up to "
-                f"{reached} locks were checked. None of those is an error.",
-                "Take these locks in one order everywhere, for example by address.",
+                id=make_id(KIND, "unsearched"),
+                kind=KIND,
+                severity="warning",
+                summary=f"{len(component.graph):,} locks were taken in so many orders that only cycles "
+                f"of up to {reached} locks were checked. None of those is an error.",
+                advice="Take these locks in one order everywhere, for example by address.",
                 evidence=tuple(
                     _evidence(self._run, order, 0, told_apart(self._run, [order.held, order.lock]))
                 ),
@@ -94,7 +99,9 @@ class _Search:
         if order not in self._flawed:
             kind, sites = self._run.locks[order.held].kind, self._run.sites
             shown = [sites[site] for site in (order.site, order.held_site)[: 1 if kind == Kind.GIL else 2]]
-            taker = None if kind in (Kind.GIL, *PYTHON_LOCKS) else stacks.culprit(shown[1].frames)
+            taker = (
+                None if kind == Kind.GIL or kind.traits.threading_object else stacks.culprit(shown[1].frames)
+            )
             nameless = bool(taker and taker.python)  # the native function that took the lock has no symbol
             self._flawed[order] = sum(2 * site.cut if site.frames else 4 for site in shown) + nameless
         return self._flawed[order]
@@ -151,17 +158,17 @@ def _finding(run: Run, key: str, rating: Rating, cycle: Sequence[Order]) -> Find
         shown = [shown[0], replace(shown[-1], side=0)] if locks[0].kind == Kind.GIL else shown
     ending = ", which can deadlock." if rating.severity != "info" else "."
     return Finding(
-        key,
-        KIND,
-        rating.severity,
-        (", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
-        cycle_advice(run, [(apart[s.held], apart[s.lock], s.site) for s in sides]),
-        tuple(lock.name for lock in locks),
-        tuple(shown),
-        max(side.time for side in sides),
-        (locks[0].process,),
-        edges,
-        (rating.reason,) if rating.reason else (),
+        id=key,
+        kind=KIND,
+        severity=rating.severity,
+        summary=(", and ".join(clauses) if len(clauses) == 2 else listed(clauses)) + ending,
+        advice=cycle_advice(run, [(apart[s.held], apart[s.lock], s.site) for s in sides]),
+        locks=tuple(lock.name for lock in locks),
+        evidence=tuple(shown),
+        time=max(side.time for side in sides),
+        processes=(locks[0].process,),
+        cycle=edges,
+        notes=(rating.reason,) if rating.reason else (),
         lock_ids=tuple(lock.id for lock in locks),
     )
 
@@ -179,7 +186,7 @@ def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> I
 def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterator[Finding]:
     """Initializers that kept the GIL this time, but called import, which may let go of it."""
     flags = run.orders["held_flags"] & int(Flag.HOLDS_GIL)
-    rows = run.orders[np.isin(run.orders["held_kind"], GUARDS) & (flags != 0)]
+    rows = run.orders[trait_array(lambda traits: traits.initializer)[run.orders["held_kind"]] & (flags != 0)]
     seen = set(reported)
     for row in rows[["thread", "time", "held", "held_site", "held_since", "lock", "site"]].tolist():
         thread, time, held, held_site, since, lock, site = row
@@ -191,19 +198,19 @@ def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterat
         name = lock_phrase(guard)
         gil = replace(guard, kind=Kind.GIL)
         yield Finding(
-            make_id(KIND, *sorted(["GIL", lock_identity(run, guard, held_site)])),
-            KIND,
-            "warning",
-            f"{run.threads[thread].name} took {name} with the GIL and imported a module under it, which "
-            "can deadlock if the import lets go of the GIL.",
-            cycle_advice(run, [(gil, guard, held_site)]),
-            ("GIL", guard.name),
-            (
+            id=make_id(KIND, *sorted(["GIL", lock_identity(run, guard, held_site)])),
+            kind=KIND,
+            severity="warning",
+            summary=f"{run.threads[thread].name} took {name} with the GIL and imported a module under "
+            "it, which can deadlock if the import lets go of the GIL.",
+            advice=cycle_advice(run, [(gil, guard, held_site)]),
+            locks=("GIL", guard.name),
+            evidence=(
                 evidence(run, thread, f"held the GIL and took {name}", held_site, since),
                 evidence(run, thread, "then imported", site, time),
             ),
-            time,
-            (guard.process,),
+            time=time,
+            processes=(guard.process,),
             lock_ids=(held,),
         )
 
@@ -213,3 +220,6 @@ def _imports(run: Run, rater: CycleRater, order: Order) -> bool:
         return sum(frame.function.startswith("PyImport_Import") for frame in run.sites[site].frames)
 
     return rater.importing(order.site) or calls(order.site) > calls(order.held_site)
+
+
+DETECTOR = Detector(kind=KIND, find=find)

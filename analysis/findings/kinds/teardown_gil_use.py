@@ -13,12 +13,13 @@ from itertools import chain
 from ....tracefile.events import Flag, Teardown, Type
 from ....tracefile.records import Frame, Owner
 from ... import stacks
-from ...model import RareEvent, Run, RunSnapshot, RunThreadState, Waiting
+from ...model import RareEvent, Run, RunSnapshot, Waiting
 from ...naming import lock_phrase
+from ..crashes import Crash, crash_evidence
 from ..describe import evidence, holder_name, lock_identity
+from ..detector import Context, Detector
 from ..finding import Finding, Severity, make_id
-from ..hangs import Hang, Shape
-from .crash import Crash, crash_evidence, find_crashes
+from ..hangs import Hang, Shape, snapshots_by_process, stuck_exit
 
 KIND = "teardown-gil-use"
 _CRASHED = 0  # in place of a Teardown
@@ -39,28 +40,25 @@ _STOP_NATIVE = (
 )
 
 
-def explains_hang(hang: Hang) -> bool:
+def _explains(hang: Hang) -> bool:
     return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
-
-
-def explained_crashes(run: Run, crashes: Sequence[Crash]) -> list[Crash]:
-    """Returns those of the crashes that a use of the GIL during finalization explains."""
-    return list(_culprits(run, _uses(run), crashes).values()) if crashes else []
 
 
 def _culprits(run: Run, uses: dict[int, list[RareEvent]], crashes: Sequence[Crash]) -> dict[int, Crash]:
     """Returns the crashes that have a thread to blame, by that thread."""
     by_process: dict[int, dict[int, list[RareEvent]]] = defaultdict(dict)
-    for thread, marks in uses.items():
-        by_process[run.threads[thread].process][thread] = marks
+    for thread, events in uses.items():
+        by_process[run.threads[thread].process][thread] = events
     blamed = ((_blamed(run, by_process[crash.process], crash), crash) for crash in crashes)
     return {thread: crash for thread, crash in blamed if thread is not None}
 
 
-def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[Finding]:
-    """`hangs` and `crashes` are those that teardown explains."""
-    uses = _uses(run)
-    crashed = _culprits(run, uses, crashes)
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    hangs = context.claim_hangs(_explains)
+    uses = _uses(run, context.crashes)
+    crashed = _culprits(run, uses, context.crashes)
+    explained = {crash.process for crash in crashed.values()}
+    context.claim_crashes(lambda crash: crash.process in explained)
     waits = [hang.waits[0] for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
     # Another daemon thread that waits behind it harms nobody: the process exits all the same.
     waits = [wait for wait in waits if _holds_up_exit(run, wait)]
@@ -70,25 +68,24 @@ def find(run: Run, hangs: Sequence[Hang], crashes: Sequence[Crash]) -> Iterator[
         by_lock[wait.lock].append(index)
         by_holder[wait.holder].append(index)
     still_held = {hold.lock for hold in run.open_holds}
-    history: dict[int, list[RunSnapshot]] = defaultdict(list)
-    for snapshot in run.snapshots:
-        history[snapshot.process].append(snapshot)
-    for thread, marks in uses.items():
-        held = {hold.lock for mark in marks for hold in mark.held} & still_held
+    history = snapshots_by_process(run)
+    for thread, events in uses.items():
+        held = {hold.lock for event in events for hold in event.held} & still_held
         behind = sorted(chain(by_holder[thread], *(by_lock[lock] for lock in held)))
         victim = next((waits[index] for index in behind if waits[index].thread != thread), None)
-        yield _use(run, marks, victim, crashed.get(thread), history[run.threads[thread].process])
+        yield _use(run, events, victim, crashed.get(thread), history[run.threads[thread].process])
     for hang in hangs:
         if hang.waits[0].holder not in uses and _holds_up_exit(run, hang.waits[0]):
             yield _unseen(run, hang)
 
 
-def _uses(run: Run) -> dict[int, list[RareEvent]]:
+def _uses(run: Run, crashes: Sequence[Crash]) -> dict[int, list[RareEvent]]:
+    """Returns each thread's uses of the GIL during finalization."""
     uses = defaultdict(list)
-    for mark in run.rare_events:
-        if mark.type == Type.TEARDOWN:
-            uses[mark.thread].append(mark)
-    for crash in find_crashes(run):
+    for event in run.rare_events:
+        if event.type == Type.TEARDOWN:
+            uses[event.thread].append(event)
+    for crash in crashes:
         if (signal := crash.delivery) and signal.thread not in uses and _crashed_in_interpreter(run, signal):
             uses[signal.thread].append(replace(signal, type=Type.TEARDOWN, arg=_CRASHED))
     return uses
@@ -101,9 +98,9 @@ def _crashed_in_interpreter(run: Run, signal: RareEvent) -> bool:
     if not inner or inner.owner != Owner.INTERPRETER or signal.flags & Flag.HOLDS_GIL:
         return False
     return thread.tid != run.processes[thread.process].pid and any(
-        mark.type == Type.FINALIZE and mark.time <= signal.last
-        for mark in run.rare_events
-        if run.threads[mark.thread].process == thread.process
+        event.type == Type.FINALIZE and event.time <= signal.last
+        for event in run.rare_events
+        if run.threads[event.thread].process == thread.process
     )
 
 
@@ -112,10 +109,10 @@ def _holds_up_exit(run: Run, wait: Waiting) -> bool:
     return thread.tid == process.pid or wait.holds_gil or process.own_exit is None or process.own_exit < 0
 
 
-def _cleanup(run: Run, marks: Sequence[RareEvent]) -> Frame | None:
+def _cleanup(run: Run, events: Sequence[RareEvent]) -> Frame | None:
     """A frame that has C++ or Rust code to run when pthread_exit unwinds it."""
     frames = [
-        f for mark in marks for f in run.sites[mark.site].frames if f.cleanup and f.owner == Owner.PROGRAM
+        f for event in events for f in run.sites[event.site].frames if f.cleanup and f.owner == Owner.PROGRAM
     ]
     return stacks.culprit(frames)
 
@@ -124,8 +121,8 @@ def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | N
     """The thread whose use of the GIL best explains the crash."""
     before = [
         t
-        for t, marks in uses.items()
-        if run.threads[t].process == crash.process and marks[0].time <= crash.time
+        for t, events in uses.items()
+        if run.threads[t].process == crash.process and events[0].time <= crash.time
     ]
     victim = crash.delivery.thread if crash.delivery else None
     return max(
@@ -135,16 +132,16 @@ def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | N
 
 def _use(
     run: Run,
-    marks: Sequence[RareEvent],
+    events: Sequence[RareEvent],
     victim: Waiting | None,
     crash: Crash | None,
     snapshots: Sequence[RunSnapshot],
 ) -> Finding:
-    first = next((mark for mark in marks if run.sites[mark.site].frames), marks[0])
+    first = next((event for event in events if run.sites[event.site].frames), events[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
-    fate = next((mark.arg for mark in marks if mark.arg in _FATE), 0)
-    cleanup = _cleanup(run, marks)
-    stateless = any(mark.flags & Flag.NO_THREAD_STATE for mark in marks)
+    fate = next((event.arg for event in events if event.arg in _FATE), 0)
+    cleanup = _cleanup(run, events)
+    stateless = any(event.flags & Flag.NO_THREAD_STATE for event in events)
     did = _DID.get(first.arg, "asked for the GIL")
     shown = [evidence(run, thread.id, f"{did} during finalization", first.site, first.time, also=[cleanup])]
     summary = f"{thread.name} {did} in {stacks.place(frames)} after finalization had begun"
@@ -171,7 +168,7 @@ def _use(
         name = lock_phrase(run.locks[victim.lock])
         summary += f", and {run.threads[victim.thread].name} waits for {name}, which it held"
         shown.append(evidence(run, victim.thread, f"waits for {name}", victim.site, victim.since, 1))
-    elif severity != "info" and not crash and (stuck := _stuck_exit(run, snapshots, first.time)):
+    elif severity != "info" and not crash and (stuck := stuck_exit(run, snapshots, first.time)):
         summary += ", and the exit hangs"
         shown.append(evidence(run, stuck.thread, "is stuck in the exit", stuck.site, side=1))
         severity = "error"
@@ -180,31 +177,18 @@ def _use(
         shown += list(crash_evidence(run, crash, 2))[-1:] if first.arg != _CRASHED else []
     locks = [run.locks[victim.lock]] if victim else []
     return Finding(
-        make_id(KIND, stacks.signature(frames), stacks.signature([f for f in frames if f.python])),
-        KIND,
-        severity,
-        f"{summary}.",
-        _STOP_PYTHON if any(map(stacks.in_threading, frames)) else _STOP_NATIVE,
-        ("GIL", *(lock.name for lock in locks)),
-        tuple(shown),
-        first.time,
-        (thread.process,),
+        id=make_id(KIND, stacks.signature(frames), stacks.signature([f for f in frames if f.python])),
+        kind=KIND,
+        severity=severity,
+        summary=f"{summary}.",
+        advice=_STOP_PYTHON if any(map(stacks.in_threading, frames)) else _STOP_NATIVE,
+        locks=("GIL", *(lock.name for lock in locks)),
+        evidence=tuple(shown),
+        time=first.time,
+        processes=(thread.process,),
         notes=tuple(notes),
         lock_ids=tuple(lock.id for lock in locks),
     )
-
-
-def _stuck_exit(run: Run, snapshots: Sequence[RunSnapshot], after: int) -> RunThreadState | None:
-    """The main thread, if it slept right through the last two snapshots."""
-    late = [snapshot for snapshot in snapshots[-2:] if snapshot.time > after]
-    if len(late) < 2:
-        return None
-    process = late[0].process
-    pid = run.processes[process].pid
-    mains = (next((state for state in s.threads if run.threads[state.thread].tid == pid), None) for s in late)
-    states = list(filter(None, mains))
-    asleep = len(states) == 2 and states[0].switches == states[1].switches and states[1].state != "running"
-    return states[1] if asleep and run.processes[process].own_exit != 0 else None
 
 
 def _unseen(run: Run, hang: Hang) -> Finding:
@@ -218,17 +202,22 @@ def _unseen(run: Run, hang: Hang) -> Finding:
             evidence(run, wait.holder, "holds it, and is parked", hang.state(wait.holder).site, side=1)
         )
     return Finding(
-        make_id(KIND, lock_identity(run, lock, site)),
-        KIND,
-        "error",
-        f"The exit hangs: {run.threads[wait.thread].name} waits for "
+        id=make_id(KIND, lock_identity(run, lock, site)),
+        kind=KIND,
+        severity="error",
+        summary=f"The exit hangs: {run.threads[wait.thread].name} waits for "
         f"{lock_phrase(lock)}, whose holder, {holder}, "
         f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't "
         f"release it during finalization.",
-        _STOP_PYTHON,
-        ("GIL", lock.name),
-        tuple(shown),
-        hang.time,
-        (lock.process,),
+        advice=_STOP_PYTHON,
+        locks=("GIL", lock.name),
+        evidence=tuple(shown),
+        time=hang.time,
+        processes=(lock.process,),
         lock_ids=(lock.id,),
     )
+
+
+DETECTOR = Detector(
+    kind=KIND, find=find, explains=("deadlock", "crash", "lock-order-inversion"), means_hang=True
+)

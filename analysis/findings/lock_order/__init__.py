@@ -1,1 +1,11 @@
-"""The lock order."""
+"""Finds the cycles in the order in which locks were taken, and rates them.
+
+edges.py      Builds the graph from a Run's order rows.
+cycles.py     Searches any directed graph for cycles.
+severity.py   Rates one cycle as an error, a warning or info.
+
+An *edge* A -> B is a blocking request for B by a thread that held A, and an *order* is one way in which an
+edge was made: by one thread, at one pair of stacks. A *side* is the order chosen for one edge of a cycle. A
+*gate* is a further lock that two sides both held, so that they can't run at the same time. A *guard* is the
+lock around a one-time initializer.
+"""

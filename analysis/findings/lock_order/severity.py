@@ -17,7 +17,6 @@ from ....tracefile.records import Owner
 from ...model import Lock, Run, RunThread, State
 from ...naming import lock_phrase
 from ...stacks import in_import
-from ..describe import GUARDS, PYTHON_LOCKS
 from ..finding import SEVERITIES, Severity
 from .edges import Order
 
@@ -49,7 +48,7 @@ class CycleRater:
             (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED_COUNT),
             self._holds_unseen(order),
             (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
-            0 if _is_fixed(held) and held.kind not in GUARDS else order.held_site,
+            0 if _is_fixed(held) and not held.kind.traits.initializer else order.held_site,
             0 if _is_fixed(lock) else order.site,
         )
 
@@ -91,7 +90,8 @@ class CycleRater:
                         "info", "Both orders were taken under one further lock, which keeps them apart."
                     )
         # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
-        if all(s.gil_unbroken for s in sides) and not any(k.kind in (Kind.GIL, *PYTHON_LOCKS) for k in locks):
+        native = not any(lock.kind == Kind.GIL or lock.kind.traits.threading_object for lock in locks)
+        if native and all(side.gil_unbroken for side in sides):
             return Rating(
                 "info", "Each side held the GIL from its first lock to its second, which keeps them apart."
             )
@@ -102,7 +102,10 @@ class CycleRater:
         others = [len(side.gates) > (self._run.locks[side.held].kind != Kind.GIL) for side in sides]
         if not any(unseen) or sum(a or b for a, b in zip(unseen, others, strict=True)) < 2:
             return None
-        return Rating("warning", "One side had a lock from before the watching began, which may be a gate.")
+        return Rating(
+            "warning",
+            "One side had a lock from before the watching began, which may keep the two orders apart.",
+        )
 
     def _holds_unseen(self, order: Order) -> bool:
         return any(start <= order.time <= end for start, end in self._unseen.get(order.thread, ()))
@@ -122,7 +125,7 @@ class CycleRater:
         return holds
 
     def _guard(self, side: Order) -> Rating | None:
-        if self._run.locks[side.held].kind not in GUARDS or self.exposed(side):
+        if not self._run.locks[side.held].kind.traits.initializer or self.exposed(side):
             return None
         return Rating(
             "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
@@ -131,7 +134,7 @@ class CycleRater:
     def _machinery(self, side: Order) -> Rating | None:
         """Locks of the import system and of the loader, which every program takes."""
         frames = self._run.sites[side.held_site].frames
-        if self._run.locks[side.held].kind in PYTHON_LOCKS:
+        if self._run.locks[side.held].kind.traits.threading_object:
             taker = next((f for f in frames if f.python or f.owner == Owner.PROGRAM), None)
             if taker and in_import(taker):
                 return Rating("info", "One lock is importlib's own, which breaks its deadlocks by itself.")

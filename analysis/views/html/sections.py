@@ -57,7 +57,7 @@ def _element(style: str) -> str:
 def sections(report: Report) -> list[Markup]:
     run = report.run
     states, blame, rest = HtmlPage(), HtmlPage(), HtmlPage()
-    write_threads(states, run, report.findings, report.suppressed)
+    write_threads(states, report)
     if len(states.parts) > _MAX_PARTS:
         states.parts[_MAX_PARTS:] = [tag("p.notice", "More threads are in the text report.")]
     figures.write_blame(blame, run)

@@ -25,7 +25,7 @@ def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = 
     for caveat in watched.caveats(run):
         page.prose(caveat, "yellow", indent=0)
     write_findings(page, run, report.findings)
-    write_threads(page, run, report.findings, report.suppressed)
+    write_threads(page, report)
     figures.write_gil(page, run)
     figures.write_locks(page, run)
     figures.write_blame(page, run)

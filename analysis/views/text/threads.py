@@ -7,32 +7,25 @@ from collections.abc import Hashable, Sequence
 
 from ....tracefile.kinds import Kind
 from ... import stacks
-from ...findings import Finding
+from ...findings import is_hang
 from ...model import Run, RunProcess, RunSnapshot, RunThreadState
 from ...naming import lock_phrase
+from ...report import Report
 from ...words import counted, duration, listed
 from .page import Page
 from .watched import several
 
 GROUPS = 25  # of threads with equal stacks, shown with their stacks
-STILL_NS = 1_000_000_000
 _WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 
 
-def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed: Sequence[Finding]) -> None:
-    history: dict[int, list[RunSnapshot]] = defaultdict(list)
-    for snapshot in run.snapshots:
-        history[snapshot.process].append(snapshot)
-    hung = {p for finding in (*findings, *suppressed) if _is_hang(finding) for p in finding.processes}
-    last = {}
-    for number, snapshots in sorted(history.items()):
-        process = run.processes[number]
-        dump = run.headers[process.trace].level is None
-        unfinished = process.own_exit != 0 and not process.execed
-        if dump or (unfinished and (number in hung or _still(snapshots))):
-            last[number] = snapshots[-1]
-    shown = {(e.thread_id, e.stack) for finding in findings if _is_hang(finding) for e in finding.evidence}
+def write_threads(page: Page, report: Report) -> None:
+    run, standstill = report.run, report.standstill()
+    last = standstill.snapshots
+    shown = {
+        (e.thread_id, e.stack) for finding in report.findings if is_hang(finding) for e in finding.evidence
+    }
     groups: dict[Hashable, list[RunThreadState]] = defaultdict(list)
     above = False
     for snapshot in last.values():
@@ -47,8 +40,8 @@ def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed:
         return
     dump = all(header.level is None for header in run.headers)
     page.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
-    if not hung:
-        page.prose(_no_cycle(run, list(last.values()), history))
+    if standstill.remark:
+        page.prose(standstill.remark)
         page.gap()
     for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
         state = group[0]
@@ -61,61 +54,6 @@ def write_threads(page: Page, run: Run, findings: Sequence[Finding], suppressed:
             page.gap()
         else:
             page.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
-
-
-def _is_hang(finding: Finding) -> bool:
-    return finding.severity == "error" and finding.kind in (
-        "deadlock",
-        "fork-with-lock-held",
-        "teardown-gil-use",
-    )
-
-
-def _still(snapshots: Sequence[RunSnapshot]) -> bool:
-    """Whether some thread waited for a lock, or all of them slept, through the last second or more."""
-    last = snapshots[-1]
-    earlier = [snapshot for snapshot in snapshots if last.time - snapshot.time >= STILL_NS]
-    before = {state.thread: state.switches for state in earlier[-1].threads} if earlier else {}
-    asleep = [s for s in last.threads if before.get(s.thread) == s.switches and s.state != "running"]
-    return any(state.state == "waiting" for state in asleep) or 0 < len(asleep) == len(last.threads)
-
-
-def _no_cycle(run: Run, last: Sequence[RunSnapshot], history: dict[int, list[RunSnapshot]]) -> str:
-    states = [state for snapshot in last for state in snapshot.threads]
-    waits = [s.waits_for for s in states if s.state == "waiting" and s.waits_for]
-    unread = [
-        w for w in waits if w.holder_tid is None and w.holder is None and run.locks[w.lock].kind != Kind.GIL
-    ]
-    if unread:
-        names = listed(dict.fromkeys(run.threads[wait.thread].name for wait in unread), 3)
-        text = f"A lock cycle can't be ruled out: the holder can't be read for the wait of {names}."
-    elif any(len(history[snapshot.process]) < 2 for snapshot in last):
-        text = "It takes two snapshots to show a lock cycle, and there is only one."
-    else:
-        text = "This is no lock cycle."
-    running = [state for state in states if state.state == "running"]
-    if running:
-        names = listed(dict.fromkeys(run.threads[state.thread].name for state in running), 3)
-        return f"{text} On the CPU: {names}. If nothing gets done, look there for an endless loop or a spin."
-    if any(state.state == "stopped" for state in states):
-        return f"{text} Some threads are stopped, by a signal or a debugger."
-    if workers := [run.threads[state.thread].name for state in states if _awaits_pool(run, state)]:
-        return (
-            f"{text} A pool's task waits for a future, on {listed(workers, 3)}. That never ends if the "
-            "future needs a worker of the same pool, and all of them wait."
-        )
-    if waits:
-        return f"{text} Follow each wait below to the lock's holder, and see what that one is doing."
-    return (
-        f"{text} Every thread is idle or in a system call. If the job is stuck, it waits for something that "
-        "doesn't come, such as a peer in a collective, data on a socket, a child or an event."
-    )
-
-
-def _awaits_pool(run: Run, state: RunThreadState) -> bool:
-    frames = (f for f in run.sites[state.site].frames if "/concurrent/futures/" in (f.file or ""))
-    names = {frame.function.rpartition(".")[2] for frame in frames}
-    return state.state == "idle" and "_worker" in names and bool(names & {"result", "wait", "as_completed"})
 
 
 def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:

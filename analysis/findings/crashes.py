@@ -1,0 +1,60 @@
+"""Decides which processes crashed: they died of a signal that dumps core, which gilscope did not pass on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...tracefile.events import Flag, Type
+from ..model import RareEvent, Run
+from ..naming import lock_phrase
+from .describe import evidence
+from .finding import Evidence
+
+# Linux's numbers, since a trace may be read on another system.
+SIGNALS = {
+    3: "SIGQUIT", 4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS",
+    8: "SIGFPE", 11: "SIGSEGV", 24: "SIGXCPU", 25: "SIGXFSZ", 31: "SIGSYS",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Crash:
+    process: int
+    signal: str
+    time: int
+    delivery: RareEvent | None  # None if only the exit status was seen
+
+
+def find_crashes(run: Run) -> list[Crash]:
+    signals: dict[int, list[RareEvent]] = defaultdict(list)
+    for event in run.rare_events:
+        if event.type == Type.SIGNAL:
+            signals[run.threads[event.thread].process].append(event)
+    crashes = []
+    for process in run.processes:
+        own = signals[process.id]
+        fatal = next((event for event in own if event.flags & Flag.FATAL), None)
+        number = fatal.arg if fatal else -(process.exit or 0)
+        obeyed = process.told_to_end is not None and SIGNALS.get(number) == run.end_reasons[process.trace]
+        if not fatal and (number not in SIGNALS or obeyed):
+            continue
+        # A handler such as faulthandler's raises the signal again, from a stack that is only its own.
+        handled = [
+            m for m in own if m.arg == number and m is not fatal and (not fatal or m.thread == fatal.thread)
+        ]
+        delivery = max(handled, key=lambda event: event.last, default=fatal)
+        time = delivery.last if delivery else process.end
+        crashes.append(Crash(process.id, SIGNALS.get(number, f"signal {number}"), time, delivery))
+    return crashes
+
+
+def crash_evidence(run: Run, crash: Crash, side: int = 0) -> Iterator[Evidence]:
+    if event := crash.delivery:
+        # For an abort, the innermost frame is only libc raising the signal.
+        fault = run.sites[event.site].frames[: crash.signal != "SIGABRT"]
+        for held in event.held:
+            role = f"took {lock_phrase(run.locks[held.lock])}"
+            yield evidence(run, event.thread, role, held.site, held.since, side)
+        yield evidence(run, event.thread, f"got {crash.signal}", event.site, crash.time, side, also=fault)

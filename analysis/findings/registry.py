@@ -1,0 +1,53 @@
+"""The list of every kind of finding, and the loop that runs their detectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from graphlib import TopologicalSorter
+from importlib import import_module
+
+from ..model import Run
+from . import kinds
+from .crashes import find_crashes
+from .detector import Context, Detector
+from .finding import Finding
+from .hangs import find_hangs
+from .merge import merge
+
+# These are modules of kinds/. Among findings of one severity, a report shows the kinds in this order.
+_MODULES = (
+    "deadlock",
+    "lock_order_inversion",
+    "teardown_gil_use",
+    "crash",
+    "fork_with_lock_held",
+    "critical_section_suspended",
+    "blocked_holding_gil",
+    "gil_hog",
+    "gil_convoy",
+    "gil_reenabled",
+)
+
+DETECTORS: tuple[Detector, ...] = tuple(
+    import_module(f".{name}", kinds.__name__).DETECTOR for name in _MODULES
+)
+KINDS = tuple(detector.kind for detector in DETECTORS)
+_HANG_KINDS = frozenset(detector.kind for detector in DETECTORS if detector.means_hang)
+
+
+def find_all(run: Run, detectors: Sequence[Detector] = DETECTORS) -> list[Finding]:
+    """Returns every finding, the worst first. A detector runs after all those that can explain it."""
+    explainers = {one: [other for other in detectors if other.can_explain(one)] for one in detectors}
+    context = Context(hangs=find_hangs(run), crashes=find_crashes(run))
+    found: dict[Detector, list[Finding]] = {}
+    for detector in TopologicalSorter(explainers).static_order():
+        earlier = (finding for explainer in explainers[detector] for finding in found[explainer])
+        context.explanations = [finding for finding in earlier if finding.severity == "error"]
+        found[detector] = list(detector.find(run, context))
+    merged = [finding for detector in detectors for finding in merge(run, found[detector])]
+    return sorted(merged, key=lambda finding: -finding.rank)
+
+
+def is_hang(finding: Finding) -> bool:
+    """Returns whether the finding means that its processes are hung."""
+    return finding.severity == "error" and finding.kind in _HANG_KINDS
