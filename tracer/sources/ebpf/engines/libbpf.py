@@ -28,6 +28,7 @@ _SIGNATURES = {
     "bpf_program__set_expected_attach_type": (c_int, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
 }
+_REBUILD = "Install gilscope again. In a clone, compile the probes again with: python bpf/build.py"
 _LIBBPF_WARN = 0
 _Printer = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
 
@@ -64,9 +65,14 @@ def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: b
     try:
         bpf = library.bpf_object__open_file(os.fsencode(path), None)
         if not bpf:
-            raise HostError(f"The compiled probes, {path}, can't be opened.", "Install gilscope again.")
+            raise HostError(f"The compiled probes, {path}, can't be opened.", _REBUILD)
         maps = {name: library.bpf_object__find_map_by_name(bpf, name.encode()) for name in MAPS}
         found = {name: library.bpf_object__find_program_by_name(bpf, name.encode()) for name in PROGRAMS}
+        if missing := [name for name, handle in (*maps.items(), *found.items()) if not handle]:
+            library.bpf_object__close(bpf)
+            raise HostError(
+                f"The compiled probes, {path}, are out of date: they lack {', '.join(missing)}.", _REBUILD
+            )
         for name, size in sizes.items():
             library.bpf_map__set_max_entries(maps[name], size)
         for name, program in found.items():
