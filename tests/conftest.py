@@ -8,7 +8,19 @@ from tests import pythons
 from tests.machine import SLOWDOWN, is_privileged
 
 
+def pytest_addoption(parser):
+    # An option, and not `-m`, so that it can be combined with the user's own `-m`.
+    about = "run only the tests that are marked `alone`, or only the others"
+    parser.addoption("--part", choices=("alone", "parallel"), help=about)
+
+
 def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("part"):
+        parts = {"alone": [], "parallel": []}
+        for item in items:
+            parts["alone" if item.get_closest_marker("alone") else "parallel"].append(item)
+        items[:] = parts.pop(part)
+        config.hook.pytest_deselected(items=parts.popitem()[1])
     for item in items:
         own = item.get_closest_marker("timeout")
         seconds = own.args[0] if own else float(config.getini("timeout"))

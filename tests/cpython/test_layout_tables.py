@@ -142,7 +142,7 @@ struct _ts thread;
 """
 
 
-@pytest.mark.matrix
+@pytest.mark.full
 @pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
 def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, monkeypatch, build):
     python, zig = python_for(build), [sys.executable, "-m", "ziglang"]

@@ -36,6 +36,7 @@ def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
 
 @pytest.mark.core
 @pytest.mark.parametrize("name", WITH_GIL)
+@pytest.mark.alone
 def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name):
     with running(python_for(name), "-c", builds.ON_CUE, script(tmp_path, SELF_TIMED)) as process:
         read_until(process.stdout, "\n")

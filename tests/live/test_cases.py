@@ -164,6 +164,7 @@ def test_a_destructor_suspends_an_extensions_critical_section(tmp_path, name):
     assert record(tmp_path, *command, "--fixed").findings() == []
 
 
+@pytest.mark.alone
 def test_each_long_c_call_is_a_hog_and_is_blamed_for_its_time(tmp_path):
     recorded = record(tmp_path, python_for("pyenv-3.11"), CASES / "gil_hog_stdlib.py")
     hogs = [functions(each).split("\n") for each in recorded.findings() if each["kind"] == "gil-hog"]
@@ -175,6 +176,7 @@ def test_each_long_c_call_is_a_hog_and_is_blamed_for_its_time(tmp_path):
         assert sum(row["wait_ns"] for row in rows) / 1e6 == pytest.approx(int(milliseconds), rel=0.05)
 
 
+@pytest.mark.alone
 def test_a_thread_that_serves_beside_a_busy_one_is_in_a_convoy(tmp_path):
     runs = (record(tmp_path, python_for("pyenv-3.11"), CASES / "convoy_echo.py") for _ in range(6))
     # It depends on scheduling, so take a run in which the client saw it.

@@ -34,6 +34,7 @@ def report(path, *flags):
     return done.stdout, *map(float, done.stderr.split()[-2:])
 
 
+@pytest.mark.alone
 def test_a_queue_of_two_thousand_threads_has_a_small_report_that_adds_up(tmp_path):
     recorded = record(tmp_path, sys.executable, WORKLOADS / "queue_on_lock.py", "2000")
     text, seconds, megabytes = report(recorded.path, "--json")
@@ -47,6 +48,7 @@ def test_a_queue_of_two_thousand_threads_has_a_small_report_that_adds_up(tmp_pat
     assert by_waiter == Counter({t["tid"]: t["gil_wait_ns"] + t["lock_wait_ns"] for t in data["threads"]})
 
 
+@pytest.mark.alone
 def test_very_many_distinct_locks_are_a_few_rows(tmp_path):
     count = 150_000
     recorded = record(tmp_path, sys.executable, WORKLOADS / "distinct_locks.py", str(count))

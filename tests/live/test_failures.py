@@ -58,26 +58,26 @@ INJECT = """
     setattr(owner, name, failing)
     sys.exit(cli.main(sys.argv[4:]))
 """
-MORE = pytest.mark.matrix
+FULL = pytest.mark.full
 STAGES = [
     ("tracer.recording.launch:Launch._resumption", 5),
     ("tracer.recording.prober:Prober.inspect", 1),
     ("tracer.sources.ebpf.probing:EbpfProbes.open_window", 1),
-    pytest.param("tracer.sources.ebpf.probing:EbpfProbes.start", 2, marks=MORE),
-    pytest.param("tracer.recording.notes:NoteReader.read", 20, marks=MORE),
-    pytest.param("tracer.recording.notes:NoteReader.end_the_missing", 2, marks=MORE),
-    pytest.param("tracer.sources.ebpf.overhead:OverheadLimiter.settle", 40, marks=MORE),
+    pytest.param("tracer.sources.ebpf.probing:EbpfProbes.start", 2, marks=FULL),
+    pytest.param("tracer.recording.notes:NoteReader.read", 20, marks=FULL),
+    pytest.param("tracer.recording.notes:NoteReader.end_the_missing", 2, marks=FULL),
+    pytest.param("tracer.sources.ebpf.overhead:OverheadLimiter.settle", 40, marks=FULL),
     ("tracer.recording.event_reader:EventReader.drain", 15),
-    pytest.param("tracer.recording.event_reader:EventReader.write", 4, marks=MORE),
-    pytest.param("tracer.recording.stack_reader:StackReader._name", 1, marks=MORE),
-    pytest.param("tracer.recording.snapshot_taker:SnapshotTaker.schedule", 4, marks=MORE),
-    pytest.param("tracer.recording.inherited_locks:InheritedLocks.see", 4, marks=MORE),
+    pytest.param("tracer.recording.event_reader:EventReader.write", 4, marks=FULL),
+    pytest.param("tracer.recording.stack_reader:StackReader._name", 1, marks=FULL),
+    pytest.param("tracer.recording.snapshot_taker:SnapshotTaker.schedule", 4, marks=FULL),
+    pytest.param("tracer.recording.inherited_locks:InheritedLocks.see", 4, marks=FULL),
     ("tracer.sources.ebpf.probing:EbpfProbes.end", 1),
     ("tracefile.writer:TraceWriter.flush", 1),
-    pytest.param("live_findings:LiveFindings.check", 10, marks=MORE),
-    pytest.param("commands._record_messages:RecordMessages._say", 1, marks=MORE),
-    pytest.param("tracer.recording.recorder:Recorder.finish", 1, marks=MORE),
-    pytest.param("commands._reporting.show", 1, marks=MORE),
+    pytest.param("live_findings:LiveFindings.check", 10, marks=FULL),
+    pytest.param("commands._record_messages:RecordMessages._say", 1, marks=FULL),
+    pytest.param("tracer.recording.recorder:Recorder.finish", 1, marks=FULL),
+    pytest.param("commands._reporting.show", 1, marks=FULL),
 ]
 
 
@@ -153,7 +153,7 @@ def test_a_job_outlives_its_terminal_and_is_recorded_to_its_end(tmp_path):
     assert (recorded.stdout, recorded.status, recorded.json["complete"]) == ("right\n", 2, True)
 
 
-@pytest.mark.parametrize(("limit", "workers"), [(128, 30), pytest.param(1024, 200, marks=MORE), (64, 3)])
+@pytest.mark.parametrize(("limit", "workers"), [(128, 30), pytest.param(1024, 200, marks=FULL), (64, 3)])
 def test_with_too_few_descriptors_less_is_traced_and_the_job_ends_by_itself(tmp_path, limit, workers):
     source = """
         import os, sys, time

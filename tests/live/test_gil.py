@@ -96,6 +96,7 @@ SELF_TIMED = """
 
 
 @pytest.mark.parametrize("build", WITH_GIL)
+@pytest.mark.alone
 def test_holds_and_waits_agree_with_the_programs_own_timing(tmp_path, build):
     recorded = record(tmp_path, python_for(build), script(tmp_path, SELF_TIMED))
     timed = json.loads(recorded.stdout)

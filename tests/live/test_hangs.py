@@ -126,6 +126,7 @@ def test_a_task_that_waits_for_its_own_pool_is_pointed_out(seen):
 
 
 @pytest.mark.parametrize("name", ["native_thread", "join_with_gil"])
+@pytest.mark.alone
 def test_a_deadlock_is_printed_within_two_seconds(tmp_path, rules, plugin, name):  # noqa: F811
     with shape(python_for("debian"), rules, plugin, name) as process:
         read_until(process.stdout, "started")

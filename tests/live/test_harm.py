@@ -33,7 +33,7 @@ from tests.pythons import python_for
 pytestmark = pytest.mark.live
 
 STEADY = PROGRAMS / "steady.py"
-MANY = [pytest.mark.matrix, pytest.mark.timeout(1800)]
+MANY = [pytest.mark.full, pytest.mark.timeout(1800)]
 
 
 @contextmanager

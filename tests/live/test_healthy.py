@@ -24,19 +24,24 @@ def test_threaded_use_of_a_library(tmp_path, scenario, module):
     check(record(tmp_path, sys.executable, PROGRAMS / "threaded_libraries.py", scenario))
 
 
-@pytest.mark.wheels
-@pytest.mark.parametrize(("workload", "python"), [("echo.py", "pyenv-3.11"), ("train.py", "torch-2.13")])
+@pytest.mark.parametrize(
+    ("workload", "python"),
+    [
+        pytest.param("echo.py", "pyenv-3.11", marks=pytest.mark.full),
+        pytest.param("train.py", "torch-2.13", marks=pytest.mark.wheels),
+    ],
+)
 def test_a_workload(tmp_path, workload, python):
     check(record(tmp_path, python_for(python), WORKLOADS / workload))
 
 
-@pytest.mark.matrix
+@pytest.mark.full
 @pytest.mark.parametrize("suite", ["test_queue", "test_sqlite3"])
 def test_cpythons_own_tests(tmp_path, suite):
     check(record(tmp_path, python_for("pyenv-3.11"), "-m", "test", suite, cwd=tmp_path))
 
 
-@pytest.mark.matrix
+@pytest.mark.full
 def test_the_one_error_in_test_logging_is_a_real_bug(tmp_path):
     """cases/logging_dictconfig_inversion.py makes these two locks deadlock."""
     recorded = record(tmp_path, python_for("pyenv-3.11"), "-m", "test", "test_logging", cwd=tmp_path)

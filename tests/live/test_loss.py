@@ -79,6 +79,7 @@ def causes(recorded):
     return {gap["cause"] for gap in recorded.json["gaps"] if gap["lost_events"]}
 
 
+@pytest.mark.alone
 def test_after_sigkill_all_but_the_last_second_opens_marked_incomplete(tmp_path):
     path = new_path(tmp_path)
     command = GILSCOPE, "record", "-o", path, *FULLY, "-p"
@@ -299,7 +300,7 @@ def test_keep_last_keeps_the_end_and_the_old_holds_and_orders_that_explain_it(tm
         assert "early_take" in functions(recorded.finding(end)), recorded.stderr
 
 
-@pytest.mark.matrix
+@pytest.mark.full
 def test_keep_last_stays_flat_on_disk_and_in_memory(tmp_path):
     sizes, memory = [], []
     with flying(tmp_path) as (recorder, recorded):

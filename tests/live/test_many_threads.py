@@ -17,10 +17,9 @@ from tests.live.harness import PROGRAMS, attached, functions, read_until, runnin
 from tests.machine import SLOWDOWN
 from tests.pythons import build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.alone]
 
 ON_TIME_NS = 1_000_000_000 * SLOWDOWN
-SLOW = pytest.mark.matrix
 WAYS = ["event", "lock", "queue", "sleep", "native", "deep", "different"]
 PYTHONS = ["pyenv-3.9", "debian", "pyenv-3.13"]
 FAST = [("debian", "lock"), ("debian", "different")]
@@ -49,7 +48,11 @@ def assert_is_the_deadlock(finding):
 
 @pytest.mark.parametrize(
     ("python", "way"),
-    [pytest.param(p, w, marks=() if (p, w) in FAST else SLOW) for p in PYTHONS for w in WAYS],
+    [
+        pytest.param(p, w, marks=() if (p, w) in FAST else [*build(p).marks, pytest.mark.full])
+        for p in PYTHONS
+        for w in WAYS
+    ],
 )
 def test_a_deadlock_among_2000_threads_is_found_and_ctrl_c_is_heeded(tmp_path, python, way):
     with parked(way, 2000, python) as pid, attached(tmp_path, pid) as recorded:
@@ -127,7 +130,7 @@ def test_a_dump_of_2000_threads_takes_3_s_of_cpu_at_most(python):
     assert dump_with_cpu_seconds("event", 2000, python) < 3 * SLOWDOWN
 
 
-@SLOW
+@pytest.mark.full
 @pytest.mark.parametrize("way", ["event", "lock"])
 def test_a_dump_costs_in_proportion_to_the_threads(way):
     assert dump_with_cpu_seconds(way, 10_000) < 5 * 1.2 * dump_with_cpu_seconds(way, 2000)

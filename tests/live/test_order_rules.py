@@ -106,6 +106,7 @@ def test_threads_of_one_name_are_told_apart_and_one_thread_is_named_once(recorde
     )
 
 
+@pytest.mark.alone
 def test_waiting_to_be_signalled_is_idle_and_not_contention(recorded):
     # From 3.14, a native thread inherits the name of the one that started it.
     [thread] = [t for t in recorded.json["threads"] if t["name"] == "wait_idly" and t["gil_acquisitions"]]

@@ -67,9 +67,10 @@ def to_gilscope_and_then_the_job(recorder, job, number):
     [
         pytest.param(to_gilscope, marks=pytest.mark.core),
         pytest.param(to_the_group, marks=pytest.mark.core),
-        as_timeout_does,
-        as_slurm_does,
-        to_gilscope_and_then_the_job,
+        # Two copies count as one only if they arrive close together.
+        pytest.param(as_timeout_does, marks=pytest.mark.alone),
+        pytest.param(as_slurm_does, marks=pytest.mark.alone),
+        pytest.param(to_gilscope_and_then_the_job, marks=pytest.mark.alone),
     ],
 )
 def test_each_signal_arrives_exactly_once(tmp_path, send):
@@ -121,6 +122,7 @@ def test_a_job_saves_its_work_with_its_workers_and_that_is_recorded(tmp_path, na
     assert not recorded.findings()
 
 
+@pytest.mark.alone
 def test_a_duration_lets_the_job_save_its_work(tmp_path):
     recorded = record(tmp_path, python_for("debian"), CHECKPOINT, flags=("--duration", 1.5 * SLOWDOWN))
     assert (recorded.stdout, recorded.status) == ("training\nsaved 1 True\n", 124), recorded.stderr

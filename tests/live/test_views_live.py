@@ -169,6 +169,7 @@ def test_long_work_has_a_progress_bar_on_a_terminal_only(nodes, tmp_path, monkey
     assert re.search(rf"{bar}.*( [5-9]\d|100)%", seen.decode())
 
 
+@pytest.mark.alone
 def test_windows_under_an_overhead_limit_are_told_from_the_time_between(tmp_path):
     program = script(tmp_path, "import os\nprint(flush=True)\nwhile True: os.stat('.')")
     with running(pythons.python_for("debian"), program) as target:
@@ -211,7 +212,8 @@ def test_lost_events_are_hatched_and_counted(tmp_path):
     assert any(patch.get_hatch() == "xxx" for patch in figure.axes[0].patches)
 
 
-@pytest.mark.matrix
+@pytest.mark.full
+@pytest.mark.alone
 def test_the_walk_through_finds_its_hog_and_the_fix_removes_it(tmp_path):
     command = pythons.python_for("debian"), PROGRAMS / "slow_service.py"
     assert "is_valid" in record(tmp_path, *command).finding("gil-hog", "warning")["summary"]

@@ -117,7 +117,7 @@ def test_the_documented_query_runs_on_duckdb(fleet, monkeypatch):
         assert database.sql(documented("sql")).fetchall() == EXPECTED
 
 
-@pytest.mark.matrix
+@pytest.mark.full
 def test_the_documented_query_runs_on_a_dask_cluster(fleet, monkeypatch):
     from distributed import Client, LocalCluster
 

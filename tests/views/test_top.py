@@ -119,7 +119,7 @@ def test_top_shows_the_hog_and_obeys_its_keys(tmux, hog):
 
 @pytest.mark.live
 @pytest.mark.parametrize(
-    "ending", ["ctrl-c", pytest.param("sigterm", marks=pytest.mark.matrix), "target exits"]
+    "ending", ["ctrl-c", pytest.param("sigterm", marks=pytest.mark.full), "target exits"]
 )
 def test_the_terminal_is_restored_however_top_ends(tmux, hog, ending):
     tmux.until("ticker")
