@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -34,6 +34,9 @@ class GuardedStream:
     def write(self, text: str) -> int:
         self._try(lambda: self._stream.write(text))
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._try(lambda: self._stream.writelines(lines))
 
     def flush(self) -> None:
         self._try(self._stream.flush)
