@@ -272,6 +272,7 @@ WEB = """
 """
 
 
+@pytest.mark.alone  # on a busy machine, the end leaves no time to name the workers' stacks
 def test_each_request_to_gunicorns_threaded_workers_is_seen(tmp_path, environment):
     pytest.importorskip("gunicorn")
     script(tmp_path, WEB, "web.py")
