@@ -10,7 +10,7 @@ from dataclasses import replace
 from gilscope.tracer.cpython import locks
 from gilscope.tracer.cpython.code_tables import handler_depth, line_of
 from gilscope.tracer.cpython.frames import Code, PythonFrame
-from gilscope.tracer.cpython.objects import MAX_STRING
+from gilscope.tracer.cpython.objects import MAX_STRING_CHARS
 from gilscope.tracer.cpython.runtime import MAX_FRAMES, Runtime
 from gilscope.tracer.cpython.versions import layout_for
 from gilscope.tracer.process.live import LiveMemory
@@ -78,7 +78,7 @@ def exercise(data):
                 read(address)
         with suppress(Unreadable):
             text = objects.string(address)
-            assert len(text) <= MAX_STRING
+            assert len(text) <= MAX_STRING_CHARS
             text.encode()  # no lone surrogates
     for instruction in (-1, data[1], 2**63):
         line = line_of(code, instruction, minor)

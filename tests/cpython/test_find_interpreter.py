@@ -128,7 +128,7 @@ def test_a_program_with_the_marks_of_an_unsupported_python_is_refused_by_name(
 def test_a_builds_own_offsets_win_unless_their_table_has_another_shape(name):
     with running(python_for(name), "-c", TELL) as process, target_of(process.pid) as target:
         found = target.interpreter
-        raw = found.module.binary.read(found.runtime - found.module.bias, debug_offsets.SIZE)
+        raw = found.module.binary.read(found.runtime - found.module.bias, debug_offsets.SIZE_BYTES)
     moved = raw[:32] + struct.pack("<Q", 4096) + raw[40:]
     assert debug_offsets.overlay(found.layout, 14, moved) == replace(found.layout, runtime_finalizing=4096)
     assert debug_offsets.overlay(found.layout, 14, raw[:64] + bytes(8) + raw[64:]) is None

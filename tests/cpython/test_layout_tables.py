@@ -154,7 +154,7 @@ def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, m
     subprocess.run([*zig, "ld.lld", "-shared", "structs.o", "-o", "structs.so"], cwd=tmp_path, check=True)
     found = offsets_by_gdb(tmp_path / "structs.so")
 
-    monkeypatch.setattr(glibc, "MUTEX_SIZE", 48)
+    monkeypatch.setattr(glibc, "MUTEX_BYTES", 48)
     spec = importlib.util.find_spec(layout_for.__module__)
     spec.loader.exec_module(tables := importlib.util.module_from_spec(spec))
     table = asdict(tables.layout_for(config(python)["version"], build.endswith("t")))

@@ -20,7 +20,7 @@ _FLOWS = {
     **dict.fromkeys(("ret", "retaa", "retab"), Flow.RETURN),
 }
 _ARGUMENTS = {f"{width}{index}": index for width in "wx" for index in range(4)}
-_KEPT = frozenset(("sp", "wsp", "x30", "w30", "lr"))
+_STACK_AND_LINK = frozenset(("sp", "wsp", "x30", "w30", "lr"))
 # paciasp only signs the link register, which whoever reads return addresses has to expect anyway.
 _HINTS = re.compile(r"nop|bti|paci[ab]sp")
 _COMPARISONS = re.compile(r"c?cm[pn]|tst")
@@ -52,7 +52,10 @@ def _immediate(operands: str) -> int:
 
 
 def _through_register(flow: Flow, register: str, earlier: list[Instruction]) -> tuple[Flow, int | None]:
-    """A GOT entry is read by adrp and ldr; a jump table's entry is added to a base."""
+    """Returns the flow and the GOT slot of an indirect jump or call, from the code before it.
+
+    A GOT entry is read by adrp and ldr. A jump table's entry is added to a base.
+    """
     offset = None
     for instruction in reversed(earlier):
         written, _, source = instruction.operands.partition(", ")
@@ -93,7 +96,7 @@ def effect(instruction: Instruction) -> Effect | None:
 
 
 def _writing(registers: list[str]) -> Effect | None:
-    if _KEPT.intersection(registers):
+    if _STACK_AND_LINK.intersection(registers):
         return None
     return Effect(argument=min((_ARGUMENTS[r] for r in registers if r in _ARGUMENTS), default=None))
 

@@ -28,6 +28,7 @@ class Cpu:
     syscalls: dict[str, int]
 
     def from_pt_regs(self, raw: bytes) -> dict[int, int]:
+        """Returns the registers in a struct pt_regs, by DWARF number."""
         words = struct.unpack_from(f"<{min(len(raw) // 8, len(self.pt_regs))}Q", raw)
         return {n: word for n, word in zip(self.pt_regs, words, strict=False) if n is not None}
 

@@ -1,4 +1,4 @@
-"""Finding a binary's separate debug file in the target's root, by build id or debuglink, as gdb does."""
+"""Finds a binary's separate debug file in the target's root, by build id or debuglink, as gdb does."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from weakref import WeakKeyDictionary
 
 from .elf import BadBinary, Binary, Symbol
 from .files import FileSystem
+from .identity import read_debug_link
 
-_DEBUG = "/usr/lib/debug"
-_MAX_CHECKSUMMED = 256 << 20
+_DEBUG_FOLDER = "/usr/lib/debug"
+_MAX_CHECKSUMMED_BYTES = 256 << 20
 _found: WeakKeyDictionary[Binary, Binary | None] = WeakKeyDictionary()
 
 
 def debug_file(binary: Binary, root: FileSystem) -> Binary | None:
+    """Returns the debug file that was made from this very binary, if there is one."""
     if binary not in _found:
         _found[binary] = next(_matches(binary, root), None)
     return _found[binary]
 
 
 def symbol_at(binary: Binary, root: FileSystem, address: int) -> Symbol | None:
+    """Returns the symbol around an address, from the binary or else from its debug file."""
     symbol = binary.symbol_at(address)
     if symbol is None and (debug := debug_file(binary, root)):
         return debug.symbol_at(address)
@@ -30,26 +33,30 @@ def symbol_at(binary: Binary, root: FileSystem, address: int) -> Symbol | None:
 
 def _matches(binary: Binary, root: FileSystem) -> Iterator[Binary]:
     build_id = binary.build_id
-    paths = [f"{_DEBUG}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
-    section = binary.section(".gnu_debuglink")
-    link = binary.headers.file.read(section.offset, min(section.size, 1024)) if section else b""
-    name = link.partition(b"\0")[0].decode(errors="surrogateescape")
-    if name and "/" not in name:
+    paths = [f"{_DEBUG_FOLDER}/.build-id/{build_id[:2]}/{build_id[2:]}.debug"] if build_id else []
+    link = read_debug_link(binary.headers)
+    if link:
         folder = binary.path.rpartition("/")[0]
         # Where /lib is a link to /usr/lib, packages still file their debug files under the old name.
-        folders = (folder, f"{folder}/.debug", _DEBUG + folder, _DEBUG + folder.removeprefix("/usr"))
-        paths += [f"{place}/{name}" for place in folders]
+        folders = (
+            folder,
+            f"{folder}/.debug",
+            _DEBUG_FOLDER + folder,
+            _DEBUG_FOLDER + folder.removeprefix("/usr"),
+        )
+        paths += [f"{place}/{link.name}" for place in folders]
     for path in paths:
         with suppress(OSError, BadBinary):
             debug = Binary.adopt(root.open(path), path)
-            if debug is not binary and (debug.build_id == build_id if build_id else _crc(debug) == link[-4:]):
+            fits = debug.build_id == build_id if build_id else link and _crc(debug) == link.crc
+            if fits and debug is not binary:
                 yield debug
 
 
-def _crc(binary: Binary) -> bytes | None:
+def _crc(binary: Binary) -> int | None:
     file, crc = binary.headers.file, 0
-    if file.size > _MAX_CHECKSUMMED:
+    if file.size > _MAX_CHECKSUMMED_BYTES:
         return None
     for chunk in file.chunks(0, file.size, 1 << 20):
         crc = zlib.crc32(chunk, crc)
-    return crc.to_bytes(4, "little")
+    return crc

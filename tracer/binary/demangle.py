@@ -16,9 +16,9 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from .files import MAX_NAME
+from .files import MAX_NAME_BYTES
 
-_MAX_DEATHS = 16  # each costs up to 0.1 s; after that, names stay mangled
+_MAX_HELPER_FAILURES = 16  # each costs up to 0.1 s; after that, names stay mangled
 _MANGLED = re.compile(r"_[ZR][\w$.]+")
 _CLONES = {"cold", "part", "isra", "constprop", "lto_priv", "localalias", "llvm", "clone", "__uniq"}
 _RUST_HASH = re.compile(r"::h[0-9a-f]{16}$")
@@ -29,13 +29,13 @@ _RUST_SIGNS = {"SP": "@", "BP": "*", "RF": "&", "LT": "<", "GT": ">", "LP": "(",
 class _Demangler:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._deaths = 0
+        self._failures = 0
         self._lock = threading.Lock()
 
     def ask(self, name: str) -> str:
-        """Empty if the name can't be demangled."""
+        """Returns the helper's answer, which is empty if the name can't be demangled."""
         with self._lock:
-            if self._deaths >= _MAX_DEATHS:
+            if self._failures >= _MAX_HELPER_FAILURES:
                 return ""
             answer = b""
             try:
@@ -49,7 +49,7 @@ class _Demangler:
                 # Also after Ctrl-C, since a late answer would be taken for the next name's.
                 if not answer.endswith(b"\n"):
                     answer = b""
-                    self._deaths += 1
+                    self._failures += 1
                     self.stop()
             return answer[:-1].decode(errors="replace")
 
@@ -79,8 +79,8 @@ atexit.register(_demangler.stop)
 
 @lru_cache(maxsize=1024)
 def demangle(name: str) -> str:
-    """The full name, without the suffix of a compiler's clone. What can't be demangled stays as it is."""
-    if len(name) > MAX_NAME:
+    """Returns the full name, without a compiler's clone suffix. What can't be demangled stays as it is."""
+    if len(name) > MAX_NAME_BYTES:
         return name
     name = _without_clone_suffix(name)
     text = _demangler.ask(name) if _MANGLED.fullmatch(name) else ""
@@ -91,7 +91,7 @@ def demangle(name: str) -> str:
 
 
 def demangle_type(name: str) -> str:
-    """A type, from the name in its std::type_info."""
+    """Returns a type's name as people write it, from the name in its std::type_info."""
     name = name.removeprefix("*")  # GCC's mark of a type with internal linkage
     text = demangle(f"_ZTS{name}")
     return text.removeprefix("typeinfo name for ") if text.startswith("typeinfo name for ") else name

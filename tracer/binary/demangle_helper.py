@@ -12,9 +12,9 @@ import signal
 import sys
 from collections.abc import Callable
 
-_MAX_ANSWER = 16 << 10
-_MAX_MEMORY = 96 << 20
-_MAX_CPU_SECONDS = 0.1
+_MAX_ANSWER_BYTES = 16 << 10
+_MAX_MEMORY_BYTES = 96 << 20
+_MAX_CPU_S = 0.1
 _NOBODY = 65534
 
 
@@ -25,7 +25,7 @@ def _llvm(folder: str) -> Callable[[str], str | None]:
 
 
 def _libstdcxx() -> Callable[[str], str | None]:
-    """For Python 3.10, which pycxxfilt does not support. It knows only Rust's older mangling."""
+    """Returns GCC's demangler, for Python 3.10, which has no pycxxfilt. It lacks Rust's newer mangling."""
     import ctypes
 
     library = ctypes.CDLL("libstdc++.so.6")
@@ -43,7 +43,7 @@ def _libstdcxx() -> Callable[[str], str | None]:
 
 def main() -> None:
     demangle = _llvm(sys.argv[1]) if sys.argv[1:] else _libstdcxx()
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         os.setgroups([])
@@ -52,13 +52,13 @@ def main() -> None:
     except OSError:
         pass  # we are not root
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)  # SIGPROF ends the process
+        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_S)  # SIGPROF ends the process
         try:
             answer = (demangle(line[:-1].decode()) or "").encode()
         except ValueError:
             answer = b""
-        if len(answer) > _MAX_ANSWER:
-            answer = answer[:_MAX_ANSWER] + b"..."
+        if len(answer) > _MAX_ANSWER_BYTES:
+            answer = answer[:_MAX_ANSWER_BYTES] + b"..."
         sys.stdout.buffer.write(answer.replace(b"\n", b" ") + b"\n")
         sys.stdout.buffer.flush()
 

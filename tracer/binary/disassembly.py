@@ -11,13 +11,14 @@ from . import arm64, x86_64
 from .elf import Binary
 from .instruction import Flow, Instruction, InstructionSet, Trap
 
-_SETS: dict[str, InstructionSet] = {"x86_64": x86_64, "aarch64": arm64}
-_STUB_SIZE = 24
+_INSTRUCTION_SETS: dict[str, InstructionSet] = {"x86_64": x86_64, "aarch64": arm64}
+_STUB_BYTES = 24
 _PLT_SECTIONS = (".plt", ".plt.sec", ".plt.got")
 JUMPS = (Flow.JUMP, Flow.BRANCH)
 
 
 def refusal(binary: Binary, reason: str) -> UnsupportedError:
+    """Returns the error for a binary whose code can't be probed exactly."""
     return UnsupportedError(
         f"{binary.path!r} can't be probed exactly: {reason}.",
         "A lower --level needs fewer probes, and `gilscope dump` none. Please report this build.",
@@ -25,11 +26,11 @@ def refusal(binary: Binary, reason: str) -> UnsupportedError:
 
 
 class Disassembly:
-    """A *piece* is what one FDE covers: a function, or the cold fragment of one."""
+    """One binary's decoded code. A *piece* is what one FDE covers: a function, or its cold fragment."""
 
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
-        self.cpu = _SETS[binary.headers.cpu.name]
+        self.cpu = _INSTRUCTION_SETS[binary.headers.cpu.name]
         self._plt = [range(s.address, s.address + s.size) for s in map(binary.section, _PLT_SECTIONS) if s]
         self._pieces: dict[range, dict[int, Instruction]] = {}
 
@@ -37,13 +38,14 @@ class Disassembly:
         return refusal(self.binary, reason)
 
     def required(self, name: str) -> int:
+        """Returns the address of an exported symbol, or raises UnsupportedError."""
         address = self.binary.exported(name)
         if address is None:
             raise self.refusal(f"it doesn't export {name}")
         return address
 
     def piece(self, address: int) -> dict[int, Instruction]:
-        """The instructions of the piece that has one at this address, by their addresses and in order."""
+        """Returns the instructions of the piece that has one at this address, by address and in order."""
         bounds = self.binary.function_at(address)
         if bounds is None:
             raise self.refusal(f".eh_frame doesn't cover the code at {address:#x}")
@@ -61,7 +63,7 @@ class Disassembly:
         return bounds is not None and bounds.start == address
 
     def straight_line(self, address: int) -> list[Instruction]:
-        """From an address up to and including the first instruction that may go elsewhere."""
+        """Returns the instructions from an address up to and including the first that may jump."""
         piece, line = self.piece(address), []
         while instruction := piece.get(address):
             line.append(instruction)
@@ -79,26 +81,26 @@ class Disassembly:
         return self.cpu.trap(instruction, self.binary.read(instruction.address, instruction.size))
 
     def imported(self, instruction: Instruction) -> str | None:
-        """The symbol that a call or a jump reaches through the PLT or the GOT."""
+        """Returns the symbol that a call or a jump reaches through the PLT or the GOT."""
         slot = instruction.slot if instruction.target is None else self._stub_slot(instruction.target)
         return None if slot is None else self.binary.imports.get(slot)
 
     def _stub_slot(self, address: int) -> int | None:
         if not any(address in section for section in self._plt):
             return None
-        return self.cpu.stub_slot(self.binary.read(address, _STUB_SIZE), address)
+        return self.cpu.stub_slot(self.binary.read(address, _STUB_BYTES), address)
 
     def destination(self, instruction: Instruction) -> int | None:
-        """Where in this binary a call or a jump leads, if that is known."""
+        """Returns where in this binary a call or a jump leads, if that is known."""
         name = self.imported(instruction)
         return instruction.target if name is None else self.binary.exported(name)
 
     def exits(self, piece: dict[int, Instruction]) -> Iterator[Instruction]:
-        """The jumps that leave a piece: tail calls, and those to and from a cold fragment."""
+        """Yields the jumps that leave a piece: tail calls, and those to and from a cold fragment."""
         return (each for each in piece.values() if each.flow in JUMPS and each.target not in piece)
 
     def neighbourhood(self, entry: int) -> list[Instruction]:
-        """A function with all that it jumps to, which takes in its cold fragments."""
+        """Returns the instructions of a function and of all that it jumps to, such as cold fragments."""
         piece = self.piece(entry)
         found = dict(piece)
         for jump in self.exits(piece):
@@ -107,7 +109,7 @@ class Disassembly:
         return list(found.values())
 
     def callers(self, name: str) -> set[int]:
-        """The starts of the pieces that call or jump to an exported function."""
+        """Returns the starts of the pieces that call or jump to an exported function."""
         address = self.required(name)
         slots = [slot for slot, symbol in self.binary.imports.items() if symbol == name]
         found = set()

@@ -1,4 +1,4 @@
-"""Reading DWARF's encodings from bytes. Running off their end raises BadBinary."""
+"""Reads DWARF's encodings from bytes. Running off their end raises BadBinary."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ MASK = (1 << 64) - 1
 
 
 class Cursor:
+    """A position in some bytes, which each read advances. It is true while bytes are left."""
+
     __slots__ = ("address", "at", "data")
 
     def __init__(self, data: bytes, address: int = 0) -> None:
@@ -69,7 +71,7 @@ class Cursor:
         return text
 
     def pointer(self, encoding: int) -> int:
-        """A DW_EH_PE value: absolute, or relative to its own place. An indirect one is not followed."""
+        """Reads a DW_EH_PE value, absolute or relative to its place. An indirect one is not followed."""
         base = self.address + self.at if encoding & 0x70 == 0x10 else 0
         form = encoding & 0x0F
         if encoding & 0x70 > 0x10 or form & 7 > 4:

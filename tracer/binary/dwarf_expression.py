@@ -48,7 +48,10 @@ _BINARY: dict[int, Callable[[int, int], int]] = {
 def evaluate(
     expression: bytes, registers: dict[int, int], word_at: Callable[[int], int], *initial: int
 ) -> int | None:
-    """None if it is malformed, or needs what we lack. `word_at` raises KeyError for a word that we lack."""
+    """Returns an expression's value, or None if it is malformed or needs a value that is unknown.
+
+    `word_at` reads a word of memory, and raises KeyError for one that is unknown.
+    """
     cursor, stack = Cursor(expression), list(initial)
     try:
         for _ in range(_MAX_STEPS):

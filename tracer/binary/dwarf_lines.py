@@ -20,19 +20,21 @@ from .dwarf_units import AT_COMP_DIR, AT_STMT_LIST, CompilationUnit, read_value
 from .files import BadBinary
 from .headers import ElfHeaders, records
 
-_MAX_PROGRAM = 1 << 20  # about a second's work. Link-time optimization can make one unit of a whole program.
+_MAX_PROGRAM_BYTES = (
+    1 << 20
+)  # about a second's work. Link-time optimization can make one unit of a whole program.
 _MAX_ROWS = 500_000  # of 16 bytes: for one table, and for all that are kept of one file
 _MAX_FILES = 8192
-_LIMIT = 1 << 32
+_UINT32_END = 1 << 32
 
 
 class _Spans:
-    """Rows of start, end and two numbers. One is found only by an address within it."""
+    """A table of address ranges, each with two numbers, which is searched by address."""
 
     def __init__(self, rows: Iterable[tuple[int, int, int, int]]) -> None:
         flat = array("I")
         for row in islice(rows, _MAX_ROWS):
-            if min(row) >= 0 and max(row) < _LIMIT:
+            if min(row) >= 0 and max(row) < _UINT32_END:
                 flat.extend(row)
         self._columns = np.array(flat, np.uint32).reshape(-1, 4).T.copy()
 
@@ -46,14 +48,16 @@ class _Spans:
 
 
 class LineTable:
+    """Finds the source line of an address in one binary."""
+
     def __init__(self, headers: ElfHeaders, budget: Budget) -> None:
         self._data = DwarfSections(headers, budget)
         self._index: _Spans | None = None
         self._units: dict[int, _UnitLines | None] = {}
 
     def at(self, address: int) -> tuple[str, int] | None:
-        """None also where the DWARF is malformed, or too dear to read."""
-        if "line" not in self._data or not 0 <= address < _LIMIT:
+        """Returns a file and a line. None also where the DWARF is malformed or too expensive to read."""
+        if "line" not in self._data or not 0 <= address < _UINT32_END:
             return None
         self._data.budget.begin()
         try:
@@ -80,7 +84,7 @@ class LineTable:
         return self._units[offset]
 
     def _offsets(self, section: str) -> Iterator[tuple[int, int]]:
-        """The offset and size of each of a section's parts."""
+        """Yields the offset and size of each of a section's parts."""
         offset = 0
         while length := self._data.number(section, offset, 4):
             self._data.budget.charge()
@@ -89,14 +93,14 @@ class LineTable:
 
     def _listed_ranges(self) -> Iterator[tuple[int, int, int, int]]:
         for offset, size in self._offsets("aranges"):
-            part = self._data.read("aranges", offset, min(size, _MAX_PROGRAM))
+            part = self._data.read("aranges", offset, min(size, _MAX_PROGRAM_BYTES))
             unit = int.from_bytes(part[6:10], "little")
             yield from (
                 (start, start + length, unit, 0) for start, length in records("<QQ", part[16:]) if start > 1
             )
 
     def _unit_ranges(self) -> Iterator[tuple[int, int, int, int]]:
-        """Clang writes no .debug_aranges."""
+        """Yields each unit's address ranges from the unit itself, as clang writes no .debug_aranges."""
         for offset, _ in self._offsets("info"):
             with suppress(BadBinary):
                 unit = CompilationUnit(self._data, offset)
@@ -109,7 +113,7 @@ class _UnitLines:
             raise BadBinary("A DWARF unit has no lines.")
         offset = unit.root[AT_STMT_LIST].number
         length = unit.data.number("line", offset, 4)
-        if length > _MAX_PROGRAM:
+        if length > _MAX_PROGRAM_BYTES:
             raise BadBinary("A line table is too large.")
         cursor = Cursor(unit.data.read("line", offset + 4, length))
         version = cursor.unsigned(2)
@@ -121,9 +125,13 @@ class _UnitLines:
         operands = header.take(header.byte() - 1)
         if not 2 <= version <= 5 or not line_range:
             raise BadBinary("Unknown kind of line table.")
-        self._folders, self._files = _names(header, unit) if version >= 5 else _old_names(header, unit)
+        self._folders, self._files = (
+            _file_names(header, unit) if version >= 5 else _file_names_before_v5(header, unit)
+        )
         self._calls = _Spans(unit.inlined_calls())
-        self._lines = _Spans(_run(cursor, unit.data.budget, step, line_base, line_range, operands))
+        self._lines = _Spans(
+            _run_line_program(cursor, unit.data.budget, step, line_base, line_range, operands)
+        )
         self.rows = len(self._calls) + len(self._lines) + 8 * len(self._files)
 
     def at(self, address: int) -> tuple[str, int] | None:
@@ -138,7 +146,7 @@ class _UnitLines:
         return posixpath.normpath(path), line
 
 
-def _old_names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
+def _file_names_before_v5(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
     folders, files = [unit.text(unit.root.get(AT_COMP_DIR))], [("", 0)]
     while name := header.string():
         folders.append(name.decode(errors="replace"))
@@ -150,7 +158,7 @@ def _old_names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[t
     return folders, files
 
 
-def _names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
+def _file_names(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:
     def table() -> Iterator[tuple[str, int]]:
         columns = [(header.uleb(), header.uleb()) for _ in range(header.byte())]
         for _ in range(_check_count(header.uleb())):
@@ -167,10 +175,10 @@ def _check_count(count: int) -> int:
     return count
 
 
-def _run(
+def _run_line_program(
     cursor: Cursor, budget: Budget, step: int, line_base: int, line_range: int, operands: bytes
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Runs a line program, for the start, end, file and line of each stretch of code."""
+    """Runs a line program, and yields the start, end, file and line of each stretch of code."""
     data, first_special = cursor.data, len(operands) + 1
     address, file, line = 0, 1, 1
     start, start_file, start_line = 0, 0, 0

@@ -7,7 +7,7 @@ import weakref
 import zlib
 from time import monotonic, thread_time
 
-from .files import MAX_NAME, BadBinary
+from .files import MAX_NAME_BYTES, BadBinary
 from .headers import SHT_NOBITS, ElfHeaders, Section
 
 _SHF_COMPRESSED = 0x800
@@ -19,7 +19,7 @@ class OverBudget(BadBinary):
 
 
 class Budget:
-    """Lines are a nicety. They get a burst of CPU time, then a twentieth of the time that passes."""
+    """Limits the cost of source lines: they get a burst of CPU time, then a twentieth of all time."""
 
     def __init__(self, seconds: float = 1.0, memory: int = 24 << 20) -> None:
         self.memory = memory  # left for decompressed sections
@@ -28,6 +28,7 @@ class Budget:
         self._charged = 0.0
 
     def begin(self) -> None:
+        """Starts to count CPU time, and adds what has been earned since the last call."""
         now = monotonic()
         self._left = min(self._burst, self._left + (now - self._filled) / 20)
         self._filled, self._charged = now, thread_time()
@@ -45,6 +46,8 @@ class Budget:
 
 
 class DwarfSections:
+    """Reads one file's DWARF sections, by their names without ".debug_", compressed or not."""
+
     def __init__(self, headers: ElfHeaders, budget: Budget) -> None:
         self.budget = budget
         self._file = headers.file
@@ -72,7 +75,7 @@ class DwarfSections:
         return int.from_bytes(self.read(name, offset, size), "little")
 
     def string(self, name: str, offset: int) -> str:
-        return self.read(name, offset, MAX_NAME // 4).partition(b"\0")[0].decode(errors="replace")
+        return self.read(name, offset, MAX_NAME_BYTES // 4).partition(b"\0")[0].decode(errors="replace")
 
     def _inflate(self, section: Section) -> bytes:
         method, size = struct.unpack("<I4xQ8x", self._file.read(section.offset, 24).ljust(24, b"\0"))

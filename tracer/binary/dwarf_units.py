@@ -36,8 +36,8 @@ _SIZES = {
     }.items()
     for form in forms
 }
-_MAX_UNIT = 4 << 20
-_MAX_ABBREVIATIONS = 1 << 18
+_MAX_UNIT_BYTES = 4 << 20
+_MAX_ABBREVIATION_BYTES = 1 << 18
 _MAX_RANGES = 1 << 16
 _MAX_ATTRIBUTES = 64
 
@@ -84,7 +84,7 @@ class CompilationUnit:
             table, address_size = cursor.unsigned(4), cursor.byte()
         if not 2 <= self.version <= 5 or address_size != 8:  # which also refuses 64-bit DWARF
             raise BadBinary("Unknown kind of DWARF unit.")
-        self._table = Cursor(data.read("abbrev", table, _MAX_ABBREVIATIONS))
+        self._table = Cursor(data.read("abbrev", table, _MAX_ABBREVIATION_BYTES))
         self._abbreviations: dict[int, _Abbreviation] = {}
         self.root = self._values(cursor, self._abbreviation(cursor.uleb()))
         self._children = cursor.at
@@ -132,9 +132,9 @@ class CompilationUnit:
         return 0 if value is None else self._indexed(value.number) if value.form in _ADDRX else value.number
 
     def ranges(self, values: dict[int, Value]) -> list[tuple[int, int]]:
-        """An entry's code. What the linker discarded is left at address 0 or 1, or at the very top."""
+        """Returns an entry's address ranges, without what the linker discarded (at 0, 1 or the top)."""
         if AT_RANGES in values:
-            listed = self._range_list if self.version == 5 else self._old_range_list
+            listed = self._range_list if self.version == 5 else self._range_list_before_v5
             ranges = list(listed(values[AT_RANGES], self._address(self.root.get(AT_LOW_PC))))
         elif high := values.get(AT_HIGH_PC):
             low = self._address(values.get(AT_LOW_PC))
@@ -143,7 +143,7 @@ class CompilationUnit:
             ranges = []
         return [(start, end) for start, end in ranges if 1 < start < end < 1 << 63]
 
-    def _old_range_list(self, value: Value, base: int) -> Iterator[tuple[int, int]]:
+    def _range_list_before_v5(self, value: Value, base: int) -> Iterator[tuple[int, int]]:
         for i in range(_MAX_RANGES):
             cursor = Cursor(self.data.read("ranges", value.number + 16 * i, 16))
             start, end = cursor.unsigned(8), cursor.unsigned(8)
@@ -177,8 +177,8 @@ class CompilationUnit:
             offset += cursor.at
 
     def inlined_calls(self) -> Iterator[tuple[int, int, int, int]]:
-        """The start, end, file and line of each outermost inlined call."""
-        if self._size > _MAX_UNIT:
+        """Yields the start, end, file and line of each outermost inlined call."""
+        if self._size > _MAX_UNIT_BYTES:
             raise BadBinary("A DWARF unit is too large.")
         cursor = Cursor(self.data.read("info", self._offset, self._size))
         cursor.at = self._children

@@ -1,4 +1,4 @@
-"""Finding and parsing one function's record (its FDE) in .eh_frame, without reading the others."""
+"""Finds and parses one function's record (its FDE) in .eh_frame, without reading the others."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from .dwarf_cursor import Cursor
 from .files import BadBinary
 from .headers import PT_GNU_EH_FRAME, ElfHeaders
 
-_MAX_RECORD = 1 << 16  # the longest in libtorch_cpu has 7 KB
+_MAX_RECORD_BYTES = 1 << 16  # the longest in libtorch_cpu has 7 KB
 _MAX_FUNCTIONS = 4_000_000
-_MAX_SCANNED = 200_000
-_MAX_CIE = 1024
+_MAX_SCANNED_RECORDS = 200_000
+_MAX_CIE_BYTES = 1024
 _MAX_CIES = 64
 _DATAREL_SDATA4 = 0x3B  # the only table encoding that linkers write and libgcc searches
 
 
 class Cie(NamedTuple):
-    """What a group of functions has in common."""
+    """A common information entry: what the FDEs of a group of functions have in common."""
 
     code_factor: int
     data_factor: int
@@ -34,12 +34,16 @@ class Cie(NamedTuple):
 
 
 class Fde(NamedTuple):
+    """A frame description entry: one function's addresses, and the program that describes its frame."""
+
     function: range
     cie: Cie
     program: bytes
 
 
 class FrameTable:
+    """Finds the FDEs of one binary by address."""
+
     def __init__(self, headers: ElfHeaders) -> None:
         self._headers = headers
         self._cies: dict[int, Cie] = {}
@@ -61,7 +65,7 @@ class FrameTable:
 
     @cached_property
     def _index(self) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
-        """A base, and from it the sorted starts of functions and the places of their FDEs."""
+        """A base address, then the sorted starts of functions and the places of their FDEs, from it."""
         base, table = self._linkers_index() or self._scan()
         return base, table[:, 0].copy(), table[:, 1].copy()
 
@@ -82,11 +86,12 @@ class FrameTable:
         return header.address, np.frombuffer(data, np.int32, len(data) // 8 * 2).reshape(-1, 2)
 
     def _scan(self) -> tuple[int, NDArray[np.int32]]:
+        """Builds the index from .eh_frame itself, for a binary that has no .eh_frame_hdr."""
         section = self._headers.section(".eh_frame")
         if section is None or self._headers.file_offset(section.address) is None:
             return 0, np.empty((0, 2), np.int32)
         rows, at = [], 0
-        for _ in range(_MAX_SCANNED):
+        for _ in range(_MAX_SCANNED_RECORDS):
             length = int.from_bytes(self._headers.read(section.address + at, 4), "little")
             if not length or at >= min(section.size, 1 << 31):
                 break
@@ -100,16 +105,16 @@ class FrameTable:
         return section.address, np.array(sorted(rows), np.int32).reshape(-1, 2)
 
     def _record(self, address: int, limit: int) -> Cursor:
-        """A record's first `limit` bytes, after its length."""
+        """Returns a cursor over a record's first `limit` bytes, after its length."""
         length = Cursor(self._headers.read(address, 4)).unsigned(4)
-        if length > _MAX_RECORD:
+        if length > _MAX_RECORD_BYTES:
             raise BadBinary("An .eh_frame record is too long.")
         cursor = Cursor(self._headers.read(address + 4, min(length, limit)), address + 4)
         if len(cursor.data) != min(length, limit):
             raise BadBinary("An .eh_frame record is cut short.")
         return cursor
 
-    def _fde(self, address: int, limit: int = _MAX_RECORD) -> Fde:
+    def _fde(self, address: int, limit: int = _MAX_RECORD_BYTES) -> Fde:
         cursor = self._record(address, limit)
         distance = cursor.unsigned(4)
         if not distance:
@@ -127,7 +132,7 @@ class FrameTable:
         if address not in self._cies:
             if len(self._cies) >= _MAX_CIES:
                 self._cies.clear()
-            self._cies[address] = _parse_cie(self._record(address, _MAX_RECORD))
+            self._cies[address] = _parse_cie(self._record(address, _MAX_RECORD_BYTES))
         return self._cies[address]
 
 
@@ -135,7 +140,7 @@ def _parse_cie(cursor: Cursor) -> Cie:
     identifier, version, letters = cursor.unsigned(4), cursor.byte(), cursor.string()
     if identifier or version not in (1, 3) or letters[:1] not in (b"", b"z") or len(letters) > 8:
         raise BadBinary("Unknown kind of CIE.")
-    if len(cursor.data) > _MAX_CIE:
+    if len(cursor.data) > _MAX_CIE_BYTES:
         raise BadBinary("A CIE is too long.")
     code_factor, data_factor = cursor.uleb(), cursor.sleb()
     return_register = cursor.byte() if version == 1 else cursor.uleb()

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from .ehframe import FrameTable
 from .files import BadBinary, File, open_regular
-from .headers import PT_TLS, SHT_DYNSYM, SHT_SYMTAB, ElfHeaders, Section, Segment
+from .headers import SHT_DYNSYM, SHT_SYMTAB, ElfHeaders, Section, Segment
+from .identity import read_build_id
 from .symbols import Symbol, SymbolTable, dynamic_name, dynamic_symbol, find_export
 
 __all__ = ["BadBinary", "Binary", "Section", "Segment", "Symbol"]
@@ -23,14 +24,14 @@ __all__ = ["BadBinary", "Binary", "Section", "Segment", "Symbol"]
 _DT_NEEDED, _DT_PLTRELSZ, _DT_RELA, _DT_RELASZ, _DT_SONAME, _DT_JMPREL = 1, 2, 7, 8, 14, 23
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 _MAX_RELOCATION_BYTES = 24 << 20
-_MAX_LIBRARY_NAME = 1024
+_MAX_LIBRARY_NAME_CHARS = 1024
 _MAX_IMPORTS = 200_000
-_MAX_IMPORT_NAMES = 32 << 20
+_MAX_IMPORT_NAME_CHARS = 32 << 20
 _open: WeakValueDictionary[tuple[int, ...], Binary] = WeakValueDictionary()
 
 
 class Binary:
-    """One for each file, however many processes map it. Its descriptor is open as long as it lives.
+    """One ELF file, shared by all the processes that map it. Its descriptor is open as long as it lives.
 
     Addresses are the file's own, as readelf shows them.
     """
@@ -43,7 +44,6 @@ class Binary:
         self.fd = file.fd
         self.machine = self.headers.machine
         self.segments = self.headers.segments  # the loadable ones
-        self.tls = self.headers.program_header(PT_TLS)
         self.section = self.headers.section
         self.file_offset = self.headers.file_offset
         self.read = self.headers.read
@@ -60,21 +60,22 @@ class Binary:
 
     @staticmethod
     def adopt(fd: int, path: str) -> Binary:
-        """Takes over the descriptor, even if it raises BadBinary."""
+        """Returns the Binary of an open file. It takes over the descriptor, even if it raises BadBinary."""
         file = File(fd)
         binary = _open.get(file.identity)
         if binary is None:
             binary = _open[file.identity] = Binary(file, path)
         return binary
 
-    @property
+    @cached_property
     def build_id(self) -> str | None:
-        return self.headers.build_id
+        return read_build_id(self.headers)
 
     @cached_property
     def needed(self) -> list[str]:
+        """The names of the libraries that this binary asks the loader for."""
         names = (at for tag, at in self.headers.dynamic_entries if tag == _DT_NEEDED)
-        return [dynamic_name(self.headers, at)[:_MAX_LIBRARY_NAME] for at in names]
+        return [dynamic_name(self.headers, at)[:_MAX_LIBRARY_NAME_CHARS] for at in names]
 
     @cached_property
     def soname(self) -> str | None:
@@ -82,12 +83,12 @@ class Binary:
         return None if at is None else dynamic_name(self.headers, at)
 
     def exported(self, name: str) -> int | None:
-        """The address of a dynamic symbol's default version. It costs a few small reads."""
+        """Returns the address of a dynamic symbol's default version. It costs a few small reads."""
         symbol = find_export(self.headers, name)
         return symbol.address if symbol else None
 
     def symbol(self, name: str) -> Symbol | None:
-        """An export, or else an entry of .symtab, which is searched from end to end."""
+        """Returns an exported symbol, or else an entry of .symtab, which is searched from end to end."""
         return find_export(self.headers, name) or (self.symtab.find(name) if self.symtab else None)
 
     def address_of(self, name: str) -> int | None:
@@ -101,6 +102,7 @@ class Binary:
         return None
 
     def function_at(self, address: int) -> range | None:
+        """Returns the addresses that the FDE around this address covers."""
         fde = self.frames.find(address)
         return fde.function if fde else None
 
@@ -120,7 +122,7 @@ class Binary:
         return None
 
     def relocations(self) -> NDArray[Any]:
-        """The loader's RELA entries, with the fields address, type, symbol and addend."""
+        """Returns the loader's RELA entries, with the fields address, type, symbol and addend."""
         dynamic = self.headers.dynamic
         tables = []
         for start, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
@@ -130,12 +132,12 @@ class Binary:
 
     @cached_property
     def imports(self) -> dict[int, str]:
-        """The name of the symbol whose address the loader puts in each GOT slot."""
+        """By GOT slot, the name of the symbol whose address the loader puts there."""
         entries = self.relocations()
         entries = entries[np.isin(entries["type"], self.headers.cpu.got_relocations)][:_MAX_IMPORTS]
-        imports, room = {}, _MAX_IMPORT_NAMES
+        imports, chars_left = {}, _MAX_IMPORT_NAME_CHARS
         for slot, index in zip(entries["address"].tolist(), entries["symbol"].tolist(), strict=True):
             imports[slot] = name = dynamic_symbol(self.headers, index)[0].name
-            if (room := room - len(name)) < 0:
+            if (chars_left := chars_left - len(name)) < 0:
                 break
         return imports

@@ -17,8 +17,8 @@ from typing import Protocol
 from ...base.errors import TargetError
 from .cpu import CPU
 
-MAX_READ = 64 << 20
-MAX_NAME = 16 << 10
+MAX_READ_BYTES = 64 << 20
+MAX_NAME_BYTES = 16 << 10
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -35,7 +35,7 @@ class FileSystem(Protocol):
 
 
 class Descriptor:
-    """A file descriptor that is closed when its last user lets go of it."""
+    """A file descriptor that is closed when nothing refers to this object any more."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -61,11 +61,11 @@ class File(Descriptor):
         self.identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes, or none, where the file ends or fails."""
+        """Returns the bytes at an offset: fewer, or none, where the file ends or can't be read."""
         if not 0 <= offset < self.size or size <= 0:
             return b""
         try:
-            return os.pread(self.fd, min(size, self.size - offset, MAX_READ), offset)
+            return os.pread(self.fd, min(size, self.size - offset, MAX_READ_BYTES), offset)
         except OSError:
             return b""
 
@@ -75,7 +75,8 @@ class File(Descriptor):
             yield self.read(start, min(step, end - start))
 
     def string(self, offset: int) -> str:
-        for size in (256, MAX_NAME):
+        """Returns the NUL-terminated string at an offset."""
+        for size in (256, MAX_NAME_BYTES):
             text, ended, _ = self.read(offset, size).partition(b"\0")
             if ended:
                 break
@@ -83,7 +84,7 @@ class File(Descriptor):
 
 
 def open_regular(path: str, folder: int | None = None) -> int:
-    """Follows links, so it is for paths that the kernel or the user vouches for."""
+    """Opens a regular file. It follows links, so it is only for paths from the kernel or the user."""
     return _reopen(Descriptor(os.open(path, os.O_PATH, dir_fd=folder)))
 
 
@@ -104,7 +105,7 @@ def open_within(root: int, path: str) -> int:
 
 
 def _walk(root: int, path: str) -> Descriptor:
-    """RESOLVE_IN_ROOT by hand: the kernel is never left to follow a link or a `..`."""
+    """Does by hand what RESOLVE_IN_ROOT does, so that the kernel follows no link and no `..`."""
     trail = [Descriptor(os.dup(root))]
     parts = path.split("/")[::-1]
     for _ in range(256):

@@ -11,15 +11,15 @@ from functools import lru_cache
 from .cpu import X86_64
 from .elf import Binary
 
-_MAX_FUNCTION = 128 << 10
+_MAX_FUNCTION_BYTES = 128 << 10
 _BY_CONSTANT = re.compile(r"rsp, (-?(?:0x[0-9a-f]+|\d))")
 _FROM_FRAME_POINTER = re.compile(r"rsp, (rbp|\[rbp - \w+\])")
 
 
 @lru_cache(maxsize=1024)
 def frame_depth(binary: Binary, function: range, address: int) -> int | None:
-    """How far the CFA is above sp at an instruction, if that is the same on every path from the entry."""
-    if binary.machine != X86_64.machine or len(function) > _MAX_FUNCTION:
+    """Returns how far the CFA is above sp at an instruction, if that is the same on every path to it."""
+    if binary.machine != X86_64.machine or len(function) > _MAX_FUNCTION_BYTES:
         return None
     steps = _steps(binary.read(function.start, len(function)), function.start)
     depths: dict[int, int | None] = {}
@@ -35,7 +35,7 @@ def frame_depth(binary: Binary, function: range, address: int) -> int | None:
 
 
 def _steps(code: bytes, start: int) -> dict[int, tuple[int | None, list[int]]]:
-    """What each instruction adds to the frame, and where it leads. Empty if the frame's size can vary."""
+    """Returns what each instruction adds to the frame, and where it leads. Empty if the size can vary."""
     import capstone
 
     steps = {}

@@ -1,6 +1,6 @@
-"""An ELF file's headers: which bytes of the file lie at which address.
+"""An ELF file's headers, which say what bytes of the file lie at which address.
 
-pyelftools is not used: it trusts a file's counts and sizes, and takes 27 s over libtorch's symbols.
+They are read for every library at each attach, where pyelftools takes 35 times as long.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from .cpu import BY_MACHINE
 from .files import BadBinary, File
 
-PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_TLS, PT_GNU_EH_FRAME = 1, 2, 3, 4, 7, 0x6474E550
-SHT_SYMTAB, SHT_NOTE, SHT_NOBITS, SHT_DYNSYM = 2, 7, 8, 11
+PT_LOAD, PT_DYNAMIC, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 4, 0x6474E550
+SHT_SYMTAB, SHT_NOBITS, SHT_DYNSYM = 2, 8, 11
 _MAX_HEADERS = 1024
 _ET_EXEC, _ET_DYN = 2, 3
 
@@ -48,12 +48,12 @@ class Section(NamedTuple):
 
 
 def records(layout: str, data: bytes) -> Iterator[tuple[Any, ...]]:
-    """The whole records in `data`."""
+    """Unpacks the whole records in `data`, and ignores a partial one at its end."""
     return struct.iter_unpack(layout, data[: len(data) - len(data) % struct.calcsize(layout)])
 
 
 class ElfHeaders:
-    """Addresses are the file's own, before the loader adds its bias."""
+    """The segments and sections of one file. Addresses are its own, before the loader adds a bias."""
 
     def __init__(self, file: File, path: str) -> None:
         header = file.read(0, 64)
@@ -95,7 +95,7 @@ class ElfHeaders:
         return None
 
     def read(self, address: int, size: int) -> bytes:
-        """The file's bytes at an address: fewer where its segment ends, and none in .bss."""
+        """Returns the file's bytes at an address: fewer where its segment ends, and none in .bss."""
         for segment in self.segments:
             within = address - segment.address
             if 0 <= within < segment.file_size:
@@ -115,22 +115,3 @@ class ElfHeaders:
     @cached_property
     def dynamic(self) -> dict[int, int]:
         return dict(self.dynamic_entries)
-
-    @cached_property
-    def build_id(self) -> str | None:
-        # Sections first: a separate debug file's program headers may give the offsets of its binary.
-        notes = [(s.offset, s.size, 4) for s in self.sections if s.name == ".note.gnu.build-id"]
-        notes += [
-            (s.offset, s.file_size, 8 if s.align == 8 else 4)
-            for s in self.program_headers
-            if s.type == PT_NOTE
-        ]
-        for offset, size, align in notes[:16]:
-            data, at = self.file.read(offset, min(size, 4096)), 0
-            while at + 12 <= len(data):
-                name_size, value_size, kind = struct.unpack_from("<III", data, at)
-                value = (at + 12 + name_size + align - 1) & -align
-                if kind == 3 and data[at + 12 : at + 12 + name_size] == b"GNU\0":  # NT_GNU_BUILD_ID
-                    return data[value : value + min(value_size, 64)].hex() or None
-                at = (value + value_size + align - 1) & -align
-        return None

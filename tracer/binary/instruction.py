@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 
 class Flow(Enum):
+    """Where execution goes after an instruction."""
+
     NEXT = auto()
     BRANCH = auto()  # to the target or the next instruction
     JUMP = auto()  # to the target, through the slot, or through a register if it has neither
@@ -41,7 +43,7 @@ class Effect(NamedTuple):
 
 
 class Trap(Enum):
-    """How the kernel runs an instruction that a uprobe has displaced."""
+    """Recovery the kernel runs an instruction that a uprobe has displaced."""
 
     REFUSED = auto()
     STEPPED = auto()
@@ -59,7 +61,10 @@ class InstructionSet(Protocol):
     def trap(self, instruction: Instruction, code: bytes) -> Trap: ...
 
     def stub_slot(self, code: bytes, address: int) -> int | None:
-        """The GOT entry that the code jumps through, if it is a PLT stub."""
+        """Returns the GOT entry that the code jumps through, if it is a PLT stub."""
 
     def scan_calls(self, code: bytes, address: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Where bytes look like a call or a jump, and its target or slot. Only decoding can confirm one."""
+        """Returns the places that look like calls or jumps, and their targets or slots.
+
+        Only decoding can confirm one.
+        """

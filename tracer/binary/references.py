@@ -14,7 +14,7 @@ import capstone
 from .cpu import ARM64
 from .elf import Binary
 
-_LONGEST = 1 << 18  # the eval loop is below 100 KB
+_MAX_FUNCTION_BYTES = 1 << 18  # the eval loop is below 100 KB
 _NUMBER = r"(0x[0-9a-f]+|\d+)"
 _JUMP = re.compile(r"(bnd )?j[a-z]+|b(\.[a-z]+)?|[ct]bn?z")
 _TARGET = re.compile(rf"(?:^|#){_NUMBER}$")
@@ -33,18 +33,18 @@ def _disassembler(arm64: bool) -> capstone.Cs:
 
 
 def _instructions(binary: Binary, address: int) -> Iterator[tuple[int, str, str]]:
-    """Each instruction of the function at that address: where it ends, its mnemonic, its operands."""
+    """Yields the end, mnemonic and operands of each instruction of the function at this address."""
     function = binary.function_at(address)
     if function is None:
         return
-    code = binary.read(function.start, min(len(function), _LONGEST))
+    code = binary.read(function.start, min(len(function), _MAX_FUNCTION_BYTES))
     disassembler = _disassembler(binary.headers.cpu is ARM64)
     for start, size, mnemonic, operands in disassembler.disasm_lite(code, function.start):
         yield start + size, mnemonic, operands
 
 
 def jumps_out(binary: Binary, address: int) -> set[int]:
-    """Where the function jumps to outside itself: tail calls, and hops between hot and cold parts."""
+    """Returns where a function jumps to outside itself: by tail calls, and between hot and cold parts."""
     function = binary.function_at(address) or range(0)
     targets = {
         int(match[1], 0)
@@ -55,7 +55,7 @@ def jumps_out(binary: Binary, address: int) -> set[int]:
 
 
 def data_addresses(binary: Binary, address: int) -> Iterator[int]:
-    """The constants that the function loads, among which are the addresses of its string literals."""
+    """Yields the constants that a function loads, among which are its string literals' addresses."""
     pages: dict[str, int] = {}
     for end, mnemonic, operands in _instructions(binary, address):
         if match := _RIP_RELATIVE.search(operands):
@@ -69,8 +69,10 @@ def data_addresses(binary: Binary, address: int) -> Iterator[int]:
 
 
 def thread_pointer_offset(binary: Binary, address: int) -> int | None:
-    """For a function that only returns the word or the address at a fixed distance from the thread
-    pointer, that distance. None for any other, such as one that asks the loader for its TLS."""
+    """Returns the distance from the thread pointer of the word or address that a function returns.
+
+    None for a function that does more, such as one that asks the loader for its TLS.
+    """
     offset = None
     for _, mnemonic, operands in _instructions(binary, address):
         if mnemonic in ("call", "bl", "blr", "adrp"):
@@ -87,8 +89,10 @@ def thread_pointer_offset(binary: Binary, address: int) -> int | None:
 
 
 def dynamic_thread_local(binary: Binary, address: int) -> tuple[int, int] | None:
-    """For an x86-64 function that only returns a library's thread-local word: the tls_index that it passes
-    to __tls_get_addr, and the word's distance from the result. None for any other."""
+    """Reads an x86-64 function that only returns a library's thread-local word. None for any other.
+
+    Returns the tls_index that it passes to __tls_get_addr, and the word's distance from the result.
+    """
     index, called = None, False
     for end, mnemonic, operands in _instructions(binary, address):
         if mnemonic == "lea" and operands.startswith("rdi") and (match := _RIP_RELATIVE.search(operands)):

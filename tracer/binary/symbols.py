@@ -1,4 +1,7 @@
-"""An ELF file's symbols: by name through its hash table, and by address through numpy."""
+"""Finds an ELF file's symbols: by name through its hash table, and by address through numpy.
+
+pyelftools is not used: it takes 27 s over libtorch's symbols.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,10 @@ _ENTRY = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
 _MAX_SYMBOLS = 2_000_000  # libtorch_cpu has 530,000
-_MAX_STRINGS = 1 << 30
+_MAX_STRING_TABLE_BYTES = 1 << 30
 _MAX_CHAIN = 1024
 _MAX_ALIASES = 32
-_STEP = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Symbol(NamedTuple):
@@ -37,14 +40,14 @@ def dynamic_name(headers: ElfHeaders, offset: int) -> str:
 
 
 def dynamic_symbol(headers: ElfHeaders, index: int) -> tuple[Symbol, bool]:
-    """An entry of the dynamic symbol table, and whether this file defines it."""
+    """Returns an entry of the dynamic symbol table, and whether this file defines it."""
     entry = headers.read(headers.dynamic.get(DT_SYMTAB, 1 << 64) + 24 * index, 24)
     name, section, value, size = struct.unpack("<I2xHQQ", entry.ljust(24, b"\0"))
     return Symbol(dynamic_name(headers, name), value, size), section != 0
 
 
 def find_export(headers: ElfHeaders, name: str) -> Symbol | None:
-    """What the loader would bind a new program to: the default version."""
+    """Returns the default version of an exported symbol, which the loader would give a new program."""
     versions = headers.dynamic.get(DT_VERSYM)
     chain = _gnu_chain if DT_GNU_HASH in headers.dynamic else _sysv_chain
     for index in chain(headers, name.encode()):
@@ -114,9 +117,11 @@ class SymbolTable:
         # Linkers let a name share the tail of a longer one, so it may start anywhere.
         needle = name.encode() + b"\0"
         offsets: list[int] = []
-        size = min(self._strings.size, _MAX_STRINGS, self._file.size)
-        for start in range(0, size, _STEP):
-            chunk = self._file.read(self._strings.offset + start, min(_STEP + len(needle), size - start))
+        size = min(self._strings.size, _MAX_STRING_TABLE_BYTES, self._file.size)
+        for start in range(0, size, _CHUNK_BYTES):
+            chunk = self._file.read(
+                self._strings.offset + start, min(_CHUNK_BYTES + len(needle), size - start)
+            )
             at = -1
             while len(offsets) < _MAX_CHAIN and (at := chunk.find(needle, at + 1)) >= 0:
                 offsets.append(start + at)
@@ -144,7 +149,7 @@ class SymbolTable:
         return starts[order], sizes[order], names[order], local[order]
 
     def at(self, address: int) -> Symbol | None:
-        """The innermost symbol whose extent holds the address, under its most public name."""
+        """Returns the innermost symbol whose extent holds the address, under its most public name."""
         if not 0 <= address < 1 << 64:
             return None
         starts, sizes, names, local = self._index

@@ -33,7 +33,7 @@ _PREFIXES = bytes([0x26, 0x2E, 0x36, 0x3E, 0x64, 0x65, 0x66, 0x67, 0xF0, 0xF2, 0
 _REFUSED_PREFIXES = frozenset([0x26, 0x2E, 0x36, 0x3E, 0xF0])  # is_prefix_bad(): es, cs, ss, ds, lock
 # Kernels have taken VEX and EVEX instructions for others. A call, emulated or stepped, leaves a
 # shadow stack without its return address.
-_SHUNNED = re.compile(r"endbr64|v\w+|\w* ?call|syscall|int\w*|ud\d|hlt")
+_UNSAFE_TO_PROBE = re.compile(r"endbr64|v\w+|\w* ?call|syscall|int\w*|ud\d|hlt")
 
 
 def decode(code: bytes, address: int) -> list[Instruction]:
@@ -60,7 +60,7 @@ def _transfer(plain: Instruction, name: str, earlier: list[Instruction]) -> Inst
 
 
 def _is_switch(jump: Instruction, earlier: list[Instruction]) -> bool:
-    """A table holds addresses or, in position-independent code, distances that are added to its own."""
+    """Whether an indirect jump goes through a table of addresses, or of distances from that table."""
     if _TABLE.fullmatch(jump.operands):
         return True
     for instruction in reversed(earlier[-8:]):
@@ -90,7 +90,7 @@ def effect(instruction: Instruction) -> Effect | None:
 def trap(instruction: Instruction, code: bytes) -> Trap:
     bare = code.lstrip(_PREFIXES)
     prefixes = code[: len(code) - len(bare)]
-    if _REFUSED_PREFIXES.intersection(prefixes) or _SHUNNED.fullmatch(instruction.mnemonic):
+    if _REFUSED_PREFIXES.intersection(prefixes) or _UNSAFE_TO_PROBE.fullmatch(instruction.mnemonic):
         return Trap.REFUSED
     if bare[0] in (0xE9, 0xEB) or bare[0] >> 4 == 7 or (bare[0] == 0x0F and bare[1] >> 4 == 8):
         return Trap.REFUSED if 0x66 in prefixes else Trap.EMULATED  # branch_setup_xol_ops()

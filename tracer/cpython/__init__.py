@@ -1,1 +1,18 @@
-"""CPython's structures, version by version."""
+"""Reads CPython's structures, for each supported version, from a process's memory and binaries.
+
+interpreter.py     Finds a process's CPython, with its version and layout.
+layout.py          The offsets that gilscope needs.
+versions.py        Their values in each version.
+debug_offsets.py   The offsets that a build of 3.13 or later gives itself.
+runtime.py         Interpreters, GILs, thread states and frames.
+objects.py         Strings, numbers, dicts, instances and code objects.
+frames.py          The records of a copied frame and its code.
+code_tables.py     A code object's tables of lines and exception handlers.
+locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
+lock_names.py      Names a lock by the source line that takes it.
+builtin_types.py   Finds a built-in type's C functions in a binary without symbols.
+
+A *layout* says where one build keeps each field. A *thread state* is a PyThreadState. A *native id* is a
+thread's id as its own process sees it. An *entry frame* marks where C code called the eval loop. The
+*parking lot* is where threads sleep from 3.13 on, when they wait for a PyMutex or an event.
+"""

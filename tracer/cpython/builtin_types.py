@@ -12,10 +12,10 @@ from ..binary.disassembly import Disassembly
 # From the name, in a PyType_Spec to its slots, and in a PyTypeObject to tp_dealloc and tp_methods.
 _SPEC_SLOTS = _TYPE_DEALLOC = 24
 _TYPE_METHODS = 208
-_SLOT_SIZE, _METHOD_SIZE = 16, 32
+_SLOT_BYTES, _METHOD_BYTES = 16, 32
 _PY_TP_DEALLOC, _PY_TP_METHODS = 52, 64
-_MOST_ENTRIES = 128
-_LONGEST_NAME = 32
+_MAX_ENTRIES = 128
+_MAX_NAME_BYTES = 32
 
 
 class Method(NamedTuple):
@@ -29,7 +29,7 @@ class BuiltinType(NamedTuple):
 
 
 class BuiltinTypes:
-    """A binary's data, with its pointers as they would be if it were loaded at its link address."""
+    """Searches a binary's data for types, with its pointers relocated as for a bias of 0."""
 
     def __init__(self, code: Disassembly) -> None:
         self._code = code
@@ -67,12 +67,12 @@ class BuiltinTypes:
     def _type_named_at(self, name: int) -> BuiltinType | None:
         dealloc, table = self._word(name + _TYPE_DEALLOC), self._word(name + _TYPE_METHODS)
         if not self._code.starts_piece(dealloc):  # a heap type, from 3.10
-            entries = self._entries(self._word(name + _SPEC_SLOTS), _SLOT_SIZE)
+            entries = self._entries(self._word(name + _SPEC_SLOTS), _SLOT_BYTES)
             slots = {self._word(at): self._word(at + 8) for at in entries}
             dealloc, table = slots.get(_PY_TP_DEALLOC, 0), slots.get(_PY_TP_METHODS, 0)
         methods = {
             self._text(self._word(at)): Method(self._word(at + 8), self._word(at + 16))
-            for at in self._entries(table, _METHOD_SIZE)
+            for at in self._entries(table, _METHOD_BYTES)
         }
         functions = [dealloc, *(method.entry for method in methods.values())]
         return (
@@ -82,7 +82,7 @@ class BuiltinTypes:
         )
 
     def _entries(self, table: int, size: int) -> Iterator[int]:
-        for at in range(table, table + _MOST_ENTRIES * size, size):
+        for at in range(table, table + _MAX_ENTRIES * size, size):
             if not self._word(at):
                 return
             yield at
@@ -94,4 +94,4 @@ class BuiltinTypes:
         return 0
 
     def _text(self, address: int) -> str:
-        return self._code.binary.read(address, _LONGEST_NAME).partition(b"\0")[0].decode("latin-1")
+        return self._code.binary.read(address, _MAX_NAME_BYTES).partition(b"\0")[0].decode("latin-1")

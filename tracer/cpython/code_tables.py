@@ -21,12 +21,12 @@ class Location(NamedTuple):
 
 # co_lnotab has no end of its own, so one that was cut can't be told from a whole one.
 _OPEN_END = 1 << 32
-_SMALL_TABLE = 2048
+_SMALL_TABLE_BYTES = 2048
 
 
 @functools.lru_cache(maxsize=8192)
 def line_of(code: Code, instruction: int, minor: int) -> int | None:
-    """`instruction` is as in PythonFrame."""
+    """Returns the source line of an instruction, which is given as in PythonFrame."""
     if instruction < 0:  # the frame has not started
         return code.first_line
     locations, index = _find(code, instruction, minor)
@@ -35,13 +35,13 @@ def line_of(code: Code, instruction: int, minor: int) -> int | None:
 
 
 def locations_back_from(code: Code, instruction: int, minor: int) -> tuple[Location, ...]:
-    """The instruction's location, and then those of the instructions before it."""
+    """Returns the instruction's location, and then those of the instructions before it."""
     locations, index = _find(code, instruction, minor)
     return locations[index::-1] if index < len(locations) else ()
 
 
 def _find(code: Code, instruction: int, minor: int) -> tuple[tuple[Location, ...], int]:
-    decode = _decode_small if len(code.line_table) <= _SMALL_TABLE else _decode_large
+    decode = _decode_small if len(code.line_table) <= _SMALL_TABLE_BYTES else _decode_large
     locations = decode(code.line_table, code.first_line, minor)
     offset = instruction * 2 if minor == 10 else instruction  # only 3.10 counts in instructions
     return locations, bisect_right(locations, offset, key=lambda location: location.end)
@@ -119,7 +119,7 @@ def _decode_3_11(table: bytes, line: int) -> Iterator[Location]:
 
 
 def handler_depth(table: bytes, instruction: int) -> int:
-    """From 3.11: how much of the value stack the instruction's exception handler keeps, or 0."""
+    """Returns how much of the value stack the instruction's exception handler keeps (from 3.11), or 0."""
     numbers, value = [], 0
     for byte in table:
         value = (value << 6 | byte & 63) & 0xFFFFFFFF

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .layout import ABSENT, Layout
 
-SIZE = 1024  # enough for every group that is read
+SIZE_BYTES = 1024  # enough for every group that is read
 _COOKIE = b"xdebugpy"
 _HEADER_WORDS = 3  # cookie, version, free_threaded
 
@@ -61,10 +61,10 @@ def is_free_threaded(raw: bytes) -> bool:
 
 
 def overlay(layout: Layout, minor: int, raw: bytes) -> Layout | None:
-    """The layout with the build's own offsets, or None if they aren't as this minor version has them."""
-    if len(raw) < SIZE or not raw.startswith(_COOKIE):
+    """Returns the layout with the build's own offsets, or None if their table has an unknown shape."""
+    if len(raw) < SIZE_BYTES or not raw.startswith(_COOKIE):
         return None
-    words = struct.unpack_from(f"<{SIZE // 8}Q", raw)
+    words = struct.unpack_from(f"<{SIZE_BYTES // 8}Q", raw)
     column = minor - 13
     starts, position = {}, _HEADER_WORDS
     for group, lengths in _GROUPS.items():

@@ -23,12 +23,17 @@ _STAGES = {0xA: "a", 0xB: "b", 0xC: "rc"}
 
 # Builds whose objects or frames are laid out differently, by a symbol that only they export. A plain
 # Py_DEBUG build has had the ordinary layout since 3.8, and a Py_TRACE_REFS one since 3.13.
-_ODD_BUILDS = {"PyModule_Create2TraceRefs": "Py_TRACE_REFS", "_Py_stackref_get_object": "Py_STACKREF_DEBUG"}
+_UNSUPPORTED_BUILDS = {
+    "PyModule_Create2TraceRefs": "Py_TRACE_REFS",
+    "_Py_stackref_get_object": "Py_STACKREF_DEBUG",
+}
 _OTHER_PYTHONS = {"pypy_main_startup": "PyPy", "rpython_startup_code": "PyPy"}
 
 
 @dataclass(frozen=True, eq=False)
 class Interpreter:
+    """The CPython of one process: its version, its layout, and the addresses to start reading from."""
+
     module: Module  # the program, or libpython
     version: tuple[int, int, int]
     version_text: str
@@ -45,7 +50,7 @@ class Interpreter:
 
 
 def find_interpreter(space: AddressSpace) -> Interpreter | None:
-    """None if the process has no Python. Raises UnsupportedError if it has one that can't be read."""
+    """Returns the process's CPython, or None. Raises UnsupportedError for one that can't be read."""
     # The loader looks in the program first, which unlike a library has no soname.
     modules = sorted(space.modules, key=lambda module: bool(module.binary.soname))
     module = _find_module(modules)
@@ -56,7 +61,7 @@ def find_interpreter(space: AddressSpace) -> Interpreter | None:
     version, stage = _version(binary)
     text = ".".join(map(str, version)) + stage
     runtime = binary.address_of("_PyRuntime")
-    offsets = binary.read(runtime, debug_offsets.SIZE) if runtime and version >= (3, 13) else b""
+    offsets = binary.read(runtime, debug_offsets.SIZE_BYTES) if runtime and version >= (3, 13) else b""
     free_threaded = debug_offsets.is_free_threaded(offsets)
     name = f"{'free-threaded ' if free_threaded else ''}CPython {text}"
 
@@ -65,7 +70,7 @@ def find_interpreter(space: AddressSpace) -> Interpreter | None:
         raise _refusal(name)
     if stage.startswith(("a", "b")):
         raise _refusal(f"{name}, a pre-release whose layout may differ")
-    for symbol, option in _ODD_BUILDS.items():
+    for symbol, option in _UNSUPPORTED_BUILDS.items():
         if binary.exported(symbol) is not None:
             raise _refusal(f"{name} built with {option}")
     if version >= (3, 13):
@@ -86,7 +91,7 @@ def find_interpreter(space: AddressSpace) -> Interpreter | None:
 
 
 def thread_local(module: Module, getter: str) -> tuple[int, int]:
-    """The slot and the tls_index of the variable that this function returns. Zeros if unknown."""
+    """Returns the slot and the tls_index of the variable that `getter` returns, or zeros if unknown."""
     address = module.binary.address_of(getter) or 0
     if dynamic := dynamic_thread_local(module.binary, address):
         return dynamic[1], module.bias + dynamic[0]
@@ -105,7 +110,7 @@ def _find_module(modules: list[Module]) -> Module | None:
 
 
 def _data_address(name: str, own: Module, modules: list[Module]) -> int | None:
-    """A program that names a library's variable may get a copy of it, which the library then uses too."""
+    """Returns a variable's address. The program may have a copy, which the library then uses too."""
     for module in modules:
         if (address := module.binary.exported(name)) is not None:
             return module.bias + address

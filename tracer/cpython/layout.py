@@ -9,7 +9,7 @@ ABSENT = -1
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """The BPF program takes the fields that `struct layout` in bpf/gilscope.h names."""
+    """The offsets of one build. The probes take those that `struct layout` in bpf/gilscope.h names."""
 
     runtime_finalizing: int
     runtime_gil: int  # the struct, to 3.11

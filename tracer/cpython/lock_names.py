@@ -15,9 +15,9 @@ from ..process.space import AddressSpace
 from .code_tables import line_of, locations_back_from
 from .frames import PythonFrame
 
-_LARGEST_FILE = 2 << 20
-_LONGEST_LINE = 400
-_FILES_KEPT = 64
+_MAX_FILE_BYTES = 2 << 20
+_MAX_LINE_CHARS = 400
+_MAX_CACHED_FILES = 64
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _TEXT = re.compile(r"""#.*|"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?""")
@@ -56,14 +56,14 @@ class _SourceFile:
 
 
 class LockNamer:
-    """For one process. Its files are read through its own root, and may outlive it."""
+    """Names the locks of one process. Source files are read through its root, even after it has ended."""
 
     def __init__(self, minor: int) -> None:
         self._minor = minor
         self._sources: dict[str, _SourceFile | None] = {}
 
     def name(self, frames: Iterable[PythonFrame], space: AddressSpace) -> str | None:
-        """The lock that the innermost of these frames is taking, if its line says so."""
+        """Returns the name of the lock that the innermost of these frames takes, if its line shows one."""
         for frame in frames:
             code = frame.code
             if code is None:
@@ -79,7 +79,7 @@ class LockNamer:
         return None
 
     def _expression(self, line: str, number: int, frame: PythonFrame) -> str | None:
-        if len(line) > _LONGEST_LINE:
+        if len(line) > _MAX_LINE_CHARS:
             return None
         candidates = _candidates(_TEXT.sub(lambda text: "?" * len(text[0]), line))
         if len(set(candidates.values())) > 1 and frame.code is not None:
@@ -93,7 +93,7 @@ class LockNamer:
 
     def _source(self, path: str, space: AddressSpace) -> _SourceFile | None:
         if path not in self._sources:
-            if len(self._sources) >= _FILES_KEPT:
+            if len(self._sources) >= _MAX_CACHED_FILES:
                 del self._sources[next(iter(self._sources))]
             text = _read(path, space)
             self._sources[path] = None if text is None else _SourceFile(PurePosixPath(path), text)
@@ -101,7 +101,7 @@ class LockNamer:
 
 
 def _candidates(line: str) -> dict[tuple[int, int], str | None]:
-    """The expressions on a line that may be locks being taken, by columns. None is one with no name."""
+    """Returns the expressions on a line that may be locks being taken, by columns. None has no name."""
     found: dict[tuple[int, int], str | None] = {call.span(1): call[1] for call in _CALL.finditer(line)}
     if statement := _WITH.match(line):
         depth, start = 0, statement.start(1)
@@ -123,8 +123,8 @@ def _read(path: str, space: AddressSpace) -> str | None:
     try:
         with os.fdopen(space.open(path), "rb") as file:
             status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
+            if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_FILE_BYTES:
                 return None
-            return file.read(_LARGEST_FILE).decode("utf-8-sig", errors="replace")
+            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")
     except (OSError, ValueError):  # ValueError: a path with a NUL in it
         return None

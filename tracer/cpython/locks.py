@@ -15,7 +15,7 @@ from .runtime import Runtime
 
 _MAX_SLOTS = 256
 _MAX_BLOCKS = 20  # CO_MAXBLOCKS
-_BLOCK_SIZE = 12  # a PyTryBlock's type, handler and level
+_BLOCK_BYTES = 12  # a PyTryBlock's type, handler and level
 _LOCK_TYPES = {"_thread.lock": Kind.PY_LOCK, "_thread.RLock": Kind.PY_RLOCK}
 _BUFFERED_TYPES = ("_io.BufferedWriter", "_io.BufferedReader", "_io.BufferedRandom")
 _BOUND, _UNBOUND = "builtin_function_or_method", "method_descriptor"
@@ -34,7 +34,7 @@ class PythonLock:
 
 
 def parked_on(runtime: Runtime, futex: int) -> tuple[int, bool]:
-    """The address that a thread in the parking lot waits on, and whether that is a held PyMutex.
+    """Returns the address that a thread in the parking lot waits on, and whether that is a held PyMutex.
 
     Events, once-flags and stopped threads park with no argument, and a SimpleQueue on a bool.
     """
@@ -43,17 +43,19 @@ def parked_on(runtime: Runtime, futex: int) -> tuple[int, bool]:
     return address, has_argument and runtime.memory.read_upto(address, 1) == _LOCKED_AND_PARKED
 
 
-def find_lock(runtime: Runtime, address: int, frame: PythonFrame | None, spilled: bytes) -> PythonLock | None:
-    """The Lock, RLock or buffered file whose sem_t or PyMutex is at `address`.
+def find_lock(
+    runtime: Runtime, address: int, frame: PythonFrame | None, stack_top: bytes
+) -> PythonLock | None:
+    """Returns the Lock, RLock or buffered file whose sem_t or PyMutex is at `address`.
 
-    A sem_t doesn't point back, but the waiter has the object on its value stack or in `spilled`, the top
+    A sem_t doesn't point back, but the waiter has the object on its value stack or in `stack_top`, the top
     of its C stack. Both hold stale words too, so each is checked against the address.
     """
     layout = runtime.layout
     around = [address - offset for offset in (layout.lock_mutex, layout.rlock_mutex) if offset != ABSENT]
     slots = _values(runtime, frame, _MAX_SLOTS) if frame else []
     receivers = (runtime.pointer(slot + layout.function_self) for slot in slots)
-    candidates = dict.fromkeys([*around, *slots, *receivers, *words(spilled)])
+    candidates = dict.fromkeys([*around, *slots, *receivers, *words(stack_top)])
     return next(filter(None, (lock_at(runtime, candidate, address) for candidate in candidates)), None)
 
 
@@ -80,7 +82,7 @@ def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
 
 
 def entered_locks(runtime: Runtime, frames: Sequence[PythonFrame]) -> set[int]:
-    """The addresses of the locks whose `with` blocks a thread is in, less those that a Condition let go."""
+    """Returns the locks whose `with` blocks a thread is in, except those that a Condition released."""
     entered = set(_with_blocks(runtime, frames))
     return entered and entered - {_condition_lock(runtime, frame) for frame in frames}
 
@@ -98,7 +100,10 @@ def _condition_lock(runtime: Runtime, frame: PythonFrame) -> int | None:
 
 
 def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[int]:
-    """A block keeps its lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock."""
+    """Yields the address of the lock of each `with` block that these frames are in.
+
+    A block keeps its lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock.
+    """
     layout, objects = runtime.layout, runtime.objects
     for frame in frames:
         if not (depth := _depth_in_use(runtime, frame)):
@@ -119,7 +124,10 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
 
 
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
-    """A running frame doesn't store its stack pointer, but all that a handler would keep is live."""
+    """Returns how many slots of a frame's value stack are certain to be in use.
+
+    A running frame doesn't store its stack pointer, but all that an exception handler would keep is live.
+    """
     layout, memory, place = runtime.layout, runtime.memory, (frame.code, frame.instruction)
     if frame.code is None or place in runtime.stack_depths:
         return runtime.stack_depths.get(place, 0)
@@ -127,11 +135,11 @@ def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
         if layout.frame_blocks == ABSENT:
             table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
             return runtime.stack_depths.setdefault(place, handler_depth(table, frame.instruction))
-        raw = memory.read(frame.address, layout.frame_blocks + _MAX_BLOCKS * _BLOCK_SIZE)
+        raw = memory.read(frame.address, layout.frame_blocks + _MAX_BLOCKS * _BLOCK_BYTES)
     except Unreadable:
         return 0
     count = min(int32(raw, layout.frame_block_count), _MAX_BLOCKS)
-    depth = max((int32(raw, layout.frame_blocks + n * _BLOCK_SIZE + 8) for n in range(count)), default=0)
+    depth = max((int32(raw, layout.frame_blocks + n * _BLOCK_BYTES + 8) for n in range(count)), default=0)
     if int32(raw, layout.frame_instruction) == frame.instruction:  # else its thread has run on since
         runtime.stack_depths[place] = depth
     return depth
@@ -142,7 +150,7 @@ def _code(runtime: Runtime, frame: PythonFrame) -> int:
 
 
 def _values(runtime: Runtime, frame: PythonFrame, count: int) -> list[int]:
-    """The lowest slots of a frame's value stack, without the tag that marks a borrowed reference."""
+    """Returns the lowest slots of a frame's value stack, without the tag of a borrowed reference."""
     if frame.code is None or count <= 0:
         return []
     layout, memory, code = runtime.layout, runtime.memory, _code(runtime, frame)

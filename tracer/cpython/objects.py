@@ -1,6 +1,6 @@
-"""Reads Python objects out of a live process.
+"""Reads Python objects out of a process's memory.
 
-The memory changes while it is read, and may be hostile: every size is bounded, and whatever makes no
+The memory may change while it is read, and may be hostile. So every size is bounded, and whatever makes no
 sense raises Unreadable.
 """
 
@@ -12,11 +12,11 @@ from ..process.memory import Memory, Unreadable
 from .frames import Code
 from .layout import ABSENT, Layout
 
-MAX_STRING = 1024  # characters
-MAX_TABLE = 1 << 18
+MAX_STRING_CHARS = 1024
+MAX_TABLE_BYTES = 1 << 18
 MAX_ITEMS = 1 << 16
 _MAX_BASES = 8
-_COST_OF_READ = 32  # in bytes of a read_limit
+_COST_OF_READ_BYTES = 32  # what each read counts for, besides its size
 
 _INLINE_VALUES, _MANAGED_DICT = 1 << 2, 1 << 4  # in tp_flags
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
@@ -35,42 +35,42 @@ def words(raw: bytes) -> tuple[int, ...]:
 
 
 class LimitedMemory(Memory):
-    """A view that becomes unreadable after so much reading. Bounded walks within bounded walks multiply."""
+    """Memory that becomes unreadable after so many bytes, since bounded walks within others multiply."""
 
     def __init__(self, memory: Memory, read_limit: int) -> None:
         self._memory = memory
         self._left = read_limit
 
     def read_upto(self, address: int, size: int) -> bytes:
-        self._left -= size + _COST_OF_READ
+        self._left -= size + _COST_OF_READ_BYTES
         return self._memory.read_upto(address, size) if self._left >= 0 else b""
 
 
 class Objects:
-    """For one snapshot only: it remembers objects by address, and addresses get reused."""
+    """Reads objects for one snapshot only: it remembers them by address, and addresses get reused."""
 
     def __init__(self, memory: Memory, layout: Layout) -> None:
         self.memory = memory
         self.layout = layout
         self._type_names: dict[int, str] = {}
-        self._lineages: dict[int, list[str]] = {}
+        self._names_with_bases: dict[int, list[str]] = {}
         self._codes: dict[int, Code | None] = {}
         self._keys: dict[tuple[int, str], bool] = {}  # whether the object at an address is that string
 
     def type_name(self, address: int) -> str:
-        """The tp_name of the object there. Something else, or "", if there is no object."""
+        """Returns the tp_name of the object at an address. If there is none, the result is "" or garbage."""
         return self._name_of_type(self._type(address))
 
     def type_names(self, address: int) -> list[str]:
         """Returns the tp_name of the object there, and those of its type's bases."""
         kind = self._type(address)
-        if kind not in self._lineages:
-            names = self._lineages[kind] = []
+        if kind not in self._names_with_bases:
+            names = self._names_with_bases[kind] = []
             base = kind
             while len(names) < _MAX_BASES and (name := self._name_of_type(base)):
                 names.append(name)
                 base = word(self.memory.read_upto(base + self.layout.type_base, 8), 0)
-        return self._lineages[kind]
+        return self._names_with_bases[kind]
 
     def _type(self, address: int) -> int:
         return word(self.memory.read_upto(address + self.layout.object_type, 8), 0)
@@ -99,17 +99,17 @@ class Objects:
         data = address + (layout.str_ascii_data if compact and ascii_only else layout.str_compact_data)
         if not compact:  # a subclass's instance has a pointer there
             data = self.memory.u64(data)
-        length = min(word(head, layout.str_length), MAX_STRING)
+        length = min(word(head, layout.str_length), MAX_STRING_CHARS)
         return self.memory.read(data, length * width).decode(_ENCODINGS[width], errors="replace")
 
     def data(self, address: int) -> bytes:
-        """A bytes object's."""
+        """Returns the contents of a bytes object."""
         self._expect(address, "bytes")
-        size = min(self.memory.u64(address + self.layout.var_size), MAX_TABLE)
+        size = min(self.memory.u64(address + self.layout.var_size), MAX_TABLE_BYTES)
         return self.memory.read(address + self.layout.bytes_data, size)
 
     def unsigned(self, address: int) -> int:
-        """An int's magnitude, as far as 90 bits."""
+        """Returns the magnitude of an int, as far as 90 bits."""
         self._expect(address, "int")
         size = self.memory.u64(address + self.layout.var_size)
         # From 3.12, which also brought frame owners, the count shares its word with three flags.
@@ -134,13 +134,13 @@ class Objects:
         return self._codes[address]
 
     def items(self, address: int) -> list[tuple[int, int]]:
-        """The addresses of a dict's keys and values."""
+        """Returns the addresses of a dict's keys and values."""
         self._expect(address, "dict")
         keys = self.memory.u64(address + self.layout.dict_keys)
         return self._entries(keys, self.memory.u64(address + self.layout.dict_values))
 
     def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
-        """Instances of one class share their keys, and then each has its values in an array apart."""
+        """Returns the pairs in a dict's table. `values` is not 0 where instances share their keys."""
         layout = self.layout
         head = self.memory.read(keys, layout.keys_indices)
         count = min(word(head, layout.keys_count), MAX_ITEMS)
@@ -156,7 +156,7 @@ class Objects:
         return [pair for pair in zip(table[step - 2 :: step], found, strict=True) if all(pair)]
 
     def look_up(self, items: list[tuple[int, int]], name: str) -> int:
-        """The value whose key is this ASCII string."""
+        """Returns the address of the value whose key is this ASCII string."""
         for key, value in items:
             if (key, name) not in self._keys:
                 wanted = name.encode() + b"\0"
@@ -167,7 +167,7 @@ class Objects:
         raise Unreadable(f"There is no {name}.")
 
     def attributes(self, address: int) -> list[tuple[int, int]]:
-        """The items of an instance's __dict__, which from 3.11 need not exist as an object."""
+        """Returns the items of an instance's __dict__, which from 3.11 need not exist as an object."""
         layout, u64 = self.layout, self.memory.u64
         kind = self._type(address)
         if layout.type_dict_offset != ABSENT:

@@ -1,4 +1,4 @@
-"""Reads a live CPython's interpreters, GILs, thread states and frames. No method raises."""
+"""Reads a CPython's interpreters, GILs, thread states and frames from memory. No method raises."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from itertools import chain, islice
 from typing import TypeVar
 
-from ..process.glibc import COND_SIZE, MUTEX_SIZE
+from ..process.glibc import COND_BYTES, MUTEX_BYTES
 from ..process.memory import Memory, Unreadable
 from .frames import Code, PythonFrame
 from .interpreter import Interpreter
@@ -20,7 +20,7 @@ from .layout import ABSENT
 from .objects import LimitedMemory, Objects, int32, word
 
 MAX_FRAMES = 1024
-_READ_LIMIT_BYTES = 128 << 20  # bytes: from 100,000 scattered frames to a million that lie together
+_READ_LIMIT_BYTES = 128 << 20  # from 100,000 scattered frames to a million that lie together
 _READ_LIMIT_BYTES_PER_THREAD = 128 << 10
 _MAX_INTERPRETERS = 1024
 _MAX_THREADS = 1 << 15
@@ -29,7 +29,7 @@ _OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRET
 _TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
 _INACTIVE, _TWO_MUTEXES = 1, 2
 _TRIES = 6
-_READ_BELOW = 1024  # bytes that are read along with a frame
+_READ_BELOW_BYTES = 1024  # so much is read along with a frame
 _word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
 _T = TypeVar("_T")
 
@@ -49,7 +49,7 @@ def read_limit_for(threads: int) -> int:
 
 
 class Runtime:
-    """For one snapshot only."""
+    """Reads one process's _PyRuntime, for one snapshot only: it remembers what it has read."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Runtime:
         self._interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
 
     def pointer(self, address: int) -> int:
-        """0 if it can't be read."""
+        """Returns the word at an address, or 0 if it can't be read."""
         return int.from_bytes(self.memory.read_upto(address, 8), "little")
 
     def _chain(self, head: int, link: int, limit: int) -> Iterator[int]:
@@ -85,7 +85,7 @@ class Runtime:
         return bool(self.pointer(self.interpreter.runtime + self.layout.runtime_finalizing))
 
     def native_id(self, pthread: int) -> int | None:
-        """None once the thread has ended: the kernel then clears the TID in its struct pthread."""
+        """Returns the native id of a pthread_t, or None once the thread has ended and that is cleared."""
         raw = self.memory.read_upto(pthread + self.interpreter.libc.tid_offset, 4) if pthread else b""
         return tid if (tid := int32(raw, 0)) > 0 else None
 
@@ -107,7 +107,7 @@ class Runtime:
 
     @cached_property
     def _states(self) -> list[int]:
-        return _steady(self._walk_states)
+        return _read_until_steady(self._walk_states)
 
     def _walk_states(self) -> list[int]:
         layout = self.layout
@@ -122,7 +122,7 @@ class Runtime:
         return sorted(self.pointer(state + self.layout.tstate_thread_id) for state in self._states)
 
     def thread_states(self) -> dict[int, list[int]]:
-        """By native id. A thread has one for each interpreter that it is in, the newest first."""
+        """Returns the thread states by native id. A thread has one per interpreter, the newest first."""
         found: dict[int, list[int]] = {}
         for state in self._states:
             if (thread := self._thread_of(state)) is not None:
@@ -130,7 +130,7 @@ class Runtime:
         return found
 
     def gils(self) -> list[Gil]:
-        """Those in use, the main interpreter's first."""
+        """Returns the GILs that are in use, the main interpreter's first."""
         layout = self.layout
         if layout.runtime_gil != ABSENT:
             addresses = [self.interpreter.runtime + layout.runtime_gil]
@@ -145,7 +145,7 @@ class Runtime:
                 continue
             raw, cond = raw[-32:], address + layout.gil_cond
             holder = self._thread_of(word(raw, 8)) if int32(raw, 16) == 1 else None
-            futexes = range(cond, cond + 2 * (COND_SIZE + MUTEX_SIZE))
+            futexes = range(cond, cond + 2 * (COND_BYTES + MUTEX_BYTES))
             found.append(Gil(address, futexes, holder, word(raw, 24) % 2**63, word(raw, 0) % 2**40 * 1000))
         return found
 
@@ -157,7 +157,7 @@ class Runtime:
                 modules = objects.items(self.pointer(interpreter + layout.interp_modules))
                 namespace = self.pointer(objects.look_up(modules, "threading") + layout.module_dict)
                 active = objects.look_up(objects.items(namespace), "_active")
-                for ident, thread in _steady(partial(objects.items, active)):
+                for ident, thread in _read_until_steady(partial(objects.items, active)):
                     with suppress(Unreadable):
                         if (native := self.native_id(objects.unsigned(ident))) is not None:
                             yield native, thread
@@ -170,7 +170,7 @@ class Runtime:
             return None
 
     def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
-        """A thread state's frames, innermost first, and whether outer ones are missing."""
+        """Returns a thread state's frames, innermost first, and whether outer ones are missing."""
         layout = self.layout
         address = self.pointer(state + layout.tstate_frame)
         if layout.cframe_frame != ABSENT:
@@ -181,7 +181,7 @@ class Runtime:
             while address and address not in found and len(found) < MAX_FRAMES:
                 if not start <= address <= start + len(block) - size:
                     # Callers' frames mostly lie just below. No other page is touched for them.
-                    start = max(address - _READ_BELOW, address & -mmap.PAGESIZE)
+                    start = max(address - _READ_BELOW_BYTES, address & -mmap.PAGESIZE)
                     block = self.memory.read(start, address + size - start)
                 at = address - start
                 found[address] = self._frame(address, block, at)
@@ -190,7 +190,7 @@ class Runtime:
 
     @cached_property
     def _frame_size(self) -> int:
-        """The bytes of a frame that `_frame` reads, even if a damaged binary gave the offsets."""
+        """How many bytes of a frame `_frame` reads, even if a damaged binary gave the offsets."""
         layout = self.layout
         words = layout.frame_previous, layout.frame_code, layout.frame_instruction
         return max(max(words) + 8, layout.frame_tlbc + 4, layout.frame_owner + 1, layout.frame_is_entry + 1)
@@ -213,7 +213,7 @@ class Runtime:
         return PythonFrame(self.objects.code(code), instruction, address, entry)
 
     def section_mutexes(self, state: int) -> Iterator[int]:
-        """The PyMutexes of the critical sections that a thread is in and has not suspended."""
+        """Yields the PyMutexes of the critical sections that a thread is in and has not suspended."""
         link = 0 if self.layout.tstate_section == ABSENT else self.pointer(state + self.layout.tstate_section)
         for _ in range(_MAX_SECTIONS):
             if not link or link & _INACTIVE:
@@ -225,7 +225,7 @@ class Runtime:
             link = self.pointer(section)
 
 
-def _steady(read: Callable[[], list[_T]]) -> list[_T]:
+def _read_until_steady(read: Callable[[], list[_T]]) -> list[_T]:
     """Reads until two readings agree. A thread that starts or ends frees what the reader is in."""
     last: list[_T] = []
     for _ in range(_TRIES):

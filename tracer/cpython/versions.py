@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..process.glibc import MUTEX_SIZE
+from ..process.glibc import MUTEX_BYTES
 from .layout import ABSENT, Layout
 
 # To 3.11 the gilstate key lies behind the GIL's two mutexes, whose size depends on the CPU.
-_GIL_MUTEXES = 2 * MUTEX_SIZE
+_GIL_MUTEXES = 2 * MUTEX_BYTES
 
 _3_8 = Layout(
     runtime_finalizing=16,
@@ -211,7 +211,7 @@ _IN_OBJECTS = (
 
 
 def _free_threaded(layout: Layout, **changes: int) -> Layout:
-    """Without the GIL, an object's header is 16 bytes longer and has no GC links before it."""
+    """Returns a layout without the GIL, where an object's header is 16 bytes longer and has no GC links."""
     moved = {
         name: offset + 16
         for name in Layout.__dataclass_fields__
@@ -249,6 +249,7 @@ SUPPORTED = "CPython 3.8 to 3.15, and free-threaded 3.13 and 3.14"
 
 
 def layout_for(version: tuple[int, int, int], free_threaded: bool) -> Layout | None:
+    """Returns the layout of a version, or None if it is not supported."""
     major, minor, patch = version
     rows = _LAYOUTS.get((minor, free_threaded)) if major == 3 else None
     return rows[max(first for first in rows if first <= patch)] if rows else None

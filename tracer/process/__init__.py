@@ -1,1 +1,23 @@
-"""Reads a process: its threads, memory, mappings and files."""
+"""Reads a process: its threads, memory, mappings and files.
+
+The rooms above read a process only through these interfaces, which a core file can implement too:
+
+view.py                ProcessView: threads, registers, memory, mappings and descriptors.
+memory.py              Memory: bytes by address.
+space.py               AddressSpace: which binary lies at which address.
+root.py                Root: opens files by the process's own paths.
+
+These implement them for a running process:
+
+live.py                LiveProcess and LiveMemory.
+live_space.py          LiveAddressSpace, which follows mmap, fork and exec.
+mapped_files.py        Lists a process's mappings, and opens the files behind them.
+procfs.py              Parses /proc. It also finds processes, their parents and their names.
+
+glibc.py               Where glibc keeps a thread's id and a lock's owner.
+capabilities.py        Which capabilities gilscope itself has.
+spare_descriptors.py   Whether gilscope itself has file descriptors to spare.
+
+A *module* is a binary as one process has loaded it. Its *bias* is what the loader added to the binary's
+own addresses. A process's *root* is the folder that it sees as "/".
+"""

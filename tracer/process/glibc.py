@@ -16,12 +16,12 @@ from ..binary.references import thread_pointer_offset
 from .space import AddressSpace, Module
 
 # These are ABI, by way of the static initializers.
-MUTEX_SIZE = 48 if CPU is ARM64 else 40
-COND_SIZE = 48
-MUTEX_OWNER = 8
-RWLOCK_WRITER = 24
+MUTEX_BYTES = CPU.mutex_size
+COND_BYTES = 48
+MUTEX_OWNER_OFFSET = 8
+RWLOCK_WRITER_OFFSET = 24
 
-KEY_SIZE = 16  # struct pthread_key_data: a sequence number, then the data
+KEY_BYTES = 16  # struct pthread_key_data: a sequence number, then the data
 KEYS_IN_PTHREAD = 32  # later keys are in blocks on the heap
 LIBRARIES = ("libc.so.6", "libpthread.so.0")
 
@@ -38,6 +38,7 @@ class Glibc:
 
 
 def find_glibc(space: AddressSpace) -> Glibc:
+    """Returns the layout of a process's glibc. Raises UnsupportedError if it has another C library."""
     by_name = {module.binary.soname: module for module in reversed(space.modules)}
     libc, libpthread = (by_name.get(name) for name in LIBRARIES)
     if libc is None:
@@ -56,25 +57,26 @@ def find_glibc(space: AddressSpace) -> Glibc:
             "Link the program with -pthread.",
         )
     # The first block of keys lies just before `specific`, the array that points to it.
-    first_block = _field(threads, "specific", _SPECIFIC) - KEYS_IN_PTHREAD * KEY_SIZE
+    first_block = _field(threads, "specific", _SPECIFIC) - KEYS_IN_PTHREAD * KEY_BYTES
     return Glibc(modules, _pthread_offset(libc.binary), _field(threads, "tid", _TID), first_block + 8)
 
 
 def rwlock_around(futex: int, value: int) -> int:
-    """The pthread_rwlock_t of which a thread sleeps on one word, expecting that value there."""
+    """Returns the address of a pthread_rwlock_t, given the word and value that a thread sleeps on."""
     if futex % 8:
         return futex - 12  # __writers_futex
     return futex - 8 if value < 4 else futex  # __wrphase_futex, or __readers with its RWAITING bit
 
 
 def _field(binary: Binary, name: str, usual: int) -> int:
+    """Returns the offset of a field of struct pthread, or `usual` if glibc doesn't describe it."""
     address = binary.address_of(f"_thread_db_pthread_{name}")
     raw = b"" if address is None else binary.read(address, 12)
     return int(struct.unpack("<3I", raw)[2]) if len(raw) == 12 else usual  # bits, count, offset
 
 
 def _pthread_offset(libc: Binary) -> int:
-    """On x86-64 the thread pointer is the struct's address. On arm64 it is the struct's end."""
+    """Returns the distance from the thread pointer to struct pthread, which ends there on arm64."""
     if libc.headers.cpu is not ARM64:
         return 0
     address = libc.exported("pthread_self")

@@ -17,7 +17,10 @@ from .space import FOREVER, PAGE_BYTES, VDSO, AddressSpace, Mapping, Module, loa
 
 
 class LiveAddressSpace(AddressSpace):
-    """It is empty until `refresh` or `add_mapping` fills it, and keeps working after the process has died."""
+    """The modules of a running process, once `refresh` or `add_mapping` has found them.
+
+    It keeps working after the process has died.
+    """
 
     def __init__(self, pid: int, root: Root | None = None) -> None:
         self.pid = pid
@@ -30,7 +33,7 @@ class LiveAddressSpace(AddressSpace):
         self.root = self._files.root
 
     def refresh(self, time: int = 0) -> None:
-        """Reads /proc. A process that is gone keeps the modules that it had."""
+        """Reads the mappings from /proc. A process that is gone keeps the modules that it had."""
         self._look_again()
         mappings, whole = self._files.code_mappings()
         listed = {}
@@ -73,7 +76,7 @@ class LiveAddressSpace(AddressSpace):
         return self.add(Module(binary, bias, self.root, time))
 
     def _candidates(self, address: int, length: int, path: str) -> Iterator[Binary]:
-        """The file that has this path now, then the one that is mapped at this address now."""
+        """Yields the file that has this path now, then the one that is mapped at this address now."""
         files = self._files
         hinted = None
         with suppress(OSError, BadBinary):
@@ -96,12 +99,13 @@ class LiveAddressSpace(AddressSpace):
         return Binary.adopt(fd, self.root.path_of(fd))
 
     def fork(self, child_pid: int) -> LiveAddressSpace:
+        """Returns the space of a forked child, which starts with the same modules."""
         child = LiveAddressSpace(child_pid, self.root)
         child._present = [copy(module) for module in self._present]
         return child
 
     def after_exec(self, pid: int) -> LiveAddressSpace:
-        """An empty space for the next program, which knows its root even if that is already dead."""
+        """Returns an empty space for the next program, which knows its root even if it has ended."""
         return LiveAddressSpace(pid, self.root)
 
     def forget_process(self) -> None:
@@ -118,7 +122,7 @@ class LiveAddressSpace(AddressSpace):
 
 @cache
 def _vdso() -> Binary:
-    """Our own, which the kernel gives to every 64-bit process alike."""
+    """Returns gilscope's own vDSO. The kernel gives the same one to every 64-bit process."""
     for mapping in ProcessFiles(int(os.readlink("/proc/self"))).code_mappings()[0]:  # noqa: PTH115
         if mapping.path == VDSO:
             fd = os.memfd_create("vdso")

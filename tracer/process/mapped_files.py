@@ -16,7 +16,7 @@ from .space import Mapping
 
 
 class ProcessFiles:
-    """Holds the process's folder in /proc, which a later process with the same PID does not revive."""
+    """Reads one process's mappings. It keeps its /proc folder open, so a reused PID can't mislead it."""
 
     def __init__(self, pid: int, root: Root | None = None) -> None:
         self.pid = pid
@@ -46,7 +46,10 @@ class ProcessFiles:
         self._process = self._task = Descriptor(-1)
 
     def code_mappings(self) -> tuple[list[Mapping], bool]:
-        """The executable mappings of files and the vDSO, and whether the process lived to list them all."""
+        """Returns the executable mappings of files and the vDSO, and whether the list is complete.
+
+        It is not if the process ended while they were read.
+        """
         try:
             with os.fdopen(os.open("maps", os.O_RDONLY, dir_fd=self._task.fd), "rb") as file:
                 text = file.read()
@@ -76,10 +79,11 @@ class ProcessFiles:
         return re.findall(r" (/.*)", os.fsdecode(maps))
 
     def open_mapped(self, start: int, end: int) -> int:
-        """The very file that is mapped there, even if deleted. It takes CAP_SYS_ADMIN."""
+        """Opens the very file that is mapped there, even if it was deleted. It takes CAP_SYS_ADMIN."""
         return open_regular(f"map_files/{start:x}-{end:x}", self._task.fd)
 
     def open_mapping(self, mapping: Mapping) -> int:
+        """Opens the file behind a mapping, by whichever way is allowed, or raises OSError."""
         with suppress(OSError):
             return self.open_mapped(mapping.start, mapping.end)
         # Only the inode is compared: overlayfs and btrfs give stat another device than they give /proc.

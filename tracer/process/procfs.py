@@ -26,7 +26,7 @@ _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
 def _read(path: str) -> bytes:
-    """Path.read_bytes takes three times as long, and a snapshot reads several files for each thread."""
+    """Returns a file's bytes, or none if it is gone. Path.read_bytes takes three times as long."""
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -40,7 +40,7 @@ def _read(path: str) -> bytes:
 
 
 def _stat(path: str) -> list[bytes]:
-    """The fields of a stat file from the third on. The second is a name, which may hold anything."""
+    """Returns the fields of a stat file from the third on. The second is a name, and may hold anything."""
     return _read(f"{path}/stat").rpartition(b")")[2].split()
 
 
@@ -52,7 +52,7 @@ def thread_ids(pid: int) -> list[int]:
 
 
 def task_folders(pid: int) -> Iterator[Path]:
-    """The process's folder in /proc, then its threads': a main thread that has exited shows no memory."""
+    """Yields the process's folder in /proc, then its threads': an ended main thread shows no memory."""
     yield Path(f"/proc/{pid}")
     with suppress(FileNotFoundError, ProcessLookupError):
         # Only /proc/TID has map_files; /proc/PID/task/TID does not.
@@ -90,7 +90,7 @@ def task(pid: int, tid: int) -> ThreadStatus | None:
 
 
 def syscall(pid: int, tid: int) -> Syscall | None:
-    """None while the thread runs."""
+    """Returns where a thread entered the kernel, or None while it runs."""
     fields = _read(f"/proc/{pid}/task/{tid}/syscall").split()
     if len(fields) < 3:
         return None
@@ -123,13 +123,13 @@ def parent(pid: int) -> int | None:
 
 
 def start_ticks(pid: int) -> int | None:
-    """When the process started, which tells it from a later one with the same PID."""
+    """Returns when the process started, which tells it from a later one with the same PID."""
     fields = _stat(f"/proc/{pid}")
     return int(fields[19]) if fields else None
 
 
 def is_running(pid: int) -> bool:
-    """False for a zombie too, unless it has threads that live on."""
+    """Whether the process has a living thread. A zombie has none, unless only its main thread ended."""
     fields = _stat(f"/proc/{pid}")
     return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
 
@@ -157,7 +157,7 @@ def own_first_environment() -> dict[str, str]:
 
 
 def descendants(pid: int) -> list[int]:
-    """Children, their children and so on, parents first. The caller's own process is left out."""
+    """Returns the children, their children and so on, parents first, without the caller's process."""
     # /proc/PID/task/TID/children is optional in a kernel, and unreliable while the children run.
     children = defaultdict(list)
     for other in sorted(int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()):
@@ -170,7 +170,7 @@ def descendants(pid: int) -> list[int]:
 
 
 def check_readable(pid: int) -> int:
-    """The PID of the process that `pid` is, or is a thread of. Raises unless its memory may be read."""
+    """Returns the PID of the process that `pid` is, or is a thread of. Raises if it may not be read."""
     found = task(pid, pid) if pid > 0 else None
     if found is None:
         raise TargetError(f"There is no process {pid}.", "Look for its PID with: pgrep -af python")
@@ -188,7 +188,7 @@ def check_readable(pid: int) -> int:
 
 
 def process_name(pid: int) -> str:
-    """The program, and a Python's script or module. Other arguments may be secrets, and are left out."""
+    """Returns the program, with a Python's script or module. Other arguments may be secrets."""
     words = _read(f"/proc/{pid}/cmdline").decode(errors="replace").rstrip("\0").split("\0")
     # A program that sets its title may put the whole command line into the first word.
     program = words[0].partition(" ")[0].rpartition("/")[2]
@@ -214,7 +214,7 @@ def _script(arguments: list[str]) -> str:
 
 
 def rank(pid: int) -> int | None:
-    """The process's rank in a distributed job: all that is ever taken from its environment."""
+    """Returns the process's rank in a distributed job. Nothing else is ever taken from its environment."""
     environment = b"\0" + _read(f"/proc/{pid}/environ")
     for name in _RANKS:
         if match := re.search(rb"\0" + name + rb"=(\d{1,9})(?=\0|\Z)", environment):
@@ -225,7 +225,7 @@ def rank(pid: int) -> int | None:
 def new_header(
     level: Level | None, *, max_overhead: float = 0.0, throws: bool = False, engine: str = ""
 ) -> Header:
-    """The Header of a trace that starts now, on this host."""
+    """Returns the Header of a trace that starts now, on this host."""
     return Header(
         host=platform.node(),
         start=time.monotonic_ns(),

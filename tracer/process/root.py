@@ -32,15 +32,18 @@ class Root:
         return Root(folder, prefix, cwd, mounts)
 
     def inside(self, shown: str) -> str:
-        """The process's own name for a path that /proc shows."""
+        """Returns the process's own name for a path that /proc shows."""
         return shown[len(self._prefix) :] if f"{shown}/".startswith(f"{self._prefix}/") else shown
 
     def open(self, path: str) -> int:
+        """Opens a regular file as the process would, or raises OSError. The caller closes it."""
         return open_within(self._folder.fd, path if path.startswith("/") else f"{self._cwd}/{path}")
 
     def path_of(self, fd: int) -> str:
+        """Returns the process's name for a file that gilscope has open."""
         return self.inside(link_target(f"/proc/self/fd/{fd}"))
 
 
 def link_target(link: str, folder: int | None = None) -> str:
+    """Returns where a link in /proc points, without the mark of a deleted file."""
     return os.readlink(link, dir_fd=folder).removesuffix(" (deleted)")

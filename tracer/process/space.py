@@ -62,7 +62,7 @@ class Module:
 
 
 class AddressSpace:
-    """Empty until `refresh` or `add_mapping` fills it."""
+    """The modules of one process, now and in the past. It is empty until `add` fills it."""
 
     def __init__(self, root: Root) -> None:
         self.root = root
@@ -72,11 +72,14 @@ class AddressSpace:
 
     @property
     def modules(self) -> list[Module]:
-        """Those that are loaded now, by address."""
+        """The modules that are loaded now, by address."""
         return sorted(self._present, key=lambda module: module.start)
 
     def add(self, new: Module) -> Module:
-        """Mappings may be reported late, after /proc has shown what came after them."""
+        """Adds a module, and retires those that it replaces. Returns the known one if there is one.
+
+        A mapping may be reported late, after /proc has shown what came after it.
+        """
         rivals = [module for module in self._present if module.overlaps(new)]
         for module in rivals:
             if module.binary is new.binary and module.bias == new.bias:
@@ -101,6 +104,7 @@ class AddressSpace:
         self._index = None
 
     def module_at(self, address: int, time: int | None = None) -> Module | None:
+        """Returns the module that lay at an address at that time, or by default lies there now."""
         if self._index is None:
             spans = [(span, module) for module in self._present for span in module.spans]
             spans.sort(key=lambda pair: pair[0].start)
@@ -119,12 +123,12 @@ class AddressSpace:
         return first if first and first.listed else None
 
     def name_static(self, address: int, time: int | None = None) -> str | None:
-        """A name for data that belongs to a binary. None for the heap and for stacks."""
+        """Returns a name for data that belongs to a binary, or None for the heap and for stacks."""
         module = self.module_at(address, time)
         return name_data(module.binary, module.root, int(address) - module.bias) if module else None
 
     def static_ranges(self) -> NDArray[np.uint64]:
-        """Sorted rows of (start, end) that hold all writable static data.
+        """Returns sorted rows of (start, end) that hold all writable static data.
 
         An address is in one if `ranges.ravel().searchsorted(address, "right")` is odd.
         """
@@ -137,7 +141,7 @@ class AddressSpace:
         return np.array(rows, np.uint64).reshape(-1, 2)
 
     def open(self, path: str) -> int:
-        """A descriptor, for the caller to close, of a regular file in the process's root. Raises OSError."""
+        """Opens a regular file in the process's root, or raises OSError. The caller closes it."""
         return self.root.open(path)
 
     def paths_if_32_bit(self) -> list[str]:
@@ -162,7 +166,10 @@ def round_up_to_page(size: int) -> int:
 
 
 def load_bias(binary: Binary, address: int, offset: int, length: int | None = None) -> int | None:
-    """The bias, if this maps the binary's code. With `length`, only if a loader would map it just so."""
+    """Returns the bias that a mapping of the binary's code implies, or None if it maps no such code.
+
+    With `length`, the mapping must be exactly one that a loader would make.
+    """
     for segment in binary.segments:
         first_page = segment.offset & -PAGE_BYTES
         if not segment.executable or not first_page <= offset < segment.offset + segment.file_size:

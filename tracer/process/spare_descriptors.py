@@ -13,6 +13,7 @@ FOR_LOADING, FOR_NEW_PROCESS, FOR_RECORDING = 56, 32, 4
 
 
 def are_free(count: int) -> bool:
+    """Whether gilscope could open so many more files."""
     with ExitStack() as stack:
         try:
             for _ in range(count):
@@ -23,6 +24,7 @@ def are_free(count: int) -> bool:
 
 
 def shortage() -> HostError:
+    """Returns the error for having too few file descriptors."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return HostError(
         f"There are too few file descriptors: the limit is {limit:,}.",

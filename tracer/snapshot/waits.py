@@ -105,10 +105,10 @@ class WaitResolver:
         if _is_in_cpython(kind) and self._runtime:
             wait = self._python_wait(thread, futex, kind, self._runtime)
         elif kind is Kind.MUTEX:
-            wait = Wait(futex, kind, self._recorded_owner(thread, futex + glibc.MUTEX_OWNER))
+            wait = Wait(futex, kind, self._recorded_owner(thread, futex + glibc.MUTEX_OWNER_OFFSET))
         elif kind is Kind.RWLOCK:
             lock = glibc.rwlock_around(futex, thread.capture.futex_value)
-            wait = Wait(lock, kind, self._recorded_owner(thread, lock + glibc.RWLOCK_WRITER))
+            wait = Wait(lock, kind, self._recorded_owner(thread, lock + glibc.RWLOCK_WRITER_OFFSET))
         elif kind is Kind.GUARD:
             wait = _inferred(Wait(futex, kind), self._guard_initializers(thread, futex))
         elif kind is Kind.ONCE:

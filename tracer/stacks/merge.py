@@ -32,14 +32,14 @@ _SYSTEM = re.compile(
     r"(lib(c|pthread|dl|rt|m|stdc\+\+|gcc_s|c\+\+|c\+\+abi|unwind)|ld-linux[\w-]*|linux-vdso)(-[0-9a-f]+)?\.so.*"
 )
 _EVAL = "_PyEval_EvalFrameDefault"
-_GIL_PROBE = re.compile(r"pthread_(mutex_unlock|cond_signal)")  # where a take is seen, which is not news
-_PYTHON_LOCKS = (Kind.PY_LOCK, Kind.PY_RLOCK)
+_GIL_PROBE = re.compile(r"pthread_(mutex_unlock|cond_signal)")  # our own probe's frame, which is left out
 
-_evaluates: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
+_in_eval_loop: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
 _lock_namers: WeakKeyDictionary[Interpreter, LockNamer] = WeakKeyDictionary()
 
 
 def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | None) -> Site:
+    """Unwinds and names a capture, and returns it as a Site."""
     natives, cut = native_frames(capture, space)
     takes_gil = capture.type is Type.TEARDOWN or (capture.type, capture.kind) == (Type.ACQUIRE, Kind.GIL)
     if takes_gil and natives and _GIL_PROBE.search(describe(natives[0], Owner.SYSTEM, False).function):
@@ -50,7 +50,7 @@ def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | No
 
 
 def native_frames(capture: Capture, space: AddressSpace) -> tuple[list[NativeFrame], bool]:
-    """And whether outer ones are missing. A capture without registers never had any."""
+    """Returns a capture's native frames, and whether outer ones are missing."""
     if not capture.registers:
         return [], False
     return unwind(space, capture.registers, capture.stack_start, capture.stack, capture.time)
@@ -64,13 +64,14 @@ def merge(
     space: AddressSpace,
     interpreter: Interpreter | None,
 ) -> Site:
+    """Returns the Site of an unwound capture, with each run in the place of its eval loop's frame."""
     frames: list[Frame] = []
-    opened: dict[int, int] = {}
+    section_frames: dict[int, int] = {}
     runs = _runs(capture.frames, interpreter) if interpreter else []
     had_python = bool(runs)
     # Reading libpython's and libc's DWARF takes half a second from the target's machine, and reports
     # fold those frames. So only a snapshot (which has no site yet) and a crash get their lines.
-    thorough = not capture.site or capture.type in (Type.SIGNAL, Type.TEARDOWN)
+    with_runtime_lines = not capture.site or capture.type in (Type.SIGNAL, Type.TEARDOWN)
     for native in natives:
         first = len(frames)
         if interpreter and (count := _runs_within(native, runs, interpreter)):
@@ -82,12 +83,12 @@ def merge(
             cut = True
             break
         if len(frames) == first:
-            frames.append(_native(native, interpreter, thorough))
-        opened |= {section: first for section in capture.sections if _spans(native, section)}
+            frames.append(_native_frame(native, interpreter, with_runtime_lines))
+        section_frames |= {section: first for section in capture.sections if _frame_holds(native, section)}
     frames += [frame for _, run in runs for frame in run]
 
     variable = None
-    if interpreter and (primitive or capture.kind) in _PYTHON_LOCKS:
+    if interpreter and (primitive or capture.kind).traits.threading_object:
         namer = _lock_namers.setdefault(interpreter, LockNamer(interpreter.version[1]))
         variable = namer.name(capture.frames, space)
     return Site(
@@ -97,35 +98,35 @@ def merge(
         primitive=primitive,
         variable=variable,
         text=demangle_type(capture.text) if capture.text and capture.type is Type.THROW else capture.text,
-        sections=tuple(opened[section] for section in capture.sections if section in opened),
+        sections=tuple(section_frames[section] for section in capture.sections if section in section_frames),
     )
 
 
 def _runs(frames: Sequence[PythonFrame], interpreter: Interpreter) -> list[tuple[int, list[Frame]]]:
-    """The Python frames of each call of the eval loop, with the address of the call's entry frame."""
-    marked = interpreter.layout.frame_owner != ABSENT
+    """Returns the Python frames of each call of the eval loop, with the address of its entry frame."""
+    has_entry_frames = interpreter.layout.frame_owner != ABSENT
     runs: list[tuple[int, list[Frame]]] = []
     run: list[Frame] = []
     for frame in frames:
-        if not (marked and frame.entry):
-            run += _python(frame.code, frame.instruction, interpreter.version[1])
-        if frame.entry and (run or not marked):
+        if not (has_entry_frames and frame.entry):
+            run += _python_frames(frame.code, frame.instruction, interpreter.version[1])
+        if frame.entry and (run or not has_entry_frames):
             runs.append((frame.address, run))
             run = []
     return [*runs, (0, run)] if run else runs
 
 
 def _runs_within(native: NativeFrame, runs: list[tuple[int, list[Frame]]], interpreter: Interpreter) -> int:
-    """How many of the innermost runs belong at this native frame."""
+    """Returns how many of the innermost runs belong at this native frame."""
     if not runs or not is_in(native, interpreter):
         return 0
     if interpreter.layout.frame_owner != ABSENT and runs[0][0]:
         # From 3.12 the entry frame is a local of the eval loop, so its address says exactly where.
-        return next((count for count, (at, _) in enumerate(runs, 1) if _spans(native, at)), 0)
+        return next((count for count, (at, _) in enumerate(runs, 1) if _frame_holds(native, at)), 0)
     return int(_is_eval(native, interpreter))
 
 
-def _spans(native: NativeFrame, address: int) -> bool:
+def _frame_holds(native: NativeFrame, address: int) -> bool:
     return native.sp <= address < native.cfa
 
 
@@ -134,7 +135,7 @@ def _is_eval(native: NativeFrame, interpreter: Interpreter) -> bool:
     if native.function is None or not is_in(native, interpreter):
         return False
     binary, start = interpreter.module.binary, native.function.start
-    known = _evaluates.setdefault(binary, {})
+    known = _in_eval_loop.setdefault(binary, {})
     if start not in known:
         loop = binary.function_at(binary.address_of(_EVAL) or 0) or range(0)
         known[start] = start in loop or any(target in loop[1:] for target in jumps_out(binary, start))
@@ -142,7 +143,7 @@ def _is_eval(native: NativeFrame, interpreter: Interpreter) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def _python(code: Code | None, instruction: int, minor: int) -> tuple[Frame, ...]:
+def _python_frames(code: Code | None, instruction: int, minor: int) -> tuple[Frame, ...]:
     if code is None:
         return (Frame("", python=True),)
     if (code.name, code.file) == ("__init__", "__init__"):  # from 3.13, a shim that checks its result
@@ -150,14 +151,14 @@ def _python(code: Code | None, instruction: int, minor: int) -> tuple[Frame, ...
     return (Frame(code.name, code.file, line_of(code, instruction, minor), python=True),)
 
 
-def _native(native: NativeFrame, interpreter: Interpreter | None, thorough: bool) -> Frame:
+def _native_frame(native: NativeFrame, interpreter: Interpreter | None, with_runtime_lines: bool) -> Frame:
     if interpreter and is_in(native, interpreter):
-        frame = describe(native, Owner.INTERPRETER, thorough)
+        frame = describe(native, Owner.INTERPRETER, with_runtime_lines)
         # CPython is C. This is a program that has linked it in.
         return replace(frame, owner=Owner.PROGRAM) if "::" in frame.function else frame
     if native.module is None or not _SYSTEM.fullmatch(native.module.binary.soname or ""):
         return describe(native, Owner.PROGRAM)
-    frame = describe(native, Owner.SYSTEM, thorough)
+    frame = describe(native, Owner.SYSTEM, with_runtime_lines)
     if not frame.function and (known := libc_function(native)):
         return replace(frame, function=known.name)
     return frame

@@ -29,10 +29,12 @@ FUTEX_PRIVATE = 0x80
 _FUTEX_REALTIME = 0x100
 _CONTENDED = 2  # what a thread sleeps on in a glibc mutex
 _GUARD_CONTENDED = 0x10100  # libstdc++'s guard with its pending and waiting bytes set
-DEPTH = 12  # no primitive lies deeper below the system call
+_MAX_DEPTH_FRAMES = 12  # no blocking function lies deeper below the system call
 
 
-class Known(NamedTuple):
+class BlockingFunction(NamedTuple):
+    """A function that a thread can sleep in, and the kind of thing that it waits for."""
+
     name: str  # for where the binary has no symbol
     kind: Kind
 
@@ -73,40 +75,47 @@ _FALLBACKS = {
     "PyThread_acquire_lock": Kind.PY_THREAD,
 }
 # threading.py's functions that sleep on a Lock which is only there to be signalled.
-_SIGNAL_WAITS = {"wait", "join", "_wait_for_tstate_lock", "_shutdown"}
+_IDLE_FUNCTIONS = {"wait", "join", "_wait_for_tstate_lock", "_shutdown"}
 
-_in_libc: WeakKeyDictionary[Binary, dict[int, Known]] = WeakKeyDictionary()
-_in_python: WeakKeyDictionary[Binary, dict[int, Known]] = WeakKeyDictionary()
+_in_libc: WeakKeyDictionary[Binary, dict[int, BlockingFunction]] = WeakKeyDictionary()
+_in_python: WeakKeyDictionary[Binary, dict[int, BlockingFunction]] = WeakKeyDictionary()
 
 
-def libc_function(frame: NativeFrame) -> Known | None:
-    """The blocking libc function that a frame is in, or that jumped to the frame's unnamed slow path."""
+def libc_function(frame: NativeFrame) -> BlockingFunction | None:
+    """Returns the blocking libc function that a frame is in, or that jumped to its unnamed slow path."""
     if frame.module is None or frame.function is None or frame.module.binary.soname not in LIBRARIES:
         return None
     binary = frame.module.binary
     if binary not in _in_libc:
-        entries = [(binary.exported(name), Known(name, kind)) for name, kind in _LIBC.items()]
-        _in_libc[binary] = _with_tails(binary, entries)
+        entries = [(binary.exported(name), BlockingFunction(name, kind)) for name, kind in _LIBC.items()]
+        _in_libc[binary] = _with_tail_calls(binary, entries)
     return _in_libc[binary].get(frame.function.start)
 
 
-def _python_functions(binary: Binary) -> dict[int, Known]:
+def _python_functions(binary: Binary) -> dict[int, BlockingFunction]:
     if binary not in _in_python:
         entries = []
         tables = BuiltinTypes(Disassembly(binary))
         for type_name, (names, kind) in _TYPES.items():
             with suppress(UnsupportedError):
                 methods = tables.find_type(type_name).methods
-                entries += [(methods[name].entry, Known(name, kind)) for name in names if name in methods]
+                entries += [
+                    (methods[name].entry, BlockingFunction(name, kind)) for name in names if name in methods
+                ]
         exports = {
-            binary.address_of(name): Known(name, kind) for name, kind in (_EXPORTS | _FALLBACKS).items()
+            binary.address_of(name): BlockingFunction(name, kind)
+            for name, kind in (_EXPORTS | _FALLBACKS).items()
         }
-        _in_python[binary] = _with_tails(binary, entries) | {at: known for at, known in exports.items() if at}
+        _in_python[binary] = _with_tail_calls(binary, entries) | {
+            at: known for at, known in exports.items() if at
+        }
     return _in_python[binary]
 
 
-def _with_tails(binary: Binary, entries: Sequence[tuple[int | None, Known]]) -> dict[int, Known]:
-    """A function that ends in a jump leaves no frame of its own, so the jump's target stands for it."""
+def _with_tail_calls(
+    binary: Binary, entries: Sequence[tuple[int | None, BlockingFunction]]
+) -> dict[int, BlockingFunction]:
+    """Returns these functions by address, with those that they jump to: a tail call leaves no frame."""
     found = {entry: known for entry, known in entries if entry is not None}
     for entry, known in list(found.items()):
         for target in jumps_out(binary, entry):
@@ -116,20 +125,21 @@ def _with_tails(binary: Binary, entries: Sequence[tuple[int | None, Known]]) -> 
 
 
 def in_threading(frames: Sequence[PythonFrame]) -> list[str]:
-    """The names of the innermost functions, as far as they are threading.py's."""
+    """Returns the names of the innermost functions, as far as they are threading.py's."""
     codes = (frame.code for frame in frames if frame.code)
     inner = takewhile(lambda code: code.file.rpartition("/")[2] == "threading.py", codes)
     return [code.name.rpartition(".")[2] for code in inner]
 
 
 def classify(capture: Capture, natives: Sequence[NativeFrame], interpreter: Interpreter | None) -> Kind:
-    """What the wait in this capture is on. The capture's own kind is believed, unless it is FUTEX."""
+    """Returns the kind of thing that a capture waits on. Its own kind counts, where that is specific."""
     kind = capture.kind
-    if kind in (Kind.NONE, Kind.FUTEX, Kind.PY_THREAD, Kind.PY_MUTEX):
-        found = _from_natives(capture, natives[:DEPTH], interpreter)
+    may_be_wrapped = kind.traits.cpython and not kind.traits.threading_object  # as by a Lock or a queue
+    if kind is Kind.NONE or kind is Kind.FUTEX or may_be_wrapped:
+        found = _from_natives(capture, natives[:_MAX_DEPTH_FRAMES], interpreter)
         kind = found if found is not Kind.FUTEX or kind is Kind.NONE else kind
-    if kind in (Kind.PY_LOCK, Kind.PY_THREAD, Kind.PY_MUTEX) and (names := in_threading(capture.frames)):
-        return Kind.IDLE if names[0] in _SIGNAL_WAITS else kind
+    if kind.traits.anyone_may_release and (names := in_threading(capture.frames)):
+        return Kind.IDLE if names[0] in _IDLE_FUNCTIONS else kind
     return kind
 
 
@@ -141,7 +151,9 @@ def _from_natives(capture: Capture, natives: Sequence[NativeFrame], interpreter:
     # The innermost, since pthread_once's initializer may wait for something else.
     known = next(filter(None, map(libc_function, inner)), None)
     if known is None:
-        return Kind.GUARD if plain_wait and capture.futex_value == _GUARD_CONTENDED else _unknown(callers)
+        return (
+            Kind.GUARD if plain_wait and capture.futex_value == _GUARD_CONTENDED else _outside_libc(callers)
+        )
     from_python = interpreter is not None and bool(callers) and is_in(callers[0], interpreter)
     if known.name.startswith("pthread_cond"):
         if from_python:  # the interpreter has no other conditions
@@ -155,8 +167,8 @@ def _from_natives(capture: Capture, natives: Sequence[NativeFrame], interpreter:
     return _from_interpreter(callers, interpreter) if interpreter and callers else Kind.FUTEX
 
 
-def _unknown(callers: Sequence[NativeFrame]) -> Kind:
-    """std::future sleeps on a bare futex, in the C++ runtime."""
+def _outside_libc(callers: Sequence[NativeFrame]) -> Kind:
+    """Returns the kind of a wait in no known libc function. std::future sleeps on such a bare futex."""
     if callers and (module := callers[0].module):
         symbol = module.binary.symbol_at(callers[0].address)
         if symbol and "__atomic_futex_unsigned_base" in symbol.name:
@@ -165,7 +177,7 @@ def _unknown(callers: Sequence[NativeFrame]) -> Kind:
 
 
 def _from_interpreter(callers: Sequence[NativeFrame], interpreter: Interpreter) -> Kind:
-    """The interpreter sleeps on a semaphore: a PyThread lock's, or from 3.13 the parking lot's."""
+    """Returns the kind of a wait on the interpreter's semaphore: a lock's, or the parking lot's."""
     binary = interpreter.module.binary
     functions, kind = _python_functions(binary), Kind.PY_THREAD
     for frame in callers:
@@ -180,4 +192,5 @@ def _from_interpreter(callers: Sequence[NativeFrame], interpreter: Interpreter) 
 
 
 def is_in(frame: NativeFrame, interpreter: Interpreter) -> bool:
+    """Whether a frame is in the interpreter's own binary."""
     return frame.module is not None and frame.module.binary is interpreter.module.binary

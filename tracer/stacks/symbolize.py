@@ -1,4 +1,4 @@
-"""From an unwound frame to one with names, which no longer needs the binary."""
+"""Gives an unwound frame its names, after which it no longer needs the binary."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from ..binary.elf import Binary
 from ..process.root import Root
 from .unwind import NativeFrame
 
-_MAX_FRAMES = 16384
-_MAX_KEPT_TEXT = 4096
-# Apart, so that libpython and libc can't use up the time for the lines that the user can change.
+_MAX_CACHED_FRAMES = 16384
+_MAX_CACHED_NAME_CHARS = 4096
+# There are two budgets, so that libpython and libc can't use up the time for the user's own lines.
 _program_budget, _runtime_budget = Budget(seconds=1.0), Budget(seconds=0.4)
 _line_tables: WeakKeyDictionary[Binary, LineTable] = WeakKeyDictionary()
 _frames: dict[tuple[Binary, int, Owner, bool], Frame] = {}
 
 
 def describe(frame: NativeFrame, owner: Owner, with_line: bool = True) -> Frame:
+    """Returns a native frame with its function, library and, if asked for, its source line."""
     module = frame.module
     if module is None:
         return Frame("", owner=owner)  # generated code, or a file that we could not open
     binary, address = module.binary, frame.address
     known = _frames.get((binary, address, owner, with_line))
     if known is None:
-        if len(_frames) >= _MAX_FRAMES:
+        if len(_frames) >= _MAX_CACHED_FRAMES:
             _frames.clear()
         symbol = symbol_at(binary, module.root, address)
         file, line = (with_line and _line_table(binary, module.root, owner).at(address)) or (None, None)
@@ -42,7 +43,7 @@ def describe(frame: NativeFrame, owner: Owner, with_line: bool = True) -> Frame:
             owner=owner,
             cleanup=frame.cleanup,
         )
-        if len(known.function) + len(file or "") <= _MAX_KEPT_TEXT:
+        if len(known.function) + len(file or "") <= _MAX_CACHED_NAME_CHARS:
             _frames[binary, address, owner, with_line] = known
     return known
 

@@ -1,4 +1,4 @@
-"""Unwinding a copy of a stack by .eh_frame. Where a step is in doubt, the stack is cut and not guessed."""
+"""Unwinds a copy of a stack by .eh_frame. Where a step is in doubt, the stack is cut and not guessed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from functools import lru_cache
 from time import thread_time
 from typing import NamedTuple
 
-from ..binary.cfi import Cfa, How, Place, row_at
+from ..binary.cfi import Cfa, Recovery, RegisterRule, row_at
 from ..binary.cpu import CPU, Cpu
 from ..binary.dwarf_expression import evaluate
 from ..binary.elf import BadBinary, Binary
@@ -17,8 +17,8 @@ from ..binary.frame_size import frame_depth
 from ..process.space import AddressSpace, Module
 
 MAX_FRAMES = 4096
-_MAX_SECONDS = 2.0  # of CPU time on one stack, which only hostile CFI comes near
-_ENTRY_CODE = 128  # bytes; the loader's _start and _dl_start_user, which have no CFI, take about 75
+_MAX_CPU_S = 2.0  # of CPU time on one stack, which only hostile CFI comes near
+_ENTRY_CODE_BYTES = 128  # the loader's _start and _dl_start_user, which have no CFI, take about 75
 _word = struct.Struct("<Q").unpack_from
 
 
@@ -34,7 +34,7 @@ class NativeFrame:
 
 
 class UnwindInput(NamedTuple):
-    """A register's value that steered an unwinding."""
+    """A register's value that an unwinding depended on."""
 
     register: int
     slot: int | None  # the offset in the stack from which it was restored; None if it was given
@@ -42,8 +42,8 @@ class UnwindInput(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Rule:
-    """How to leave a frame at one address."""
+class _FrameRule:
+    """Recovery to leave a frame at one address."""
 
     function: range | None
     cleanup: bool
@@ -52,32 +52,39 @@ class _Rule:
     cfa: Cfa
     return_register: int
     saved: tuple[tuple[int, int], ...]  # registers at offsets from the CFA, as nearly all are
-    others: tuple[tuple[int, Place], ...]
+    others: tuple[tuple[int, RegisterRule], ...]
 
 
 @lru_cache(maxsize=16384)
-def _rule(binary: Binary, address: int, returned: bool) -> _Rule | None:
-    """`returned`: the address is one before a return address, which itself may lie in the next function."""
+def _rule(binary: Binary, address: int, returned: bool) -> _FrameRule | None:
+    """Returns how to leave a frame at this address, or None if the binary doesn't say.
+
+    `returned` means that the address is one before a return address, which may lie in the next function.
+    """
     cpu = binary.headers.cpu
     if cpu.sigreturn and binary.read(address + returned, len(cpu.sigreturn[0])) == cpu.sigreturn[0]:
         saved = tuple((n, cpu.sigreturn[1] + 8 * i) for i, n in enumerate(cpu.pt_regs) if n is not None)
-        return _Rule(None, False, True, False, Cfa(cpu.sp, 0), cpu.pc, saved, ())
+        return _FrameRule(None, False, True, False, Cfa(cpu.sp, 0), cpu.pc, saved, ())
     fde = binary.frames.find(address)
     if fde is None:
-        at_entry = binary.headers.entry and 0 <= address - binary.headers.entry < _ENTRY_CODE
+        at_entry = binary.headers.entry and 0 <= address - binary.headers.entry < _ENTRY_CODE_BYTES
         is_loader = at_entry and binary.exported("_rtld_global") is not None
-        return _Rule(None, False, False, True, Cfa(cpu.sp, 0), cpu.pc, (), ()) if is_loader else None
+        return _FrameRule(None, False, False, True, Cfa(cpu.sp, 0), cpu.pc, (), ()) if is_loader else None
     cie = fde.cie
     try:
         cfa, places = row_at(fde, address, cpu)
     except BadBinary:
         cfa, places = Cfa(-1, 0), {}
-    outermost = places.get(cie.return_register) == Place(How.UNDEFINED)
+    outermost = places.get(cie.return_register) == RegisterRule(Recovery.UNDEFINED)
     if cpu.link is None and cie.return_register not in places:
         cfa = Cfa(-1, 0)
-    saved = tuple((n, place.number) for n, place in places.items() if place.how is How.SAVED and n != cpu.sp)
-    others = tuple((n, place) for n, place in places.items() if place.how is not How.SAVED or n == cpu.sp)
-    return _Rule(
+    saved = tuple(
+        (n, place.number) for n, place in places.items() if place.how is Recovery.SAVED and n != cpu.sp
+    )
+    others = tuple(
+        (n, place) for n, place in places.items() if place.how is not Recovery.SAVED or n == cpu.sp
+    )
+    return _FrameRule(
         fde.function, cie.personality, cie.signal, outermost, cfa, cie.return_register, saved, others
     )
 
@@ -90,7 +97,7 @@ def unwind(
     time: int | None = None,
     cpu: Cpu = CPU,
 ) -> tuple[list[NativeFrame], bool]:
-    """The frames, innermost first, and whether outer ones are missing. Only sp and pc are required."""
+    """Returns the frames, innermost first, and whether outer ones are missing. It needs only sp and pc."""
     frames: list[NativeFrame] = []
     if cpu.pc not in registers or cpu.sp not in registers:
         return frames, True
@@ -98,7 +105,7 @@ def unwind(
     pc, sp = registers[cpu.pc], registers[cpu.sp]
     last_word = len(stack) - 8
     returned = False
-    deadline = thread_time() + _MAX_SECONDS
+    deadline = thread_time() + _MAX_CPU_S
 
     def word_at(address: int) -> int:
         if not 0 <= address - stack_start <= last_word:
@@ -188,18 +195,20 @@ def unwind_inputs(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> l
     return None
 
 
-def _value(place: Place, cfa: int, registers: dict[int, int], word_at: Callable[[int], int]) -> int | None:
+def _value(
+    place: RegisterRule, cfa: int, registers: dict[int, int], word_at: Callable[[int], int]
+) -> int | None:
     try:
         match place.how:
-            case How.SAVED | How.SAVED_BELOW:
+            case Recovery.SAVED | Recovery.SAVED_BELOW:
                 return word_at(cfa + place.number)
-            case How.OFFSET:
+            case Recovery.OFFSET:
                 return cfa + place.number
-            case How.REGISTER:
+            case Recovery.REGISTER:
                 return registers[place.number]
-            case How.EXPRESSION:
+            case Recovery.EXPRESSION:
                 return evaluate(place.expression, registers, word_at, cfa)
-            case How.SAVED_AT_EXPRESSION:
+            case Recovery.SAVED_AT_EXPRESSION:
                 address = evaluate(place.expression, registers, word_at, cfa)
                 return None if address is None else word_at(address)
     except KeyError:

@@ -1,6 +1,6 @@
 """Unwinds the stacks of many threads, and those that are alike only once.
 
-Two stacks are alike if every value that steered the first one's unwinding is the same in the second: each
+Two stacks are alike if every value that the first one's unwinding used is the same in the second: each
 return address, and each frame pointer as a distance from the stack pointer.
 """
 
@@ -32,6 +32,8 @@ class Unwound(NamedTuple):
 
 
 class _Pattern:
+    """One unwound stack, with the values that another must share to have the same frames."""
+
     def __init__(
         self, unwound: Unwound, used: list[UnwindInput], registers: dict[int, int], stack: bytes
     ) -> None:
@@ -53,7 +55,7 @@ class _Pattern:
 
 
 class UnwindCache:
-    """For one snapshot only: it assumes that the same code stays at the same addresses."""
+    """Unwinds the stacks of one snapshot. It assumes that the same code stays at the same addresses."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space
