@@ -28,6 +28,7 @@ EXTREMES = [b"\0" * 8, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x80" * 12, b"\0" * 7
 )
 def sample(request, tmp_path_factory):
     path = library(tmp_path_factory.mktemp("sample") / "sample.so", SOURCE, *request.param)
+    subprocess.run(["objcopy", f"--add-gnu-debuglink={__file__}", path], check=True)
     if "-gdwarf-4" in request.param:
         subprocess.run(["objcopy", "-R.debug_aranges", path], check=True)
     data = path.read_bytes()
