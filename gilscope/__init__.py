@@ -2,15 +2,14 @@
 
 They are imported on first use, since every command imports this module and most need little of it.
 
-The packages, from the lowest up. Each imports only those before it, which scripts/lint checks:
+The layers follow, from the lowest up. Each imports only from earlier ones, which scripts/lint checks.
 
 base/              Errors, and safe ways to write files.
+
 tracefile/         The records of a trace, and its file.
+
 tracer/            Watches processes, and writes traces. It loads the probes in bpf/.
 analysis/          Turns traces into figures, findings and views. It and tracer/ don't import each other.
-commands/          One module for each command. It comes after the modules below, and before cli.py.
-
-The modules of this folder:
 
 api.py             The Python API.
 session.py         Runs one recording to a file.
@@ -19,6 +18,11 @@ dumping.py         Takes a dump.
 signals.py         Catches the signals that would end gilscope in the middle of a recording.
 terminal.py        The user's terminal.
 stdio.py           Standard output and standard error that may fail.
+
+ui/                Flags, messages and screens, from which the commands are built.
+
+commands/          One module for each command.
+
 cli.py             The `gilscope` program.
 """
 

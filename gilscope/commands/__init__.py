@@ -3,15 +3,8 @@
 A command's module has `add_arguments(parser)` and `run(arguments)`, which returns the exit status. Only the
 module of the command that is run gets imported, so that `gilscope --help` is instant.
 
-To add a command, write its module and add its row to COMMANDS. Commands don't import each other.
-The other files here are:
-
-_flags.py             The flags that several commands share.
-_reporting.py         Loads traces, prints a report, and applies --fail-on.
-_progress.py          Progress bars.
-_record_messages.py   What `record` says while it runs.
-_top_screen.py        What `top` shows.
-demo_program.py       The program that `demo` records.
+To add a command, write its module and add its row to COMMANDS. Commands don't import each other:
+what they share is in ui/. demo_program.py is no command, but the program that `demo` records.
 """
 
 # What each command does, by the name of its module.

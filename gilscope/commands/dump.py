@@ -8,20 +8,20 @@ import sys
 from ..analysis.report import build
 from ..dumping import take_dump
 from ..tracefile.writer import save
-from . import _flags, _reporting
+from ..ui import flags, reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_pids(parser, required=True)
-    _flags.add_trace_output(parser, "also write a trace")
-    _flags.add_printing(parser)
+    flags.add_pids(parser, required=True)
+    flags.add_trace_output(parser, "also write a trace")
+    flags.add_printing(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fail_on, suppressions = _reporting.rules(arguments)
+    fail_on, suppressions = reporting.rules(arguments)
     recording = take_dump(arguments.pids)
     report = build([recording], suppressions)
-    failed = _reporting.show(
+    failed = reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )
     if arguments.output:

@@ -13,32 +13,32 @@ from ..session import Session
 from ..tracer.options import DEFAULT_GRACE_S, Options
 from ..tracer.process import procfs
 from ..tracer.recording.recorder import Recorder
-from . import _flags, _reporting
-from ._record_messages import RecordMessages
+from ..ui import flags, reporting
+from ..ui.record_messages import RecordMessages
 
 _STATUS_IF_ENDED_BY_US = 124  # as `timeout` exits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    _flags.add_pids(parser, required=False)
-    _flags.add_trace_output(parser, "the trace (default: run.gilscope, or the next free run-N.gilscope)")
-    _flags.add_probing(parser)
-    add("--keep-last", metavar="SECONDS", type=_flags.seconds, help="keep only the latest events")
+    flags.add_pids(parser, required=False)
+    flags.add_trace_output(parser, "the trace (default: run.gilscope, or the next free run-N.gilscope)")
+    flags.add_probing(parser)
+    add("--keep-last", metavar="SECONDS", type=flags.seconds, help="keep only the latest events")
     add("--stop-on", metavar="KIND", help="end at the first such finding")
     grace = "how long a command has to end before SIGKILL; 0 for no limit (default: %(default)g)"
-    add("--grace", metavar="SECONDS", type=_flags.amount, default=DEFAULT_GRACE_S, help=grace)
+    add("--grace", metavar="SECONDS", type=flags.amount, default=DEFAULT_GRACE_S, help=grace)
     add("--throws", action="store_true", help="also record C++ exceptions")
-    _flags.add_rules(parser)
+    flags.add_rules(parser)
     add("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="a command to launch")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fail_on, suppressions = _reporting.rules(arguments)
-    stop_on = _reporting.parse_selection(arguments.stop_on, "--stop-on")
+    fail_on, suppressions = reporting.rules(arguments)
+    stop_on = reporting.parse_selection(arguments.stop_on, "--stop-on")
     path = Path(arguments.output or _free_name())
     options = Options(
-        **_flags.probing_options(arguments),
+        **flags.probing_options(arguments),
         command=arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command,
         keep_last=arguments.keep_last,
         throws=arguments.throws,
@@ -67,9 +67,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = False
     if path.is_file():
-        report = _reporting.load([path], suppressions)
+        report = reporting.load([path], suppressions)
         print(file=sys.stderr)
-        failed = _reporting.show(report, fail_on, sys.stderr)
+        failed = reporting.show(report, fail_on, sys.stderr)
         print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)
     elif fail_on:
         print(f"gilscope: --fail-on can't read the trace back from {path}", file=sys.stderr)

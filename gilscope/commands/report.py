@@ -5,17 +5,17 @@ from __future__ import annotations
 import argparse
 import sys
 
-from . import _flags, _reporting
+from ..ui import flags, reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_trace_input(parser)
-    _flags.add_printing(parser)
+    flags.add_trace_input(parser)
+    flags.add_printing(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fail_on, suppressions = _reporting.rules(arguments)
-    report = _reporting.load(arguments.files, suppressions)
-    return _reporting.show(
+    fail_on, suppressions = reporting.rules(arguments)
+    report = reporting.load(arguments.files, suppressions)
+    return reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )

@@ -16,20 +16,20 @@ from ..terminal import single_keys, terminal_size
 from ..tracefile.records import End, Header
 from ..tracer.options import Options
 from ..tracer.recording.recorder import Recorder
-from . import _flags
-from ._top_screen import TopScreen
+from ..ui import flags
+from ..ui.top_screen import TopScreen
 
 _REFRESH_EVERY_S = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_pids(parser, required=True)
-    _flags.add_probing(parser)
+    flags.add_pids(parser, required=True)
+    flags.add_probing(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Runs until `q`, a signal, --duration, or the end of the processes."""
-    options = Options(**_flags.probing_options(arguments))
+    options = Options(**flags.probing_options(arguments))
     console, view, sinks = Console(), TopScreen(), list[Live]()
     interactive = console.is_terminal and not console.is_dumb_terminal
 

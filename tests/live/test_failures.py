@@ -75,9 +75,9 @@ STAGES = [
     ("tracer.sources.ebpf.probing:EbpfProbes.end", 1),
     ("tracefile.writer:TraceWriter.flush", 1),
     pytest.param("live_findings:LiveFindings.check", 10, marks=FULL),
-    pytest.param("commands._record_messages:RecordMessages._say", 1, marks=FULL),
+    pytest.param("ui.record_messages:RecordMessages._say", 1, marks=FULL),
     pytest.param("tracer.recording.recorder:Recorder.finish", 1, marks=FULL),
-    pytest.param("commands._reporting.show", 1, marks=FULL),
+    pytest.param("ui.reporting.show", 1, marks=FULL),
 ]
 
 
@@ -94,7 +94,7 @@ def test_a_failure_at_any_stage_leaves_the_job_to_its_own_end(tmp_path, stage, c
     assert (written_before_our_exit, recorded.status) == (b"worked\nfinished\n", 2), recorded.stderr
     assert "injected" in recorded.stderr
     if "recording to" in recorded.stderr:
-        assert recorded.json["complete"] == (stage == "commands._reporting.show")
+        assert recorded.json["complete"] == (stage == "ui.reporting.show")
 
 
 @pytest.mark.parametrize(

@@ -149,9 +149,9 @@ def test_parquet_has_the_pygilstate_spans(crowd, tmp_path):
 )
 def test_long_work_has_a_progress_bar_on_a_terminal_only(nodes, tmp_path, monkeypatch, capfd, command, bar):
     from gilscope import cli
-    from gilscope.commands import _progress
+    from gilscope.ui import progress
 
-    monkeypatch.setattr(_progress, "MIN_EVENTS_TO_REPLAY", 1)
+    monkeypatch.setattr(progress, "MIN_EVENTS_TO_REPLAY", 1)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.chdir(tmp_path)
     arguments = [*command.split(), *map(str, nodes)]

@@ -10,7 +10,7 @@ import time
 import pytest
 from rich.console import Console
 
-from gilscope.commands._top_screen import TopScreen
+from gilscope.ui.top_screen import TopScreen
 from tests.analysis.history import MS
 from tests.views import scenes
 

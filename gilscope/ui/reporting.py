@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING
 
-from ._progress import reading_progress
+from .progress import reading_progress
 
 if TYPE_CHECKING:  # `record` imports this module before its first event, and the analysis only after
     from ..analysis.findings.selection import Selection
