@@ -42,7 +42,6 @@ def build(
 def from_run(run: Run, suppressions: Suppressions | None = None) -> Report:
     report = Report(run, [], [])
     for finding in find_all(run):
-        (report.suppressed if suppressions and suppressions.matches(finding) else report.findings).append(
-            finding
-        )
+        is_suppressed = suppressions is not None and suppressions.matches(finding)
+        (report.suppressed if is_suppressed else report.findings).append(finding)
     return report

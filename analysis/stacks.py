@@ -1,6 +1,6 @@
 """Stacks as people read them: a frame's label, the frame that matters, and the rest folded away.
 
-Every stack here is innermost first. Labels are untrusted text: see text.safe.
+Every stack here is innermost first. Labels are untrusted text: see words.safe.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _LANDMARK = re.compile(
     r"take_gil|PyGILState_(Ensure|Release)|Py_FinalizeEx|gc_collect_main|(__)?pthread_exit|exit|abort"
     r"|std::terminate|dlopen"
 )
-_STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
+_THREAD_STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,9 @@ def in_threading(frame: Frame) -> bool:
 def is_plumbing(frame: Frame) -> bool:
     """Whether the frame is the interpreter's or the system's, not something that a user would change."""
     if frame.python:
-        return in_import(frame) or (in_threading(frame) and frame.function.rpartition(".")[2] in _STARTERS)
+        return in_import(frame) or (
+            in_threading(frame) and frame.function.rpartition(".")[2] in _THREAD_STARTERS
+        )
     return frame.owner != Owner.PROGRAM or _is_runtime(frame.function) or in_ctypes(frame)
 
 
@@ -133,9 +135,9 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     # Nested imports of modules that have no frame of their own in between are one line.
     imports = [i for i, frame in enumerate(frames) if in_import(frame) and frame.function == "_find_and_load"]
     imports = list({bisect(own, index): index for index in imports}.values())
-    inner = _called(frames[: own[0]]) if own else range(len(frames))
+    inner = _plumbing_entries(frames[: own[0]]) if own else range(len(frames))
     candidates = sorted({*own, *inner, *landmarks, *imports, *keep})
-    shown = _choose(frames, candidates, limit) | set(keep)
+    shown = _most_telling(frames, candidates, limit) | set(keep)
     lines: list[Frame | Folded] = []
     for visible, run in groupby(candidates, shown.__contains__):
         group = [frames[index] for index in run]
@@ -149,7 +151,7 @@ def callee(frames: Sequence[Frame]) -> Frame | None:
     return next((f for f in reversed(native) if f.owner != Owner.SYSTEM and not _is_dispatch(f)), None)
 
 
-def _called(frames: Sequence[Frame]) -> list[int]:
+def _plumbing_entries(frames: Sequence[Frame]) -> list[int]:
     """Of the plumbing that the program is in, the way into each part: time_sleep, pthread_mutex_lock."""
     named = [i for i, frame in enumerate(frames) if frame.function and not _is_dispatch(frame)]
     runs = groupby(named, lambda i: (frames[i].owner, frames[i].python))
@@ -165,7 +167,7 @@ def _is_dispatch(frame: Frame) -> bool:
     return in_ctypes(frame) or (frame.owner == Owner.INTERPRETER and bool(_DISPATCH.search(frame.function)))
 
 
-def _choose(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:
+def _most_telling(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:
     """Spend `limit` lines on both ends of the innermost native run, then on Python, then on the rest."""
     runs = [list(run) for _, run in groupby(candidates, lambda i: (frames[i].python, frames[i].library))]
     # Frames without names say only which library they are in, and one line does that.

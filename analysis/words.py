@@ -10,7 +10,7 @@ from functools import lru_cache
 # Controls start terminal escapes; format characters include the bidi overrides, which reorder what is
 # shown; surrogates can't be encoded; and the two separators break lines.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
-_UNITS = ((3_600_000_000_000, "h"), (60_000_000_000, "min"), (1_000_000_000, "s"), (1_000_000, "ms"))
+_UNITS_NS = ((3_600_000_000_000, "h"), (60_000_000_000, "min"), (1_000_000_000, "s"), (1_000_000, "ms"))
 _OPERATOR = re.compile(r"operator\s*(?:\(\)|\[\]|[-+*/%^&|~!=<>,]+)")
 _NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]| \[clone [^\]]*\]|::h[0-9a-f]{16}$|__cxx11::")
 _CLONE = re.compile(r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm)(\.\d+)*)+$")
@@ -25,7 +25,7 @@ def safe(name: str) -> str:
 
 def duration(ns: float) -> str:
     """Three significant digits and a unit: 850 ns, 12.3 ms, 1.20 s."""
-    for size, unit in (*_UNITS, (1_000, "µs")):
+    for size, unit in (*_UNITS_NS, (1_000, "µs")):
         # Minutes and hours only from two on: 90 s is clearer than 1.50 min.
         if abs(ns) >= size * (2 if size > 1_000_000_000 else 0.9995):
             value = ns / size

@@ -45,6 +45,7 @@ class Traits:
 
     noun: str  # what a report calls one that has no name of its own
     holds_seen_at: Level | None = None  # the lowest level that records its holds; None if none does
+    is_lock: bool = True  # if not, its waits are only recorded like those for a lock
     has_holder: bool = True  # a thread of its process holds it, and its waiters wait for that thread
     has_readers: bool = False  # several threads may hold it at once, to read
     part_of_interpreter: bool = False  # each interpreter has one, which lives as long as it does
@@ -80,9 +81,10 @@ TRAITS = {
     Kind.ONCE: Traits(noun="pthread_once", holds_seen_at=Level.LOCKS, initializer=True),
     # It may be shared with another process, so nothing says that a thread of this one holds it.
     Kind.FUTEX: Traits(noun="futex", has_holder=False),
-    Kind.IDLE: Traits(noun="idle waits", has_holder=False, named_by_kind=True),
+    Kind.IDLE: Traits(noun="idle waits", is_lock=False, has_holder=False, named_by_kind=True),
     Kind.WORLD: Traits(
         noun="stop-the-world",
+        is_lock=False,
         holds_seen_at=Level.WAITS,
         has_holder=False,
         part_of_interpreter=True,

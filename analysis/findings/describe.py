@@ -14,7 +14,7 @@ from ..naming import lock_phrase
 from .finding import Evidence
 
 
-def told_apart(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
+def numbered_locks(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
     """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
     names = [lock_phrase(run.locks[lock]) for lock in locks]
     found = {lock: run.locks[lock] for lock in locks}

@@ -26,7 +26,7 @@ def _merged(run: Run, group: list[Finding]) -> Finding:
     alike = [finding for finding in group if finding.rank == shown.rank]
     processes = tuple(sorted({process for finding in alike for process in finding.processes}))
     costs = [finding.cost_ns for finding in alike if finding.cost_ns is not None]
-    spread = _spread(run, processes)
+    spread = _where_seen(run, processes)
     return replace(
         shown,
         processes=processes,
@@ -36,7 +36,7 @@ def _merged(run: Run, group: list[Finding]) -> Finding:
     )
 
 
-def _spread(run: Run, processes: tuple[int, ...]) -> str:
+def _where_seen(run: Run, processes: tuple[int, ...]) -> str:
     """Where it occurred, with the odd rank out named."""
     ranks = {process.rank for process in run.processes if process.rank is not None}
     hit = {rank for process in processes if (rank := run.processes[process].rank) is not None}

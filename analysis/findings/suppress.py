@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 20
 _FIELDS = ("id", "function", "library")
 _ID = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{8}}")
 # UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -31,7 +31,7 @@ _SYNTAX = "Write one on each line: a finding's id, function:GLOB or library:GLOB
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class SuppressionRule:
     field: str | None  # one of _FIELDS; None matches a function or a library
     pattern: str
 
@@ -53,7 +53,7 @@ class Rule:
 
 @dataclass(frozen=True, slots=True)
 class Suppressions:
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[SuppressionRule, ...] = ()
 
     def matches(self, finding: Finding) -> bool:
         return any(rule.matches(finding) for rule in self.rules)
@@ -73,7 +73,9 @@ def load(path: str | os.PathLike[str]) -> Suppressions:
             f"{name} is over {MAX_BYTES >> 20} MB, too large for a suppression file.", _SYNTAX
         )
     try:
-        text = data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
+        text = data.decode(
+            next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+        )
     except UnicodeDecodeError:
         # A comment in a legacy encoding does no harm. In a rule, such a byte is refused below.
         text = data.decode("utf-8-sig", "surrogateescape")
@@ -85,19 +87,19 @@ def load(path: str | os.PathLike[str]) -> Suppressions:
     return Suppressions(tuple(rules))
 
 
-def _parse(text: str, where: str) -> Rule:
+def _parse(text: str, where: str) -> SuppressionRule:
     if not text.isprintable():
         raise GilscopeError(f"{where} is not text: {clip(safe(text), 60)}", "Save the file as UTF-8.")
     if _ID.fullmatch(text.lower()):
-        return Rule("id", text.lower())
+        return SuppressionRule("id", text.lower())
     if prefixed := re.fullmatch(r"([A-Za-z_]+) ?:(?!:) ?(.*)", text):
         field, pattern = prefixed[1].lower(), prefixed[2]
         if field not in _FIELDS or not pattern:
             raise GilscopeError(f"{where}: can't read the rule {clip(text, 60)}", _SYNTAX)
-        return Rule(field, pattern)
+        return SuppressionRule(field, pattern)
     if any(text.startswith((f"{kind}-", f"{kind}*")) or (text == kind and "-" in kind) for kind in KINDS):
         raise GilscopeError(
             f"{where}: {clip(text, 60)} is not a finding's id.",
             "Copy the id from the report. To suppress a whole kind, write for example id:gil-hog-*",
         )
-    return Rule(None, text)
+    return SuppressionRule(None, text)

@@ -16,7 +16,7 @@ from ..report import Report
 from .pauses import pauses
 
 SCHEMA = 1
-_INDENTED_ROWS = 20_000  # in all tables together
+_MAX_INDENTED_ROWS = 20_000  # in all tables together
 Json = dict[str, Any]
 
 
@@ -80,17 +80,17 @@ def to_json(report: Report) -> Json:
         "blame_summed": any(b.summed for b in run.blame),
         "throws": [
             {
-                "process": run.threads[mark.thread].process,
-                "thread": run.threads[mark.thread].name,
-                "tid": run.threads[mark.thread].tid,
-                "type": run.sites[mark.site].text,
-                "count": mark.count,
-                "holds_gil": bool(mark.flags & Flag.HOLDS_GIL),
-                "locks": [run.locks[held.lock].name for held in mark.held],
-                "stack": stack(mark.site),
+                "process": run.threads[event.thread].process,
+                "thread": run.threads[event.thread].name,
+                "tid": run.threads[event.thread].tid,
+                "type": run.sites[event.site].text,
+                "count": event.count,
+                "holds_gil": bool(event.flags & Flag.HOLDS_GIL),
+                "locks": [run.locks[held.lock].name for held in event.held],
+                "stack": stack(event.site),
             }
-            for mark in run.rare_events
-            if mark.type == Type.THROW
+            for event in run.rare_events
+            if event.type == Type.THROW
         ],
         "pauses": [
             {"process": run.threads[p.thread].process, "thread": run.threads[p.thread].name}
@@ -108,7 +108,7 @@ def write_json(report: Report, out: IO[str]) -> None:
     data = to_json(report)
     if (
         not data["blame_summed"]
-        and sum(len(rows) for rows in data.values() if isinstance(rows, list)) <= _INDENTED_ROWS
+        and sum(len(rows) for rows in data.values() if isinstance(rows, list)) <= _MAX_INDENTED_ROWS
     ):
         out.writelines(json.JSONEncoder(indent=1).iterencode(data))
         out.write("\n")

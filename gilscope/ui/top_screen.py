@@ -10,9 +10,9 @@ from rich.text import Text
 
 from ..analysis.findings import Finding, find_all
 from ..analysis.model import Run, RunProcess, RunThread
-from ..analysis.views.text import figures, watched
+from ..analysis.views.sections import figures, watched
 from ..analysis.views.text.findings import STYLES
-from ..analysis.views.text.page import Page
+from ..analysis.views.text.terminal_writer import TerminalWriter
 from ..analysis.words import clip, counted, percent
 from ..tracefile.levels import Level
 
@@ -26,7 +26,7 @@ _MAX_PLAIN_ROWS = 20  # of each table, where the output is no terminal
 _FULLY_COVERED_SHARE = 0.98  # a figure from less of the time than this is marked with "~"
 
 
-class _Lines(Page):
+class _Lines(TerminalWriter):
     """A page whose lines can be counted and cut, to fit the screen."""
 
     @property
@@ -93,7 +93,7 @@ class TopScreen:
         page.gap()
         page.print()
 
-    def _write_status(self, page: Page) -> None:
+    def _write_status(self, page: TerminalWriter) -> None:
         run = self.run
         if run is None:
             page.line(("gilscope top", "bold"), "  measuring")
@@ -110,7 +110,7 @@ class TopScreen:
         for process in sorted(measured, key=lambda process: -(process.gil_contention or 0))[:2]:
             page.line(f"{process.label}: " * (len(measured) > 1), _gil_summary(process))
 
-    def _write_threads(self, page: Page, run: Run, limit: int) -> None:
+    def _write_threads(self, page: TerminalWriter, run: Run, limit: int) -> None:
         title, measure = list(_SORT_COLUMNS.items())[self.sort]
         threads = [thread for thread in run.threads if thread.end > run.start]
         threads.sort(key=lambda t: (-measure(t), -sum(each(t) for each in _SORT_COLUMNS.values()), t.id))

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from gilscope.analysis import stacks
-from gilscope.analysis.findings.suppress import Rule, Suppressions
+from gilscope.analysis.findings.suppress import SuppressionRule, Suppressions
 from gilscope.analysis.report import build
 from gilscope.analysis.views import text
 from gilscope.analysis.views.json_report import to_json
@@ -176,7 +176,7 @@ def test_pauses_are_summed_by_their_cause():
 
 
 def test_a_suppressed_finding_is_counted_but_not_shown():
-    built = build([gil_deadlock()[0].recording()], Suppressions((Rule("function", "clear_*"),)))
+    built = build([gil_deadlock()[0].recording()], Suppressions((SuppressionRule("function", "clear_*"),)))
     assert (built.findings, len(built.suppressed)) == ([], 1)
     assert text.render(built).startswith("No findings (1 suppressed)")
     assert "no lock cycle" not in text.render(built)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from gilscope.analysis.views.exports import export, tables
-from gilscope.analysis.views.html.page_data import MAX_LOCK_NAMES, timeline_data
+from gilscope.analysis.views.html.timeline_data import MAX_LOCK_NAMES, timeline_data
 
 from gilscope import GilscopeError
 from tests.analysis.history import MS, History

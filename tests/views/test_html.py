@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from gilscope.analysis.views.exports import export
-from gilscope.analysis.views.html import page_data
+from gilscope.analysis.views.html import timeline_data
 from selenium import webdriver
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
@@ -57,7 +57,7 @@ class Page:
 
     def place(self, lane, time):
         row = f"rows.findIndex((row) => row.lane === data.lanes[{lane}])"
-        return self.evaluate(f"[toX({time}), ({row} + 0.4) * ROW - scroller.scrollTop]")
+        return self.evaluate(f"[toX({time}), ({row} + 0.4) * ROW_PX - scroller.scrollTop]")
 
     def point(self, lane, time):
         (canvas,) = self.all("#lanes")
@@ -139,7 +139,7 @@ def test_names_stay_text(page):
 
 
 def test_a_large_trace_is_simplified_but_keeps_its_long_wait(page, monkeypatch):
-    monkeypatch.setattr(page_data, "MAX_INTERVALS", 500)
+    monkeypatch.setattr(timeline_data, "MAX_INTERVALS", 500)
     sizes = []
     for turns in (20_000, 40_000):
         page.open(scenes.crowd(2, turns))

@@ -8,7 +8,7 @@ import pytest
 from gilscope.analysis.model import INTERVAL, State
 from gilscope.analysis.views import plot
 from gilscope.analysis.views.lanes import legend
-from gilscope.analysis.views.lanes.bins import Bins, Longest
+from gilscope.analysis.views.lanes.bins import Bins, LongestIntervals
 from gilscope.analysis.views.lanes.choice import MAX_LANES, MAX_PLOTTED_PROCESSES
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,7 +42,7 @@ def test_bins_agree_with_counting_every_nanosecond(intervals, count):
 @given(st.lists(spans, max_size=5))
 @settings(derandomize=True, deadline=None)
 def test_the_longest_intervals_are_kept_across_batches(batches):
-    longest = Longest(7)
+    longest = LongestIntervals(7)
     for batch in batches:
         longest.add(np.array([(start, start + length, 0, 0, 0, 0, 1) for start, length in batch], INTERVAL))
     kept = longest.intervals()

@@ -14,7 +14,7 @@ from ..detector import Context, Detector
 from ..finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
-_TRY_FIRST = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
+_TRY_LOCK_ADVICE = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
@@ -39,7 +39,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             summary=f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} "
             f"for {name}, which cost other threads {duration(block.cost_ns)}.",
             advice=f"Release the GIL around the wait in {place(run, block.site)}."
-            + ("" if idle else _TRY_FIRST),
+            + ("" if idle else _TRY_LOCK_ADVICE),
             locks=("GIL",) if idle else ("GIL", lock.name),
             evidence=tuple(shown),
             time=block.time,

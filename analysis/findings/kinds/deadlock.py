@@ -15,9 +15,9 @@ from ..describe import (
     evidence,
     holder_name,
     lock_identity,
+    numbered_locks,
     place,
     thread_names,
-    told_apart,
 )
 from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
@@ -26,7 +26,7 @@ from ..hangs import Hang, Shape, blocked, is_join
 KIND = "deadlock"
 
 
-class _Scene:
+class _SnapshotIndex:
     """One snapshot, indexed once for all the hangs that it shows."""
 
     def __init__(
@@ -67,29 +67,29 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     """Yields a finding for each hang that no other kind has explained."""
     abandoned: set[int] = set()
     open_holds = _by_holder(run.open_holds)
-    scenes: dict[int, _Scene] = {}
+    indexes: dict[int, _SnapshotIndex] = {}
     for hang in context.hangs:
-        if id(hang.snapshot) not in scenes:
-            scenes[id(hang.snapshot)] = _Scene(run, hang.snapshot, open_holds)
-        scene = scenes[id(hang.snapshot)]
+        if id(hang.snapshot) not in indexes:
+            indexes[id(hang.snapshot)] = _SnapshotIndex(run, hang.snapshot, open_holds)
+        index = indexes[id(hang.snapshot)]
         if hang.shape == Shape.CYCLE and (len(hang.waits) > 1 or is_join(run, hang.waits[0])):
-            yield _cycle(run, hang, scene)
+            yield _cycle(run, hang, index)
         elif hang.waits[0].lock not in abandoned:
             abandoned.add(hang.waits[0].lock)
-            yield _single(run, hang, scene)
+            yield _single(run, hang, index)
 
 
 def _goal(run: Run, wait: Waiting, lock: Lock) -> str:
     return f"the end of {holder_name(run, wait)}" if is_join(run, wait) else lock_phrase(lock)
 
 
-def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
+def _cycle(run: Run, hang: Hang, index: _SnapshotIndex) -> Finding:
     count = len(hang.waits)
     # The GIL's holder comes first, as in an inversion.
     first = next((i + 1 for i, w in enumerate(hang.waits) if run.locks[w.lock].kind == Kind.GIL), 0)
     waits = [hang.waits[(first + i) % count] for i in range(count)]
     who = thread_names(run, [wait.thread for wait in waits])
-    apart = told_apart(run, [waits[side - 1].lock for side in range(count)])
+    apart = numbered_locks(run, [waits[side - 1].lock for side in range(count)])
     edges, sides, identities, clauses = [], [], [], []
     shown: list[Evidence] = []
     for side, wait in enumerate(waits):
@@ -99,7 +99,7 @@ def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
         rival = hang.state(behind.thread).site or behind.site
         edge = Edge(run.threads[wait.thread].name, _goal(run, behind, held), _goal(run, wait, wanted))
         placeless = held.kind in (Kind.GIL, Kind.IDLE)
-        hold = None if placeless else scene.hold_of(behind)
+        hold = None if placeless else index.hold_of(behind)
         if hold:
             shown.append(evidence(run, wait.thread, f"took {edge.held}", hold.site, hold.since, side))
         doing = f"holds {edge.held} and " * (not is_join(run, behind)) + f"waits for {edge.wanted}"
@@ -124,16 +124,16 @@ def _cycle(run: Run, hang: Hang, scene: _Scene) -> Finding:
         time=hang.time,
         processes=(hang.snapshot.process,),
         cycle=tuple(edges),
-        notes=tuple(_notes(run, hang, scene)),
+        notes=tuple(_notes(run, hang, index)),
         lock_ids=tuple(lock.id for lock in locks),
     )
 
 
-def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
+def _single(run: Run, hang: Hang, index: _SnapshotIndex) -> Finding:
     wait = hang.waits[0]
     lock, waiter = run.locks[wait.lock], run.threads[wait.thread].name
     name, site = lock_phrase(lock), hang.state(wait.thread).site or wait.site
-    hold = scene.hold_of(wait)
+    hold = index.hold_of(wait)
     shown = [evidence(run, wait.thread, f"waits for {name}", site, wait.since or hang.time)]
     release = "Release it on every path out of the code that takes it, with a `with` block or a scope guard."
     if hang.shape == Shape.CYCLE:
@@ -168,17 +168,17 @@ def _single(run: Run, hang: Hang, scene: _Scene) -> Finding:
         time=hang.time,
         processes=(hang.snapshot.process,),
         cycle=(Edge(waiter, name, name),) if hang.shape == Shape.CYCLE else (),
-        notes=tuple(_notes(run, hang, scene)),
+        notes=tuple(_notes(run, hang, index)),
         lock_ids=(lock.id,),
     )
 
 
-def _notes(run: Run, hang: Hang, scene: _Scene) -> Iterator[str]:
+def _notes(run: Run, hang: Hang, index: _SnapshotIndex) -> Iterator[str]:
     if inferred := [lock_phrase(run.locks[wait.lock]) for wait in hang.waits if wait.inferred]:
         yield f"Who holds {listed(inferred)} is inferred from the stacks: such locks don't record it."
     stuck = {wait.thread for wait in hang.waits}
     locks = {wait.lock for wait in hang.waits if not is_join(run, wait)}
-    if behind := scene.behind(stuck, locks):
+    if behind := index.behind(stuck, locks):
         names = listed(run.threads[thread].name for thread in behind)
         yield f"It also blocks {counted(len(behind), 'more thread')}: {names}."
 

@@ -41,10 +41,10 @@ def _explains(run: Run, hang: Hang, forked: set[int]) -> bool:
 def find(run: Run, context: Context) -> Iterator[Finding]:
     forked = {child for event in run.rare_events for child in event.children}
     hangs = context.claim_hangs(lambda hang: _explains(run, hang, forked))
-    stuck = {_where(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
+    stuck = {_address(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
     waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
-    waiting = {_where(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
-    renewed = {_where(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
+    waiting = {_address(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
+    renewed = {_address(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
     forks: dict[int, RareEvent] = {}
     for event in run.rare_events:
         if event.type != Type.FORK or event.flags & Flag.VFORK:
@@ -53,7 +53,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         for held in event.others:
             if run.locks[held.lock].signal or run.locks[held.lock].kind == Kind.GIL:
                 continue
-            places = [(child, _where(run, held.lock)[1]) for child in event.children]
+            places = [(child, _address(run, held.lock)[1]) for child in event.children]
             exposed = [place for place in places if place not in renewed]
             victims = [waiting[place] for place in exposed if place in waiting]
             for place in exposed:
@@ -76,7 +76,7 @@ def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:
             yield Waiting(row.waiter, lock.id, lock.site)
 
 
-def _where(run: Run, lock: int) -> tuple[int, int]:
+def _address(run: Run, lock: int) -> tuple[int, int]:
     return run.locks[lock].process, run.locks[lock].key & ADDRESS_MASK
 
 

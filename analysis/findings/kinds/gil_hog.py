@@ -16,8 +16,8 @@ from ..finding import Finding, make_id
 from ..hangs import snapshots_by_process
 
 KIND = "gil-hog"
-INTERVALS = 10
-FLOOR_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than this
+MIN_SWITCH_INTERVALS = 10
+MIN_HOLD_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than this
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
@@ -31,19 +31,19 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     for hold in run.long_holds:
         end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
         hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
-        if hold.longest_ns < _threshold(run.process_of(hold.thread)) or hangs:
+        if hold.longest_ns < _threshold_ns(run.process_of(hold.thread)) or hangs:
             continue
         traced_until[hold.thread] = max(end, traced_until.get(hold.thread, 0))
         if not _was_blocked(blocks[hold.thread], hold):
-            yield _traced(run, hold)
+            yield _from_events(run, hold)
     for _, snapshots in sorted(history.items()):
-        for finding in _standing(run, snapshots, stuck):
+        for finding in _from_snapshots(run, snapshots, stuck):
             if traced_until.get(finding.threads[0], -1) < (finding.time or 0):
                 yield finding
 
 
-def _threshold(process: RunProcess) -> int:
-    return max(INTERVALS * process.switch_interval, FLOOR_NS)
+def _threshold_ns(process: RunProcess) -> int:
+    return max(MIN_SWITCH_INTERVALS * process.switch_interval, MIN_HOLD_NS)
 
 
 def _seen_waiting(run: Run, hold: LongHold, end: int) -> bool:
@@ -62,7 +62,7 @@ def _was_blocked(blocks: Sequence[BlockedWithGil], hold: LongHold) -> bool:
     )
 
 
-def _traced(run: Run, hold: LongHold) -> Finding:
+def _from_events(run: Run, hold: LongHold) -> Finding:
     thread = run.threads[hold.thread]
     names = sorted({run.threads[waiter].name for waiter in hold.waiters})
     waiters = listed([*names[:2], "others"] if hold.more_waiters else names, 3)
@@ -75,7 +75,7 @@ def _traced(run: Run, hold: LongHold) -> Finding:
     return _finding(run, hold.thread, hold.lock, hold.site, summary, hold.time, hold.count, hold.cost_ns)
 
 
-def _standing(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -> Iterator[Finding]:
+def _from_snapshots(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -> Iterator[Finding]:
     """A hold that the last snapshots all show, with a waiter throughout."""
     for gil in snapshots[-1].gils if snapshots else ():
         if gil.holder is None or gil.holder in explained:
@@ -92,7 +92,7 @@ def _standing(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -
             t for s in reversed(snapshots) if gil in s.gils for t in s.threads if t.thread == gil.holder
         ]
         state = max(states, key=lambda state: bool(state.site), default=None)
-        if not times or times[-1] - times[0] < _threshold(run.process_of(gil.holder)):
+        if not times or times[-1] - times[0] < _threshold_ns(run.process_of(gil.holder)):
             continue
         if state is None or state.state == "stopped":
             continue

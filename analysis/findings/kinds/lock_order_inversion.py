@@ -12,7 +12,7 @@ from ... import stacks
 from ...model import Lock, Run
 from ...naming import lock_phrase
 from ...words import listed
-from ..describe import cycle_advice, evidence, lock_identity, thread_names, told_apart
+from ..describe import cycle_advice, evidence, lock_identity, numbered_locks, thread_names
 from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
 from ..lock_order import cycles
@@ -20,7 +20,7 @@ from ..lock_order.edges import Component, Order, order_components
 from ..lock_order.severity import CycleRater, Rating
 
 KIND = "lock-order-inversion"
-COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
+MAX_COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
@@ -31,7 +31,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 
 
 def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
-    search = _Search(run, deadlocks)
+    search = _CycleSearch(run, deadlocks)
     for component in order_components(run):
         yield from search.explore(component)
     found = {key: value for key, value in search.best.items() if key not in search.absorbed}
@@ -40,7 +40,7 @@ def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
     yield from _importing_guards(run, search.rater, search.serious)
 
 
-class _Search:
+class _CycleSearch:
     """Keeps the worst cycle of each id in each process: a bug may show on any number of lock objects."""
 
     def __init__(self, run: Run, deadlocks: Sequence[Finding]) -> None:
@@ -77,7 +77,7 @@ class _Search:
                 f"of up to {reached} locks were checked. None of those is an error.",
                 advice="Take these locks in one order everywhere, for example by address.",
                 evidence=tuple(
-                    _evidence(self._run, order, 0, told_apart(self._run, [order.held, order.lock]))
+                    _evidence(self._run, order, 0, numbered_locks(self._run, [order.held, order.lock]))
                 ),
                 time=order.time,
                 processes=(self._run.threads[order.thread].process,),
@@ -90,12 +90,12 @@ class _Search:
 
         def rank(o: Order) -> tuple[int, bool, str, bool, int]:
             """So that the same one is chosen in every run, and one with good stacks first."""
-            return self._flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
+            return self._stack_flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
 
-        best = {self.rater.traits(order): order for order in sorted(orders, key=rank, reverse=True)}
+        best = {self.rater.rating_key(order): order for order in sorted(orders, key=rank, reverse=True)}
         return sorted(best.values(), key=rank)
 
-    def _flaws(self, order: Order) -> int:
+    def _stack_flaws(self, order: Order) -> int:
         if order not in self._flawed:
             kind, sites = self._run.locks[order.held].kind, self._run.sites
             shown = [sites[site] for site in (order.site, order.held_site)[: 1 if kind == Kind.GIL else 2]]
@@ -108,7 +108,9 @@ class _Search:
 
     def _visit(self, ways: list[list[Order]]) -> bool:
         worst: tuple[tuple[int, bool], Rating, Sequence[Order]] | None = None
-        for sides in sorted(islice(product(*ways), COMBINATIONS), key=lambda c: sum(map(self._flaws, c))):
+        for sides in sorted(
+            islice(product(*ways), MAX_COMBINATIONS), key=lambda c: sum(map(self._stack_flaws, c))
+        ):
             rating = self.rater.rate(sides)
             if rating and (worst is None or (rating.rank, not rating.reason) > worst[0]):
                 worst = (rating.rank, not rating.reason), rating, sides
@@ -142,7 +144,7 @@ def _finding(run: Run, key: str, rating: Rating, cycle: Sequence[Order]) -> Find
     first = min(range(len(cycle)), key=lambda i: (run.locks[cycle[i].held].kind != Kind.GIL, cycle[i].time))
     sides = [*cycle[first:], *cycle[:first]]
     locks = [run.locks[side.held] for side in sides]
-    apart = told_apart(run, [lock.id for lock in locks])
+    apart = numbered_locks(run, [lock.id for lock in locks])
     names = {id: lock_phrase(lock) for id, lock in apart.items()}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
     who = thread_names(run, [side.thread for side in sides])
@@ -191,7 +193,7 @@ def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterat
     for row in rows[["thread", "time", "held", "held_site", "held_since", "lock", "site"]].tolist():
         thread, time, held, held_site, since, lock, site = row
         order = Order(thread, time, held, held_site, since, 0, lock, site, 0, 1)
-        if held in seen or not _imports(run, rater, order) or not rater.exposed(order):
+        if held in seen or not _imports(run, rater, order) or not rater.could_be_contended(order):
             continue
         seen.add(held)
         guard = run.locks[held]

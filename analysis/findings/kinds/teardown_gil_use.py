@@ -23,17 +23,20 @@ from ..hangs import Hang, Shape, snapshots_by_process, stuck_exit
 
 KIND = "teardown-gil-use"
 _CRASHED = 0  # in place of a Teardown
-_DID: dict[int, str] = {
+_WHAT_THREAD_DID: dict[int, str] = {
     _CRASHED: "called into Python",
     Teardown.ENSURE: "called PyGILState_Ensure",
     Teardown.RELEASE: "called PyGILState_Release",
 }
-_FATE: dict[int, str] = {Teardown.ENDED: "ended it with pthread_exit", Teardown.PARKED: "parked it for good"}
-_STOP_PYTHON = (
+_WHAT_PYTHON_DID: dict[int, str] = {
+    Teardown.ENDED: "ended it with pthread_exit",
+    Teardown.PARKED: "parked it for good",
+}
+_PYTHON_THREAD_ADVICE = (
     "Stop and join this thread before the interpreter exits: don't make it a daemon, or signal and join it "
     "from an atexit handler, which runs before finalization."
 )
-_STOP_NATIVE = (
+_NATIVE_THREAD_ADVICE = (
     "Stop and join this native thread from a handler registered with Python's atexit module, which runs "
     "before finalization. A static destructor or Py_AtExit is too late, and checking Py_IsFinalizing first "
     "still races."
@@ -44,7 +47,9 @@ def _explains(hang: Hang) -> bool:
     return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
 
 
-def _culprits(run: Run, uses: dict[int, list[RareEvent]], crashes: Sequence[Crash]) -> dict[int, Crash]:
+def _crashes_by_cause(
+    run: Run, uses: dict[int, list[RareEvent]], crashes: Sequence[Crash]
+) -> dict[int, Crash]:
     """Returns the crashes that have a thread to blame, by that thread."""
     by_process: dict[int, dict[int, list[RareEvent]]] = defaultdict(dict)
     for thread, events in uses.items():
@@ -56,7 +61,7 @@ def _culprits(run: Run, uses: dict[int, list[RareEvent]], crashes: Sequence[Cras
 def find(run: Run, context: Context) -> Iterator[Finding]:
     hangs = context.claim_hangs(_explains)
     uses = _uses(run, context.crashes)
-    crashed = _culprits(run, uses, context.crashes)
+    crashed = _crashes_by_cause(run, uses, context.crashes)
     explained = {crash.process for crash in crashed.values()}
     context.claim_crashes(lambda crash: crash.process in explained)
     waits = [hang.waits[0] for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
@@ -139,13 +144,13 @@ def _use(
 ) -> Finding:
     first = next((event for event in events if run.sites[event.site].frames), events[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
-    fate = next((event.arg for event in events if event.arg in _FATE), 0)
+    fate = next((event.arg for event in events if event.arg in _WHAT_PYTHON_DID), 0)
     cleanup = _cleanup(run, events)
     stateless = any(event.flags & Flag.NO_THREAD_STATE for event in events)
-    did = _DID.get(first.arg, "asked for the GIL")
+    did = _WHAT_THREAD_DID.get(first.arg, "asked for the GIL")
     shown = [evidence(run, thread.id, f"{did} during finalization", first.site, first.time, also=[cleanup])]
     summary = f"{thread.name} {did} in {stacks.place(frames)} after finalization had begun"
-    summary += f", so Python {_FATE[fate]}" if fate else ""
+    summary += f", so Python {_WHAT_PYTHON_DID[fate]}" if fate else ""
     notes = []
     severity: Severity = "error" if victim or crash or stateless or cleanup else "info"
     if severity == "info" and not frames:
@@ -181,7 +186,7 @@ def _use(
         kind=KIND,
         severity=severity,
         summary=f"{summary}.",
-        advice=_STOP_PYTHON if any(map(stacks.in_threading, frames)) else _STOP_NATIVE,
+        advice=_PYTHON_THREAD_ADVICE if any(map(stacks.in_threading, frames)) else _NATIVE_THREAD_ADVICE,
         locks=("GIL", *(lock.name for lock in locks)),
         evidence=tuple(shown),
         time=first.time,
@@ -209,7 +214,7 @@ def _unseen(run: Run, hang: Hang) -> Finding:
         f"{lock_phrase(lock)}, whose holder, {holder}, "
         f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't "
         f"release it during finalization.",
-        advice=_STOP_PYTHON,
+        advice=_PYTHON_THREAD_ADVICE,
         locks=("GIL", lock.name),
         evidence=tuple(shown),
         time=hang.time,

@@ -12,8 +12,8 @@ Graph = Mapping[int, Sequence[int]]
 Ints = npt.NDArray[np.int64]
 
 # Steps spent in one component on cycles of more than two nodes, whose number can be exponential.
-BUDGET = 300_000
-_TRIMS = 16
+MAX_STEPS = 300_000
+_MAX_TRIMS = 16
 
 
 def components(sources: Ints, targets: Ints) -> list[dict[int, list[int]]]:
@@ -21,7 +21,7 @@ def components(sources: Ints, targets: Ints) -> list[dict[int, list[int]]]:
     size = int(max(sources.max(initial=0), targets.max(initial=0))) + 1
     sources, targets = np.divmod(np.unique((sources * size + targets)[sources != targets]), size)
     # Nearly every lock is only ever taken last or first. Dropping those here leaves Python little to do.
-    for _ in range(_TRIMS):
+    for _ in range(_MAX_TRIMS):
         inner = (np.bincount(sources, minlength=size) > 0) & (np.bincount(targets, minlength=size) > 0)
         keep = inner[sources] & inner[targets]
         if keep.all():
@@ -67,7 +67,7 @@ def _tarjan(graph: Graph) -> Iterator[set[int]]:
                     yield members
 
 
-def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int = BUDGET) -> int | None:
+def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int = MAX_STEPS) -> int | None:
     """Call `visit` with each simple cycle, shortest first.
 
     Where it returns True, longer cycles through all of those nodes are skipped. Returns None if the

@@ -34,7 +34,7 @@ class Order(NamedTuple):
     site: int
     flags: int
     times: int
-    gates: frozenset[tuple[int, bool]] = frozenset()  # (node, shared) of all that was held, bar the GIL
+    gates: frozenset[tuple[int, bool]] = frozenset()  # (node, shared) of all that was held, except the GIL
     gil_unbroken: bool = False  # from taking `held` to this request
     one_hold: bool = False  # this GIL -> lock edge is the very hold that then asked for the GIL
 
@@ -42,7 +42,7 @@ class Order(NamedTuple):
 _COLUMNS = [*Order._fields[: Order._fields.index("times")], "count"]
 
 
-class _Hold(NamedTuple):
+class _HeldNode(NamedTuple):
     node: int
     shared: bool
     since: int
@@ -100,7 +100,7 @@ def order_components(run: Run) -> Iterator[Component]:
     yield from map(Component, graphs, found)
 
 
-def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, list[_Hold]]:
+def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, list[_HeldNode]]:
     """All that was held at each of the needed requests."""
     chosen = np.isin(request, needed)
     some = rows[chosen]
@@ -108,11 +108,11 @@ def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, l
     columns = (request[chosen], nodes[chosen], shared, some["held_since"], some["held_kind"] == Kind.GIL)
     holds = defaultdict(list)
     for key, *hold in zip(*(column.tolist() for column in columns), strict=True):
-        holds[key].append(_Hold(*hold))
+        holds[key].append(_HeldNode(*hold))
     return holds
 
 
-def _order(row: Order, holds: list[_Hold], *, turned: bool) -> Order:
+def _order(row: Order, holds: list[_HeldNode], *, turned: bool) -> Order:
     if turned:
         gates = frozenset((h.node, h.shared) for h in holds if not h.gil and h.since < row.held_since)
         since, site, flags = row.held_since, row.held_site, row.held_flags

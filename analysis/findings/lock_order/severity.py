@@ -20,9 +20,8 @@ from ...stacks import in_import
 from ..finding import SEVERITIES, Severity
 from .edges import Order
 
-FEW_LOCKS = (
-    KEPT_EXAMPLES - 1
-)  # a site that took more different locks than this may well be reusing an address
+# A site that took more different locks than this may well be reusing an address.
+FEW_LOCKS = KEPT_EXAMPLES - 1
 _SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's operators are slow
 
 
@@ -40,7 +39,7 @@ class CycleRater:
         self._run = run
         self._imports: dict[int, bool] = {}
 
-    def traits(self, order: Order) -> Hashable:
+    def rating_key(self, order: Order) -> Hashable:
         """Orders of one edge that are equal in these get the same rating."""
         locks = self._run.locks
         held, lock = locks[order.held], locks[order.lock]
@@ -58,7 +57,7 @@ class CycleRater:
         if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
             return None
         locks = [self._run.locks[side.held] for side in sides]
-        doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._machinery, sides)]
+        doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._system_lock, sides)]
         doubts.append(self._unseen_gate(sides))
         if len({side.thread for side in sides}) == 1:
             doubts.append(self._one_thread(sides[0].thread, locks))
@@ -67,7 +66,7 @@ class CycleRater:
         doubts += [self._identity(asker, holder) for asker, holder in joints]
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Rating("error"))
 
-    def exposed(self, guard: Order) -> bool:
+    def could_be_contended(self, guard: Order) -> bool:
         """Whether a second thread could have reached a one-time guard while its initializer ran."""
         others = self._python_threads[self._run.threads[guard.thread].process]
         if not self._run.sites[guard.held_site].frames or self.importing(guard.held_site):
@@ -125,13 +124,13 @@ class CycleRater:
         return holds
 
     def _guard(self, side: Order) -> Rating | None:
-        if not self._run.locks[side.held].kind.traits.initializer or self.exposed(side):
+        if not self._run.locks[side.held].kind.traits.initializer or self.could_be_contended(side):
             return None
         return Rating(
             "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
         )
 
-    def _machinery(self, side: Order) -> Rating | None:
+    def _system_lock(self, side: Order) -> Rating | None:
         """Locks of the import system and of the loader, which every program takes."""
         frames = self._run.sites[side.held_site].frames
         if self._run.locks[side.held].kind.traits.threading_object:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from ... import stacks
 from ...model import Cause, Run
+from ...report import Report
 from ...words import safe
 from ..lanes.legend import WAITS
+from ..outfile import write_view
 
 
-def folded(run: Run) -> Iterator[bytes]:
+def write(report: Report, path: Path) -> None:
+    write_view(path, _folded(report.run))
+
+
+def _folded(run: Run) -> Iterator[bytes]:
     lines: Counter[str] = Counter()
     for (lock, thread, site), ns in _waits(run).items():
         lines[_line(run, "wait", lock, run.threads[thread].name, site)] += ns

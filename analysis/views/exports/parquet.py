@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....base.transaction import Transaction
-from ...findings.finding import Finding
 from ...model import Run, RunProcess
+from ...report import Report
 from ...words import clip, safe
 from ..outfile import create_view
 from . import tables
@@ -27,11 +27,12 @@ _TYPES = {
     **dict.fromkeys(("int64", "Int64"), pa.int64()),
     "bool": pa.bool_(),
 }
-_ROW_GROUP = 250_000
+_ROWS_PER_GROUP = 250_000
 
 
-def write_parquet(run: Run, findings: Sequence[Finding], folder: Path) -> None:
+def write(report: Report, folder: Path) -> None:
     """Writes every table. A failure leaves the folder as it was."""
+    run = report.run
     first_pids = {process.trace: process.pid for process in reversed(run.processes)}
     numbers: dict[Path, int] = {}
     paths = (_file(run, process, first_pids[process.trace]) for process in run.processes)
@@ -42,14 +43,14 @@ def write_parquet(run: Run, findings: Sequence[Finding], folder: Path) -> None:
         "threads": tables.threads,
         "locks": tables.locks,
         "blame": tables.blame,
-        "findings": lambda run: tables.findings(run, findings),
+        "findings": lambda run: tables.findings(run, report.findings),
     }
     with Transaction() as files:
         for table in ("intervals", *whole):
             frames = [whole[table](run)] if table in whole else None
             for group in groups:
                 outputs = {number: folder / table / names[number] for number in group}
-                _write(files, outputs, file_of, tables.COLUMNS[table], frames or tables.intervals(run))
+                _write_files(files, outputs, file_of, tables.COLUMNS[table], frames or tables.intervals(run))
 
 
 def _file(run: Run, process: RunProcess, first_pid: int) -> Path:
@@ -60,7 +61,7 @@ def _file(run: Run, process: RunProcess, first_pid: int) -> Path:
     return Path(f"host={host}", f"rank={rank}", name)
 
 
-def _write(
+def _write_files(
     files: Transaction,
     outputs: dict[int, Path],
     file_of: npt.NDArray[np.int64],
@@ -86,4 +87,4 @@ def _write(
             for number in np.unique(file_of_row).tolist():
                 part = rows.filter(file_of_row == number)
                 part = part.append_column(trace, pa.repeat(outputs[number].stem, len(part)))
-                writers[number].write_table(part, _ROW_GROUP)
+                writers[number].write_table(part, _ROWS_PER_GROUP)

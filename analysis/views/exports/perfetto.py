@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from ....tracefile.recording import Table
 from ... import stacks
 from ...findings.finding import Finding
 from ...model import NOBODY, Run, State
+from ...report import Report
 from ...words import safe
 from ..lanes.choice import markers, process_title
 from ..lanes.legend import WAITS, activity
+from ..outfile import write_view
 from .protobuf import fixed64, message, number, padded_varints, string, varint
 
 _PACKET = 1  # Trace
@@ -34,7 +37,7 @@ _PID_LIMIT = 1 << 22  # the kernel's PID_MAX_LIMIT
 _ORDERED_ROWS = 16  # a group's first tracks are filled from the top, and the rest as they come free
 
 # Slices of one track must nest, and locks needn't, so only the GIL is on the thread's own track.
-_GROUPS: dict[int, str] = {
+_TRACK_GROUPS: dict[int, str] = {
     State.HOLD_GIL: "GIL",
     State.WAIT_GIL: "GIL",
     State.WAIT_LOCK: "waits",
@@ -45,8 +48,12 @@ _GROUPS: dict[int, str] = {
 }
 
 
-def perfetto(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
-    writer = _Writer(run)
+def write(report: Report, path: Path) -> None:
+    write_view(path, _packets(report.run, report.findings))
+
+
+def _packets(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
+    writer = _PacketWriter(run)
     writer.add_notes(findings)
     yield writer.take()
     for batch in run.intervals():
@@ -54,7 +61,7 @@ def perfetto(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
         yield writer.take()
 
 
-class _Writer:
+class _PacketWriter:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._packets = [message(_PACKET, _STATE_CLEARED)]
@@ -105,7 +112,7 @@ class _Writer:
         for (start, end, thread, lock, site, holder, code), began, ended in zip(
             batch.tolist(), *stamps, strict=True
         ):
-            track = self._row(self._threads[thread], _GROUPS[code], start, end)
+            track = self._row(self._threads[thread], _TRACK_GROUPS[code], start, end)
             begin, finish = slice_heads(track, code, lock, site, holder)
             if holder != NOBODY and code in WAITS:
                 began = next(self._ids).to_bytes(8, "little") + time_tag + began

@@ -26,27 +26,27 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     return Markup(f"<{element}{opening}>{inside}</{element}>")
 
 
-class Line(NamedTuple):
+class StackLine(NamedTuple):
     style: str
     function: str
     location: str
 
 
-def stack_lines(frames: Sequence[Frame], limit: int, marked: Collection[int] = ()) -> list[Line]:
+def stack_lines(frames: Sequence[Frame], limit: int, marked: Collection[int] = ()) -> list[StackLine]:
     """In call order, like a Python traceback."""
     pointed = [frames[index] for index in marked if index < len(frames)]
     return [
-        Line("folded", "", f"… {safe(str(line))}")
+        StackLine("folded", "", f"… {safe(str(line))}")
         if isinstance(line, stacks.Folded)
         else _line(line, any(line is frame for frame in pointed), full=False)
         for line in reversed(stacks.fold(frames, limit, marked))
     ]
 
 
-def _line(frame: Frame, marked: bool, *, full: bool) -> Line:
+def _line(frame: Frame, marked: bool, *, full: bool) -> StackLine:
     style = ("python" if frame.python else "native") + (" marked" if marked else "")
     names = stacks.function(frame, full=full), stacks.location(frame, full=full)
-    return Line(style, *(clip(safe(name), 300) for name in names))
+    return StackLine(style, *(clip(safe(name), 300) for name in names))
 
 
 def stack(frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = False) -> Markup:
@@ -54,14 +54,14 @@ def stack(frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = 
     if not frames:
         return tag("p.faint", "No stack was taken.")
     lines = stack_lines(frames, 12, marked)
-    parts = [_list([Line("folded", "", "… outer frames are missing"), *lines] if cut else lines)]
+    parts = [_list([StackLine("folded", "", "… outer frames are missing"), *lines] if cut else lines)]
     if len(lines) < len(frames):
         whole = _list([_line(frame, False, full=True) for frame in reversed(frames[:300])])
         parts.append(tag("details", tag("summary.faint", f"All {len(frames)} frames"), whole))
     return tag("div", *parts)
 
 
-def _list(lines: Sequence[Line]) -> Markup:
+def _list(lines: Sequence[StackLine]) -> Markup:
     items = (tag(f"li.{style}", tag("b", name), " ", tag("span", where)) for style, name, where in lines)
     return tag("ol.stack", *items)
 
@@ -72,17 +72,17 @@ def cycle(edges: Sequence[Edge]) -> Markup:
     across, down = 300 + 25 * len(edges), 90 if len(edges) < 3 else 42 * len(edges)
     angles = [math.pi + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]
     centres = [(round(across * math.cos(angle)), round(down * math.sin(angle))) for angle in angles]
-    labels = [clip(safe(name), 60 if len(edges) == 2 and sort == "lock" else 36) for sort, name in nodes]
+    labels = [clip(safe(name), 60 if len(edges) == 2 and role == "lock" else 36) for role, name in nodes]
     halves = [(len(label) * 4 + 16, 16) for label in labels]
     parts = []
-    for index, ((sort, name), (x, y)) in enumerate(zip(nodes, centres, strict=True)):
+    for index, ((role, name), (x, y)) in enumerate(zip(nodes, centres, strict=True)):
         after = (index + 1) % len(nodes)
         # With one thread and one lock, both arrows would lie on one line.
         shift = (12 if index else -12) if len(nodes) == 2 else 0
-        parts += _arrow(sort == "thread", (x, y), centres[after], halves[index], halves[after], shift)
+        parts += _arrow(role == "thread", (x, y), centres[after], halves[index], halves[after], shift)
         half = halves[index][0]
-        radius = 16 if sort == "thread" else 2
-        parts.append(tag(f"rect.{sort}", x=x - half, y=y - 16, width=2 * half, height=32, rx=radius))
+        radius = 16 if role == "thread" else 2
+        parts.append(tag(f"rect.{role}", x=x - half, y=y - 16, width=2 * half, height=32, rx=radius))
         parts.append(tag("text", tag("title", name), labels[index], x=x, y=y))
     width, height = 2 * across + 330, 2 * max(abs(y) for _, y in centres) + 50
     return tag(

@@ -41,7 +41,7 @@ def lengths(intervals: Table) -> npt.NDArray[np.int64]:
     return np.asarray(intervals["end"] - intervals["start"], np.int64)
 
 
-class Longest:
+class LongestIntervals:
     """The `limit` longest intervals of all that are added."""
 
     def __init__(self, limit: int) -> None:

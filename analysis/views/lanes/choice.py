@@ -16,7 +16,7 @@ from ....tracefile.events import Type
 from ...findings.finding import Finding
 from ...model import Run, RunThread
 from ...words import duration, listed, safe
-from .legend import INK, SEVERITY_COLORS
+from .legend import SEVERITY_COLORS, TEXT_COLOR
 
 MAX_LANES = 256
 MAX_PLOTTED_PROCESSES = 24  # a picture can't be scrolled, as the page can
@@ -126,9 +126,9 @@ def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
         if finding.time is not None and finding.severity != "info"
     ]
     return found + [
-        Marker(mark.time, "finalization", INK, (run.threads[mark.thread].process,))
-        for mark in run.rare_events
-        if mark.type == Type.FINALIZE
+        Marker(event.time, "finalization", TEXT_COLOR, (run.threads[event.thread].process,))
+        for event in run.rare_events
+        if event.type == Type.FINALIZE
     ]
 
 

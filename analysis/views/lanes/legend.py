@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...model import Run, State
 from ..pauses import cause
 
-INK, FAINT, RULE = "#1d2430", "#5d6878", "#dde2e9"
+TEXT_COLOR, FAINT_COLOR, GRID_COLOR = "#1d2430", "#5d6878", "#dde2e9"
 SEVERITY_COLORS = {"error": "#b3261e", "warning": "#96590a", "info": "#4a6581"}
 
 
@@ -18,7 +18,7 @@ SEVERITY_COLORS = {"error": "#b3261e", "warning": "#96590a", "info": "#4a6581"}
 class Look:
     label: str
     color: str
-    ink: str = INK  # for text on that colour
+    text_color: str = TEXT_COLOR  # for text on that colour
 
 
 STATES = {
@@ -33,13 +33,13 @@ STATES = {
 OFF_GIL = Look("runs or sleeps without the GIL", "#cde7f7")
 UNWATCHED = Look("not waiting; holds not watched", "#f6f0d8")
 LOST = Look("events lost", "#b3261e")
-UNSEEN = Look("not fully watched", FAINT)
+UNSEEN = Look("not fully watched", FAINT_COLOR)
 
 WAITS = (State.WAIT_GIL, State.WAIT_LOCK)
 # A lane's body, from the top down. The other states go with any of these, so they get a strip below.
 BODY = (State.WAIT_LOCK, State.WAIT_GIL, State.IDLE, State.HOLD_GIL)
 STRIP = (State.WORLD_STOPPED, State.GILSTATE, State.HOLD_LOCK)
-LONG_WAIT = 10_000_000  # a wait this long is never drawn fainter than a pixel
+LONG_WAIT_NS = 10_000_000  # a wait this long is never drawn fainter than a pixel
 
 
 def activity(run: Run, state: State, lock: int, site: int) -> str:

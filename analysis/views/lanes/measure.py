@@ -12,13 +12,13 @@ from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ....tracefile.recording import Table
 from ...model import Run, RunThread, State
-from .bins import Bins, Floats, Longest, lengths
+from .bins import Bins, Floats, LongestIntervals, lengths
 from .choice import lane_numbers
 from .legend import WAITS
 
-SLOTS = max(State) + 1
-WAIT_EDGES = np.logspace(0, 16, 16 * 6 + 1)  # in nanoseconds, six bins to a decade
-POINTS = 230  # in a chart over time
+STATE_SLOTS = max(State) + 1
+WAIT_EDGES_NS = np.logspace(0, 16, 16 * 6 + 1)  # six bins to a decade
+CHART_POINTS = 230  # in a chart over time
 
 Stretches = defaultdict[int, list[tuple[int, int]]]  # starts and ends, by process
 
@@ -28,13 +28,13 @@ class LaneBins:
 
     def __init__(self, run: Run, lanes: Sequence[RunThread], count: int, start: int, end: int) -> None:
         self._numbers = lane_numbers(run, lanes)
-        self._bins = Bins(len(lanes) * SLOTS, count, start, end)
-        self._shape = (len(lanes), SLOTS, count)
+        self._bins = Bins(len(lanes) * STATE_SLOTS, count, start, end)
+        self._shape = (len(lanes), STATE_SLOTS, count)
 
     def add(self, intervals: Table) -> Table:
         """Returns those that are in a lane."""
         own: Table = intervals[self._numbers[intervals["thread"]] >= 0]
-        self._bins.add(self._numbers[own["thread"]] * SLOTS + own["state"], own["start"], own["end"])
+        self._bins.add(self._numbers[own["thread"]] * STATE_SLOTS + own["state"], own["start"], own["end"])
         return own
 
     def shares(self) -> Floats:
@@ -61,8 +61,8 @@ def cover(stretches: Sequence[tuple[int, int]], count: int, start: int, end: int
     return np.minimum(bins.shares().reshape(count), 1)
 
 
-class Totals:
-    """For each of any number of processes, how many threads were in a state at once, at POINTS times."""
+class ProcessTotals:
+    """How many of each process's threads were in a state at once, at CHART_POINTS times."""
 
     _STATES = (State.HOLD_GIL, *WAITS)
 
@@ -98,7 +98,7 @@ class Totals:
         return self._cover(_lost(self._run))
 
     def _new_bins(self) -> Bins:
-        return Bins(len(self.processes), POINTS, *self._stretch)
+        return Bins(len(self.processes), CHART_POINTS, *self._stretch)
 
     def _cover(self, stretches: Stretches) -> Floats:
         rows = [(row, *each) for row, process in enumerate(self.processes) for each in stretches[process]]
@@ -129,16 +129,16 @@ class Measures:
     ) -> None:
         self.start, self.end = start, end
         self.processes = list(dict.fromkeys(thread.process for thread in lanes))
-        self.wait_counts = {state: np.zeros(len(WAIT_EDGES) - 1) for state in WAITS}
-        self.wait_totals = {state: np.zeros(len(WAIT_EDGES) - 1) for state in WAITS}
-        self.totals = Totals(run, sorted({thread.process for thread in threads}), start, end)
+        self.wait_counts = {state: np.zeros(len(WAIT_EDGES_NS) - 1) for state in WAITS}
+        self.wait_totals = {state: np.zeros(len(WAIT_EDGES_NS) - 1) for state in WAITS}
+        self.totals = ProcessTotals(run, sorted({thread.process for thread in threads}), start, end)
         place = {process: row for row, process in enumerate(self.processes)}
         row_of = np.array([place.get(thread.process, -1) for thread in run.threads])
         is_chosen = lane_numbers(run, threads) >= 0
-        minor = _minor_gils(run)
+        minor = _less_busy_gils(run)
         lane_bins = LaneBins(run, lanes, pixels, start, end)
         stopped = Bins(len(place), pixels, start, end)
-        waits, pauses = Longest(2000), Longest(200)
+        waits, pauses = LongestIntervals(2000), LongestIntervals(200)
         for batch in run.intervals(start, end):
             own = lane_bins.add(batch)
             waits.add(own[np.isin(own["state"], WAITS)])
@@ -160,13 +160,13 @@ class Measures:
 
     def _count(self, state: State, waits: Table) -> None:
         times = lengths(waits)
-        size = len(WAIT_EDGES) - 1
-        bins = np.clip(np.searchsorted(WAIT_EDGES, times, "right") - 1, 0, size - 1)
+        size = len(WAIT_EDGES_NS) - 1
+        bins = np.clip(np.searchsorted(WAIT_EDGES_NS, times, "right") - 1, 0, size - 1)
         self.wait_counts[state] += np.bincount(bins, minlength=size)
         self.wait_totals[state] += np.bincount(bins, times, size)
 
 
-def _minor_gils(run: Run) -> list[int]:
+def _less_busy_gils(run: Run) -> list[int]:
     """With a GIL for each interpreter, a process's utilization is that of its busiest one."""
     gils = sorted((lock for lock in run.locks if lock.kind == Kind.GIL), key=lambda lock: lock.hold_ns or 0)
     busiest = {lock.process: lock.id for lock in gils}

@@ -1,4 +1,10 @@
-"""A run as a picture: a lane for each thread, GIL utilization, waiters, and the distribution of waits."""
+"""Draws a run as a picture, with matplotlib. ../lanes/ defines the terms.
+
+compose.py        Lays out the whole picture.
+lane_painter.py   Draws a lane for each thread, and the markers. A marker's label is its *flag*.
+charts.py         Draws GIL utilization, waiters and the distribution of waits.
+pixel_figure.py   A matplotlib Figure that is laid out in pixels.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....base.errors import GilscopeError
-from ....base.transaction import Transaction
 from ...words import safe
 from ..lanes.choice import choose_stretch, choose_threads, has_timeline
-from ..outfile import create_view
+from ..outfile import write_view
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,5 +57,4 @@ def save(
         )
     picture = io.BytesIO()
     figure(report, start, end, threads).savefig(picture, format=path.suffix[1:].lower(), dpi="figure")
-    with Transaction() as files, create_view(files, path) as file:
-        file.write(picture.getvalue())
+    write_view(path, [picture.getvalue()])

@@ -12,32 +12,32 @@ from ....tracefile.levels import Level
 from ...model import Run, State
 from ...words import counted, duration
 from ..lanes.bins import Floats
-from ..lanes.legend import FAINT, LOST, RULE, STATES, WAITS
-from ..lanes.measure import POINTS, WAIT_EDGES, Measures
-from .canvas import LEFT, PIXELS, Sheet, time_axis
-from .timeline import HATCHES
+from ..lanes.legend import FAINT_COLOR, GRID_COLOR, LOST, STATES, WAITS
+from ..lanes.measure import CHART_POINTS, WAIT_EDGES_NS, Measures
+from .lane_painter import HATCHES
+from .pixel_figure import LANE_PX, LEFT_PX, PixelFigure, time_axis
 
-HEIGHT = 480
-_LINES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#56b4e9")
-
-
-def draw_charts(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
-    _utilization(sheet, top, run, measures)
-    _waiters(sheet, top + 115, measures)
-    _distribution(sheet, top + 285, measures)
+HEIGHT_PX = 480
+_LINE_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#000000", "#56b4e9")
 
 
-def _over_time(sheet: Sheet, top: int, title: str, measures: Measures) -> tuple[Axes, Floats]:
-    axes = sheet.panel(top, 95)
+def draw_charts(figure: PixelFigure, top: int, run: Run, measures: Measures) -> None:
+    _utilization(figure, top, run, measures)
+    _waiters(figure, top + 115, measures)
+    _distribution(figure, top + 285, measures)
+
+
+def _over_time(figure: PixelFigure, top: int, title: str, measures: Measures) -> tuple[Axes, Floats]:
+    axes = figure.panel(top, 95)
     time_axis(axes, measures.start, measures.end)
-    axes.grid(axis="y", color=RULE, linewidth=0.5)
+    axes.grid(axis="y", color=GRID_COLOR, linewidth=0.5)
     axes.set_axisbelow(True)
-    sheet.write(16, top + 8, title, 190, weight="bold")
-    return axes, np.linspace(measures.start, measures.end, POINTS + 1)
+    figure.write(16, top + 8, title, 190, weight="bold")
+    return axes, np.linspace(measures.start, measures.end, CHART_POINTS + 1)
 
 
-def _utilization(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
-    axes, edges = _over_time(sheet, top, "GIL held", measures)
+def _utilization(figure: PixelFigure, top: int, run: Run, measures: Measures) -> None:
+    axes, edges = _over_time(figure, top, "GIL held", measures)
     axes.set_ylim(0, 1.04)
     axes.set_yticks([0, 0.5, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -48,28 +48,28 @@ def _utilization(sheet: Sheet, top: int, run: Run, measures: Measures) -> None:
     if not len(lines):
         looked = totals.covered(Level.GIL).any()
         why = "No thread held a GIL." if looked else "Not measured: this needs --level gil or --level locks."
-        sheet.write(LEFT + PIXELS / 2, top + 25, why, PIXELS, color=FAINT, ha="center")
-    if len(lines) > len(_LINES):
+        figure.write(LEFT_PX + LANE_PX / 2, top + 25, why, LANE_PX, color=FAINT_COLOR, ha="center")
+    if len(lines) > len(_LINE_COLORS):
         known = np.ma.masked_invalid(lines)
         highest, mean = known.max(axis=0).filled(0), known.mean(axis=0).filled(np.nan)
-        axes.stairs(highest, edges, fill=True, color=_LINES[0], alpha=0.2)
-        axes.stairs(mean, edges, baseline=None, color=_LINES[0], linewidth=1.1)
-        sheet.write(16, top + 26, f"in {len(lines):,} processes", 185, 7.5, color=FAINT)
-        sheet.write(16, top + 41, "line: mean; shade: highest", 195, 7.5, color=FAINT)
+        axes.stairs(highest, edges, fill=True, color=_LINE_COLORS[0], alpha=0.2)
+        axes.stairs(mean, edges, baseline=None, color=_LINE_COLORS[0], linewidth=1.1)
+        figure.write(16, top + 26, f"in {len(lines):,} processes", 185, 7.5, color=FAINT_COLOR)
+        figure.write(16, top + 41, "line: mean; shade: highest", 195, 7.5, color=FAINT_COLOR)
         return
     for number, (process, shares) in enumerate(zip(compress(totals.processes, held), lines, strict=True)):
-        color = _LINES[number]
+        color = _LINE_COLORS[number]
         axes.stairs(shares, edges, baseline=None, color=color, linewidth=1.1)
         if len(lines) == 1:
             axes.stairs(np.nan_to_num(shares), edges, fill=True, color=color, alpha=0.2)
         else:
-            sheet.write(16, top + 26 + 14 * number, run.processes[process].label, 185, 7, color=color)
+            figure.write(16, top + 26 + 14 * number, run.processes[process].label, 185, 7, color=color)
 
 
-def _waiters(sheet: Sheet, top: int, measures: Measures) -> None:
-    axes, edges = _over_time(sheet, top, "Threads waiting", measures)
+def _waiters(figure: PixelFigure, top: int, measures: Measures) -> None:
+    axes, edges = _over_time(figure, top, "Threads waiting", measures)
     if (processes := len(measures.totals.processes)) > 1:
-        sheet.write(16, top + 26, f"in {processes:,} processes", 185, 7.5, color=FAINT)
+        figure.write(16, top + 26, f"in {processes:,} processes", 185, 7.5, color=FAINT_COLOR)
     below = np.zeros(len(edges) - 1)
     for state in WAITS:
         above = below + np.nansum(measures.totals.while_watched(state, Level.WAITS), axis=0)
@@ -84,38 +84,38 @@ def _waiters(sheet: Sheet, top: int, measures: Measures) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(3, integer=True))
 
 
-def _distribution(sheet: Sheet, top: int, measures: Measures) -> None:
+def _distribution(figure: PixelFigure, top: int, measures: Measures) -> None:
     """By number and by total time, since a few long waits may cost more than a million short ones."""
-    sheet.write(16, top - 14, "Waits by length", 190, weight="bold")
-    used = np.flatnonzero(sum(measures.wait_counts.values(), np.zeros(len(WAIT_EDGES) - 1)))
+    figure.write(16, top - 14, "Waits by length", 190, weight="bold")
+    used = np.flatnonzero(sum(measures.wait_counts.values(), np.zeros(len(WAIT_EDGES_NS) - 1)))
     if not len(used):
-        sheet.write(LEFT, top - 14, "No thread was seen to wait.", PIXELS, color=FAINT)
+        figure.write(LEFT_PX, top - 14, "No thread was seen to wait.", LANE_PX, color=FAINT_COLOR)
         return
     seen = [state for state in WAITS if measures.wait_counts[state].any()]
     for row, state in enumerate(seen):
         words = counted(
             int(measures.wait_counts[state].sum()), "GIL wait" if state == State.WAIT_GIL else "lock wait"
         )
-        sheet.write(16, top + 8 + 36 * row, words, 170, 8, color=FAINT)
-        sheet.write(
+        figure.write(16, top + 8 + 36 * row, words, 170, 8, color=FAINT_COLOR)
+        figure.write(
             16,
             top + 23 + 36 * row,
             f"{duration(measures.wait_totals[state].sum())} in all",
             170,
             8,
-            color=FAINT,
+            color=FAINT_COLOR,
         )
     decades = range(used[0] // 6, used[-1] // 6 + 2)
-    width = PIXELS // 2 - 45
+    width = LANE_PX // 2 - 45
     for left, title, values in (
-        (LEFT, "how many", measures.wait_counts),
-        (LEFT + PIXELS - width, "how long they took together", measures.wait_totals),
+        (LEFT_PX, "how many", measures.wait_counts),
+        (LEFT_PX + LANE_PX - width, "how long they took together", measures.wait_totals),
     ):
-        axes = sheet.panel(top, 150, left, width)
-        sheet.write(left, top - 14, title, width, 8.5, color=FAINT)
+        axes = figure.panel(top, 150, left, width)
+        figure.write(left, top - 14, title, width, 8.5, color=FAINT_COLOR)
         for half, state in enumerate(seen):
-            ratio = (WAIT_EDGES[1] / WAIT_EDGES[0]) ** (0.9 / len(seen))
-            lefts = WAIT_EDGES[used] * ratio**half
+            ratio = (WAIT_EDGES_NS[1] / WAIT_EDGES_NS[0]) ** (0.9 / len(seen))
+            lefts = WAIT_EDGES_NS[used] * ratio**half
             axes.bar(lefts, values[state][used], lefts * (ratio - 1), align="edge", color=STATES[state].color)
         axes.set_xscale("log")
         axes.set_xlim(10.0 ** decades[0], 10.0 ** decades[-1])

@@ -11,31 +11,41 @@ from ...findings.finding import Finding
 from ...model import Run, RunThread
 from ...words import counted, duration, listed
 from ..lanes.choice import MAX_PLOTTED_PROCESSES, caveats, choose_lanes, markers
-from ..lanes.legend import FAINT, INK, LOST, OFF_GIL, SEVERITY_COLORS, STATES, UNSEEN, UNWATCHED, Look
+from ..lanes.legend import (
+    FAINT_COLOR,
+    LOST,
+    OFF_GIL,
+    SEVERITY_COLORS,
+    STATES,
+    TEXT_COLOR,
+    UNSEEN,
+    UNWATCHED,
+    Look,
+)
 from ..lanes.measure import Measures
 from . import charts
-from .canvas import LEFT, PIXELS, WIDTH, Sheet, text_width
-from .timeline import FLAG_HEIGHT, HATCHES, Timeline
+from .lane_painter import FLAG_HEIGHT_PX, HATCHES, LanePainter
+from .pixel_figure import LANE_PX, LEFT_PX, WIDTH_PX, PixelFigure, text_width
 
-_LISTED = 6
-_LINE = 21
+_MAX_LISTED = 6
+_LINE_PX = 21
 
 
 def compose(
     run: Run, findings: Sequence[Finding], threads: Sequence[RunThread], start: int, end: int
-) -> Sheet:
+) -> PixelFigure:
     lanes = choose_lanes(threads, findings, MAX_PLOTTED_PROCESSES)
-    measures = Measures(run, threads, lanes, PIXELS, start, end)
-    timeline = Timeline(run, lanes, measures)
-    marked = markers(run, findings)
+    measures = Measures(run, threads, lanes, LANE_PX, start, end)
+    painter = LanePainter(run, lanes, measures)
+    all_markers = markers(run, findings)
     lines = _finding_lines(findings)
-    legend_top = 76 + _LINE * len(lines)
-    flag_rows = max((row + 1 for _, _, row in timeline.flags(marked) if row is not None), default=0)
-    top = legend_top + 34 + FLAG_HEIGHT * flag_rows
-    sheet = Sheet(top + timeline.height + 44 + charts.HEIGHT)
+    legend_top = 76 + _LINE_PX * len(lines)
+    flag_rows = max((row + 1 for _, _, row in painter.flags(all_markers) if row is not None), default=0)
+    top = legend_top + 34 + FLAG_HEIGHT_PX * flag_rows
+    figure = PixelFigure(top + painter.height + 44 + charts.HEIGHT_PX)
 
     programs = listed(dict.fromkeys(run.processes[process].name for process in measures.processes), 3)
-    sheet.write(16, 24, programs, WIDTH - 200, 13, weight="bold")
+    figure.write(16, 24, programs, WIDTH_PX - 200, 13, weight="bold")
     facts = [f"{counted(len(threads), 'thread')} over {duration(end - start)}.", *caveats(run)]
     if len(lanes) < len(threads):
         shown, processes = len(measures.processes), len(measures.totals.processes)
@@ -45,15 +55,15 @@ def compose(
         facts.append(f"Only {which} are shown: choose others with --thread.")
         facts.append("The charts count them all.")
     subtitle = " ".join(facts)
-    size = min(9, 9 * (WIDTH - 48) / text_width(subtitle, 9))  # smaller, so that no caveat is cut
-    sheet.write(16, 50, subtitle, WIDTH - 32, size, color=FAINT)
+    size = min(9, 9 * (WIDTH_PX - 48) / text_width(subtitle, 9))  # smaller, so that no caveat is cut
+    figure.write(16, 50, subtitle, WIDTH_PX - 32, size, color=FAINT_COLOR)
     for number, (words, color) in enumerate(lines):
-        sheet.write(16, 78 + _LINE * number, words, 2 * WIDTH, 8.5, color=color)
-    axes = timeline.draw(sheet, top)
-    timeline.mark(sheet, axes, top, marked)
-    _legend(sheet, legend_top, timeline.looks)
-    charts.draw_charts(sheet, top + timeline.height + 44, run, measures)
-    return sheet
+        figure.write(16, 78 + _LINE_PX * number, words, 2 * WIDTH_PX, 8.5, color=color)
+    axes = painter.draw(figure, top)
+    painter.draw_markers(figure, axes, top, all_markers)
+    _legend(figure, legend_top, painter.looks)
+    charts.draw_charts(figure, top + painter.height + 44, run, measures)
+    return figure
 
 
 def _finding_lines(findings: Sequence[Finding]) -> list[tuple[str, str]]:
@@ -62,12 +72,14 @@ def _finding_lines(findings: Sequence[Finding]) -> list[tuple[str, str]]:
         for number, f in enumerate(findings, 1)
         if f.severity != "info"
     ]
-    if len(lines) > _LISTED:
-        lines[_LISTED - 1 :] = [(f"and {len(lines) - _LISTED + 1} more: see gilscope report", FAINT)]
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED - 1 :] = [
+            (f"and {len(lines) - _MAX_LISTED + 1} more: see gilscope report", FAINT_COLOR)
+        ]
     return lines
 
 
-def _legend(sheet: Sheet, top: int, drawn: set[Look]) -> None:
+def _legend(figure: PixelFigure, top: int, drawn: set[Look]) -> None:
     looks = [look for look in (*STATES.values(), OFF_GIL, UNWATCHED, LOST, UNSEEN) if look in drawn]
     patches = [
         Patch(facecolor="white", edgecolor=look.color, hatch=HATCHES[look], label=look.label)
@@ -76,14 +88,17 @@ def _legend(sheet: Sheet, top: int, drawn: set[Look]) -> None:
         for look in looks
     ]
     if patches:
-        sheet.legend(
+        figure.legend(
             handles=patches,
             loc="upper left",
-            bbox_to_anchor=((LEFT if len(looks) < 8 else 16) / WIDTH, 1 - (top + 6) / sheet.bbox.height),
+            bbox_to_anchor=(
+                (LEFT_PX if len(looks) < 8 else 16) / WIDTH_PX,
+                1 - (top + 6) / figure.bbox.height,
+            ),
             ncols=len(patches),
             frameon=False,
             fontsize=8.5 if len(looks) < 9 else 7.5,
-            labelcolor=INK,
+            labelcolor=TEXT_COLOR,
             borderpad=0,
             borderaxespad=0,
             handlelength=1.4,

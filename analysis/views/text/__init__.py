@@ -1,4 +1,10 @@
-"""The report as text for a terminal or a log."""
+"""The report as text for a terminal or a log. The sections that the HTML page shares are in ../sections/.
+
+report.py            Puts the report together.
+findings.py          Writes the findings.
+ending.py            Says how a launched job was ended.
+terminal_writer.py   Wraps, aligns and styles the lines.
+"""
 
 from .report import print_finding, print_report, render
 

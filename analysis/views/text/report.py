@@ -12,38 +12,39 @@ from ...findings import SEVERITIES, Finding
 from ...model import Run
 from ...report import Report
 from ...words import counted, listed
-from . import ending, figures, watched
+from ..sections import figures, watched
+from ..sections.threads import write_threads
+from . import ending
 from .findings import STYLES, write_finding, write_findings
-from .page import Page
-from .threads import write_threads
+from .terminal_writer import TerminalWriter
 
 
 def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
-    run, page = report.run, Page(out, full_stacks=full_stacks)
-    tally, style = _tally(report)
-    page.prose(f" in {watched.subject(run)}.", indent=0, lead=(tally, style))
+    run, writer = report.run, TerminalWriter(out, full_stacks=full_stacks)
+    headline, style = _headline(report)
+    writer.prose(f" in {watched.subject(run)}.", indent=0, lead=(headline, style))
     for caveat in watched.caveats(run):
-        page.prose(caveat, "yellow", indent=0)
-    write_findings(page, run, report.findings)
-    write_threads(page, report)
-    figures.write_gil(page, run)
-    figures.write_locks(page, run)
-    figures.write_blame(page, run)
-    figures.write_throws(page, run)
-    figures.write_pauses(page, run)
-    page.heading("What was watched")
+        writer.prose(caveat, "yellow", indent=0)
+    write_findings(writer, run, report.findings)
+    write_threads(writer, report)
+    figures.write_gil(writer, run)
+    figures.write_locks(writer, run)
+    figures.write_blame(writer, run)
+    figures.write_throws(writer, run)
+    figures.write_pauses(writer, run)
+    writer.heading("What was watched")
     for sentence in (*watched.coverage(run), *ending.sentences(run)):
-        page.prose(sentence)
+        writer.prose(sentence)
     if report.suppressed:
         ids = listed(finding.id for finding in report.suppressed)
-        page.prose(f"{counted(len(report.suppressed), 'finding')} suppressed: {ids}.")
-    page.print()
+        writer.prose(f"{counted(len(report.suppressed), 'finding')} suppressed: {ids}.")
+    writer.print()
 
 
 def print_finding(run: Run, finding: Finding, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
-    page = Page(out, full_stacks=full_stacks)
-    write_finding(page, run, finding)
-    page.print()
+    writer = TerminalWriter(out, full_stacks=full_stacks)
+    write_finding(writer, run, finding)
+    writer.print()
 
 
 def render(report: Report, *, full_stacks: bool = False) -> str:
@@ -53,7 +54,7 @@ def render(report: Report, *, full_stacks: bool = False) -> str:
     return out.getvalue()
 
 
-def _tally(report: Report) -> tuple[str, str]:
+def _headline(report: Report) -> tuple[str, str]:
     numbers = Counter(finding.severity for finding in report.findings)
     serious = [severity for severity in SEVERITIES[:0:-1] if numbers[severity]]
     if serious:

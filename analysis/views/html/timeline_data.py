@@ -16,24 +16,24 @@ from ...findings.finding import Finding
 from ...model import NOBODY, Basis, Run, State
 from ...words import clip, safe
 from ..lanes import legend
-from ..lanes.bins import Floats, Longest
+from ..lanes.bins import Floats, LongestIntervals
 from ..lanes.choice import choose_lanes, distinct_names, first_watched, markers, process_title
 from ..lanes.measure import LaneBins, Stretches, watched
-from .markup import Line, stack_lines
+from .markup import StackLine, stack_lines
 
 MAX_INTERVALS = 60_000  # of waits, and as many again of the rest
 MAX_STACKS = 3_000
 MAX_LOCK_NAMES = 10_000
-_AVERAGES = 200_000  # over all lanes
-_MAX_STRETCHES = 2_000  # of each process and sort
+_MAX_AVERAGES = 200_000  # over all lanes
+_MAX_STRETCHES = 2_000  # of each process and type
 
 
 def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any], list[str]]:
     """The data, and sentences on what it leaves out."""
     lanes = choose_lanes(run.threads, findings)
-    shape = (min(2000, _AVERAGES // len(lanes)), first_watched(run), run.duration_ns)
+    shape = (min(2000, _MAX_AVERAGES // len(lanes)), first_watched(run), run.duration_ns)
     everything, exact = LaneBins(run, lanes, *shape), LaneBins(run, lanes, *shape)
-    waits, others = Longest(MAX_INTERVALS), Longest(MAX_INTERVALS)
+    waits, others = LongestIntervals(MAX_INTERVALS), LongestIntervals(MAX_INTERVALS)
     for batch in run.intervals():
         own = everything.add(batch)
         is_wait = np.isin(own["state"], legend.WAITS)
@@ -46,7 +46,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     # `kept` starts with the longest waits, so theirs are the last stacks to go.
     wanted = list(dict.fromkeys([*(site for site, _ in usual.values()), *kept["site"].tolist()]))
     sites = wanted[:MAX_STACKS]
-    lines: dict[Line, int] = {}
+    lines: dict[StackLine, int] = {}
     stacks = {
         site: [lines.setdefault(line, len(lines)) for line in stack_lines(run.sites[site].frames, 20)]
         for site in sites
@@ -60,7 +60,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     data = {
         "origin": first_watched(run),
         "end": run.duration_ns,
-        "longWait": legend.LONG_WAIT,
+        "longWaitNs": legend.LONG_WAIT_NS,
         "codes": {state.name: state.value for state in State},
         "states": {state.value: asdict(look) for state, look in legend.STATES.items()},
         "looks": {name: asdict(getattr(legend, name)) for name in ("OFF_GIL", "UNWATCHED", "LOST", "UNSEEN")},
@@ -76,10 +76,10 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         ],
         "locks": {lock: _name(run.locks[lock].name) for lock in locks[:MAX_LOCK_NAMES]},
         "pauses": {site: _name(legend.activity(run, State.WORLD_STOPPED, NOBODY, site)) for site in pauses},
-        "usual": {",".join(map(str, key)): found for key, found in usual.items()},
+        "usualStacks": {",".join(map(str, key)): found for key, found in usual.items()},
         "stacks": stacks,
         "lines": list(lines),
-        "marks": [asdict(marker) for marker in markers(run, findings)[:500]],
+        "markers": [asdict(marker) for marker in markers(run, findings)[:500]],
     }
     notes = []
     if simplified:
@@ -132,14 +132,14 @@ def _process(run: Run, process: int, windows: dict[Level, Stretches]) -> dict[st
             gaps[gap.lost > 0].append((gap.start, gap.end))
     return {
         "title": _name(process_title(run, process)),
-        "waits": _fewer(windows[Level.WAITS][process], widen=False),
-        "holds": _fewer(windows[Level.GIL][process], widen=False),
-        "LOST": _fewer(gaps[True], widen=True),
-        "UNSEEN": _fewer(gaps[False], widen=True),
+        "waits": _thinned(windows[Level.WAITS][process], widen=False),
+        "holds": _thinned(windows[Level.GIL][process], widen=False),
+        "LOST": _thinned(gaps[True], widen=True),
+        "UNSEEN": _thinned(gaps[False], widen=True),
     }
 
 
-def _fewer(stretches: list[tuple[int, int]], *, widen: bool) -> list[tuple[int, int]]:
+def _thinned(stretches: list[tuple[int, int]], *, widen: bool) -> list[tuple[int, int]]:
     """Errs towards "not seen": gaps are joined, and windows are left out."""
     step = -(-len(stretches) // _MAX_STRETCHES) or 1
     if not widen:

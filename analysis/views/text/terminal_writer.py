@@ -13,16 +13,18 @@ from rich.text import Text
 from ....tracefile.records import Frame
 from ... import stacks
 from ...words import clip, safe
+from ..sections.writer import Part
 
-WIDTH = 110  # of prose, and of everything when not on a terminal
-Part = str | tuple[str, str]  # text, or text and its style
+WIDTH_COLUMNS = 110  # of prose, and of everything when not on a terminal
 
 
-class Page:
+class TerminalWriter:
     def __init__(self, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
         self._console = out if isinstance(out, Console) else Console(file=out)
         self._lines: list[Text] = []
-        self.width = max(min(self._console.width, WIDTH), 60) if self._console.is_terminal else WIDTH
+        self.width = (
+            max(min(self._console.width, WIDTH_COLUMNS), 60) if self._console.is_terminal else WIDTH_COLUMNS
+        )
         self.full_stacks = full_stacks
 
     def line(self, *parts: Part, indent: int = 0) -> None:

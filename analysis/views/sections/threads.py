@@ -12,15 +12,15 @@ from ...model import Run, RunProcess, RunSnapshot, RunThreadState
 from ...naming import lock_phrase
 from ...report import Report
 from ...words import counted, duration, listed
-from .page import Page
-from .watched import several
+from .watched import several_processes
+from .writer import SectionWriter
 
-GROUPS = 25  # of threads with equal stacks, shown with their stacks
-_WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
+MAX_GROUPS = 25  # of threads with equal stacks, shown with their stacks
+_STATE_WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 
 
-def write_threads(page: Page, report: Report) -> None:
+def write_threads(writer: SectionWriter, report: Report) -> None:
     run, standstill = report.run, report.standstill()
     last = standstill.snapshots
     shown = {
@@ -39,21 +39,21 @@ def write_threads(page: Page, report: Report) -> None:
     if not groups:
         return
     dump = all(header.level is None for header in run.headers)
-    page.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
+    writer.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
     if standstill.remark:
-        page.prose(standstill.remark)
-        page.gap()
+        writer.prose(standstill.remark)
+        writer.gap()
     for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
         state = group[0]
         site = run.sites[state.site]
         text = f" ({_where(run, group)}): {_doing(run, last[run.threads[state.thread].process], state)}"
         lead = _who(run, group), "bold"
-        if site.frames and (number < GROUPS or page.full_stacks):
-            page.prose(text, lead=lead)
-            page.stack(site.frames, cut=site.cut, limit=5 if _is_background(run, group) else 10)
-            page.gap()
+        if site.frames and (number < MAX_GROUPS or writer.full_stacks):
+            writer.prose(text, lead=lead)
+            writer.stack(site.frames, cut=site.cut, limit=5 if _is_background(run, group) else 10)
+            writer.gap()
         else:
-            page.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
+            writer.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
 
 
 def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
@@ -73,7 +73,7 @@ def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
     elif state.state == "syscall":
         text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
     else:
-        text = _WORDS.get(state.state, state.state)
+        text = _STATE_WORDS.get(state.state, state.state)
     held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
     names = dict.fromkeys(lock_phrase(run.locks[lock]) for lock in held if not run.locks[lock].signal)
     return f"{text}; holds {listed(names)}" if names else text
@@ -108,7 +108,7 @@ def _where(run: Run, group: Sequence[RunThreadState]) -> str:
         {run.threads[s.thread].process: run.process_of(s.thread) for s in group}.values()
     )
     parts = [f"tid{'s' * (len(group) > 1)} {listed((str(run.threads[s.thread].tid) for s in group), 3)}"]
-    if several(run):
+    if several_processes(run):
         own_tid = len(group) == 1 and run.threads[group[0].thread].tid != processes[0].pid
         labels = (process.label.replace(" (", ", ").rstrip(")") for process in processes)
         ranks = [str(process.rank) for process in processes if process.rank is not None]

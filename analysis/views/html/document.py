@@ -9,24 +9,32 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from importlib.resources import files
 from itertools import groupby
+from pathlib import Path
 
 from ...findings.finding import Evidence, Finding
 from ...model import Run
 from ...report import Report
 from ...words import counted, duration, listed
 from ..lanes.choice import has_timeline
-from ..text import watched
+from ..outfile import write_view
+from ..sections import watched
+from .html_writer import shared_sections
 from .markup import Markup, cycle, stack, tag
-from .page_data import timeline_data
-from .sections import sections
+from .timeline_data import timeline_data
 
 MAX_FINDINGS = 60
 _MAX_EVIDENCE = 12
 
 
-def page(report: Report) -> str:
+def write(report: Report, path: Path) -> None:
+    write_view(path, [_document(report).encode()])
+
+
+def _document(report: Report) -> str:
     run, findings = report.run, report.findings
-    style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style, script = (
+        files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "timeline.js")
+    )
     programs = [process for process in run.processes if process.python] or run.processes
     title = f"gilscope: {listed(dict.fromkeys(process.name for process in programs), 3)}"
     body = [tag("h1", title), tag("p.faint", _facts(run))]
@@ -49,7 +57,7 @@ def page(report: Report) -> str:
         tag("title", title),
         tag("style", Markup(style)),
     )
-    whole = tag("html", head, tag("body", *body, *sections(report), *scripts), lang="en")
+    whole = tag("html", head, tag("body", *body, *shared_sections(report), *scripts), lang="en")
     return f"<!doctype html>\n{whole}\n"
 
 

@@ -10,15 +10,15 @@ from ....tracefile.levels import Level
 from ...model import Run
 from ...words import counted, duration, listed, percent
 
-_SEES = {
+_SEEN_AT = {
     Level.WAITS: "blocking waits, deadlocks and teardown",
     Level.GIL: "GIL holds",
     Level.LOCKS: "lock holds and their order",
 }
-_LISTED = 5
+_MAX_LISTED = 5
 
 
-def several(run: Run) -> bool:
+def several_processes(run: Run) -> bool:
     """Whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
     return sum(bool(process.python or process.problem) for process in run.processes) > 1
 
@@ -51,7 +51,7 @@ def coverage(run: Run) -> Iterator[str]:
         spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
     lengths = [max(times) - min(times) for times in spans.values() if times]
     seen, missed = [], []
-    for level, what in _SEES.items():
+    for level, what in _SEEN_AT.items():
         covered = sum(process.covered_ns[level] for process in processes)
         if not covered:
             missed.append(what)
@@ -74,17 +74,17 @@ def coverage(run: Run) -> Iterator[str]:
     for gap in run.gaps:
         missing[gap.cause] += gap.end - gap.start
     causes = Counter(gap.cause for gap in run.gaps)
-    for cause, length in missing.most_common(_LISTED):
+    for cause, length in missing.most_common(_MAX_LISTED):
         yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
-    if len(causes) > _LISTED:
-        yield f"Gaps of {len(causes) - _LISTED:,} more causes are in --json."
+    if len(causes) > _MAX_LISTED:
+        yield f"Gaps of {len(causes) - _MAX_LISTED:,} more causes are in --json."
 
 
 def caveats(run: Run) -> Iterator[str]:
     """Reasons why a finding may be missing."""
     if not run.complete:
         yield "The trace is incomplete: it was cut short or damaged."
-    yield from run.warnings[:_LISTED]
+    yield from run.warnings[:_MAX_LISTED]
     if run.lost_events:
         lost = counted(run.lost_events, "event was", "events were")
         yield f"{lost} lost. Nothing is inferred across those gaps."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -10,19 +9,22 @@ from ....tracefile.records import Frame
 from ...model import Basis, Run
 from ...report import Report
 from ...words import duration
-from ..text import figures
-from ..text.page import Page, Part
-from ..text.threads import write_threads
+from ..sections import figures
+from ..sections.threads import write_threads
+from ..sections.writer import Part
 from . import markup
 from .markup import Markup, tag
 
 _MAX_PARTS = 500
-_BLAMED = 10
+_MAX_BLAMED_STACKS = 10
 
 
-class HtmlPage(Page):
+class HtmlWriter:
+    """A SectionWriter that collects HTML elements in `parts`."""
+
+    full_stacks = False
+
     def __init__(self) -> None:
-        super().__init__(io.StringIO())
         self.parts: list[Markup] = []
 
     def line(self, *parts: Part, indent: int = 0) -> None:
@@ -54,9 +56,9 @@ def _element(style: str) -> str:
     return "b" if "bold" in style else "span.faint" if "dim" in style else "span"
 
 
-def sections(report: Report) -> list[Markup]:
+def shared_sections(report: Report) -> list[Markup]:
     run = report.run
-    states, blame, rest = HtmlPage(), HtmlPage(), HtmlPage()
+    states, blame, rest = HtmlWriter(), HtmlWriter(), HtmlWriter()
     write_threads(states, report)
     if len(states.parts) > _MAX_PARTS:
         states.parts[_MAX_PARTS:] = [tag("p.notice", "More threads are in the text report.")]
@@ -76,7 +78,7 @@ def _blamed_stacks(run: Run) -> list[Markup]:
         if run.sites[row.site].frames:
             totals[row.lock, row.site, row.basis, row.estimated] += row.wait_ns
     sides = []
-    for (lock, site, basis, estimated), ns in totals.most_common(_BLAMED):
+    for (lock, site, basis, estimated), ns in totals.most_common(_MAX_BLAMED_STACKS):
         role = "while its holder was here" if basis is Basis.DURING else "which was taken here"
         role += " (estimated)" * estimated
         heading = tag(

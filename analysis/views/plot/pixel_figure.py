@@ -13,34 +13,34 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ...words import clip, safe
-from ..lanes.legend import FAINT, INK, RULE
+from ..lanes.legend import FAINT_COLOR, GRID_COLOR, TEXT_COLOR
 
 DPI = 120
-LEFT, PIXELS, WIDTH = 250, 1380, 1680
+LEFT_PX, LANE_PX, WIDTH_PX = 250, 1380, 1680
 FONT = "DejaVu Sans"  # comes with matplotlib
 
 
-class Sheet(Figure):
+class PixelFigure(Figure):
     def __init__(self, height: int) -> None:
-        super().__init__(figsize=(WIDTH / DPI, height / DPI), dpi=DPI, facecolor="white")
+        super().__init__(figsize=(WIDTH_PX / DPI, height / DPI), dpi=DPI, facecolor="white")
         self.set_layout_engine("none")  # whatever matplotlibrc says
         self.suppressComposite = True  # or SVG and PDF would join the timeline's tiles into one large image
         self._height = height
 
-    def panel(self, top: int, height: int, left: int = LEFT, width: int = PIXELS) -> Axes:
-        box = (left / WIDTH, 1 - (top + height) / self._height, width / WIDTH, height / self._height)
+    def panel(self, top: int, height: int, left: int = LEFT_PX, width: int = LANE_PX) -> Axes:
+        box = (left / WIDTH_PX, 1 - (top + height) / self._height, width / WIDTH_PX, height / self._height)
         axes = self.add_axes(box, facecolor="white")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.spines[["left", "bottom"]].set_color(RULE)
-        axes.tick_params(colors=FAINT, labelsize=8, length=3)
+        axes.spines[["left", "bottom"]].set_color(GRID_COLOR)
+        axes.tick_params(colors=FAINT_COLOR, labelsize=8, length=3)
         return axes
 
     def write(self, x: float, y: float, words: str, room: float, size: float = 9, **style: Any) -> Text:
         """Cut to about `room` pixels."""
-        style = {"color": INK, "va": "center", "parse_math": False, "usetex": False, **style}
+        style = {"color": TEXT_COLOR, "va": "center", "parse_math": False, "usetex": False, **style}
         fitted = clip(drawable(words), max(3, int(room / text_width("n", size))))
         families = list(dict.fromkeys([FONT, *filter(None, map(_family, fitted))]))
-        return self.text(x / WIDTH, 1 - y / self._height, fitted, size=size, family=families, **style)
+        return self.text(x / WIDTH_PX, 1 - y / self._height, fitted, size=size, family=families, **style)
 
     def _repr_png_(self) -> bytes:
         """Notebooks show a plain Figure only once pyplot has been imported."""

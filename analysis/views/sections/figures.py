@@ -9,95 +9,76 @@ from ....tracefile.events import Flag, Type
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ... import stacks
+from ...findings.gil_limit import limited_by_gil, runs_without_gil
 from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
 from ...naming import lock_phrase
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
-from .page import Page
-from .watched import several
+from .watched import several_processes
+from .writer import SectionWriter
 
-THREADS = 12
-PROCESSES = 4  # with more, there is one row for each process
-ROWS = 10
-THROWS = 5
-BUSY = 0.8  # of the time held, and
-QUEUED = 0.3  # of the time waited for: then the GIL is what limits a process
-CALM = 0.05
-NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named beside summed ones
+MAX_THREADS = 12
+MAX_PROCESSES = 4  # with more, there is one row for each process
+MAX_ROWS = 10
+MAX_THROWS = 5
+MIN_NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named beside summed ones
 
 
-def write_gil(page: Page, run: Run) -> None:
+def write_gil(writer: SectionWriter, run: Run) -> None:
     processes = [p for p in run.processes if p.python and not p.problem and p.covered_ns[Level.WAITS]]
     threads: dict[int, list[RunThread]] = defaultdict(list)
     for thread in run.threads:
         if thread.python or thread.gil_acquisitions or thread.gil_wait_ns:
             threads[thread.process].append(thread)
     processes.sort(key=lambda p: (-sum(t.gil_wait_ns or 0 for t in threads[p.id]), p.id))
-    if len(processes) > PROCESSES:
-        page.heading("The GIL, by process")
+    if len(processes) > MAX_PROCESSES:
+        writer.heading("The GIL, by process")
         rows = [
             [
                 p.label,
                 str(len(threads[p.id])),
                 _share(p.gil_utilization),
                 _share(p.gil_contention),
-                _limited(p),
+                limited_by_gil(p) or "-",
             ]
-            for p in processes[:ROWS]
+            for p in processes[:MAX_ROWS]
         ]
-        page.table(["process", "threads", "held", "waited for", "limited by it"], rows)
-        _more(page, len(processes) - ROWS, "process", "processes")
+        writer.table(["process", "threads", "held", "waited for", "limited by it"], rows)
+        _more(writer, len(processes) - MAX_ROWS, "process", "processes")
         processes = processes[:1]
     for process in processes:
-        page.heading(f"The GIL in {process.label}" if several(run) else "The GIL")
-        page.prose(_gil_sentence(run, process))
-        if not _without_gil(run, process):
-            _thread_table(page, process, threads[process.id])
-
-
-def _without_gil(run: Run, process: RunProcess) -> bool:
-    enabled = any(
-        m.type == Type.GIL_ENABLED and run.threads[m.thread].process == process.id for m in run.rare_events
-    )
-    return process.free_threaded and not enabled and (process.gil_contention or 0) < 0.01
-
-
-def _limited(process: RunProcess) -> str:
-    held, queued = process.gil_utilization, process.gil_contention
-    if queued is None:
-        return "-"
-    # A thread waits only while another holds it, so without holds the waits alone can tell.
-    if queued >= QUEUED and (queued if held is None else held) >= BUSY:
-        return "yes"
-    return "no" if queued < CALM else "partly"
+        writer.heading(f"The GIL in {process.label}" if several_processes(run) else "The GIL")
+        writer.prose(_gil_sentence(run, process))
+        if not runs_without_gil(run, process):
+            _thread_table(writer, process, threads[process.id])
 
 
 def _gil_sentence(run: Run, process: RunProcess) -> str:
-    if _without_gil(run, process):
+    if runs_without_gil(run, process):
         return "This process is free-threaded, and not limited by the GIL."
-    held, queued = process.gil_utilization, process.gil_contention
+    held, waited = process.gil_utilization, process.gil_contention
     facts = []
     if held is not None:
         about = "an estimated " if _is_sampled(process, Level.GIL) else ""
         facts.append(f"it was held {about}{percent(held)} of the time")
-    if queued is not None:
-        facts.append(f"some thread was waiting for it {percent(queued)} of the time")
-    verdict = {
+    if waited is not None:
+        facts.append(f"some thread was waiting for it {percent(waited)} of the time")
+    opening = {
         "yes": "This process is limited by the GIL",
         "partly": "This process is limited by the GIL only part of the time",
         "no": "This process is not limited by the GIL",
-        "-": "Waits for the GIL were not measured",
-    }[_limited(process)]
-    return f"{verdict}: {', and '.join(facts)}." if facts else f"{verdict}."
+        None: "Waits for the GIL were not measured",
+    }[limited_by_gil(process)]
+    return f"{opening}: {', and '.join(facts)}." if facts else f"{opening}."
 
 
 def _is_sampled(process: RunProcess, level: Level) -> bool:
     return 0 < process.covered_share(level) < 0.98
 
 
-def _thread_table(page: Page, process: RunProcess, threads: Sequence[RunThread]) -> None:
+def _thread_table(writer: SectionWriter, process: RunProcess, threads: Sequence[RunThread]) -> None:
     sampled = _is_sampled(process, Level.GIL)
-    scale, mark = (1 / process.covered_share(Level.GIL), "~") if sampled else (1.0, "")
+    scale, about = (1 / process.covered_share(Level.GIL), "~") if sampled else (1.0, "")
 
     def row(name: str, some: Sequence[RunThread]) -> list[str]:
         takes, held, ensures, gil_wait, lock_wait = (
@@ -113,47 +94,47 @@ def _thread_table(page: Page, process: RunProcess, threads: Sequence[RunThread])
         return [
             name,
             str(some[0].tid) if len(some) == 1 else "",
-            "-" if takes is None else f"{mark}{takes * scale:,.0f}",
-            "-" if held is None else f"{mark}{duration(held * scale)}",
+            "-" if takes is None else f"{about}{takes * scale:,.0f}",
+            "-" if held is None else f"{about}{duration(held * scale)}",
             _time(gil_wait),
             _time(lock_wait),
-            "-" if ensures is None else f"{mark}{ensures * scale:,.0f}",
+            "-" if ensures is None else f"{about}{ensures * scale:,.0f}",
         ]
 
     ranked = sorted(threads, key=lambda t: -((t.gil_hold_ns or 0) * scale + (t.gil_wait_ns or 0)))
-    cut = len(ranked) if len(ranked) <= THREADS + 1 else THREADS
+    cut = len(ranked) if len(ranked) <= MAX_THREADS + 1 else MAX_THREADS
     rows = [row(thread.name, [thread]) for thread in ranked[:cut]]
     if rest := ranked[cut:]:
         rows.append(row(f"{len(rest):,} more threads", rest))
     head = ["thread", "tid", "took it", "held it", "waited for it", "waited for locks", "PyGILState_Ensure"]
     columns = len(head) - (not any(thread.gilstate_ensures for thread in threads))
     if rows:
-        page.table(head[:columns], [cells[:columns] for cells in rows])
+        writer.table(head[:columns], [cells[:columns] for cells in rows])
     if sampled:
-        page.prose(
+        writer.prose(
             f"~ estimated from the {percent(1 / scale)} of the time in which holds were watched", "dim"
         )
 
 
-def write_locks(page: Page, run: Run) -> None:
-    locks = [k for k in run.locks if k.contended and not k.signal and k.kind not in (Kind.IDLE, Kind.WORLD)]
+def write_locks(writer: SectionWriter, run: Run) -> None:
+    locks = [k for k in run.locks if k.contended and not k.signal and k.kind.traits.is_lock]
     if not locks:
         return
     locks.sort(key=lambda lock: -lock.wait_ns)
-    page.heading("Most contended locks")
+    writer.heading("Most contended locks")
     rows = [
         [
             _lock(run, lock),
             f"{lock.contended:,}",
             *map(_time, (lock.wait_ns, lock.wait_p50_ns, lock.wait_p99_ns, lock.wait_max_ns)),
         ]
-        for lock in locks[:ROWS]
+        for lock in locks[:MAX_ROWS]
     ]
-    page.table(["lock", "waits", "total", "p50", "p99", "max"], rows)
-    _more(page, len(locks) - ROWS, "lock")
+    writer.table(["lock", "waits", "total", "p50", "p99", "max"], rows)
+    _more(writer, len(locks) - MAX_ROWS, "lock")
 
 
-def write_blame(page: Page, run: Run) -> None:
+def write_blame(writer: SectionWriter, run: Run) -> None:
     totals: Counter[tuple[str, str]] = Counter()
     holders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     waiters: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
@@ -182,23 +163,23 @@ def write_blame(page: Page, run: Run) -> None:
     everything = totals.total()
     if not everything:
         return
-    page.heading("Who made whom wait")
-    shown = [(key, time) for key, time in totals.most_common(ROWS) if time >= everything / 200]
+    writer.heading("Who made whom wait")
+    shown = [(key, time) for key, time in totals.most_common(MAX_ROWS) if time >= everything / 200]
     for key, time in shown:
         share = estimated[key] / time
         doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
         figure = f"{duration(time):>8} {percent(time / everything):>4}  "
-        page.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
+        writer.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
         held, waited = _holders(holders[key]), listed((name for name, _ in waiters[key].most_common()), 3)
-        page.prose(
+        writer.prose(
             f"{held} kept {waited} from {key[0]}" if held else f"{waited} waited for {key[0]}",
             "dim",
             indent=17,
         )
     if rest := everything - sum(time for _, time in shown):
-        page.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
+        writer.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
     if any(blame.summed for blame in run.blame):
-        page.prose(
+        writer.prose(
             "There were too many waiters and holders to list each pair, so the holders and stacks that cost "
             "the least are summed.",
             "dim",
@@ -210,37 +191,36 @@ def _holders(costs: Counter[str]) -> str:
     names = [name for name, _ in costs.most_common() if name != SEVERAL_THREADS]
     if SEVERAL_THREADS not in costs:
         return listed(names, 3)
-    great = [name for name in names[:2] if costs[name] >= NAMED_SHARE * costs.total()]
+    great = [name for name in names[:2] if costs[name] >= MIN_NAMED_SHARE * costs.total()]
     return listed([*great, "other threads"]) if great else "several threads"
 
 
-def write_throws(page: Page, run: Run) -> None:
+def write_throws(writer: SectionWriter, run: Run) -> None:
     throws = sorted(
-        (mark for mark in run.rare_events if mark.type == Type.THROW), key=lambda mark: -mark.count
+        (event for event in run.rare_events if event.type == Type.THROW), key=lambda event: -event.count
     )
     if not throws and not any(header.throws for header in run.headers):
         return
-    page.heading("C++ throws")
+    writer.heading("C++ throws")
     if not throws:
-        page.prose("None was seen.")
-    limit = len(throws) if page.full_stacks else THROWS
-    for mark in throws[:limit]:
-        site = run.sites[mark.site]
-        gil = "with" if mark.flags & Flag.HOLDS_GIL else "without"
-        held = f", holding {listed(lock_phrase(run.locks[h.lock]) for h in mark.held)}" if mark.held else ""
-        how = (
-            f" thrown {counted(mark.count, 'time')} on {run.threads[mark.thread].name}, {gil} the GIL{held}:"
-        )
-        page.line((site.text or "an unknown type", "bold"), how, indent=2)
-        page.stack(site.frames, cut=site.cut)
-    _more(page, len(throws) - limit, "throw site")
+        writer.prose("None was seen.")
+    limit = len(throws) if writer.full_stacks else MAX_THROWS
+    for event in throws[:limit]:
+        site = run.sites[event.site]
+        gil = "with" if event.flags & Flag.HOLDS_GIL else "without"
+        held = f", holding {listed(lock_phrase(run.locks[h.lock]) for h in event.held)}" if event.held else ""
+        thread = run.threads[event.thread].name
+        how = f" thrown {counted(event.count, 'time')} on {thread}, {gil} the GIL{held}:"
+        writer.line((site.text or "an unknown type", "bold"), how, indent=2)
+        writer.stack(site.frames, cut=site.cut)
+    _more(writer, len(throws) - limit, "throw site")
 
 
-def write_pauses(page: Page, run: Run) -> None:
+def write_pauses(writer: SectionWriter, run: Run) -> None:
     stops = pauses(run)
     if not stops:
         return
-    page.heading("Stop-the-world pauses")
+    writer.heading("Stop-the-world pauses")
     rows = [
         [
             cause(run.sites[pause.site]),
@@ -249,20 +229,22 @@ def write_pauses(page: Page, run: Run) -> None:
             duration(pause.total_ns),
             duration(pause.longest_ns),
         ]
-        for pause in stops[:ROWS]
+        for pause in stops[:MAX_ROWS]
     ]
-    page.table(["cause", "thread", "pauses", "total", "max"], rows, left=(0, 1))
-    _more(page, len(stops) - ROWS, "cause")
+    writer.table(["cause", "thread", "pauses", "total", "max"], rows, left=(0, 1))
+    _more(writer, len(stops) - MAX_ROWS, "cause")
 
 
 def _lock(run: Run, lock: Lock) -> str:
     name = lock_phrase(lock).removeprefix("the ")
-    return f"{name} in {run.processes[lock.process].label}" if several(run) else name
+    return f"{name} in {run.processes[lock.process].label}" if several_processes(run) else name
 
 
-def _more(page: Page, number: int, noun: str, plural: str = "") -> None:
+def _more(writer: SectionWriter, number: int, noun: str, plural: str = "") -> None:
     if number > 0:
-        page.prose(f"… and {counted(number, f'more {noun}', plural and f'more {plural}')}: see --json", "dim")
+        writer.prose(
+            f"… and {counted(number, f'more {noun}', plural and f'more {plural}')}: see --json", "dim"
+        )
 
 
 def _time(ns: int | None) -> str:
