@@ -1,4 +1,4 @@
-"""What locks and processes are called, and which of a holder's stacks are one piece of work."""
+"""Decides what locks and processes are called, and which of a holder's stacks are one piece of work."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A Report: a Run with its findings, less those that the user suppressed."""
+"""Makes a Report, which is all that a view needs."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ from .run import analyze
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """A Run with its findings, of which those that the user suppressed are kept apart."""
+
     run: Run
     findings: list[Finding]  # the worst first
     suppressed: list[Finding]
 
     def standstill(self) -> Standstill:
+        """Returns the processes that ended hung or standing still."""
         return find_standstill(self.run, (*self.findings, *self.suppressed))
 
 
@@ -29,7 +32,7 @@ def build(
     suppressions: Suppressions | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
-    """Takes milliseconds on a Recording without events, so a recorder can call it after each snapshot."""
+    """Analyzes recordings and finds their bugs. That takes milliseconds where there are no events."""
     try:
         return from_run(analyze(recordings, progress), suppressions)
     except MemoryError:
@@ -40,6 +43,7 @@ def build(
 
 
 def from_run(run: Run, suppressions: Suppressions | None = None) -> Report:
+    """Returns the report of a Run that has already been analyzed."""
     report = Report(run, [], [])
     for finding in find_all(run):
         is_suppressed = suppressions is not None and suppressions.matches(finding)

@@ -1,6 +1,9 @@
-"""Stacks as people read them: a frame's label, the frame that matters, and the rest folded away.
+"""Turns stacks into what people read: a frame's label, the frame that matters, and the rest folded away.
 
-Every stack here is innermost first. Labels are untrusted text: see words.safe.
+*Plumbing* is a frame of the interpreter, the system or a language's runtime, which a user would not change.
+The *culprit* is the innermost frame that is not plumbing, and a *place* is a stack in a few words.
+
+Every stack here is innermost first. Labels hold names from the target, so print them with words.safe.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ class Folded:
 
 
 def function(frame: Frame, *, full: bool = False) -> str:
-    """The frame's function; its library and offset where it has no symbol."""
+    """Returns the frame's function, or its library and offset where it has no symbol."""
     if not frame.function:
         return (frame.library or "?") + ("" if frame.offset is None else f"+{frame.offset:#x}")
     if full:
@@ -51,7 +54,7 @@ def function(frame: Frame, *, full: bool = False) -> str:
 
 
 def location(frame: Frame, *, full: bool = False) -> str:
-    """File and line if known, else the library."""
+    """Returns the frame's file and line if they are known, and else its library."""
     if not frame.file or (frame.owner == Owner.SYSTEM and frame.library and not full):
         return (frame.library or "") if frame.function else ""
     parts = frame.file.split("/")
@@ -60,7 +63,7 @@ def location(frame: Frame, *, full: bool = False) -> str:
 
 
 def label(frame: Frame) -> str:
-    """One frame in a sentence: "emit (app.py:20)"."""
+    """Returns one frame as a sentence names it, such as "emit (app.py:20)"."""
     where = location(frame)
     return f"{function(frame)} ({where})" if where else function(frame)
 
@@ -74,7 +77,7 @@ def in_threading(frame: Frame) -> bool:
 
 
 def is_plumbing(frame: Frame) -> bool:
-    """Whether the frame is the interpreter's or the system's, not something that a user would change."""
+    """Returns whether the frame is the interpreter's or the system's, which a user would not change."""
     if frame.python:
         return in_import(frame) or (
             in_threading(frame) and frame.function.rpartition(".")[2] in _THREAD_STARTERS
@@ -92,20 +95,20 @@ def _is_runtime(name: str) -> bool:
 
 
 def culprit(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame that a person would know: the program's own, and with a name if any has."""
+    """Returns the innermost frame that a person would know: the program's own, with a name if any has one."""
     own = (frame for frame in frames if not is_plumbing(frame) and not in_threading(frame))
     inlined = (frame for frame in frames if frame.owner == Owner.PROGRAM and "::" in frame.function)
     return next((f for f in chain(own, inlined, frames) if f.function), frames[0] if frames else None)
 
 
 def python_caller(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost Python frame, and one outside the standard library if there is any."""
+    """Returns the innermost Python frame outside the standard library, or else the innermost inside it."""
     python = [f for f in frames if f.python and not in_import(f) and not in_threading(f)]
     return next((f for f in python if not _STDLIB.match(f.file or "")), python[0] if python else None)
 
 
 def place(frames: Sequence[Frame]) -> str:
-    """A stack in a few words: "clear_cache, called from evaluate (app.py:9)"."""
+    """Returns a stack in a few words, such as "clear_cache, called from evaluate (app.py:9)"."""
     inner, caller = culprit(frames), python_caller(frames)
     if inner is None:
         return "an unknown place"
@@ -115,7 +118,7 @@ def place(frames: Sequence[Frame]) -> str:
 
 
 def signature(frames: Sequence[Frame]) -> str:
-    """What a stack has in common with itself in another run, after edits or on another machine."""
+    """Returns what stays the same about a stack in another run, after edits or on another machine."""
     frame = culprit(frames)
     if frame is None:
         return ""
@@ -125,7 +128,7 @@ def signature(frames: Sequence[Frame]) -> str:
 
 
 def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -> list[Frame | Folded]:
-    """The frames worth reading, at most about `limit`, and always those whose indexes are in `keep`.
+    """Returns the frames worth reading: at most about `limit`, and always those whose indexes are in `keep`.
 
     The interpreter's frames between two of the program's are dropped without a trace, since every Python
     call has some. The program's own frames are only ever left out as a Folded.
@@ -146,13 +149,13 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
 
 
 def callee(frames: Sequence[Frame]) -> Frame | None:
-    """The C function that the innermost Python frame called."""
+    """Returns the C function that the innermost Python frame called."""
     native = [frame for frame in takewhile(lambda frame: not frame.python, frames) if frame.function]
     return next((f for f in reversed(native) if f.owner != Owner.SYSTEM and not _is_dispatch(f)), None)
 
 
 def _plumbing_entries(frames: Sequence[Frame]) -> list[int]:
-    """Of the plumbing that the program is in, the way into each part: time_sleep, pthread_mutex_lock."""
+    """Returns the indexes of the frames that enter each part of the plumbing, such as pthread_mutex_lock."""
     named = [i for i, frame in enumerate(frames) if frame.function and not _is_dispatch(frame)]
     runs = groupby(named, lambda i: (frames[i].owner, frames[i].python))
     entries = [list(run)[-1] for (_, python), run in runs if not python]
@@ -163,12 +166,12 @@ def _plumbing_entries(frames: Sequence[Frame]) -> list[int]:
 
 
 def _is_dispatch(frame: Frame) -> bool:
-    """Whether the frame only passes a call on, as the evaluation loop and the call protocol do."""
+    """Returns whether the frame only passes a call on, as the evaluation loop and the call protocol do."""
     return in_ctypes(frame) or (frame.owner == Owner.INTERPRETER and bool(_DISPATCH.search(frame.function)))
 
 
 def _most_telling(frames: Sequence[Frame], candidates: list[int], limit: int) -> set[int]:
-    """Spend `limit` lines on both ends of the innermost native run, then on Python, then on the rest."""
+    """Returns the `limit` best frames: both ends of the innermost native run, then Python, then the rest."""
     runs = [list(run) for _, run in groupby(candidates, lambda i: (frames[i].python, frames[i].library))]
     # Frames without names say only which library they are in, and one line does that.
     named = [[i for i in run if frames[i].function] or run[: len(run) == 1] for run in runs]

@@ -1,4 +1,4 @@
-"""Words for people: untrusted names made safe, durations, counts, and C++ names cut to what matters."""
+"""Words things for people: names from the target made safe, durations, counts, and short C++ names."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _CLONE = re.compile(r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm)(\.\
 
 
 def safe(name: str) -> str:
-    """`name` on one line, with whatever a terminal would act on written as an escape."""
+    """Returns `name` on one line, with whatever a terminal would act on written as an escape."""
     if name.isprintable():
         return name
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSAFE else c for c in name)
 
 
 def duration(ns: float) -> str:
-    """Three significant digits and a unit: 850 ns, 12.3 ms, 1.20 s."""
+    """Returns a time with three significant digits and a unit: 850 ns, 12.3 ms, 1.20 s."""
     for size, unit in (*_UNITS_NS, (1_000, "µs")):
         # Minutes and hours only from two on: 90 s is clearer than 1.50 min.
         if abs(ns) >= size * (2 if size > 1_000_000_000 else 0.9995):
@@ -34,18 +34,19 @@ def duration(ns: float) -> str:
 
 
 def percent(share: float) -> str:
-    """A share of one, never rounded to nothing or to everything."""
+    """Returns a share of one as a percentage, which is never rounded to 0% or to 100%."""
     if 0 < share < 0.01:
         return "<1%"
     return ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
+    """Returns a number with its noun in the right form: "1 wait", "2,000 waits"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def listed(names: Iterable[str], limit: int = 4) -> str:
-    """Names in a sentence: "a, b and c", or "a, b, c and 7 more"."""
+    """Returns names as a sentence lists them: "a, b and c", or "a, b, c and 7 more"."""
     items = list(names)
     if len(items) > limit:
         items[limit - 1 :] = [f"{len(items) - limit + 1:,} more"]
@@ -53,7 +54,7 @@ def listed(names: Iterable[str], limit: int = 4) -> str:
 
 
 def clip(text: str, width: int) -> str:
-    """`text` with its middle left out if it is too long: both ends of a name tell more."""
+    """Returns `text` with its middle left out if it is too long, since both ends of a name tell more."""
     if len(text) <= width:
         return text
     head = (width - 1) // 3
@@ -62,7 +63,7 @@ def clip(text: str, width: int) -> str:
 
 @lru_cache(maxsize=1 << 15)
 def shorten(name: str, width: int = 80) -> str:
-    """A demangled name without its return type, parameters, template arguments and clone suffix."""
+    """Returns a demangled name without its return type, parameters, template arguments and clone suffix."""
     name = _CLONE.sub("", _NOISE.sub("", name))
     kept: list[str] = []
     depth = position = 0

@@ -21,6 +21,8 @@ SIGNALS = {
 
 @dataclass(frozen=True, slots=True)
 class Crash:
+    """One process's death by a signal."""
+
     process: int
     signal: str
     time: int
@@ -28,6 +30,7 @@ class Crash:
 
 
 def find_crashes(run: Run) -> list[Crash]:
+    """Returns at most one crash for each process."""
     signals: dict[int, list[RareEvent]] = defaultdict(list)
     for event in run.rare_events:
         if event.type == Type.SIGNAL:
@@ -51,6 +54,7 @@ def find_crashes(run: Run) -> list[Crash]:
 
 
 def crash_evidence(run: Run, crash: Crash, side: int = 0) -> Iterator[Evidence]:
+    """Yields where the crashing thread took each lock that it held, and then where it got the signal."""
     if event := crash.delivery:
         # For an abort, the innermost frame is only libc raising the signal.
         fault = run.sites[event.site].frames[: crash.signal != "SIGABRT"]

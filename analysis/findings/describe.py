@@ -1,4 +1,4 @@
-"""How detectors speak of a Run's threads and locks, and what identifies a lock from run to run."""
+"""What several detectors need to word a finding: evidence, advice, names, and the parts of an id."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .finding import Evidence
 
 
 def numbered_locks(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
-    """By id. Where two of them have one name, as two objects of a class do, they are numbered."""
+    """Returns the locks by id. Those that share a name, as two objects of a class do, get a number."""
     names = [lock_phrase(run.locks[lock]) for lock in locks]
     found = {lock: run.locks[lock] for lock in locks}
     totals, so_far = Counter(names), Counter[str]()
@@ -28,7 +28,7 @@ def numbered_locks(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
 
 
 def thread_names(run: Run, threads: Sequence[int]) -> list[str]:
-    """With the tid where two of them have one name."""
+    """Returns the threads' names, with the tid where two of them share one."""
     who = [run.threads[thread] for thread in threads]
     uses = Counter(run.threads[thread].name for thread in set(threads))
     return [f"{one.name} (tid {one.tid})" if uses[one.name] > 1 else one.name for one in who]
@@ -41,7 +41,10 @@ def holder_name(run: Run, wait: Waiting) -> str:
 
 
 def lock_identity(run: Run, lock: Lock, site: int) -> str:
-    """For a finding's id. The name of a heap lock won't do: it has a line number, and depends on timing."""
+    """Returns what stands for a lock in a finding's id.
+
+    A heap lock's name won't do: it has a line number, and depends on timing.
+    """
     if lock.kind == Kind.GIL:
         return "GIL"
     if lock.static:
@@ -50,7 +53,7 @@ def lock_identity(run: Run, lock: Lock, site: int) -> str:
 
 
 def python_identity(frames: Sequence[Frame]) -> str:
-    """For a finding's id, from Python frames if there are any: some samples have no native ones."""
+    """Returns what stands for a stack in a finding's id: its Python frames, as a sample may have no more."""
     caller = stacks.python_caller(frames)
     if caller is None:
         return stacks.signature(frames)
@@ -71,7 +74,7 @@ def evidence(
     *,
     also: Sequence[Frame | None] = (),
 ) -> Evidence:
-    """Marks the site's culprit, and the frames of the same functions as those in `also`."""
+    """Returns one thread's evidence. It marks the site's culprit, and frames of the functions in `also`."""
     who, frames = run.threads[thread], run.sites[site].frames
     names = {frame.function for frame in also if frame} - {""}
     marked = {next((i for i, f in enumerate(frames) if f.function == name), -1) for name in names} - {-1}
@@ -84,7 +87,7 @@ def evidence(
 
 
 def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
-    """What breaks a cycle, given each side's held lock, wanted lock and site of the request."""
+    """Returns how to break a cycle, given each side's held lock, wanted lock and site of the request."""
     for held, lock, site in sides:
         if lock.kind == Kind.IDLE and held.kind != Kind.IDLE:
             how = " (Py_BEGIN_ALLOW_THREADS, or pybind11's gil_scoped_release)" * (held.kind == Kind.GIL)

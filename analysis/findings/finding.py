@@ -1,4 +1,4 @@
-"""What every detector returns. Its strings may hold names from the target: see text.safe."""
+"""What every detector returns. Its strings may hold names from the target, so print them with words.safe."""
 
 from __future__ import annotations
 
@@ -63,11 +63,11 @@ class Finding:
 
     @property
     def rank(self) -> int:
-        """Higher is worse."""
+        """The severity as a number, where higher is worse."""
         return SEVERITIES.index(self.severity)
 
 
 def make_id(kind: str, *parts: str) -> str:
-    """Name a bug by `parts`, which must hold no address, tid, line number or thread name."""
+    """Returns a finding's id. `parts` must hold no address, tid, line number or thread name."""
     digest = hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()
     return f"{kind}-{digest[:8]}"

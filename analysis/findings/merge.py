@@ -37,7 +37,7 @@ def _merged(run: Run, group: list[Finding]) -> Finding:
 
 
 def _where_seen(run: Run, processes: tuple[int, ...]) -> str:
-    """Where it occurred, with the odd rank out named."""
+    """Returns a sentence on which ranks or processes a finding occurred in, or nothing if there is one."""
     ranks = {process.rank for process in run.processes if process.rank is not None}
     hit = {rank for process in processes if (rank := run.processes[process].rank) is not None}
     if hit and len(ranks) > 1:

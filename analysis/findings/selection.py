@@ -1,4 +1,4 @@
-"""--fail-on and --stop-on: which findings count, and whether a run passes. In doubt, it fails."""
+"""Decides which findings --fail-on and --stop-on match, and whether a run passes. In doubt, it fails."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from .registry import KINDS
 
 @dataclass(frozen=True, slots=True)
 class Selection:
+    """The kinds and the severity that the user gave to --fail-on or --stop-on."""
+
     kinds: frozenset[str] = frozenset()
     rank: int = len(SEVERITIES)  # a finding of this Finding.rank or more matches, whatever its kind
 
@@ -23,7 +25,7 @@ class Selection:
         return finding.rank >= self.rank or (finding.kind in self.kinds and finding.severity != "info")
 
     def failures(self, run: Run, findings: Iterable[Finding]) -> list[str]:
-        """Why the exit status is 1, as safe text. Empty if the run passes."""
+        """Returns the reasons for an exit status of 1, as safe text. There are none if the run passes."""
         reasons = [f"{finding.severity} {finding.id}" for finding in findings if self.matches(finding)]
         if run.lost_events:
             reasons.append(f"{counted(run.lost_events, 'event')} lost, so a finding may be missing")
@@ -36,7 +38,7 @@ class Selection:
 
 
 def parse(text: str, flag: str = "--fail-on") -> Selection:
-    """A comma list of kinds and severities. A severity means that or worse."""
+    """Reads a comma list of kinds and severities. A severity means that or worse."""
     words = [word.strip().lower() for word in text.split(",")]
     for word in words:
         if word not in (*KINDS, *SEVERITIES):

@@ -32,6 +32,8 @@ _SYNTAX = "Write one on each line: a finding's id, function:GLOB or library:GLOB
 
 @dataclass(frozen=True, slots=True)
 class SuppressionRule:
+    """One line of a suppression file."""
+
     field: str | None  # one of _FIELDS; None matches a function or a library
     pattern: str
 
@@ -53,6 +55,8 @@ class SuppressionRule:
 
 @dataclass(frozen=True, slots=True)
 class Suppressions:
+    """The rules of a suppression file. A finding is left out if any of them matches it."""
+
     rules: tuple[SuppressionRule, ...] = ()
 
     def matches(self, finding: Finding) -> bool:

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 
 def to_json(report: Report) -> Json:
-    """Ready for json.dump, whose default of ensure_ascii keeps names from acting on a terminal."""
+    """Returns the report for json.dump, whose ensure_ascii keeps names from acting on a terminal."""
     run = report.run
     last = {snapshot.process: snapshot for snapshot in run.snapshots}
     states = {state.thread: state for snapshot in last.values() for state in snapshot.threads}

@@ -16,6 +16,8 @@ _STOPPING = re.compile(r"(?i)stop_?the_?world")
 
 @dataclass(slots=True)
 class Pause:
+    """All the pauses that one thread caused at one stack."""
+
     thread: int
     site: int
     count: int = 0
@@ -24,7 +26,10 @@ class Pause:
 
 
 def pauses(run: Run) -> list[Pause]:
-    """The dearest first. Start-up makes hundreds with no other thread to stop, and those are left out."""
+    """Returns the pauses, the costliest first.
+
+    Start-up makes hundreds with no other thread to stop, and those are left out.
+    """
     if not any(lock.kind == Kind.WORLD for lock in run.locks):
         return []  # reading the intervals would be a second pass over every event
     lives: dict[int, tuple[list[int], list[int]]] = {process.id: ([], []) for process in run.processes}
@@ -48,7 +53,7 @@ def pauses(run: Run) -> list[Pause]:
 
 
 def cause(site: Site) -> str:
-    """The function that asked for the pause, and the Python code that led to it."""
+    """Returns the function that asked for a pause, and the Python code that led to it."""
     asker = next((f for f in site.frames if f.function and not _STOPPING.search(f.function)), None)
     caller = stacks.python_caller(site.frames)
     if asker is None or asker.python or caller is None:

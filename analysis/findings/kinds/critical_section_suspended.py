@@ -60,7 +60,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 
 
 def _is_extension(frame: Frame) -> bool:
-    """Most builds have the standard library's modules as shared objects. Those don't count."""
+    """Returns whether the frame is in an extension module that is not part of the standard library."""
     module = (frame.library or "").partition(".")[0]
     return not frame.python and frame.owner == Owner.PROGRAM and module not in sys.stdlib_module_names
 

@@ -24,7 +24,7 @@ _ADVICE = (
 
 
 def _explains(run: Run, hang: Hang, forked: set[int]) -> bool:
-    """Whether the hang is a forked child's wait for a lock that came with its parent's memory.
+    """Returns whether the hang is a forked child's wait for a lock that came with its parent's memory.
 
     `forked` are the processes whose fork was seen.
     """
@@ -68,7 +68,10 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 
 
 def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:
-    """The signal that ends a hung child also ends its wait. No other thread there ever used these locks."""
+    """Yields the waits of killed processes for locks that no other thread of theirs ever used.
+
+    The signal that ends a hung child also ends its wait, so that wait is not among the open ones.
+    """
     for row in run.blame:
         lock = run.locks[row.lock]
         killed = (run.processes[lock.process].own_exit or 0) < 0
@@ -77,12 +80,14 @@ def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:
 
 
 def _address(run: Run, lock: int) -> tuple[int, int]:
+    """Returns the lock's process and bare address. A forked child has its copy at the same address."""
     return run.locks[lock].process, run.locks[lock].key & ADDRESS_MASK
 
 
 def _seen(
     run: Run, fork: RareEvent, held: Held, victim: tuple[Waiting, int] | None, *, harmless: bool
 ) -> Finding:
+    """Returns the finding for a hold that was seen at the fork. `victim` is the child's wait and its site."""
     lock = run.locks[held.lock]
     name = lock_phrase(lock)
     summary = f"{run.threads[fork.thread].name} forked while {run.threads[held.thread].name} held {name}"
@@ -117,6 +122,7 @@ def _seen(
 
 
 def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Finding:
+    """Returns the finding for a child's hang where the parent's hold was not seen."""
     lock, child = run.locks[wait.lock], run.process_of(wait.thread)
     shown = [evidence(run, fork.thread, "forked", fork.site, fork.time, 1)] if fork else []
     note = "The hold itself was not seen. Most likely another thread of the parent had the lock at the fork."
@@ -143,7 +149,7 @@ def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Findi
 
 
 def _suspect(run: Run, wait: Waiting, site: int) -> RunThreadState | None:
-    """The one thread of the parent that is still inside the C function in which the child waits."""
+    """Returns the one thread of the parent that is still inside the C function in which the child waits."""
     parent = run.process_of(wait.thread).parent
     last = next((snapshot for snapshot in reversed(run.snapshots) if snapshot.process == parent), None)
     called = stacks.callee(run.sites[site].frames)

@@ -47,13 +47,13 @@ def _threshold_ns(process: RunProcess) -> int:
 
 
 def _seen_waiting(run: Run, hold: LongHold, end: int) -> bool:
-    """Whether a snapshot during the hold shows the holder waiting: a kill may have ended it since."""
+    """Returns whether a snapshot during the hold shows the holder waiting. A kill may have ended it since."""
     during = (snapshot for snapshot in run.snapshots if hold.time <= snapshot.time <= end)
     return any(s.thread == hold.thread and s.waits_for for snapshot in during for s in snapshot.threads)
 
 
 def _was_blocked(blocks: Sequence[BlockedWithGil], hold: LongHold) -> bool:
-    """Whether the holder spent most of its longest hold asleep on a lock."""
+    """Returns whether the holder spent most of its longest hold asleep on a lock."""
     return any(
         2 * (min(b.time + b.longest_ns, hold.time + hold.longest_ns) - max(b.time, hold.time))
         > hold.longest_ns
@@ -76,7 +76,7 @@ def _from_events(run: Run, hold: LongHold) -> Finding:
 
 
 def _from_snapshots(run: Run, snapshots: Sequence[RunSnapshot], explained: set[int]) -> Iterator[Finding]:
-    """A hold that the last snapshots all show, with a waiter throughout."""
+    """Yields a finding for each hold that the last snapshots all show, with a waiter throughout."""
     for gil in snapshots[-1].gils if snapshots else ():
         if gil.holder is None or gil.holder in explained:
             continue

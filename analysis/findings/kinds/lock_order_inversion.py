@@ -84,18 +84,22 @@ class _CycleSearch:
             )
 
     def _distinct(self, orders: list[Order], shared: int) -> list[Order]:
-        """`shared` is when a second thread came in. What was before, such as a constructor, says less."""
+        """Returns the best order of each group that would be rated alike, the best first.
+
+        `shared` is when a second thread came in. What ran before that, such as a constructor, says less.
+        """
         if len(orders) == 1:
             return orders
 
         def rank(o: Order) -> tuple[int, bool, str, bool, int]:
-            """So that the same one is chosen in every run, and one with good stacks first."""
+            """Returns a sort key that puts good stacks first, and is the same in every run."""
             return self._stack_flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
 
         best = {self.rater.rating_key(order): order for order in sorted(orders, key=rank, reverse=True)}
         return sorted(best.values(), key=rank)
 
     def _stack_flaws(self, order: Order) -> int:
+        """Returns how poor the order's stacks are: 0 if they are whole and have names."""
         if order not in self._flawed:
             kind, sites = self._run.locks[order.held].kind, self._run.sites
             shown = [sites[site] for site in (order.site, order.held_site)[: 1 if kind == Kind.GIL else 2]]
@@ -107,6 +111,7 @@ class _CycleSearch:
         return self._flawed[order]
 
     def _visit(self, ways: list[list[Order]]) -> bool:
+        """Rates one cycle by its worst choice of orders, and returns whether longer ones can be skipped."""
         worst: tuple[tuple[int, bool], Rating, Sequence[Order]] | None = None
         for sides in sorted(
             islice(product(*ways), MAX_COMBINATIONS), key=lambda c: sum(map(self._stack_flaws, c))
@@ -186,7 +191,7 @@ def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> I
 
 
 def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterator[Finding]:
-    """Initializers that kept the GIL this time, but called import, which may let go of it."""
+    """Yields a warning for each initializer that kept the GIL but called import, which may let go of it."""
     flags = run.orders["held_flags"] & int(Flag.HOLDS_GIL)
     rows = run.orders[trait_array(lambda traits: traits.initializer)[run.orders["held_kind"]] & (flags != 0)]
     seen = set(reported)

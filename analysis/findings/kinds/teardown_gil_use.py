@@ -44,6 +44,7 @@ _NATIVE_THREAD_ADVICE = (
 
 
 def _explains(hang: Hang) -> bool:
+    """Returns whether the wait is for a thread that finalization has parked or ended."""
     return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
 
 
@@ -97,7 +98,10 @@ def _uses(run: Run, crashes: Sequence[Crash]) -> dict[int, list[RareEvent]]:
 
 
 def _crashed_in_interpreter(run: Run, signal: RareEvent) -> bool:
-    """On its way to the GIL, after finalization had begun: pybind11 first makes a thread state itself."""
+    """Returns whether a thread crashed on its way to the GIL, after finalization had begun.
+
+    That happens with pybind11, which makes a thread state itself before it asks for the GIL.
+    """
     thread = run.threads[signal.thread]
     inner = next((frame for frame in run.sites[signal.site].frames if frame.owner != Owner.SYSTEM), None)
     if not inner or inner.owner != Owner.INTERPRETER or signal.flags & Flag.HOLDS_GIL:
@@ -115,7 +119,7 @@ def _holds_up_exit(run: Run, wait: Waiting) -> bool:
 
 
 def _cleanup(run: Run, events: Sequence[RareEvent]) -> Frame | None:
-    """A frame that has C++ or Rust code to run when pthread_exit unwinds it."""
+    """Returns a frame that has C++ or Rust code to run when pthread_exit unwinds it, if there is one."""
     frames = [
         f for event in events for f in run.sites[event.site].frames if f.cleanup and f.owner == Owner.PROGRAM
     ]
@@ -123,7 +127,7 @@ def _cleanup(run: Run, events: Sequence[RareEvent]) -> Frame | None:
 
 
 def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | None:
-    """The thread whose use of the GIL best explains the crash."""
+    """Returns the thread whose use of the GIL best explains the crash."""
     before = [
         t
         for t, events in uses.items()
@@ -142,6 +146,7 @@ def _use(
     crash: Crash | None,
     snapshots: Sequence[RunSnapshot],
 ) -> Finding:
+    """Returns the finding for one thread's uses. `victim` is a wait for a lock that it held."""
     first = next((event for event in events if run.sites[event.site].frames), events[0])
     thread, frames = run.threads[first.thread], run.sites[first.site].frames
     fate = next((event.arg for event in events if event.arg in _WHAT_PYTHON_DID), 0)
@@ -197,7 +202,7 @@ def _use(
 
 
 def _unseen(run: Run, hang: Hang) -> Finding:
-    """From snapshots alone, as in a dump."""
+    """Returns the finding for a hung exit that only snapshots show, as in a dump."""
     wait = hang.waits[0]
     lock, site = run.locks[wait.lock], hang.state(wait.thread).site
     holder = holder_name(run, wait)

@@ -1,4 +1,4 @@
-"""Cycles in a directed graph of any size, shortest first. Knows nothing of locks."""
+"""Finds the cycles in a directed graph of any size, shortest first. It knows nothing of locks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_TRIMS = 16
 
 
 def components(sources: Ints, targets: Ints) -> list[dict[int, list[int]]]:
-    """The strongly connected components that have a cycle, each as the successors of its nodes."""
+    """Returns the strongly connected components that have a cycle, each as the successors of its nodes."""
     size = int(max(sources.max(initial=0), targets.max(initial=0))) + 1
     sources, targets = np.divmod(np.unique((sources * size + targets)[sources != targets]), size)
     # Nearly every lock is only ever taken last or first. Dropping those here leaves Python little to do.
@@ -38,7 +38,7 @@ def components(sources: Ints, targets: Ints) -> list[dict[int, list[int]]]:
 
 
 def _tarjan(graph: Graph) -> Iterator[set[int]]:
-    """Tarjan's algorithm with a stack of its own, since a chain of locks can be long."""
+    """Yields the strongly connected components, without recursion, since a chain of locks can be long."""
     number: dict[int, int] = {}
     low: dict[int, int] = {}  # only of the nodes that have no component yet
     pending: list[int] = []
@@ -68,7 +68,7 @@ def _tarjan(graph: Graph) -> Iterator[set[int]]:
 
 
 def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int = MAX_STEPS) -> int | None:
-    """Call `visit` with each simple cycle, shortest first.
+    """Calls `visit` with each simple cycle, shortest first.
 
     Where it returns True, longer cycles through all of those nodes are skipped. Returns None if the
     search was complete, else the length up to which it was.

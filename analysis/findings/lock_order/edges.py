@@ -43,6 +43,8 @@ _COLUMNS = [*Order._fields[: Order._fields.index("times")], "count"]
 
 
 class _HeldNode(NamedTuple):
+    """One of the locks that a thread held when it made a request."""
+
     node: int
     shared: bool
     since: int
@@ -51,17 +53,23 @@ class _HeldNode(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Component:
+    """Locks that all lie on cycles with each other, and the orders that made each edge between them."""
+
     graph: Graph
     orders: dict[tuple[int, int], list[Order]]
 
 
 def _is_held_for_good(run: Run, lock: Lock) -> bool:
-    """As faulthandler's is. It would pass for a gate around all that its thread does."""
+    """Returns whether the lock only keeps a watchdog asleep, as faulthandler's does.
+
+    Such a lock would pass for a gate around all that its thread does.
+    """
     watched = run.processes[lock.process].covered_ns[Level.LOCKS]
     return lock.kind == Kind.PY_THREAD and not lock.group_size and 2 * (lock.hold_ns or 0) > watched
 
 
 def order_components(run: Run) -> Iterator[Component]:
+    """Yields each part of the run's lock-order graph that has a cycle."""
     signal = np.array([lock.signal or _is_held_for_good(run, lock) for lock in run.locks], bool)
     rows = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
     if not len(rows):
@@ -101,7 +109,7 @@ def order_components(run: Run) -> Iterator[Component]:
 
 
 def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, list[_HeldNode]]:
-    """All that was held at each of the needed requests."""
+    """Returns all that was held at each of the needed requests."""
     chosen = np.isin(request, needed)
     some = rows[chosen]
     shared = some["held_flags"] & int(Flag.SHARED) != 0
@@ -113,6 +121,7 @@ def _holds(rows: Table, request: Ints, nodes: Ints, needed: Ints) -> dict[int, l
 
 
 def _order(row: Order, holds: list[_HeldNode], *, turned: bool) -> Order:
+    """Returns the order with its gates. With `turned`, it is the GIL -> lock edge of the same hold."""
     if turned:
         gates = frozenset((h.node, h.shared) for h in holds if not h.gil and h.since < row.held_since)
         since, site, flags = row.held_since, row.held_site, row.held_flags

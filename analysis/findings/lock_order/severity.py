@@ -1,4 +1,4 @@
-"""How bad one cycle in the lock order is. docs/findings.md gives these rules in prose."""
+"""Rates one cycle in the lock order. docs/findings.md gives these rules in prose."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _SHARED, _PROVEN = int(Flag.SHARED), int(Flag.PROVEN)  # plain ints: IntFlag's o
 
 
 class Rating(NamedTuple):
+    """How severe a cycle is."""
+
     severity: Severity
     reason: str = ""  # why it is less than an error, or what an error rests on
 
@@ -35,12 +37,14 @@ class Rating(NamedTuple):
 
 
 class CycleRater:
+    """Rates cycles. A cycle is an error, unless one of the rules here returns a lower Rating."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._imports: dict[int, bool] = {}
 
     def rating_key(self, order: Order) -> Hashable:
-        """Orders of one edge that are equal in these get the same rating."""
+        """Returns a key that two orders of one edge share only if they are rated alike."""
         locks = self._run.locks
         held, lock = locks[order.held], locks[order.lock]
         return (
@@ -52,7 +56,10 @@ class CycleRater:
         )
 
     def rate(self, sides: Sequence[Order]) -> Rating | None:
-        """Each side asks for the lock that the next one holds. None if they can't block each other."""
+        """Returns the cycle's rating, or None if its sides can't block each other.
+
+        Each side asks for the lock that the next one holds.
+        """
         joints = list(zip(sides, (*sides[1:], sides[0]), strict=True))
         if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
             return None
@@ -67,7 +74,7 @@ class CycleRater:
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Rating("error"))
 
     def could_be_contended(self, guard: Order) -> bool:
-        """Whether a second thread could have reached a one-time guard while its initializer ran."""
+        """Returns whether a second thread could have reached a one-time guard while its initializer ran."""
         others = self._python_threads[self._run.threads[guard.thread].process]
         if not self._run.sites[guard.held_site].frames or self.importing(guard.held_site):
             return False
@@ -82,6 +89,7 @@ class CycleRater:
         return self._imports[site]
 
     def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Rating | None:
+        """Lowers a cycle whose sides are kept apart by a further lock, or by the GIL."""
         for one, other in combinations(sides, 2):
             for node, shared in one.gates:
                 if (node, False) in other.gates or (not shared and (node, True) in other.gates):
@@ -97,6 +105,7 @@ class CycleRater:
         return None
 
     def _unseen_gate(self, sides: Sequence[Order]) -> Rating | None:
+        """Lowers a cycle that may have a gate which was taken before the watching began."""
         unseen = [self._holds_unseen(side) for side in sides]
         others = [len(side.gates) > (self._run.locks[side.held].kind != Kind.GIL) for side in sides]
         if not any(unseen) or sum(a or b for a, b in zip(unseen, others, strict=True)) < 2:
@@ -124,6 +133,7 @@ class CycleRater:
         return holds
 
     def _guard(self, side: Order) -> Rating | None:
+        """Lowers a cycle through a guard that no second thread could have reached."""
         if not self._run.locks[side.held].kind.traits.initializer or self.could_be_contended(side):
             return None
         return Rating(
@@ -131,7 +141,7 @@ class CycleRater:
         )
 
     def _system_lock(self, side: Order) -> Rating | None:
-        """Locks of the import system and of the loader, which every program takes."""
+        """Lowers a cycle through a lock of the import system or the loader, which every program takes."""
         frames = self._run.sites[side.held_site].frames
         if self._run.locks[side.held].kind.traits.threading_object:
             taker = next((f for f in frames if f.python or f.owner == Owner.PROGRAM), None)
@@ -144,7 +154,7 @@ class CycleRater:
         return None
 
     def _identity(self, asker: Order, holder: Order) -> Rating | None:
-        """Whether the lock that one side asked for is the object that the next one held."""
+        """Lowers a cycle where the lock that one side asked for may not be the object that the next held."""
         lock = self._run.locks[asker.lock]
         if _is_fixed(lock) or asker.flags & holder.held_flags & _PROVEN:
             return None
@@ -163,6 +173,7 @@ class CycleRater:
         )
 
     def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Rating | None:
+        """Rates a cycle whose orders were all made by one thread."""
         others = [lock for lock in locks if lock.kind != Kind.GIL]
         if len(others) == len(locks):
             return Rating("info", "Only one thread took these orders.")
@@ -174,7 +185,7 @@ class CycleRater:
 
     @staticmethod
     def _unshared(lock: Lock) -> Rating | None:
-        """For a lock that one thread both holds and asks for on a cycle, which takes two threads."""
+        """Lowers a cycle where one thread holds and asks for a lock that no second thread ever took."""
         if _is_fixed(lock) or lock.several_threads:
             return None
         return Rating("info", f"Only one thread ever took {lock_phrase(lock)}.")
@@ -189,7 +200,7 @@ class CycleRater:
 
     @cached_property
     def _locks_taken(self) -> Counter[int]:
-        """How many different locks each site took."""
+        """The number of different locks that each site took."""
         rows = self._run.orders
         pairs = [
             rows[a].astype(np.int64) << 32 | rows[b] for a, b in (("site", "lock"), ("held_site", "held"))
@@ -198,4 +209,5 @@ class CycleRater:
 
 
 def _is_fixed(lock: Lock) -> bool:
+    """Returns whether the lock's address surely stands for one object throughout."""
     return lock.static or lock.kind == Kind.GIL

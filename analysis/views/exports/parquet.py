@@ -54,7 +54,7 @@ def write(report: Report, folder: Path) -> None:
 
 
 def _file(run: Run, process: RunProcess, first_pid: int) -> Path:
-    """Named by its trace alone, so that exporting a trace again replaces its rows."""
+    """Returns the path of a process's file. It is named by the trace, so a second export replaces it."""
     host = quote(clip(safe(process.host), 64), safe="")[:200] or "unknown"
     rank = NO_RANK if process.rank is None else process.rank
     name = f"{run.headers[process.trace].wall_start}-{first_pid}.parquet"

@@ -62,6 +62,8 @@ def _packets(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
 
 
 class _PacketWriter:
+    """Collects the packets of a Perfetto trace until `take` hands them over."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._packets = [message(_PACKET, _STATE_CLEARED)]
@@ -88,7 +90,10 @@ class _PacketWriter:
         return b"".join(packets)
 
     def add_intervals(self, batch: Table) -> None:
-        """Packets that differ only in their flow and time share a head, and those two come last."""
+        """Adds a slice for each interval, and a flow to each wait from its holder.
+
+        For speed, packets that differ only in their flow and time share a head, and those two come last.
+        """
         width = len(varint(int(batch["end"].max(initial=0))))
         stamps = (padded_varints(np.maximum(batch[edge], 0), width) for edge in ("start", "end"))
         time_tag, add = number(_TIMESTAMP, 0)[:-1], self._packets.append
@@ -120,7 +125,7 @@ class _PacketWriter:
             add(begin + began + finish + ended)
 
     def add_notes(self, findings: Sequence[Finding]) -> None:
-        """Findings, gaps and coverage, on tracks of the process."""
+        """Adds the findings, gaps and coverage, on tracks of their process."""
         for marker in markers(self._run, findings):
             summary = [self._annotation("summary", marker.summary)] if marker.summary else []
             for process in marker.processes:
@@ -139,7 +144,7 @@ class _PacketWriter:
         self._event(end, track, _END)
 
     def _row(self, parent: int, group: str, start: int, end: int) -> int:
-        """A track of the group that is free by `start`. Perfetto shows siblings of one name as one."""
+        """Returns a track of the group, free by `start`. Perfetto shows siblings of one name as one."""
         rows = self._rows.setdefault((parent, group), [])
         for row in rows:
             if row[1] <= start or row[1] <= 0:
@@ -191,6 +196,9 @@ class _PacketWriter:
 
 
 def _unique(ids: list[int]) -> list[int]:
-    """Perfetto merges equal ids, which two hosts or an exec can give. Repeats get ids that no kernel does."""
+    """Returns the ids, with each repeat replaced by one that no kernel gives.
+
+    Perfetto merges equal ids, which two hosts or an exec can cause.
+    """
     first = {value: index for index, value in reversed(list(enumerate(ids)))}
     return [value if first[value] == index else _PID_LIMIT + index for index, value in enumerate(ids)]

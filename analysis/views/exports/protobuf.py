@@ -13,7 +13,7 @@ _BYTES = [bytes([value]) for value in range(0x80)]
 
 
 def varint(value: int) -> bytes:
-    """Seven bits a byte, the lowest first. `value` must not be negative."""
+    """Encodes a number that is not negative, with seven bits in a byte and the lowest first."""
     if value <= 0x7F:
         return _BYTES[value]
     digits = bytearray()
@@ -25,7 +25,7 @@ def varint(value: int) -> bytes:
 
 
 def padded_varints(values: npt.NDArray[np.int64], width: int) -> list[bytes]:
-    """Each `width` bytes long. Parsers take leading zeros, which Perfetto's own writer uses for lengths."""
+    """Encodes each number in `width` bytes. Parsers accept the padding, which Perfetto itself writes."""
     digits = (values[:, None] >> 7 * np.arange(width) & 0x7F).astype(np.uint8)
     digits[:, :-1] |= 0x80
     return list(digits.view(f"V{width}").ravel().tolist())

@@ -170,7 +170,10 @@ def all_intervals(run: Run) -> pd.DataFrame:
 
 
 def intervals(run: Run) -> Iterator[pd.DataFrame]:
-    """In batches, of which there is always one. Every lookup ends with a null, which NOBODY indexes."""
+    """Yields the table of intervals in batches, and always at least one.
+
+    Every lookup table here ends with a null, so that NOBODY, which is -1, gives null.
+    """
 
     def names(values: Iterable[str | None]) -> pd.Categorical:
         return pd.Categorical([*(value and safe(value) for value in values), None])

@@ -1,4 +1,4 @@
-"""The text report's own sections as HTML, so that the two never disagree, and blame with its stacks."""
+"""Writes the sections that the text report also has as HTML, and adds the holders' stacks to the blame."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class HtmlWriter:
         self.parts.append(tag("p.line", *(tag(_element(style), words) for words, style in pairs)))
 
     def gap(self) -> None:
-        """The style sheet does the spacing."""
+        """Does nothing, since the style sheet does the spacing."""
 
     def heading(self, title: str) -> None:
         self.parts.append(tag("h2", title))

@@ -18,7 +18,10 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """`name` may carry classes, as in "p.faint". An underscore in an attribute's name is a hyphen."""
+    """Returns an element, with its children escaped unless they are Markup.
+
+    `name` may carry classes, as in "p.faint". An underscore in an attribute's name is a hyphen.
+    """
     element, *classes = name.split(".")
     named = {"class": " ".join(classes), **attributes} if classes else attributes
     opening = "".join(f' {key.replace("_", "-")}="{html.escape(str(value))}"' for key, value in named.items())
@@ -27,13 +30,15 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
 
 
 class StackLine(NamedTuple):
+    """One line of a stack. `style` holds its CSS classes."""
+
     style: str
     function: str
     location: str
 
 
 def stack_lines(frames: Sequence[Frame], limit: int, marked: Collection[int] = ()) -> list[StackLine]:
-    """In call order, like a Python traceback."""
+    """Returns the lines of a folded stack in call order, like a Python traceback."""
     pointed = [frames[index] for index in marked if index < len(frames)]
     return [
         StackLine("folded", "", f"… {safe(str(line))}")
@@ -50,7 +55,7 @@ def _line(frame: Frame, marked: bool, *, full: bool) -> StackLine:
 
 
 def stack(frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = False) -> Markup:
-    """Folded, with every frame a click away."""
+    """Returns a folded stack, with all its frames one click away."""
     if not frames:
         return tag("p.faint", "No stack was taken.")
     lines = stack_lines(frames, 12, marked)
@@ -67,7 +72,7 @@ def _list(lines: Sequence[StackLine]) -> Markup:
 
 
 def cycle(edges: Sequence[Edge]) -> Markup:
-    """Threads and locks in turn around an ellipse: each thread asks for a lock that the next one holds."""
+    """Draws threads and locks in turn around an ellipse. Each thread asks for a lock that the next holds."""
     nodes = [node for edge in edges for node in (("thread", edge.thread), ("lock", edge.wanted))]
     across, down = 300 + 25 * len(edges), 90 if len(edges) < 3 else 42 * len(edges)
     angles = [math.pi + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]
@@ -96,7 +101,7 @@ _Pair = tuple[int, int]
 def _arrow(
     asks: bool, start: _Pair, end: _Pair, start_half: _Pair, end_half: _Pair, shift: int
 ) -> list[Markup]:
-    """From the border of one box to that of the next."""
+    """Draws an arrow from the border of one box to that of the next."""
     dx, dy = end[0] - start[0], end[1] - start[1]
 
     def inside(half: _Pair) -> float:

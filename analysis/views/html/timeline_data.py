@@ -1,4 +1,4 @@
-"""What page.js draws: the longest intervals exactly, and the rest as averages, to bound its size."""
+"""Chooses what timeline.js draws: the longest intervals exactly, and the rest as averages."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MAX_STRETCHES = 2_000  # of each process and type
 
 
 def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any], list[str]]:
-    """The data, and sentences on what it leaves out."""
+    """Returns the timeline's data, and sentences on what it leaves out."""
     lanes = choose_lanes(run.threads, findings)
     shape = (min(2000, _MAX_AVERAGES // len(lanes)), first_watched(run), run.duration_ns)
     everything, exact = LaneBins(run, lanes, *shape), LaneBins(run, lanes, *shape)
@@ -109,14 +109,14 @@ def _columns(intervals: Table) -> dict[str, Any]:
 
 
 def _averages(everything: Floats, exact: Floats) -> np.typing.NDArray[np.uint8]:
-    """The dropped intervals, in 255ths of the time that the exact ones leave free in each bin."""
+    """Returns the dropped intervals, in 255ths of the time that the exact ones leave free in each bin."""
     free = 1 - exact
     free[:, list(legend.BODY)] = 1 - exact[:, list(legend.BODY)].sum(axis=1, keepdims=True)
     return np.round(255 * np.clip((everything - exact) / np.maximum(free, 1e-6), 0, 1)).astype(np.uint8)
 
 
 def _usual_stacks(run: Run, kept: Table) -> dict[tuple[int, int, int], tuple[int, bool]]:
-    """For (lock, waiter, holder), the holder's most blamed stack, and whether it was seen during a hold."""
+    """Returns each (lock, waiter, holder)'s most blamed stack, and whether it was seen during a hold."""
     shown = set(zip(kept["lock"].tolist(), kept["thread"].tolist(), strict=True))
     usual: dict[tuple[int, int, int], tuple[int, bool]] = {}
     for row in run.blame:
@@ -140,7 +140,10 @@ def _process(run: Run, process: int, windows: dict[Level, Stretches]) -> dict[st
 
 
 def _thinned(stretches: list[tuple[int, int]], *, widen: bool) -> list[tuple[int, int]]:
-    """Errs towards "not seen": gaps are joined, and windows are left out."""
+    """Returns at most _MAX_STRETCHES stretches, so that less seems watched and never more.
+
+    Gaps are joined, with `widen`, and watched stretches are left out.
+    """
     step = -(-len(stretches) // _MAX_STRETCHES) or 1
     if not widen:
         return stretches[::step]

@@ -1,4 +1,4 @@
-"""Any number of intervals in bounded memory: their share of each pixel, and the longest of them."""
+"""Reduces any number of intervals to a bounded size: their share of each pixel, and the longest of them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Floats = npt.NDArray[np.float64]
 
 
 class Bins:
-    """For each of `rows` rows, how much of each of `count` equal bins its intervals cover."""
+    """Sums, for each of `rows` rows, how much of each of `count` equal bins its intervals cover."""
 
     def __init__(self, rows: int, count: int, start: int, end: int) -> None:
         self._count, self._start, self._end = count, start, end
@@ -31,7 +31,7 @@ class Bins:
             np.add.at(steps, first + whole + 1, part)
 
     def shares(self) -> Floats:
-        """Above 1 where a row's intervals overlap."""
+        """Returns the covered share of each row's bins. It is above 1 where intervals overlap."""
         shares: Floats = np.cumsum(self._steps[:, : self._count], axis=1)
         shares[shares < 1e-9] = 0  # what rounding leaves behind an interval's end
         return shares
@@ -42,7 +42,7 @@ def lengths(intervals: Table) -> npt.NDArray[np.int64]:
 
 
 class LongestIntervals:
-    """The `limit` longest intervals of all that are added."""
+    """Keeps the `limit` longest intervals of all that are added."""
 
     def __init__(self, limit: int) -> None:
         self.seen = 0
@@ -59,5 +59,5 @@ class LongestIntervals:
         self._kept = kept
 
     def intervals(self) -> Table:
-        """The longest first."""
+        """Returns the kept intervals, the longest first."""
         return self._kept[np.lexsort((self._kept["start"], -lengths(self._kept)))]

@@ -24,6 +24,8 @@ MAX_PLOTTED_PROCESSES = 24  # a picture can't be scrolled, as the page can
 
 @dataclass(frozen=True, slots=True)
 class Marker:
+    """The moment of a finding or of finalization, and the lanes on which it is drawn."""
+
     time: int
     label: str
     color: str
@@ -38,13 +40,13 @@ def has_timeline(run: Run) -> bool:
 
 
 def first_watched(run: Run) -> int:
-    """A trace's clock starts before its probes are on."""
+    """Returns when the first probes were on, which is later than the start of the trace's clock."""
     first = min((window.start for window in run.coverage), default=run.start)
     return first if run.start < first < run.duration_ns else run.start
 
 
 def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[int, int]:
-    """From seconds, as users give them, to the Run's clock."""
+    """Returns the stretch to show on the Run's clock, from seconds as users give them."""
     first, last = run.start / 1e9, run.duration_ns / 1e9
     low, high = first_watched(run) / 1e9 if start is None else start, last if end is None else end
     if math.isfinite(low) and math.isfinite(high):
@@ -58,7 +60,7 @@ def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[in
 
 
 def choose_threads(run: Run, wanted: Sequence[str] | None) -> list[RunThread]:
-    """The threads that match any name, glob or thread id in `wanted`; all of them without any."""
+    """Returns the threads that match any name, glob or thread id in `wanted`, or all if it is empty."""
     chosen: set[int] = set()
     for name in [wanted] if isinstance(wanted, str) else wanted or ():
         found = {t.id for t in run.threads if name in (t.name, str(t.tid))}
@@ -94,14 +96,14 @@ def choose_lanes(
 
 
 def lane_numbers(run: Run, lanes: Sequence[RunThread]) -> npt.NDArray[np.int64]:
-    """For each thread of the run its lane, or -1."""
+    """Returns the lane of each thread of the run, or -1 where it has none."""
     numbers = np.full(len(run.threads), -1, np.int64)
     numbers[[thread.id for thread in lanes]] = np.arange(len(lanes))
     return numbers
 
 
 def distinct_names(threads: Sequence[RunThread]) -> dict[int, str]:
-    """Each thread's name, with its thread id where another of its process has that name too."""
+    """Returns each thread's name, with its thread id where another of its process has that name too."""
     uses = Counter((thread.process, thread.name) for thread in threads)
     return {t.id: t.name if uses[t.process, t.name] == 1 else f"{t.name} ({t.tid})" for t in threads}
 
@@ -111,7 +113,7 @@ def process_title(run: Run, process: int) -> str:
 
 
 def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
-    """Errors and warnings by number, then each process's finalization: the weightiest first."""
+    """Returns the markers by importance: errors and warnings, and then each process's finalization."""
     found = [
         Marker(
             finding.time,
@@ -133,7 +135,7 @@ def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
 
 
 def caveats(run: Run) -> list[str]:
-    """What a reader must know before trusting the picture."""
+    """Returns what a reader must know before trusting the picture."""
     notes = [] if run.complete else ["The trace is incomplete."]
     if run.lost_events:
         notes.append(f"{run.lost_events:,} events were lost.")

@@ -16,6 +16,8 @@ SEVERITY_COLORS = {"error": "#b3261e", "warning": "#96590a", "info": "#4a6581"}
 
 @dataclass(frozen=True, slots=True)
 class Look:
+    """How one state is drawn, and what the legend calls it."""
+
     label: str
     color: str
     text_color: str = TEXT_COLOR  # for text on that colour
@@ -43,7 +45,7 @@ LONG_WAIT_NS = 10_000_000  # a wait this long is never drawn fainter than a pixe
 
 
 def activity(run: Run, state: State, lock: int, site: int) -> str:
-    """What an interval is, after its thread's name: "waits for cache_mutex"."""
+    """Returns what a thread did in an interval, to follow its name: "waits for cache_mutex"."""
     if state == State.WORLD_STOPPED:
         return f"stops the world: {cause(run.sites[site])}"
     if state in (State.WAIT_LOCK, State.HOLD_LOCK):

@@ -1,4 +1,4 @@
-"""One pass over a run's intervals, for all that a timeline draws."""
+"""Reads a run's intervals once, for all that a timeline draws."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Stretches = defaultdict[int, list[tuple[int, int]]]  # starts and ends, by proce
 
 
 class LaneBins:
-    """Each lane's share of each bin in each state."""
+    """Sums each lane's share of each bin in each state."""
 
     def __init__(self, run: Run, lanes: Sequence[RunThread], count: int, start: int, end: int) -> None:
         self._numbers = lane_numbers(run, lanes)
@@ -32,13 +32,13 @@ class LaneBins:
         self._shape = (len(lanes), STATE_SLOTS, count)
 
     def add(self, intervals: Table) -> Table:
-        """Returns those that are in a lane."""
+        """Adds the intervals, and returns those of them that are in a lane."""
         own: Table = intervals[self._numbers[intervals["thread"]] >= 0]
         self._bins.add(self._numbers[own["thread"]] * STATE_SLOTS + own["state"], own["start"], own["end"])
         return own
 
     def shares(self) -> Floats:
-        """Indexed by lane, State and bin."""
+        """Returns the shares, indexed by lane, State and bin."""
         return np.minimum(self._bins.shares(), 1).reshape(self._shape)
 
 
@@ -55,7 +55,7 @@ def watched(run: Run, level: Level) -> Stretches:
 
 
 def cover(stretches: Sequence[tuple[int, int]], count: int, start: int, end: int) -> Floats:
-    """The share of each bin that lies in one of the disjoint `stretches`."""
+    """Returns the share of each bin that lies in one of the disjoint `stretches`."""
     bins = Bins(1, count, start, end)
     bins.add([0] * len(stretches), [low for low, _ in stretches], [high for _, high in stretches])
     return np.minimum(bins.shares().reshape(count), 1)
@@ -167,7 +167,7 @@ class Measures:
 
 
 def _less_busy_gils(run: Run) -> list[int]:
-    """With a GIL for each interpreter, a process's utilization is that of its busiest one."""
+    """Returns the GILs that don't count, since a process's utilization is that of its busiest one."""
     gils = sorted((lock for lock in run.locks if lock.kind == Kind.GIL), key=lambda lock: lock.hold_ns or 0)
     busiest = {lock.process: lock.id for lock in gils}
     return [lock.id for lock in gils if lock.id != busiest[lock.process]]

@@ -29,7 +29,7 @@ SUFFIXES = (".png", ".svg", ".pdf")
 def figure(
     report: Report, start: float | None = None, end: float | None = None, threads: Sequence[str] | None = None
 ) -> Figure:
-    """`start` and `end` are seconds into the run. `threads` are names, globs or thread ids."""
+    """Draws the report. `start` and `end` are seconds into the run; `threads` are names, globs or tids."""
     run = report.run
     if not has_timeline(run):
         raise GilscopeError(

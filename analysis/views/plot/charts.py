@@ -85,7 +85,7 @@ def _waiters(figure: PixelFigure, top: int, measures: Measures) -> None:
 
 
 def _distribution(figure: PixelFigure, top: int, measures: Measures) -> None:
-    """By number and by total time, since a few long waits may cost more than a million short ones."""
+    """Draws waits by number and by total time, since a few long ones may cost more than a million short."""
     figure.write(16, top - 14, "Waits by length", 190, weight="bold")
     used = np.flatnonzero(sum(measures.wait_counts.values(), np.zeros(len(WAIT_EDGES_NS) - 1)))
     if not len(used):
@@ -132,7 +132,7 @@ def _distribution(figure: PixelFigure, top: int, measures: Measures) -> None:
 
 
 def _round_duration(ns: float) -> str:
-    """For a tick, which is round in seconds but not in minutes."""
+    """Returns a tick's label. It never uses minutes, since ticks are round only in seconds."""
     for size, unit in ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns")):
         if ns >= size:
             return f"{ns / size:,.7g} {unit}"

@@ -1,4 +1,4 @@
-"""The lanes. A column of pixels is filled by the shares of its time that the thread spent in each state."""
+"""Draws the lanes. A column of pixels is filled by the shares of its time spent in each state."""
 
 from __future__ import annotations
 
@@ -42,6 +42,8 @@ _TILE_PX = 700  # matplotlib needs about 100 bytes for each pixel of the image t
 
 
 class LanePainter:
+    """Lays out the lanes under a heading for each process, and draws them."""
+
     def __init__(self, run: Run, lanes: Sequence[RunThread], measures: Measures) -> None:
         self._run, self._lanes, self._measures = run, lanes, measures
         self._lane_height = int(np.clip(640 // len(lanes), 13, 44))
@@ -105,7 +107,7 @@ class LanePainter:
         return (min(max(time, start), end) - start) / (end - start) * LANE_PX
 
     def _long_wait_pixels(self, thread: RunThread) -> Floats:
-        """1 for each state and pixel in which one of the thread's long waits lies."""
+        """Returns 1 for each state and pixel in which one of the thread's long waits lies."""
         waits = self._measures.longest_waits
         waits = waits[(waits["thread"] == thread.id) & (waits["end"] - waits["start"] >= LONG_WAIT_NS)]
         long_waits = np.zeros(self._measures.shares.shape[1:])
@@ -134,7 +136,7 @@ class LanePainter:
         return np.concatenate([_paint_layers(layers, body), _paint_layers(below, strip)])
 
     def _shade_gaps(self, axes: Axes) -> None:
-        """Merged by pixel, since an overloaded recorder may store thousands."""
+        """Hatches the gaps. They are merged by pixel, since an overloaded recorder may store thousands."""
         start, end = self._measures.start, self._measures.end
         hit: dict[tuple[int, Look], Floats] = {}
         for gap in self._run.gaps:
@@ -156,7 +158,7 @@ class LanePainter:
                 axes.add_patch(Rectangle((left, top), right - left, bottom - top, linewidth=0.6, **style))
 
     def _shade_pauses(self, figure: PixelFigure, axes: Axes, top: int) -> None:
-        """A pause stops every thread of its process. The longest for each cause is labelled."""
+        """Darkens a process's lanes during its pauses, and labels the longest for each cause."""
         start, end = self._measures.start, self._measures.end
         for process, stopped in zip(self._measures.processes, self._measures.stopped, strict=True):
             if stopped.any():
@@ -189,7 +191,7 @@ class LanePainter:
                 )
 
     def _label_waits(self, figure: PixelFigure, axes: Axes, top: int) -> None:
-        """Wide waits say what they are for. The longest get a pointer if they are too narrow to see."""
+        """Writes on wide waits what they are for, and points at the longest if they are too narrow to see."""
         waits = self._measures.longest_waits
         for rank, wait in enumerate(waits[:60]):
             left, right = self._x(wait["start"]), self._x(wait["end"])
@@ -211,7 +213,10 @@ class LanePainter:
                     figure.write(x, top + y + 4, f"longest: {words}", 500, 7.5, ha=side, bbox=box)
 
     def flags(self, markers: Sequence[Marker]) -> list[tuple[Marker, float, int | None]]:
-        """The markers in view, each with its flag's left edge and row. Crowded or repeated, it has no row."""
+        """Returns the markers in view, each with its flag's left edge and row.
+
+        A flag has no row if there is no room for it, or if one nearby has the same label.
+        """
         placed: list[tuple[Marker, float, int | None]] = []
         for marker in markers:
             if len(placed) == MAX_MARKERS:
@@ -248,7 +253,7 @@ class LanePainter:
 
 
 def _paint_layers(layers: Sequence[tuple[Look, Floats]], height: int) -> Floats:
-    """Rows of RGB pixels: the layers from the top down, each as thick as its share, on white."""
+    """Returns rows of RGB pixels: the layers from the top down, each as thick as its share, on white."""
     rows = np.arange(height)[:, None]
     image = np.ones((height, LANE_PX, 3))
     above = np.zeros(LANE_PX)

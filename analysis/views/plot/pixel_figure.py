@@ -21,6 +21,8 @@ FONT = "DejaVu Sans"  # comes with matplotlib
 
 
 class PixelFigure(Figure):
+    """A Figure that is laid out in pixels from its top left corner."""
+
     def __init__(self, height: int) -> None:
         super().__init__(figsize=(WIDTH_PX / DPI, height / DPI), dpi=DPI, facecolor="white")
         self.set_layout_engine("none")  # whatever matplotlibrc says
@@ -36,21 +38,21 @@ class PixelFigure(Figure):
         return axes
 
     def write(self, x: float, y: float, words: str, room: float, size: float = 9, **style: Any) -> Text:
-        """Cut to about `room` pixels."""
+        """Writes text at a pixel, cut to about `room` pixels. It is never parsed as math or TeX."""
         style = {"color": TEXT_COLOR, "va": "center", "parse_math": False, "usetex": False, **style}
         fitted = clip(drawable(words), max(3, int(room / text_width("n", size))))
         families = list(dict.fromkeys([FONT, *filter(None, map(_family, fitted))]))
         return self.text(x / WIDTH_PX, 1 - y / self._height, fitted, size=size, family=families, **style)
 
     def _repr_png_(self) -> bytes:
-        """Notebooks show a plain Figure only once pyplot has been imported."""
+        """Returns the picture for a notebook, which shows a plain Figure only once pyplot is imported."""
         picture = io.BytesIO()
         self.savefig(picture, format="png", dpi=DPI)
         return picture.getvalue()
 
 
 def text_width(words: str, size: float) -> float:
-    """In pixels, roughly."""
+    """Returns roughly how many pixels wide the words are."""
     return len(words) * size * 0.57 * DPI / 72
 
 
@@ -65,19 +67,19 @@ def _glyphs(family: str) -> frozenset[int]:
 
 @cache
 def _family(character: str) -> str | None:
-    """The first installed font that has it. Last Resort has every character, as a box for its script."""
+    """Returns the first installed font that has the character, except Last Resort, which has only boxes."""
     regular = {font.name for font in fontManager.ttflist if (font.style, font.weight) == ("normal", 400)}
     others = sorted((n for n in regular if "Last Resort" not in n), key=lambda n: ("Sans" not in n, n))
     return next((family for family in (FONT, *others) if ord(character) in _glyphs(family)), None)
 
 
 def drawable(words: str) -> str:
-    """With escapes for what no font has: as boxes, two such names would look the same."""
+    """Returns the words with escapes for what no font has. As boxes, two such names would look the same."""
     return "".join(c if _family(c) else ascii(c)[1:-1] for c in safe(words))
 
 
 def time_axis(axes: Axes, start: int, end: int) -> None:
-    """The axis counts nanoseconds, and its ticks are in the unit that suits the last of them."""
+    """Sets up an axis of nanoseconds, with ticks in the unit that suits the last of them."""
     size, unit = next(pair for pair in ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns")) if end >= pair[0])
     axes.set_xlim(start, end)
     axes.xaxis.set_major_locator(MaxNLocator(12, steps=[1, 2, 5, 10], integer=True))

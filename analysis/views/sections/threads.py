@@ -80,7 +80,7 @@ def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
 
 
 def _is_background(run: Run, group: Sequence[RunThreadState]) -> bool:
-    """Idle, and not a main thread, which says what a process as a whole waits for."""
+    """Returns whether the threads are idle and none is a main thread, whose wait is its process's."""
     main = any(run.threads[state.thread].tid == run.process_of(state.thread).pid for state in group)
     return not main and group[0].state in ("idle", "syscall")
 

@@ -19,12 +19,12 @@ _MAX_LISTED = 5
 
 
 def several_processes(run: Run) -> bool:
-    """Whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
+    """Returns whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
     return sum(bool(process.python or process.problem) for process in run.processes) > 1
 
 
 def subject(run: Run) -> str:
-    """Who was watched, in a few words."""
+    """Returns who was watched, in a few words."""
     python = [process for process in run.processes if process.python] or run.processes
     versions = listed(sorted({p.python + "t" * p.free_threaded for p in python if p.python}))
     details = [f"Python {versions}"] if versions else []
@@ -37,6 +37,7 @@ def subject(run: Run) -> str:
 
 
 def coverage(run: Run) -> Iterator[str]:
+    """Yields sentences on what was watched, and for how long."""
     if all(header.level is None for header in run.headers):
         looks = max(Counter(snapshot.process for snapshot in run.snapshots).values(), default=0)
         yield (
@@ -81,7 +82,7 @@ def coverage(run: Run) -> Iterator[str]:
 
 
 def caveats(run: Run) -> Iterator[str]:
-    """Reasons why a finding may be missing."""
+    """Yields the reasons why a finding may be missing."""
     if not run.complete:
         yield "The trace is incomplete: it was cut short or damaged."
     yield from run.warnings[:_MAX_LISTED]

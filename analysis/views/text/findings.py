@@ -35,7 +35,7 @@ def write_findings(writer: TerminalWriter, run: Run, findings: Sequence[Finding]
 
 
 def _write_briefly(writer: TerminalWriter, findings: Sequence[Finding], limit: int) -> None:
-    """One line each while they are few, else a count of each kind."""
+    """Writes one line for each finding while they are few, and else a count of each kind."""
     if len(findings) <= limit:
         for finding in findings:
             head = f"{finding.severity} {finding.id}"

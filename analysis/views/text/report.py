@@ -48,7 +48,7 @@ def print_finding(run: Run, finding: Finding, out: IO[str] | Console, *, full_st
 
 
 def render(report: Report, *, full_stacks: bool = False) -> str:
-    """The report as plain text."""
+    """Returns the report as plain text."""
     out = io.StringIO()
     print_report(report, Console(file=out, force_terminal=False, color_system=None), full_stacks=full_stacks)
     return out.getvalue()

@@ -19,6 +19,8 @@ WIDTH_COLUMNS = 110  # of prose, and of everything when not on a terminal
 
 
 class TerminalWriter:
+    """A SectionWriter that collects lines for a terminal or a log, until `print` is called."""
+
     def __init__(self, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
         self._console = out if isinstance(out, Console) else Console(file=out)
         self._lines: list[Text] = []
@@ -52,7 +54,7 @@ class TerminalWriter:
             self.line((line[:start], lead[1]), (line[start:], style), indent=indent)
 
     def table(self, head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
-        """Columns are set right, but for those in `left`, whose widest gives way on a narrow screen."""
+        """Writes a table. On a narrow screen, the widest of the columns in `left` is clipped."""
         cells = [[safe(cell) for cell in row] for row in (head, *rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         for _ in range(sum(widths) + 2 * len(widths) - self.width):
@@ -71,7 +73,7 @@ class TerminalWriter:
     def stack(
         self, frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = False, limit: int = 12
     ) -> None:
-        """In call order, like a Python traceback."""
+        """Writes a stack in call order, like a Python traceback."""
         if not frames:
             self.line(("(its stack was not seen)", "dim"), indent=6)
             return
