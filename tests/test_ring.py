@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 from gilscope.tracer.sources.ebpf import syscalls
-from gilscope.tracer.sources.ebpf.ring import Ring
+from gilscope.tracer.sources.ebpf.ring import BpfRing
 
 pytestmark = [pytest.mark.live, pytest.mark.core]
 
@@ -49,7 +49,7 @@ def load_writer(ring, size, finish, dawdle):
 def ring():
     size = 4 * mmap.PAGESIZE
     fd = syscalls._bpf(MAP_CREATE, "IIII", RINGBUF, 0, 0, size)
-    with closing(Ring(fd, size)) as ring:
+    with closing(BpfRing(fd, size)) as ring:
         yield ring
     os.close(fd)
 

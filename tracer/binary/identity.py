@@ -1,12 +1,14 @@
 """Reads what ties a binary to its separate debug file: its build id and its debuglink.
 
-pyelftools parses both. It trusts the sizes in a file, so it gets a stream that ends after a few kilobytes.
-It is imported on first use, which keeps its cost out of gilscope's start-up.
+Every named frame carries a build id, so that is read here: importing pyelftools would add 40 ms to each dump.
+The debuglink is seldom needed, and pyelftools parses it. It trusts the sizes in a file, so it gets a stream
+that ends after a few kilobytes.
 """
 
 from __future__ import annotations
 
 import io
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar, cast
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _READ_LIMIT_BYTES = 4096  # for one run of notes, or one debuglink
 _MAX_NOTE_AREAS = 16
+_NOTE_HEAD, _NT_GNU_BUILD_ID = struct.Struct("<III"), 3
 _MAX_BUILD_ID_DIGITS = 128
 _T = TypeVar("_T")
 
@@ -35,16 +38,20 @@ def read_build_id(headers: ElfHeaders) -> str | None:
     # Sections first: a separate debug file's program headers may give the offsets of its binary.
     areas = [(s.offset, s.size) for s in headers.sections if s.name == ".note.gnu.build-id"]
     areas += [(s.offset, s.file_size) for s in headers.program_headers if s.type == PT_NOTE]
-    found = (_parse(headers.file, partial(_build_id_in, *area)) for area in areas[:_MAX_NOTE_AREAS])
-    return next(filter(None, found), None)
+    notes = (headers.file.read(at, min(size, _READ_LIMIT_BYTES)) for at, size in areas[:_MAX_NOTE_AREAS])
+    return next(filter(None, map(_build_id_in, notes)), None)
 
 
-def _build_id_in(offset: int, size: int, elf: ELFFile) -> str | None:
-    from elftools.elf.notes import iter_notes
-
-    for note in iter_notes(elf, offset, size):
-        if (note["n_name"], note["n_type"]) == ("GNU", "NT_GNU_BUILD_ID"):
-            return str(note["n_desc"])[:_MAX_BUILD_ID_DIGITS]
+def _build_id_in(notes: bytes) -> str | None:
+    at = 0
+    while at + _NOTE_HEAD.size <= len(notes):
+        name_size, size, kind = _NOTE_HEAD.unpack_from(notes, at)
+        name_at = at + _NOTE_HEAD.size
+        body_at = name_at + (name_size + 3 & ~3)
+        at = body_at + (size + 3 & ~3)
+        is_whole = body_at + size <= len(notes)
+        if (notes[name_at : name_at + name_size], kind) == (b"GNU\0", _NT_GNU_BUILD_ID) and is_whole:
+            return notes[body_at : body_at + size].hex()[:_MAX_BUILD_ID_DIGITS]
     return None
 
 

@@ -16,7 +16,7 @@ from .. import abi
 from . import engines, host, syscalls
 from .btf import Btf
 from .engines.base import PROGRAMS, TRACEPOINTS
-from .ring import Ring
+from .ring import BpfRing
 from .sizes import RINGS, SIZES
 from .syscalls import Map
 
@@ -75,8 +75,8 @@ class Kernel(ExitStack):
         syscalls.run_once(self.programs["locate_recorder"])
         self._settings = self._settings_map.get(0)
 
-    def ring(self, name: str) -> Ring:
-        ring = Ring(self._loaded.maps[name], self._sizes[name])
+    def ring(self, name: str) -> BpfRing:
+        ring = BpfRing(self._loaded.maps[name], self._sizes[name])
         self.callback(ring.close)
         return ring
 

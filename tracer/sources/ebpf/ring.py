@@ -46,7 +46,7 @@ class _Fence:
         _LIBC.pthread_spin_trylock(self._lock)
 
 
-class Ring:
+class BpfRing:
     """A BPF ring buffer. source.Ring says what each method does."""
 
     def __init__(self, fd: int, size: int) -> None:

@@ -19,7 +19,7 @@ from .engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS
 from .kernel import Kernel
 from .overhead import OverheadLimiter, hit_cost_ns
 from .probing import EbpfProbes
-from .ring import Ring
+from .ring import BpfRing
 from .sizes import configured_sizes
 from .uprobes import UprobeHelper, Uprobes
 
@@ -56,7 +56,7 @@ class EbpfSource:
             self._stack = stack.pop_all()
         self.engine = kernel.engine
 
-    def ring(self, name: RingName) -> Ring:
+    def ring(self, name: RingName) -> BpfRing:
         return self._kernel.ring(name)
 
     def new_losses(self) -> Iterator[Gap]:
