@@ -5,7 +5,7 @@ from gilscope.analysis.findings import find_all
 from gilscope.tracefile.events import Flag, Teardown, Type
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.levels import Level
-from gilscope.tracefile.records import Frame, GilState, Hold, Snapshot, ThreadState, Wait
+from gilscope.tracefile.records import Frame, GilState, Hold, Snapshot, Thread, ThreadState, Wait
 
 from tests.analysis.history import GIL, MS, History, S
 
@@ -254,3 +254,17 @@ def test_two_locks_of_one_name_are_numbered():
         "while two holds Account.lock #2 and waits for Account.lock #1."
     )
     assert finding.locks == ("Account.lock", "Account.lock")
+
+
+@pytest.mark.parametrize(
+    ("state", "woke", "severity"),
+    [("syscall", 0, "error"), ("syscall", 1, "warning"), ("running", 0, "warning")],
+)
+def test_an_exit_that_sleeps_on_after_a_thread_was_parked_is_hung(state, woke, severity):
+    h, main, _ = late_thread(CLEANUP, fate=Teardown.PARKED)
+    h.add(Thread(main, 1, h.processes[0].pid, h.processes[0].pid, "main", "main", True))
+    for time, switches in ((1 * S, 0), (2 * S, woke)):
+        h.add(Snapshot(1, time, (ThreadState(main, state, switches=switches),), finalizing=True))
+    [finding] = find_all(h.run())
+    assert finding.severity == severity
+    assert finding.summary.endswith("and the exit hangs.") == (severity == "error")

@@ -257,3 +257,10 @@ def test_a_heap_lock_that_one_thread_alone_takes_closes_no_cycle(name, expected)
     h.order(2 * MS, one, private, shared, **PROVEN)
     h.order(3 * MS, two, shared, GIL, **PROVEN)
     assert severities(h) == [expected]
+
+
+def test_two_static_locks_of_one_name_are_numbered_and_keep_that_name():
+    h, one, two = two_threads()
+    both_orders(h, one, two, *(h.lock("cache::(anonymous namespace)::mutex") for _ in range(2)))
+    [finding] = find_all(h.run())
+    assert [edge.held for edge in finding.cycle] == ["cache::mutex #1", "cache::mutex #2"]
