@@ -2,6 +2,9 @@
 
 Times are nanoseconds from the run's start. The id of a process, thread, lock or site is its index in
 the Run's list; site 0 is the empty stack. A figure that was not measured is None.
+
+A class whose name begins with Run stands for the record of that name in tracefile/records.py, with the Run's
+ids and times. The *period* is the time that the figures cover, from Run.start to Run.duration_ns.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ SEVERAL_THREADS = "(several threads)"  # the name of the holder in a row of blam
 
 
 class State(IntEnum):
-    """What an interval is. The rest of a thread's covered life, it runs without the GIL."""
+    """What a thread does in an interval. For the rest of its watched life, it runs without the GIL."""
 
     HOLD_GIL = 1
     WAIT_GIL = 2
@@ -42,7 +45,7 @@ INTERVAL = np.dtype(
         ("start", "<i8"),
         ("end", "<i8"),
         ("thread", "<i4"),
-        ("lock", "<i4"),  # NOBODY for GILSTATE, and rarely for a folded lock whose row can't be told
+        ("lock", "<i4"),  # NOBODY for GILSTATE, and rarely for a lock whose group can't be told
         ("site", "<i4"),  # where it waited or took the lock; for a GIL hold, a stack sampled during it
         ("holder", "<i4"),  # of a wait: the thread that held the lock when it began, or NOBODY
         ("state", "u1"),
@@ -86,11 +89,11 @@ class RunProcess:
 
     @property
     def own_exit(self) -> int | None:
-        """Its exit status, unless it was told to end: that may have freed it from a hang."""
+        """The process's exit status, or None if it was told to end: that may have freed it from a hang."""
         return self.exit if self.told_to_end is None else None
 
     def covered_share(self, level: Level) -> float:
-        """Below 1, the figures that need `level` count only that part of the time."""
+        """Returns the share of the watched time in which `level` was on. Its figures count only that."""
         watched = self.covered_ns[Level.WAITS]
         return self.covered_ns[level] / watched if watched else 0.0
 
@@ -103,8 +106,9 @@ class RunThread:
     ns_tid: int
     name: str  # from `threading`, else the native one, else "thread TID"
     python: bool
-    start: int  # its life, as far as it lies within the trace
+    start: int  # its life, as far as it lies within the period
     end: int
+    whole_life: tuple[int, int]  # the same, but with the earlier periods of a live analysis
     exited: bool = False
     gil_acquisitions: int | None = None  # this, gil_hold_ns and gilstate_ensures need Level.GIL
     gil_hold_ns: int | None = None
@@ -134,11 +138,11 @@ class LockLabel(NamedTuple):
 
 @dataclass(slots=True)
 class Lock:
-    """One (process, tagged address), or with `folded` many that nothing else refers to."""
+    """One lock, which is a process and a tagged address, or a group of many that nothing else refers to."""
 
     id: int
     process: int
-    key: int  # the tagged address; 0 if folded
+    key: int  # the tagged address; 0 for a group
     label: LockLabel
     kind: Kind
     site: int = 0  # where it was first waited for, else first taken
@@ -148,13 +152,14 @@ class Lock:
     group_size: int = 0  # the number of locks, all first used at `site`, that this row sums
     acquisitions: int | None = None
     hold_ns: int | None = None
+    mostly_held: bool = False  # for over half of all the time at Level.LOCKS, earlier periods included
     contended: int = 0  # requests that had to wait
     wait_ns: int = 0
     wait_p50_ns: int | None = None
     wait_p99_ns: int | None = None
     wait_max_ns: int | None = None
     wait_histogram: tuple[tuple[int, int], ...] = ()  # (a bin's middle in ns, waits), ascending
-    # (where a thread waited, where the holder of that moment had taken it or 0)
+    # Each is where a thread waited, and where the holder had taken it or 0. Earlier periods count too.
     contended_sites: frozenset[tuple[int, int]] = frozenset()
 
     @property
@@ -185,7 +190,7 @@ class Basis(str, Enum):
 
 @dataclass(slots=True, unsafe_hash=True)  # frozen ones are slow to make, and there are many
 class Blame:
-    """The rows of one lock add up to its wait_ns exactly."""
+    """Some of one thread's waiting for a lock, and its cause. A lock's rows add up to its wait_ns exactly."""
 
     lock: int
     waiter: int
@@ -207,6 +212,8 @@ class Blame:
 
 @dataclass(frozen=True, slots=True)
 class Held:
+    """A lock that a thread held at some moment."""
+
     thread: int
     lock: int
     site: int = 0  # where it was taken
@@ -216,6 +223,8 @@ class Held:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
+    """A wait that a thread was in at some moment."""
+
     thread: int
     lock: int
     site: int = 0
@@ -282,7 +291,7 @@ class RunSnapshot:
 
 @dataclass(slots=True)
 class LongHold:
-    """GIL holds of one thread, mostly at one stack, that kept a waiter for LONG_HOLD switch intervals."""
+    """GIL holds of one thread, mostly at one stack, that kept a waiter for LONG_HOLD_INTERVALS or more."""
 
     lock: int
     thread: int
@@ -293,10 +302,10 @@ class LongHold:
     cost_ns: int  # all the waiting during these holds
     waiters: set[int] = field(default_factory=set)
     ongoing: bool = False  # one had not ended when the trace or its thread did
-    more_waiters: bool = False  # in a crowd, `waiters` has only some of them
+    more_waiters: bool = False  # the blame was summed, so `waiters` has only some of them
 
 
-LONG_HOLD_INTERVALS = 3
+LONG_HOLD_INTERVALS = 3  # switch intervals
 
 
 @dataclass(slots=True)
@@ -306,11 +315,11 @@ class BlockedWithGil:
     lock: int
     thread: int
     site: int
-    count: int
-    wait_ns: int
-    longest_ns: int
-    time: int  # when the longest began
-    cost_ns: int  # the time that others waited for the GIL meanwhile
+    count: int = 0
+    wait_ns: int = 0
+    longest_ns: int = 0
+    time: int = 0  # when the longest began
+    cost_ns: int = 0  # the time that others waited for the GIL meanwhile
     holder: int | None = None  # of the lock, when the longest began
     holder_site: int = 0
 
@@ -327,11 +336,11 @@ class Convoy:
     waiter: int
     holder: int | None  # when the wait began
     site: int  # the waiter's
-    count: int
-    wait_ns: int
-    away_ns: int  # the time without the GIL before these waits
-    time: int  # the first
-    last: int
+    time: int  # when the first began
+    last: int  # when the last ended
+    count: int = 0
+    wait_ns: int = 0
+    away_ns: int = 0  # the time without the GIL before these waits
 
 
 def _no_intervals(start: int, end: int) -> Iterator[Table]:
@@ -340,10 +349,12 @@ def _no_intervals(start: int, end: int) -> Iterator[Table]:
 
 @dataclass(slots=True)
 class Run:
+    """All that the analysis knows of one or more traces."""
+
     headers: list[Header]  # one for each trace; `level` is None for a dump
     wall_start: int  # time 0, in nanoseconds since 1970
     duration_ns: int
-    start: int = 0  # where the figures begin: later under --keep-last, or after a live reset
+    start: int = 0  # where the figures begin: later under --keep-last, or after a live reading
     complete: bool = True
     warnings: list[str] = field(default_factory=list)
     end_reasons: list[str | None] = field(default_factory=list)  # one for each trace
@@ -357,9 +368,11 @@ class Run:
     gaps: list[Gap] = field(default_factory=list)  # `process` is never None: one for each process
     blame: list[Blame] = field(default_factory=list)  # the greatest first
     rare_events: list[RareEvent] = field(default_factory=list)  # in order of time
-    open_holds: list[Held] = field(default_factory=list)  # never released; a dead thread's too, bar the GIL
+    open_holds: list[Held] = field(default_factory=list)  # never released; a dead thread's too, but no GIL
     open_waits: list[Waiting] = field(default_factory=list)  # at the thread's end or the trace's
     orders: Table = field(default_factory=lambda: np.empty(0, RUN_ORDER))
+    # By thread, the (start, end) of holds that began before the watching did, so that `orders` lacks them.
+    unseen_holds: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     snapshots: list[RunSnapshot] = field(default_factory=list)  # in order of time
     long_holds: list[LongHold] = field(default_factory=list)
     blocked_with_gil: list[BlockedWithGil] = field(default_factory=list)
@@ -367,7 +380,10 @@ class Run:
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:
-        """Batches of INTERVAL that overlap the stretch, uncut and unordered, from a new pass."""
+        """Yields batches of the INTERVALs that overlap a span of time, uncut and unordered.
+
+        This reads the events again, and a live Run has none. So it is for views, never for findings.
+        """
         return self.replay(self.start if start is None else start, self.duration_ns if end is None else end)
 
     def holder_name(self, row: Blame) -> str | None:

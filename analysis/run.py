@@ -1,4 +1,4 @@
-"""From recordings to a Run: `analyze` for traces and dumps, `Live` for a recording in progress."""
+"""Makes a Run from recordings: `analyze` for traces and dumps, and `Live` for a recording in progress."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ..tracefile.recent import RecentRecording
 from ..tracefile.recording import Recording, Table
 from ..tracefile.records import Header, Site
 from .metrics.analysis import Analysis
-from .metrics.summary import Summary
+from .metrics.forgetting import forget
+from .metrics.summary import add_to_run
 from .model import Run
 from .naming import label_processes
-from .timeline.forgetting import forget
 from .timeline.intervals import replay
-from .timeline.needed import needed_orders
-from .timeline.stream import BATCH, rebatched
+from .timeline.order_selection import select_orders
+from .timeline.stream import BATCH_EVENTS, rebatched
 
 
 def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None] | None = None) -> Run:
@@ -28,15 +28,15 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
     replays, starts = [], []
     for recording in recordings:
         analysis = Analysis(recording)
-        orders, left_out = needed_orders(recording)
+        orders, left_out = select_orders(recording)
         analysis.timeline.refresh(orders)
         for batch in rebatched(recording.events()):
             analysis.feed(batch)
             done += len(batch)
             if progress:
                 progress(done, max(done, total))
-        shift, last = recording.header.wall_start - wall_start, analysis.settle(_length(recording))
-        summary = Summary(run, analysis, last, shift)
+        shift, last = recording.header.wall_start - wall_start, analysis.end_period(_length(recording))
+        period = add_to_run(run, analysis, last, shift)
         if left_out:
             run.complete = False
             run.warnings.append(
@@ -44,9 +44,9 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
                 "were left out, so an inversion may be missing. Record for a shorter time."
             )
         replays.append(
-            partial(replay, analysis.timeline, summary.ids, summary.merged, analysis.figures.start)
+            partial(replay, analysis.timeline, period.ids, period.merged_sites, analysis.totals.start)
         )
-        starts.append(shift + min(analysis.figures.start, last.now))
+        starts.append(shift + period.start)
         run.duration_ns = max(run.duration_ns, shift + last.now)
 
     def intervals(start: int, end: int) -> Iterator[Table]:
@@ -65,14 +65,14 @@ class Live(RecentRecording):
     def __init__(self, header: Header) -> None:
         super().__init__(header)
         self._analysis = Analysis(self)
-        self._waiting = 0
+        self._unread_events = 0
 
     def add_events(self, events: Table) -> None:
         super().add_events(events)
         self._events.append(events)
         self.event_count += len(events)
-        self._waiting += len(events)
-        if self._waiting >= BATCH:
+        self._unread_events += len(events)
+        if self._unread_events >= BATCH_EVENTS:
             self._catch_up()
 
     def add_orders(self, orders: Table) -> None:
@@ -80,15 +80,15 @@ class Live(RecentRecording):
         self._orders.append(orders)
 
     def read(self) -> Run:
-        """The figures since the last reading, from Run.start to Run.duration_ns, which start afresh.
+        """Returns the figures of the period since the last reading, and begins a new period.
 
-        Marks, order rows and each process's last few snapshots stay for as long as a finding may need them.
-        There are no intervals.
+        Whatever a verdict needs stays for as long as a finding may need it, so the findings are those of a
+        trace that ends here. docs/timelines.md lists the exceptions. The Run has no intervals.
         """
-        last = self._analysis.settle(self._catch_up())
-        run = Run([], self.header.wall_start, last.now, self._analysis.figures.start, sites=[Site(0, ())])
-        Summary(run, self._analysis, last, 0)
-        self._analysis.reset(last.now)
+        last = self._analysis.end_period(self._catch_up())
+        run = Run([], self.header.wall_start, last.now, self._analysis.totals.start, sites=[Site(0, ())])
+        add_to_run(run, self._analysis, last, 0)
+        self._analysis.begin_period(last.now)
         if self.forgetting_is_due:
             forget(self._analysis, self)
         return _sorted(run)
@@ -96,9 +96,12 @@ class Live(RecentRecording):
     def _catch_up(self) -> int:
         """Analyzes up to the time for which it is known what was watched, and returns that time."""
         timeline, until = self._analysis.timeline, _length(self) - (0 if self.end else self.LAG_NS)
-        timeline.refresh(self.orders())
-        self._orders, self.snapshots, timeline.snapshots_taken = [], [], 0
-        batches, self._events, self._waiting = self._events, [], 0
+        # An order row waits for the events around it, since they may soften the verdict on it.
+        orders = self.orders()
+        due = (orders["time"] <= self.header.start + until) | (self.end is not None)
+        timeline.refresh(orders[due])
+        self._orders, self.snapshots, timeline.snapshots_taken = [orders[~due]], [], 0
+        batches, self._events, self._unread_events = self._events, [], 0
         for batch in rebatched(batches):
             known = (
                 len(batch) if self.end else np.searchsorted(batch["time"], self.header.start + until, "right")
@@ -111,7 +114,7 @@ class Live(RecentRecording):
 
 
 def _length(recording: Recording) -> int:
-    """Up to the last time that any record names."""
+    """Returns the time from the recording's start to the last moment that any record names."""
     times = [recording.end.time if recording.end else recording.header.start]
     times += [window.end for window in recording.coverage.values()]
     times += [snapshot.time for snapshot in recording.snapshots]
@@ -121,7 +124,7 @@ def _length(recording: Recording) -> int:
 def _sorted(run: Run) -> Run:
     label_processes(run.processes)
     run.blame.sort(key=lambda row: -row.wait_ns)
-    run.rare_events.sort(key=lambda mark: mark.time)
+    run.rare_events.sort(key=lambda event: event.time)
     run.snapshots.sort(key=lambda snapshot: snapshot.time)
     run.long_holds.sort(key=lambda row: -row.cost_ns)
     run.blocked_with_gil.sort(key=lambda row: -row.cost_ns)

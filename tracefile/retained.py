@@ -17,6 +17,7 @@ from . import arrays, columns, fields, orders
 from .arrays import Column, digest, last_of_each
 from .chunks import Payload
 from .events import ADDRESS_MASK, EVENT, ORDER, Flag, Type
+from .holds import open_takes
 from .kinds import Kind
 from .levels import Level
 from .orders import MAX_ORDERS
@@ -156,28 +157,13 @@ class RetainedState:
             table[list(wanted)] = True
             return np.flatnonzero(table.take(types))
 
-        changes = last(of(Type.ACQUIRE, Type.RELEASE, Type.REINIT), threads, locks)
-        signals = np.flatnonzero((types == Type.RELEASE) & (flags & int(Flag.SIGNAL) != 0))
+        takes, changes = open_takes(types, threads, locks, flags, self._processes_of)
         waits = last(of(Type.WAIT, Type.WOKEN, Type.THREAD_EXIT), threads)
         waits = last(np.sort(np.append(waits[types[waits] == Type.WAIT], changes)), threads, locks)
         waits = waits[types[waits] == Type.WAIT]
 
-        # Another thread ends a hold by releasing the lock for its holder, or by taking it alone.
-        holds = types[changes] == Type.ACQUIRE
-        pending = holds & (flags[changes] & int(Flag.PENDING) != 0)  # perhaps still waiting its turn
-        rows = arrays.distinct(np.append(changes[~pending], last(signals, threads, locks)))
-        processes = self._processes_of(threads[rows])
-        rows = rows[np.lexsort((locks[rows], processes))]
-        processes.sort()
-        first = np.ones(len(rows), bool)
-        first[1:] = (processes[1:] != processes[:-1]) | (locks[rows[1:]] != locks[rows[:-1]])
-        alone = (types[rows] != Type.RELEASE) & (flags[rows] & int(Flag.SHARED) == 0)
-        ending = np.where((alone | (flags[rows] & int(Flag.SIGNAL) != 0)) & (processes >= 0), rows, -1)
-        ended = np.maximum.reduceat(ending, np.flatnonzero(first))[first.cumsum() - 1]
-        rows = rows[(rows >= ended) & (types[rows] == Type.ACQUIRE)]
-
         milestones = last(of(*_MILESTONES), threads, types)
-        kept: Table = events[np.sort(np.concatenate([waits, rows, changes[pending], milestones]))]
+        kept: Table = events[np.sort(np.concatenate([waits, takes, milestones]))]
         return kept
 
     def _forget_signals(self, previous_cut: int) -> None:

@@ -1,1 +1,22 @@
-"""Sums the timeline into totals and blame."""
+"""Sums a timeline's holds and waits into the figures of a Run. docs/timelines.md gives the rules.
+
+analysis.py drives the rest, one step of the timeline at a time:
+
+totals.py          Counts and sums for each thread and lock.
+blame.py           Gives each nanosecond of waiting to the holder of that moment.
+blame_tables.py    The tables that blame works with.
+overlap.py         Finds where waits and holds meet in time.
+readers.py         Shares a wait among the readers that held a lock together.
+large_blame.py     Sums the blame when so many threads queue that its table would be too large.
+estimates.py       Estimates the stacks of GIL holds that were too short to be sampled.
+stalls.py          Finds long holds of the GIL, sleeps with it held, and convoys.
+rare_events.py     Keeps forks, throws and the like, the snapshots, and what is left open.
+unseen_holds.py    Keeps the holds that began before the watching did, which the lock order lacks.
+forgetting.py      Drops what has ended from a live analysis.
+summary/           Adds the result to a Run.
+
+../timeline defines its own terms, which are used here too. A *period* is the time that the figures cover: the
+whole trace, or for a live analysis the time since its last reading. A wait is *settled* once it has been
+blamed. A *sighting* is a thread's stack at one time, and a *part* is the piece of a hold that is nearest to
+one sighting.
+"""

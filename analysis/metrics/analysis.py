@@ -3,47 +3,59 @@
 from __future__ import annotations
 
 from ...tracefile.recording import Recording, Table
+from ..timeline.renumbering import Renumbering
 from ..timeline.stream import Step, Timeline
-from ..timeline.windows import kept_from
+from ..timeline.stretches import kept_from
 from .blame import Blamer
-from .rare_events import Marks
+from .rare_events import RareEvents
 from .stalls import Stalls
-from .totals import Figures
+from .totals import Totals
+from .unseen_holds import UnseenHolds
 
 
 class Analysis:
+    """Reads each event once. Traces and live recordings both go through it, so their findings agree."""
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.timeline = Timeline(recording)
-        self.figures = Figures(self.timeline)
+        self.totals = Totals(self.timeline)
         self.stalls = Stalls(self.timeline)
         self.blamer = Blamer(self.timeline, self.stalls)
-        self.marks = Marks(self.timeline)
-        self.reset(kept_from(recording))
+        self.rare_events = RareEvents(self.timeline)
+        self.unseen_holds = UnseenHolds(self.timeline)
+        self.begin_period(kept_from(recording))
 
     def feed(self, batch: Table) -> None:
-        self._add(self.timeline.step(batch), everything=False)
-        if self.timeline.table.crowded:
-            self._fold()
+        self._add(self.timeline.step(batch), include_open=False)
+        if self.timeline.lock_table.needs_grouping:
+            self._group_locks()
 
-    def settle(self, until: int) -> Step:
-        """Brings the figures up to `until`, with the holds and waits that go on. Read them, then reset."""
+    def end_period(self, until: int) -> Step:
+        """Brings the figures up to `until`, with the holds and waits that go on, so that they can be read."""
         step = self.timeline.step(until=until)
-        self._add(step, everything=True)
-        self._fold()
+        self._add(step, include_open=True)
+        self._group_locks()
         return step
 
-    def reset(self, start: int) -> None:
-        for part in self.figures, self.stalls, self.blamer:
-            part.reset(start)
-        self.marks.reset()
+    def begin_period(self, start: int) -> None:
+        """Starts the figures afresh. What a finding may still need is kept."""
+        for part in self.totals, self.stalls, self.blamer:
+            part.begin_period(start)
+        self.rare_events.begin_period()
 
-    def _add(self, step: Step, everything: bool) -> None:
-        self.figures.add(step, everything)
-        self.blamer.add(step, self.stalls.add(step, everything), everything)
-        self.marks.add(step)
+    def renumber(self, new: Renumbering) -> None:
+        """Translates all that lasts from one period to the next, and that keeps what it names in memory."""
+        for part in self.timeline, self.stalls, self.blamer, self.rare_events, self.unseen_holds.holds:
+            part.renumber(new)
 
-    def _fold(self) -> None:
-        heirs = self.timeline.fold(self.blamer.busy)
-        self.figures.move(heirs)
-        self.blamer.tally.move(heirs)
+    def _add(self, step: Step, include_open: bool) -> None:
+        self.totals.add(step, include_open)
+        self.blamer.add(step, self.stalls.add(step, include_open), include_open)
+        self.rare_events.add(step)
+        self.unseen_holds.add(step)
+
+    def _group_locks(self) -> None:
+        new_locks = self.timeline.group_locks(self.blamer.busy_locks)
+        for part in self.totals, self.blamer.tally, self.unseen_holds:
+            part.move(new_locks)

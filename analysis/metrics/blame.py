@@ -11,27 +11,39 @@ from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ..model import NOBODY
 from ..naming import merge_stacks
-from ..timeline import crowds
-from ..timeline.holds import HOLD
-from ..timeline.rows import (
-    NEVER,
+from ..timeline.arrays import (
+    NEVER_NS,
     Array,
-    Rows,
-    Tally,
-    classes,
     expand,
     following,
     has,
+    number_distinct,
     repeats,
+    replacements,
     search,
     sums,
     time_order,
 )
+from ..timeline.renumbering import Renumbering
+from ..timeline.rows import Tally
 from ..timeline.stream import Step, Timeline
-from ..timeline.windows import HOLD_LEVEL
+from ..timeline.stretches import HOLD_LEVEL
+from ..timeline.tables import Events, Spans, SpansWithSites, ThreadSpans, WaitPieces
+from . import large_blame
+from .blame_tables import (
+    DURING,
+    ESTIMATED,
+    HANDOFF,
+    SHORT,
+    BlamedParts,
+    BlameSums,
+    HoldParts,
+    Sightings,
+    UnsettledWaits,
+)
 from .overlap import (
     FEW_SPANS,
-    longest_at,
+    GroupedSpans,
     overlap_by_group,
     overlap_by_holder,
     overlaps,
@@ -39,216 +51,225 @@ from .overlap import (
     time_in,
     waiting_in,
 )
+from .readers import shared_out
 from .stalls import Stalls
 
-HANDOFF = -2  # as a `holder`, where NOBODY means unknown
-BACKLOG = 1 << 18  # with more rows unsettled, all is settled as if the trace ended here
-SAMPLE_PERIOD_NS = 1_000_000  # a waiter takes no sample if another has just done so
-
-MAX_READER_SLICES = 1 << 19  # past this many at once, a crowd of readers is blamed as one
-_MANY_WAITERS = 256
-
-# Bits of `basis`, with crowds.MIXED.
-DURING = 1  # `site` was seen in the hold, not at its start
-SHORT = 2  # a GIL hold of less than a switch interval
-ESTIMATED = 4
-
-# `since` and `until` bound the whole hold.
-_PART = "lock thread start end site basis since until"
-_BLAME = "lock waiter holder site basis"
-_WAIT = "lock thread start end told"
-# A thread's stack at one time. One that is `sampled` is the present stack; any other is an event's site.
-_SIGHTING = "thread time site lock sampled"
+MAX_UNSETTLED_ROWS = 1 << 18  # Past this many, all is settled as if the trace ended here.
+SAMPLE_PERIOD_NS = 1_000_000  # A waiter takes no sample if another has done so within this time.
+_MANY_WAITERS = 256  # for each holder. Past this many, it is faster to sum holder by holder.
 
 
 class Blamer:
+    """Sums the blame in `tally`, and keeps the waits, holds and sightings that are not settled yet."""
+
     def __init__(self, timeline: Timeline, stalls: Stalls) -> None:
         self._timeline, self._locks, self._stalls = timeline, timeline.locks, stalls
-        self._waits = Rows.empty(_WAIT)
-        self._holds = Rows.empty(HOLD)
-        self._sightings = Rows.empty(_SIGHTING)
+        self._waits = UnsettledWaits.empty()
+        self._holds = SpansWithSites.empty()
+        self._sightings = Sightings.empty()
         self._settled = np.empty(0, np.int64)  # for each thread, how far its present wait is blamed
-        self.reset(0)
+        self._cut_at = NEVER_NS  # the end of the period, while holds that will go on after it are settled
+        self.begin_period(0)
 
-    def reset(self, start: int) -> None:
-        self.tally = Tally(_BLAME)
-        self._crowded = False  # the blame is known to be too large to be kept pair by pair
+    def begin_period(self, start: int) -> None:
+        self.tally = Tally(BlameSums)
+        self._too_large = False  # the blame is known to be too large to be kept pair by pair
         self._checked_rows = 0
         self._start = start
 
     @property
-    def busy(self) -> list[Array]:
-        return [rows.lock for rows in self.carried]
-
-    @property
-    def carried(self) -> list[Rows]:
-        """The tables of what is not settled yet."""
-        return [self._waits, self._holds, self._sightings]
+    def busy_locks(self) -> list[Array]:
+        """The locks of what is not settled yet, which must keep their numbers."""
+        return [self._waits.lock, self._holds.lock, self._sightings.lock]
 
     def drop(self, threads: Array) -> None:
         """Forgets what the threads in this mask have left unsettled."""
-        self._waits, self._holds, self._sightings = (rows[~threads[rows.thread]] for rows in self.carried)
+        self._waits = self._waits[~threads[self._waits.thread]]
+        self._holds = self._holds[~threads[self._holds.thread]]
+        self._sightings = self._sightings[~threads[self._sightings.thread]]
 
-    def renumber(self, kept_threads: Array) -> None:
-        """Follows a renumbering that kept the threads in this mask. Leaves `carried` alone."""
-        self._settled = self._settled[kept_threads]
+    def renumber(self, new: Renumbering) -> None:
+        for rows in self._waits, self._holds, self._sightings:
+            rows.renumber(new)
 
-    def add(self, step: Step, away_since: Array, everything: bool) -> None:
-        """`away_since` is for each event, if it takes the GIL and has a site, when its thread dropped it."""
+    def keep_threads(self, kept: Array) -> None:
+        """Follows a renumbering that has kept only the threads in this mask."""
+        self._settled = self._settled[kept]
+
+    def add(self, step: Step, away_since: Array, include_open: bool) -> None:
+        """Settles all that can be. `away_since` is what `Stalls.add` has returned for this step."""
         locks = self._locks
-        self._settled = np.pad(self._settled, (0, len(self._timeline.cast.threads) - len(self._settled)))
+        self._settled = np.pad(self._settled, (0, len(self._timeline.numbering.threads) - len(self._settled)))
         waits = self._waits + self._unsettled(step.waits)
-        going = self._unsettled(step.open_waits)
-        going = going[(going.start < going.end) | (going.end >= step.now)]  # the rest will need no hold
-        earliest = _earliest(len(locks), (waits.lock, waits.start), (going.lock, going.start))
-        holds = self._needed(self._holds + step.holds, earliest)
-        self._sightings += self._sighted(step, away_since, holds, waits + going)
+        ongoing = self._unsettled(step.open_waits)
+        ongoing = ongoing[
+            (ongoing.start < ongoing.end) | (ongoing.end >= step.now)
+        ]  # the rest will need no hold
+        earliest = _earliest(len(locks), (waits.lock, waits.start), (ongoing.lock, ongoing.start))
+        holds = self._still_needed(self._holds + step.holds, earliest)
+        self._sightings += self._sighted(step, away_since, holds, waits + ongoing)
 
-        frontier = self._frontier(step)
-        if everything or len(self._waits) + len(self._holds) + len(self._sightings) > BACKLOG:
-            self._settle(waits + going, holds + step.open_holds, step.now)
-            self._settled[going.thread] = going.start = going.end
-            self._waits = Rows.empty(_WAIT)
+        known_until = self._known_until(step)
+        self._cut_at = step.now if include_open and not self._timeline.recording.end else NEVER_NS
+        if include_open or len(self._waits) + len(self._holds) + len(self._sightings) > MAX_UNSETTLED_ROWS:
+            self._settle(waits + ongoing, holds + step.open_holds, step.now)
+            self._settled[ongoing.thread] = ongoing.start = ongoing.end
+            self._waits = UnsettledWaits.empty()
             self._sightings = self._sightings[self._sightings.time >= step.now - SAMPLE_PERIOD_NS]
         else:
-            ready = waits.end <= frontier[waits.lock]
+            ready = waits.end <= known_until[waits.lock]
             self._settle(waits[ready], holds, step.now)
             self._waits = waits[~ready]
 
-        waits = self._waits + going
+        waits = self._waits + ongoing
         earliest = _earliest(len(locks), (waits.lock, waits.start))
-        self._holds = self._needed(holds, earliest)
-        holds, named, seen = self._holds + step.open_holds, waits[waits.told >= 0], self._sightings
-        by_thread = _earliest(len(self._settled), (holds.thread, holds.start), (named.told, named.start))
-        by_lock = np.minimum(earliest, frontier)
-        keep_from = np.minimum(by_thread[seen.thread], np.where(seen.sampled, by_lock[seen.lock], NEVER))
+        self._holds = self._still_needed(holds, earliest)
+        holds, named, seen = self._holds + step.open_holds, waits[waits.named_holder >= 0], self._sightings
+        by_thread = _earliest(
+            len(self._settled), (holds.thread, holds.start), (named.named_holder, named.start)
+        )
+        by_lock = np.minimum(earliest, known_until)
+        keep_from = np.minimum(by_thread[seen.thread], np.where(seen.sampled, by_lock[seen.lock], NEVER_NS))
         self._sightings = seen[seen.time >= keep_from - SAMPLE_PERIOD_NS]
 
-    def _unsettled(self, pieces: Rows) -> Rows:
-        waits = pieces.only(_WAIT)[~self._locks.signal[pieces.lock]]
+    def _unsettled(self, pieces: WaitPieces) -> UnsettledWaits:
+        """Returns the part of each wait that is still to be blamed. An idle wait has none."""
+        waits = UnsettledWaits(
+            lock=pieces.lock,
+            thread=pieces.thread,
+            start=pieces.start,
+            end=pieces.end,
+            named_holder=pieces.named_holder,
+        )
+        waits = waits[~self._locks.signal[pieces.lock]]
         waits.start = np.maximum(np.maximum(waits.start, self._start), self._settled[waits.thread])
         waits.end = np.maximum(waits.end, waits.start)
         return waits
 
-    def _needed(self, holds: Rows, earliest: Array) -> Rows:
+    def _still_needed(self, holds: SpansWithSites, earliest: Array) -> SpansWithSites:
+        """Returns the holds that end after their lock's `earliest` wait began, and finishes with the rest."""
         needed = holds.end > earliest[holds.lock]
-        np.maximum.at(self._locks.freed, holds.lock[~needed], holds.end[~needed])
+        np.maximum.at(self._locks.last_blamed_release, holds.lock[~needed], holds.end[~needed])
         return holds[needed]
 
-    def _frontier(self, step: Step) -> Array:
-        """For each lock, the time up to which its holds are known."""
-        locks, windows = self._locks, self._timeline.windows
-        if not len(windows.last):
+    def _known_until(self, step: Step) -> Array:
+        """Returns for each lock the time up to which its holds are known."""
+        locks, stretches = self._locks, self._timeline.stretches
+        if not len(stretches.watched_until):
             return np.full(len(locks), step.now)
-        stretch = windows.find(locks.process, HOLD_LEVEL.take(locks.kind), np.full(len(locks), step.now))
-        frontier: Array = np.minimum(np.maximum(locks.released, windows.start[stretch]), step.now)
+        stretch = stretches.find(locks.process, HOLD_LEVEL.take(locks.kind), np.full(len(locks), step.now))
+        known_until: Array = np.minimum(np.maximum(locks.last_release, stretches.start[stretch]), step.now)
         readers = step.open_holds[has(step.open_holds.flags, Flag.SHARED)]
-        np.minimum.at(frontier, readers.lock, readers.start)
-        frontier[locks.signal] = step.now
-        return frontier
+        np.minimum.at(known_until, readers.lock, readers.start)
+        known_until[locks.signal] = step.now
+        return known_until
 
-    def _sighted(self, step: Step, away_since: Array, holds: Rows, waits: Rows) -> Rows:
-        cast, events = self._timeline.cast, step.events
+    def _sighted(self, step: Step, away_since: Array, holds: ThreadSpans, waits: UnsettledWaits) -> Sightings:
+        """Returns the stacks in this step that may show what a holder was doing."""
+        numbering, events = self._timeline.numbering, step.events
         samples = events[(events.type == int(Type.SAMPLE)) & (events.site != 0)]
-        samples.thread = cast.by_native_ids(cast.process[samples.thread], samples.arg)
-        origin = cast.recording.header.start
+        samples.thread = numbering.by_native_ids(numbering.process_of[samples.thread], samples.arg)
+        origin = numbering.recording.header.start
         stacks = [
-            (cast.threads[state.thread], snapshot.time - origin, cast.site(state.site), 0)
+            (numbering.threads[state.thread], snapshot.time - origin, numbering.site(state.site), 0)
             for snapshot in step.snapshots
             for state in snapshot.threads
-            if state.site and state.thread in cast.threads
+            if state.site and state.thread in numbering.threads
         ]
-        table = np.array(stacks, np.int64).reshape(-1, 4)
-        seen = Rows(thread=table[:, 0], time=table[:, 1], site=table[:, 2], lock=table[:, 3])
-        seen += samples[samples.thread >= 0]
-        sampled = len(seen)
+        thread, time, site, lock = np.array(stacks, np.int64).reshape(-1, 4).T
+        seen = Sightings(thread=thread, time=time, site=site, lock=lock, sampled=np.ones(len(time), bool))
+        samples = samples[samples.thread >= 0]
+        seen += _sightings(samples, samples.time, sampled=True)
 
         holding = np.zeros(len(self._settled), bool)
         for rows, thread in (
             (holds, holds.thread),
             (step.open_holds, step.open_holds.thread),
-            (waits, waits.told),
+            (waits, waits.named_holder),
         ):
             holding[thread[(self._locks.kind[rows.lock] != int(Kind.GIL)) & (thread >= 0)]] = True
         if holding.any():
             # The site of a wait, or of taking the GIL back, holds for a stretch: it is put at both ends.
             sited = holding[events.thread] & (events.site != 0) & (events.type != int(Type.SAMPLE))
-            seen += events[sited]
             returns = sited & (away_since >= 0)
-            dropped, woken = events[returns], step.waits[holding[step.waits.thread] & (step.waits.site != 0)]
-            dropped.time, woken.time = away_since[returns], woken.end
-            seen = seen + dropped + woken
-        seen.sampled = np.arange(len(seen)) < sampled
+            woken = step.waits[holding[step.waits.thread] & (step.waits.site != 0)]
+            seen = Sightings.joined(
+                seen,
+                _sightings(events[sited], events.time[sited], sampled=False),
+                _sightings(events[returns], away_since[returns], sampled=False),
+                _sightings(woken, woken.end, sampled=False),
+            )
         return seen
 
-    def _settle(self, waits: Rows, holds: Rows, now: int) -> None:
+    def _settle(self, waits: UnsettledWaits, holds: SpansWithSites, now: int) -> None:
+        """Blames all of these waits: on these holds, on hand-off, or else on the holders that they name."""
         waits = waits[waits.end > waits.start]
         if not len(waits):
             return
         wanted = np.zeros(len(self._locks), bool)
         wanted[waits.lock] = True
-        holds = holds.only("lock thread start end site")[wanted[holds.lock]]
+        holds = holds[wanted[holds.lock]]
         holds = holds[time_order(holds.lock, holds.start)]
-        holds.since, holds.until = holds.start, holds.end
-        parts = self._by_stack(holds[holds.end > holds.start], 0).only(_PART)
+        parts, _ = self._by_stack(holds[holds.end > holds.start], 0)
         if (repeats(parts.lock)[1:] & (parts.start[1:] < parts.end[:-1])).any():
-            parts = _shared_out(parts, waits)
+            parts = shared_out(parts, waits)
         self._blame_holders(waits, parts)
 
         free, unseen = self._between(holds, np.flatnonzero(wanted), now)
-        nobody = np.zeros(len(waits), np.int64)
-        handoff = time_in(free, waits)
+        none, handoff = np.zeros(len(waits), np.int64), np.full(len(waits), HANDOFF)
+        value = time_in(free, waits)
         self.tally.add(
-            lock=waits.lock,
-            waiter=waits.thread,
-            holder=nobody + HANDOFF,
-            site=nobody,
-            basis=nobody,
-            value=handoff,
+            BlameSums(
+                lock=waits.lock, waiter=waits.thread, holder=handoff, site=none, basis=none, value=value
+            )
         )
         for i, _, start, end in overlaps(waits, unseen):
             self._blame_named(waits[i], start, end)
 
-    def _blame_holders(self, waits: Rows, parts: Rows) -> None:
-        self._crowded = self._crowded or not self._blame_pairs(waits, parts)
-        if self._crowded:
-            self._blame_crowd(waits, parts)
+    def _blame_holders(self, waits: ThreadSpans, parts: HoldParts) -> None:
+        self._too_large = self._too_large or not self._blame_pairs(waits, parts)
+        if self._too_large:
+            self._blame_in_sum(waits, parts)
         self._check_size()
-        long = parts[self._stalls.is_long(parts.lock, parts.until - parts.since)]
-        if self._crowded and len(long):
-            waits, unlisted = crowds.with_fewer_waiters(waits, long)
-            rest = long[unlisted > 0]
-            rest.waiter, rest.end = np.full(len(rest), NOBODY), rest.start + unlisted[unlisted > 0]
-            self._stalls.add_long_holds(rest)
+        # A hold that the period's end has cut may yet turn out to be long.
+        is_cut = (parts.until >= self._cut_at) & (self._locks.kind[parts.lock] == int(Kind.GIL))
+        long = parts[is_cut | self._stalls.is_long(parts.lock, parts.until - parts.since)]
+        if self._too_large and len(long):
+            waits, unlisted = large_blame.with_fewer_waiters(waits, long)
+            rest = BlamedParts(**vars(long), waiter=np.full(len(long), NOBODY))
+            rest.end = rest.start + unlisted
+            self._stalls.add_long_holds(rest[unlisted > 0])
         for i, j, start, end in overlaps(waits, long):
-            kept = long[j]
-            kept.waiter, kept.start, kept.end = waits.thread[i], start, end
-            self._stalls.add_long_holds(kept)
+            blamed = BlamedParts(**vars(long[j]), waiter=waits.thread[i])
+            blamed.start, blamed.end = start, end
+            self._stalls.add_long_holds(blamed)
 
-    def _blame_pairs(self, waits: Rows, parts: Rows) -> bool:
+    def _blame_pairs(self, waits: ThreadSpans, parts: HoldParts) -> bool:
         """Blames each holder for each waiter. Gives up and returns False once that makes too many rows."""
-        waits.group, waiters = classes(waits.lock, waits.thread)
-        parts.group, holders = classes(parts.thread, parts.site, parts.basis)
+        wait_group, waiters = number_distinct(waits.lock, waits.thread)
+        part_group, holders = number_distinct(parts.thread, parts.site, parts.basis)
         if len(waiters) > _MANY_WAITERS * len(holders):
             shares = overlap_by_holder(waits, parts)
         else:
-            by_group = overlap_by_group(waits, len(waiters), parts, len(holders))
+            grouped_waits = GroupedSpans(**vars(Spans.of(waits)), group=wait_group)
+            grouped_parts = GroupedSpans(**vars(Spans.of(parts)), group=part_group)
+            by_group = overlap_by_group(grouped_waits, len(waiters), grouped_parts, len(holders))
             shares = ((waiters[waiter], holders[holder], value) for waiter, holder, value in by_group)
-        if len(waiters) * len(holders) <= crowds.MAX_ROWS:
+        if len(waiters) * len(holders) <= large_blame.MAX_ROWS:
             for wait, part, value in shares:
                 _add_shares(self.tally, waits, wait, parts, part, value)
             return True
-        fresh, checked = Tally(_BLAME), crowds.MAX_ROWS
+        fresh, checked = Tally(BlameSums), large_blame.MAX_ROWS
         for wait, part, value in shares:
             _add_shares(fresh, waits, wait, parts, part, value)
             if fresh.size > checked:
-                if crowds.is_too_large(fresh.rows()):
+                if large_blame.is_too_large(fresh.rows()):
                     return False
                 checked = fresh.size
-        self.tally.add(**vars(fresh.rows()))
+        self.tally.add(fresh.rows())
         return True
 
-    def _blame_crowd(self, waits: Rows, parts: Rows) -> None:
+    def _blame_in_sum(self, waits: ThreadSpans, parts: HoldParts) -> None:
         """Blames the waits that lasted through many holds on a few holders and stacks, and on the rest."""
         first, stop = reach(waits, parts)
         narrow, wide = waits[stop - first <= FEW_SPANS], waits[stop - first > FEW_SPANS]
@@ -256,38 +277,36 @@ class Blamer:
             _add_shares(self.tally, narrow, wait, parts, part, end - start)
         if len(wide):
             cost = waiting_in(parts, wide)
-            fewer = crowds.with_fewer_holders(self._with_like_stacks_merged(parts, cost), cost)
+            merged = HoldParts.of(parts)
+            merged.site = self._merged_sites(parts.site, parts.basis, cost)
+            fewer = large_blame.with_fewer_holders(merged, cost)
             for wait, part, value in overlap_by_holder(wide, fewer):
                 _add_shares(self.tally, wide, wait, fewer, part, value)
 
-    def _with_like_stacks_merged(self, parts: Rows, cost: Array) -> Rows:
-        """Returns the parts with one site for each piece of work, so that it is ranked by its whole cost."""
-        cast, sampled = self._timeline.cast, has(parts.basis, DURING)
-        weights, ids = sums(parts.site[sampled], cost[sampled], len(cast.sites)), list(cast.sites)
+    def _merged_sites(self, site: Array, basis: Array, cost: Array) -> Array:
+        """Returns one site for each piece of work, so that it is ranked by its whole cost."""
+        numbering, sampled = self._timeline.numbering, has(basis, DURING)
+        weights, ids = sums(site[sampled], cost[sampled], len(numbering.sites)), list(numbering.sites)
         costly = {number: int(weights[number]) for number in np.flatnonzero(weights).tolist()}
-        known = cast.recording.sites
+        known = numbering.recording.sites
         merged = merge_stacks({n: known[ids[n]] for n in costly if ids[n] in known}, costly)
-        stands_for = np.arange(len(ids))
-        stands_for[list(merged)] = list(merged.values())
-        parts = Rows(**vars(parts))
-        parts.site = np.where(sampled, stands_for[parts.site], parts.site)
-        return parts
+        return np.where(sampled, replacements(merged, len(ids))[site], site)
 
     def _check_size(self) -> None:
-        """Notes when the blame so far has grown too large, and keeps a crowd's from growing with time."""
-        if self.tally.size <= max(2 * self._checked_rows, crowds.MAX_ROWS):
+        """Notes when the blame so far has grown too large, and then keeps it from growing with time."""
+        if self.tally.size <= max(2 * self._checked_rows, large_blame.MAX_ROWS):
             return
         rows = self.tally.rows()
-        self._crowded = self._crowded or crowds.is_too_large(rows)
-        if len(rows) > 2 * crowds.MAX_UNMERGED_ROWS:
-            rows = self._with_like_stacks_merged(rows, rows.value)
-            self.tally = Tally(_BLAME)
-            self.tally.add(**vars(crowds.summed(rows)))
+        self._too_large = self._too_large or large_blame.is_too_large(rows)
+        if len(rows) > 2 * large_blame.MAX_UNMERGED_ROWS:
+            rows.site = self._merged_sites(rows.site, rows.basis, rows.value)
+            self.tally = Tally(BlameSums)
+            self.tally.add(large_blame.summed(rows))
         self._checked_rows = self.tally.size
 
-    def _blame_named(self, waits: Rows, start: Array, end: Array) -> None:
-        """Where no hold was seen, the holder is the one that the WAIT named, or else a sample."""
-        holder = waits.told
+    def _blame_named(self, waits: UnsettledWaits, start: Array, end: Array) -> None:
+        """Blames times in which no hold was seen on the holder that the WAIT named, or else a sample did."""
+        holder = waits.named_holder
         samples = self._sightings[(self._sightings.sampled != 0) & (self._sightings.lock > 0)]
         if len(samples):
             samples = samples[time_order(samples.lock, samples.time)]
@@ -301,76 +320,86 @@ class Blamer:
                 & (near.thread != waits.thread)
             )
             holder = np.where(hit & (holder == NOBODY), near.thread, holder)
-        holds = Rows(lock=waits.lock, thread=holder, start=start, end=end, since=start, until=end)
-        holds.waiter, holds.site = waits.thread, np.zeros(len(waits), np.int64)
-        parts = self._by_stack(holds[end > start], SAMPLE_PERIOD_NS)
+        site = np.zeros(len(waits), np.int64)
+        holds = SpansWithSites(lock=waits.lock, thread=holder, start=start, end=end, site=site)
+        pieces, hold = self._by_stack(holds[end > start], SAMPLE_PERIOD_NS)
+        parts = BlamedParts(**vars(pieces), waiter=waits.thread[end > start][hold])
         self.tally.add(
-            lock=parts.lock,
-            waiter=parts.waiter,
-            holder=parts.thread,
-            site=parts.site,
-            basis=parts.basis | (parts.thread >= 0) * ESTIMATED,
-            value=parts.end - parts.start,
+            BlameSums(
+                lock=parts.lock,
+                waiter=parts.waiter,
+                holder=parts.thread,
+                site=parts.site,
+                basis=parts.basis | (parts.thread >= 0) * ESTIMATED,
+                value=parts.end - parts.start,
+            )
         )
         long = self._stalls.is_long(parts.lock, parts.until - parts.since) & (parts.thread >= 0)
         self._stalls.add_long_holds(parts[long])
 
-    def _by_stack(self, holds: Rows, lead: int) -> Rows:
-        """Cuts holds midway between the sightings of their holders, from `lead` before they start."""
-        holds.basis = self._stalls.is_short(holds.lock, holds.until - holds.since) * SHORT
+    def _by_stack(self, spans: SpansWithSites, lead_ns: int) -> tuple[HoldParts, Array]:
+        """Cuts holds midway between the sightings of their holders, from `lead_ns` before they start.
+
+        Returns the parts, and the index of the hold that each is from.
+        """
+        basis = self._stalls.is_short(spans.lock, spans.end - spans.start) * SHORT
+        holds = HoldParts(**vars(spans), basis=basis, since=spans.start, until=spans.end)
         gil = self._locks.kind[holds.lock] == int(Kind.GIL)
-        found = Rows.empty("hold time site")
+        found, hold = Sightings.empty(), np.empty(0, np.int64)
         for seen, which in (self._sightings[self._sightings.sampled != 0], gil), (self._sightings, ~gil):
             if not len(seen) or not len(index := np.flatnonzero(which & (holds.thread >= 0))):
                 continue
             seen = seen[time_order(seen.thread, seen.time)]
             thread = holds.thread[index]
             i, j = expand(
-                search(seen.thread, seen.time, thread, holds.start[index] - lead, "left"),
+                search(seen.thread, seen.time, thread, holds.start[index] - lead_ns, "left"),
                 search(seen.thread, seen.time, thread, holds.end[index], "right"),
             )
-            seen = seen[j]
-            seen.hold = i = index[i]
+            seen, i = seen[j], index[i]
             inside = (holds.start[i] < seen.time) & (seen.time < holds.end[i]) & (seen.lock != holds.lock[i])
-            found += seen[inside | (seen.sampled != 0)]
+            fits = inside | (seen.sampled != 0)
+            found, hold = found + seen[fits], np.append(hold, i[fits])
         if not len(found):
-            return holds
-        found = found[np.argsort(found.hold, kind="stable")]
-        counts = np.bincount(found.hold, minlength=len(holds))
+            return holds, np.arange(len(holds))
+        order = np.argsort(hold, kind="stable")
+        found, hold = found[order], hold[order]
+        counts = np.bincount(hold, minlength=len(holds))
         index = np.repeat(np.arange(len(holds)), np.maximum(counts, 1))
         parts = holds[index]
         at = np.flatnonzero(counts[index])
         parts.site[at] = found.site
         parts.basis[at] |= DURING
-        later = np.flatnonzero(repeats(found.hold))
+        later = np.flatnonzero(repeats(hold))
         middle = np.maximum((found.time[later - 1] + found.time[later]) // 2, parts.start[at[later]])
         parts.start[at[later]] = parts.end[at[later] - 1] = middle
-        return parts[parts.end > parts.start]
+        return parts[parts.end > parts.start], index[parts.end > parts.start]
 
-    def _between(self, holds: Rows, locks: Array, now: int) -> tuple[Rows, Rows]:
-        """The times when `locks` were seen to be free, and those when nothing is known of them."""
-        freed = self._locks.freed[locks]
-        marks = Rows(lock=locks, start=freed, end=freed) + holds
-        marks = marks[time_order(marks.lock, marks.start)]
-        heads = np.flatnonzero(~repeats(marks.lock))
-        if (repeats(marks.lock)[1:] & (marks.end[1:] < marks.end[:-1])).any():
-            for head, stop in zip(heads.tolist(), following(heads, len(marks)).tolist(), strict=True):
-                np.maximum.accumulate(marks.end[head:stop], out=marks.end[head:stop])
-        until = following(marks.start, now)
+    def _between(self, holds: Spans, locks: Array, now: int) -> tuple[Spans, Spans]:
+        """Returns the times when `locks` were seen to be free, and those when nothing is known of them."""
+        freed = self._locks.last_blamed_release[locks]
+        taken = Spans(lock=locks, start=freed, end=freed) + holds
+        taken = taken[time_order(taken.lock, taken.start)]
+        heads = np.flatnonzero(~repeats(taken.lock))
+        if (repeats(taken.lock)[1:] & (taken.end[1:] < taken.end[:-1])).any():
+            for head, stop in zip(heads.tolist(), following(heads, len(taken)).tolist(), strict=True):
+                np.maximum.accumulate(taken.end[head:stop], out=taken.end[head:stop])
+        until = following(taken.start, now)
         until[heads[1:] - 1] = now
-        windows = self._timeline.windows
-        level = HOLD_LEVEL.take(self._locks.kind)[marks.lock]
-        limit = windows.end[windows.find(self._locks.process[marks.lock], level, marks.end)]
-        limit = np.maximum(np.minimum(limit, until), marks.end)
-        free = Rows(lock=marks.lock, start=marks.end, end=limit)
-        unseen = Rows(lock=locks, start=np.full(len(locks), -1), end=marks.start[heads])
-        unseen += Rows(lock=marks.lock, start=limit, end=until)[limit < until]
+        stretches = self._timeline.stretches
+        level = HOLD_LEVEL.take(self._locks.kind)[taken.lock]
+        limit = stretches.end[stretches.find(self._locks.process[taken.lock], level, taken.end)]
+        limit = np.maximum(np.minimum(limit, until), taken.end)
+        free = Spans(lock=taken.lock, start=taken.end, end=limit)
+        unseen = Spans(lock=locks, start=np.full(len(locks), -1), end=taken.start[heads])
+        unseen += Spans(lock=taken.lock, start=limit, end=until)[limit < until]
         unseen = unseen[unseen.end > unseen.start]
         return free, unseen[time_order(unseen.lock, unseen.start)]
 
 
-def _add_shares(tally: Tally, waits: Rows, wait: Array, parts: Rows, part: Array, value: Array) -> None:
-    tally.add(
+def _add_shares(
+    tally: Tally[BlameSums], waits: ThreadSpans, wait: Array, parts: HoldParts, part: Array, value: Array
+) -> None:
+    shares = BlameSums(
         lock=waits.lock[wait],
         waiter=waits.thread[wait],
         holder=parts.thread[part],
@@ -378,41 +407,18 @@ def _add_shares(tally: Tally, waits: Rows, wait: Array, parts: Rows, part: Array
         basis=parts.basis[part],
         value=value,
     )
+    tally.add(shares)
+
+
+def _sightings(rows: Events | WaitPieces, time: Array, *, sampled: bool) -> Sightings:
+    return Sightings(
+        thread=rows.thread, time=time, site=rows.site, lock=rows.lock, sampled=np.full(len(rows), sampled)
+    )
 
 
 def _earliest(size: int, *pairs: tuple[Array, Array]) -> Array:
-    result = np.full(size, NEVER)
+    """Returns the earliest time at each index, of all these pairs of indexes and times."""
+    result = np.full(size, NEVER_NS)
     for index, time in pairs:
         np.minimum.at(result, index, time)
     return result
-
-
-def _shared_out(parts: Rows, waits: Rows) -> Rows:
-    """Makes readers' holds disjoint: between any two events, each gets an equal slice."""
-    edges = Rows.empty("lock time")
-    for rows in parts, waits:
-        edges = edges + Rows(lock=rows.lock, time=rows.start) + Rows(lock=rows.lock, time=rows.end)
-    edges = edges[time_order(edges.lock, edges.time)]
-    edges = edges[~repeats(edges.lock, edges.time)]
-    first, stop = (search(edges.lock, edges.time, parts.lock, t, "left") for t in (parts.start, parts.end))
-    crowded = np.zeros(len(edges), bool)
-    if (stop - first).sum() > MAX_READER_SLICES:
-        begun, ended = (np.bincount(index, minlength=len(edges)) for index in (first, stop))
-        crowded = np.cumsum(begun - ended) > FEW_SPANS
-    calm = np.flatnonzero(~crowded)
-    part, edge = expand(np.searchsorted(calm, first), np.searchsorted(calm, stop))
-    edge = calm[edge]
-    order = np.argsort(edge, kind="stable")
-    slices, edge = parts[part[order]], edge[order]
-    rank, readers = np.arange(len(edge)) - np.searchsorted(edge, edge), np.bincount(edge)[edge]
-    start, length = edges.time[edge], edges.time[edge + 1] - edges.time[edge]
-    slices.start, slices.end = start + length * rank // readers, start + length * (rank + 1) // readers
-    if len(edge := np.flatnonzero(crowded)):
-        # The stack of the reader that stays the longest stands for the whole crowd.
-        parts = parts[time_order(parts.lock, parts.start)]
-        crowd = parts[longest_at(parts, edges.lock[edge], edges.time[edge])]
-        crowd.start, crowd.end = edges.time[edge], edges.time[edge + 1]
-        crowd.thread, crowd.basis = np.full(len(edge), crowds.SEVERAL), crowd.basis | ESTIMATED
-        slices += crowd
-        slices = slices[time_order(slices.lock, slices.start)]
-    return slices[slices.end > slices.start]

@@ -1,43 +1,43 @@
-"""Stacks for the GIL holds that were too short to be sampled, from those short holds that happened to be."""
+"""Estimates the stacks of GIL holds that were too short to be sampled, from the short holds that were."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ..timeline.crowds import is_held
-from ..timeline.rows import Rows, classes, expand, has, repeats, sums
-from .blame import DURING, ESTIMATED, SHORT
+from ..timeline.arrays import expand, has, number_distinct, repeats, sums
+from .blame_tables import DURING, ESTIMATED, SHORT, BlameSums, is_held
 
 
-def with_guesses(blame: Rows) -> Rows:
-    """Shares out each stackless row as the same holder's sampled short holds kept the same waiter.
+def with_estimated_stacks(blame: BlameSums) -> BlameSums:
+    """Shares out each row without a stack over the stacks of the same holder's sampled short holds.
 
-    If none did, the row gets the stack of that holder's greatest sampled row. No total changes.
+    The shares follow how long those kept the same waiter. If none did, the row gets the stack of that
+    holder's greatest sampled row. No total changes.
     """
     blame = blame[blame.value > 0]
     short = has(blame.basis, SHORT) & is_held(blame.holder)
     sampled = short & has(blame.basis, DURING)
-    pair, pairs = classes(blame.lock, blame.holder, blame.waiter)
-    holder, holders = classes(blame.lock, blame.holder)
-    models = np.flatnonzero(sampled)
-    models = models[np.argsort(blame.value[models], kind="stable")]
+    pair, pairs = number_distinct(blame.lock, blame.holder, blame.waiter)
+    holder, holders = number_distinct(blame.lock, blame.holder)
+    examples = np.flatnonzero(sampled)
+    examples = examples[np.argsort(blame.value[examples], kind="stable")]
     greatest = np.full(len(holders), -1)
-    greatest[holder[models]] = models  # of equal indexes, the last is stored
-    blind = short & ~sampled & (greatest[holder] >= 0)
-    weight = sums(pair[models], blame.value[models], len(pairs))
+    greatest[holder[examples]] = examples  # of equal indexes, the last is stored
+    unsampled = short & ~sampled & (greatest[holder] >= 0)
+    weight = sums(pair[examples], blame.value[examples], len(pairs))
 
-    lone = np.flatnonzero(blind & (weight[pair] == 0))
+    lone = np.flatnonzero(unsampled & (weight[pair] == 0))
     whole = blame[lone]
     whole.site = blame.site[greatest[holder[lone]]]
 
-    models = models[np.argsort(pair[models], kind="stable")]
-    rows = np.flatnonzero(blind & (weight[pair] > 0))
-    i, j = expand(*(np.searchsorted(pair[models], pair[rows], side) for side in ("left", "right")))
-    shared, model = blame[rows[i]], models[j]
-    shared.site = blame.site[model]
-    shared.value = (shared.value * (blame.value[model] / weight[pair[model]])).astype(np.int64)
+    examples = examples[np.argsort(pair[examples], kind="stable")]
+    rows = np.flatnonzero(unsampled & (weight[pair] > 0))
+    i, j = expand(*(np.searchsorted(pair[examples], pair[rows], side) for side in ("left", "right")))
+    shared, example = blame[rows[i]], examples[j]
+    shared.site = blame.site[example]
+    shared.value = (shared.value * (blame.value[example] / weight[pair[example]])).astype(np.int64)
     shared.value[np.roll(~repeats(i), -1)] += blame.value[rows] - sums(i, shared.value, len(rows))
 
-    guesses = whole + shared
-    guesses.basis = guesses.basis | DURING | ESTIMATED
-    return blame[~blind] + guesses
+    estimates = whole + shared
+    estimates.basis = estimates.basis | DURING | ESTIMATED
+    return blame[~unsampled] + estimates

@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..timeline.rows import Array, Rows, classes, expand, search, sums, time_order
+from ..timeline.arrays import Array, expand, number_distinct, search, sums, time_order
+from ..timeline.tables import Spans
+from .blame_tables import HoldParts
 
 _PAIRS_AT_ONCE = 1 << 16
-CROWDED = 4096  # spans. A group that covers fewer is not worth a pass of its own.
+MIN_SPANS_FOR_PASS = 4096  # A group that covers fewer is not worth a pass of its own.
 FEW_SPANS = 8  # A row that overlaps no more than this is always paired with each.
 
 
-def overlaps(rows: Rows, spans: Rows) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """(row, span, start, end) of every overlap on one lock. `spans` are sorted and disjoint."""
+@dataclass(kw_only=True)
+class GroupedSpans(Spans):
+    group: Array  # a dense number, by which overlaps are summed
+
+
+def overlaps(rows: Spans, spans: Spans) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """Yields (row, span, start, end) of every overlap on one lock. `spans` are sorted and disjoint."""
     if len(rows) and len(spans):
         yield from _pairs(rows, spans, *reach(rows, spans))
 
 
-def reach(rows: Rows, spans: Rows) -> tuple[Array, Array]:
-    """The range of spans that each row overlaps."""
+def reach(rows: Spans, spans: Spans) -> tuple[Array, Array]:
+    """Returns the range of spans that each row overlaps."""
     first = search(spans.lock, spans.end, rows.lock, rows.start, "right")
     return first, search(spans.lock, spans.start, rows.lock, rows.end, "left")
 
 
-def _pairs(rows: Rows, spans: Rows, first: Array, stop: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
+def _pairs(
+    rows: Spans, spans: Spans, first: Array, stop: Array
+) -> Iterator[tuple[Array, Array, Array, Array]]:
     for i, j in _expanded(first, stop):
         yield i, j, np.maximum(rows.start[i], spans.start[j]), np.minimum(rows.end[i], spans.end[j])
 
@@ -41,9 +51,9 @@ def _expanded(first: Array, stop: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def overlap_by_group(
-    rows: Rows, groups: int, spans: Rows, span_groups: int
+    rows: GroupedSpans, groups: int, spans: GroupedSpans, span_groups: int
 ) -> Iterator[tuple[Array, Array, Array]]:
-    """(a row's `group`, a span's `group`, time in common), in parts. The rows of a group are disjoint too.
+    """Yields (a row's group, a span's group, time in common) in parts. A group's rows are disjoint too.
 
     Where hundreds of threads queue, each wait covers hundreds of holds. A pass over all the spans for such
     a waiter costs a tenth as much for each span as listing the pairs does.
@@ -52,8 +62,8 @@ def overlap_by_group(
         return
     first, stop = reach(rows, spans)
     inside = np.maximum(stop - first - 2, 0)  # the spans that a row is sure to cover whole
-    crowded = sums(rows.group, inside, groups) > max(CROWDED, len(spans) // 8)
-    wide = np.flatnonzero(crowded[rows.group] & (inside > 0))
+    own_pass = sums(rows.group, inside, groups) > max(MIN_SPANS_FOR_PASS, len(spans) // 8)
+    wide = np.flatnonzero(own_pass[rows.group] & (inside > 0))
     if len(wide):
         wide = wide[time_order(rows.group[wide], first[wide])]
         lengths = spans.end - spans.start
@@ -66,7 +76,7 @@ def overlap_by_group(
             met = np.flatnonzero(value)
             yield np.full(len(met), rows.group[own[0]]), met, value[met]
         # What is left of these rows is their first span and their last.
-        rows = rows.only("group start end") + rows[wide]
+        rows = rows + rows[wide]
         first, stop = np.append(first, stop[wide] - 1), np.append(stop, stop[wide])
         stop[wide] = first[wide] + 1
     size = groups * span_groups
@@ -79,27 +89,29 @@ def overlap_by_group(
         yield pair // span_groups, pair % span_groups, value
 
 
-def overlap_by_holder(waits: Rows, parts: Rows) -> Iterator[tuple[Array, Array, Array]]:
+def overlap_by_holder(waits: Spans, parts: HoldParts) -> Iterator[tuple[Array, Array, Array]]:
     """Yields (a wait, a part that stands for all with its lock, holder and stack, their time in common).
 
     The work for one wait is at most the number of those groups, however many parts it overlaps.
     """
     if not len(waits) or not len(parts):
         return
-    group, leaders = classes(parts.lock, parts.thread, parts.site, parts.basis)  # which are in order of lock
+    group, leaders = number_distinct(
+        parts.lock, parts.thread, parts.site, parts.basis
+    )  # which are in order of lock
     low, high = (np.searchsorted(parts.lock[leaders], waits.lock, side) for side in ("left", "right"))
     first, stop = reach(waits, parts)
     wide = stop - first > high - low
     for i, j, start, end in _pairs(waits, parts, first, np.where(wide, first, stop)):
         yield i, j, end - start
-    spans = Rows(lock=group, start=parts.start, end=parts.end)[np.argsort(group, kind="stable")]
+    spans = Spans(lock=group, start=parts.start, end=parts.end)[np.argsort(group, kind="stable")]
     for i, j in _expanded(low, np.where(wide, high, low)):
-        value = time_in(spans, Rows(lock=j, start=waits.start[i], end=waits.end[i]))
+        value = time_in(spans, Spans(lock=j, start=waits.start[i], end=waits.end[i]))
         yield i[value > 0], leaders[j[value > 0]], value[value > 0]
 
 
-def time_in(spans: Rows, waits: Rows) -> Array:
-    """How much of each wait lies in `spans`, which are sorted, disjoint, and have a row for its lock."""
+def time_in(spans: Spans, waits: Spans) -> Array:
+    """Returns how much of each wait lies in `spans`, which are sorted, disjoint, and include its lock."""
     lengths = spans.end - spans.start
     earlier = np.cumsum(lengths) - lengths
     first = np.searchsorted(spans.lock, np.arange(spans.lock[-1] + 1))[waits.lock]
@@ -112,7 +124,7 @@ def time_in(spans: Rows, waits: Rows) -> Array:
     return running_total(waits.end) - running_total(waits.start)
 
 
-def waiting_in(spans: Rows, waits: Rows) -> Array:
+def waiting_in(spans: Spans, waits: Spans) -> Array:
     """Returns the sum of all the waiting for each span's lock during that span, without pairing them."""
     total = np.zeros(len(spans), np.int64)
     # A wait adds the time since its start, and takes away the time since its end. Sums may wrap around,
@@ -127,7 +139,7 @@ def waiting_in(spans: Rows, waits: Rows) -> Array:
     return total
 
 
-def longest_at(spans: Rows, lock: Array, time: Array) -> Array:
+def longest_at(spans: Spans, lock: Array, time: Array) -> Array:
     """Returns, of each lock's spans that had begun by each time, the one that ends last, or else -1.
 
     `spans` are sorted by lock and start, and may overlap.

@@ -11,92 +11,115 @@ from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ..model import INTERVAL, NOBODY, State
-from .gilstate import GilStates
-from .rows import Array, Rows, repeats, search, stable_order
+from .arrays import Array, repeats, search, stable_order
+from .gilstate import GilStatePairer
+from .renumbering import Renumbering
+from .rows import Rows
 from .stream import Step, Timeline, rebatched
+from .tables import SpansWithSites
 
-# States by Kind.
+# These give the state of a hold and of a wait, by the kind of lock.
 _HOLDING, _WAITING = np.full(256, State.HOLD_LOCK, np.uint8), np.full(256, State.WAIT_LOCK, np.uint8)
 _HOLDING[Kind.GIL], _WAITING[Kind.GIL] = State.HOLD_GIL, State.WAIT_GIL
 _HOLDING[Kind.WORLD] = State.WORLD_STOPPED
 
 
-@dataclass(frozen=True, slots=True)
-class Numbering:
-    """From a timeline's numbers and times to a Run's."""
+@dataclass(kw_only=True)
+class _Intervals(SpansWithSites):
+    is_wait: Array
+    holder: Array  # of a wait, or else NOBODY
 
-    shift: int
-    processes: int  # the id of its first process
-    threads: int
-    locks: Array  # by slot
-    sites: Array
+
+@dataclass(kw_only=True)
+class _Samples(Rows):
+    thread: Array
+    time: Array
+    site: Array
 
 
 def replay(
-    first: Timeline, ids: Numbering, merged: dict[int, int], kept_from: int, start: int, end: int
+    first: Timeline, ids: Renumbering, merged_sites: Array, kept_from: int, start: int, end: int
 ) -> Iterator[Table]:
-    """`first` is the timeline that the Run was made from, and `start` and `end` are in the Run's time."""
-    start, end = start - ids.shift, end - ids.shift
+    """Yields the intervals that overlap the time from `start` to `end`, which are in the Run's time.
+
+    `first` is the timeline that the Run was made from, and `ids` translates its numbers to the Run's.
+    `merged_sites` gives the site that stands for each of its sampled sites.
+    """
+    start, end = start - ids.shift_ns, end - ids.shift_ns
     timeline = Timeline(first.recording)
-    timeline.cast.sites = dict(first.cast.sites)
+    timeline.numbering.sites = dict(first.numbering.sites)
     timeline.refresh(first.recorded_orders)
-    stands_for = np.arange(len(ids.sites))
-    stands_for[list(merged)] = list(merged.values())
-    samples = Rows.empty("thread time site")
-    gilstates = GilStates(timeline)
-    for step, everything in _steps(timeline, first.now):
-        spans = gilstates.step(step, everything)
+    samples = _Samples.empty()
+    gilstates = GilStatePairer(timeline)
+    for step, include_open in _steps(timeline, first.now):
+        spans = gilstates.step(step, include_open)
         if len(spans := spans[(spans.end >= max(start, kept_from)) & (spans.start <= end)]):
             spans.start = np.maximum(spans.start, kept_from)
             yield _table(spans, ids, State.GILSTATE, NOBODY, NOBODY)
         samples = _with_samples(samples, timeline, step)
-        holds = step.holds + step.open_holds if everything else step.holds
-        waits = step.waits + step.open_waits if everything else step.waits
-        waits = waits.only("lock thread since end site holder")[waits.last]
-        waits.start = waits.since
-        quiet = step.quiet[(step.quiet.end >= start) & (step.quiet.start <= end)]
-        quiet.site = timeline.cast.number_sites(quiet.site)
-        quiet.site[quiet.site >= len(ids.sites)] = 0  # its stack was lost, and the first pass never met it
-        holds = holds.only("lock thread start end site") + quiet
-        holds.holder = np.full(len(holds), NOBODY)
-        rows = holds + waits
-        rows.waiting = np.arange(len(rows)) >= len(holds)
-        rows = rows[(rows.end >= max(start, kept_from)) & (rows.start <= end)]
-        if len(rows):
-            rows.lock, slots = timeline.table.heirs_in(first.table, rows.lock), rows.lock
-            rows.kind = timeline.locks.kind[slots]
-            rows.signal = first.locks.signal[rows.lock] | timeline.locks.signal[slots]
+        uncontended = step.uncontended[(step.uncontended.end >= start) & (step.uncontended.start <= end)]
+        uncontended.site = timeline.numbering.number_sites(uncontended.site)
+        # Such a site's stack was lost, and the first pass never met it.
+        uncontended.site[uncontended.site >= len(merged_sites)] = 0
+        rows = _holds_and_waits(step, uncontended, include_open)
+        if len(rows := rows[(rows.end >= max(start, kept_from)) & (rows.start <= end)]):
+            own, rows.lock = rows.lock, timeline.lock_table.numbers_in(first.lock_table, rows.lock)
+            kind, signal = (
+                timeline.locks.kind[own],
+                first.locks.signal[rows.lock] | timeline.locks.signal[own],
+            )
             rows.start = np.maximum(rows.start, kept_from)
-            _give_samples(rows, samples, stands_for)
-            rows = rows[rows.waiting | ~rows.signal]
-            holder = np.where((rows.holder < 0) | rows.signal, NOBODY, rows.holder + ids.threads)
-            yield _table(rows, ids, _states(rows), ids.locks[rows.lock], holder)
-        starts = step.open_holds.start, step.open_waits.since, gilstates.carried.time
+            _give_samples(
+                rows, np.flatnonzero(~rows.is_wait & (kind == int(Kind.GIL))), samples, merged_sites
+            )
+            state = np.where(rows.is_wait, _WAITING.take(kind), _HOLDING.take(kind))
+            state[signal], rows.holder = State.IDLE, np.where(signal, NOBODY, rows.holder)
+            shown = rows.is_wait | ~signal
+            rows = rows[shown]
+            yield _table(rows, ids, state[shown], ids.locks[rows.lock], ids.threads[rows.holder])
+        starts = step.open_holds.start, step.open_waits.since, gilstates.unfinished.time
         if step.now > end and all((times > end).all() for times in starts):
             return
-        if timeline.table.crowded:
-            timeline.fold([])
+        if timeline.lock_table.needs_grouping:
+            timeline.group_locks([])
 
 
 def _steps(timeline: Timeline, until: int) -> Iterator[tuple[Step, bool]]:
+    """Yields each step, and whether it is the last."""
     for batch in rebatched(timeline.recording.events()):
         yield timeline.step(batch), False
     yield timeline.step(until=until), True
 
 
-def _with_samples(earlier: Rows, timeline: Timeline, step: Step) -> Rows:
-    """Each thread's last sample so far, and this step's, by thread."""
-    cast = timeline.cast
-    fresh = step.events[(step.events.type == int(Type.SAMPLE)) & (step.events.site != 0)]
-    fresh.thread = cast.by_native_ids(cast.process[fresh.thread], fresh.arg)
+def _holds_and_waits(step: Step, uncontended: SpansWithSites, include_open: bool) -> _Intervals:
+    """Returns a row for each hold, and one for each whole request."""
+    holds = step.holds + step.open_holds if include_open else step.holds
+    pieces = step.waits + step.open_waits if include_open else step.waits
+    waits = SpansWithSites.of(pieces)
+    waits.start = pieces.since
+    spans = SpansWithSites.joined(holds, uncontended, waits[pieces.last])
+    hold_count = len(holds) + len(uncontended)
+    holder = np.append(np.full(hold_count, NOBODY), pieces.holder[pieces.last])
+    return _Intervals(**vars(spans), is_wait=np.arange(len(spans)) >= hold_count, holder=holder)
+
+
+def _with_samples(earlier: _Samples, timeline: Timeline, step: Step) -> _Samples:
+    """Returns each thread's last sample so far and this step's samples, by thread."""
+    numbering = timeline.numbering
+    events = step.events[(step.events.type == int(Type.SAMPLE)) & (step.events.site != 0)]
+    fresh = _Samples(
+        thread=numbering.by_native_ids(numbering.process_of[events.thread], events.arg),
+        time=events.time,
+        site=events.site,
+    )
     samples = earlier[~np.roll(repeats(earlier.thread), -1)] + fresh[fresh.thread >= 0]
     return samples[stable_order(samples.thread)]
 
 
-def _give_samples(rows: Rows, samples: Rows, stands_for: Array) -> None:
+def _give_samples(rows: _Intervals, holds: Array, samples: _Samples, merged_sites: Array) -> None:
+    """Gives each of the rows at `holds` the site of the last sample during it, if there is one."""
     if not len(samples):
         return
-    holds = np.flatnonzero(~rows.waiting & (rows.kind == int(Kind.GIL)))
     last = samples[search(samples.thread, samples.time, rows.thread[holds], rows.end[holds], "right") - 1]
     hit = (
         (last.thread == rows.thread[holds])
@@ -104,19 +127,14 @@ def _give_samples(rows: Rows, samples: Rows, stands_for: Array) -> None:
         & (last.time <= rows.end[holds])
     )
     rows.site = rows.site.copy()
-    rows.site[holds[hit]] = stands_for[last.site[hit]]
+    rows.site[holds[hit]] = merged_sites[last.site[hit]]
 
 
-def _states(rows: Rows) -> Array:
-    states: Array = np.where(rows.waiting, _WAITING.take(rows.kind), _HOLDING.take(rows.kind))
-    states[rows.signal] = State.IDLE
-    return states
-
-
-def _table(rows: Rows, ids: Numbering, state: Array | int, lock: Array | int, holder: Array | int) -> Table:
+def _table(
+    rows: SpansWithSites, ids: Renumbering, state: Array | int, lock: Array | int, holder: Array | int
+) -> Table:
     table = np.empty(len(rows), INTERVAL)
-    table["start"], table["end"] = rows.start + ids.shift, rows.end + ids.shift
-    table["thread"] = rows.thread + ids.threads
-    table["lock"], table["site"] = lock, ids.sites[rows.site]
+    table["start"], table["end"] = rows.start + ids.shift_ns, rows.end + ids.shift_ns
+    table["thread"], table["lock"], table["site"] = ids.threads[rows.thread], lock, ids.sites[rows.site]
     table["holder"], table["state"] = holder, state
     return table

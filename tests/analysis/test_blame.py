@@ -19,9 +19,9 @@ THREADS = 4
 STEPS = st.lists(st.tuples(st.integers(0, THREADS - 1), st.integers(0, 2), st.integers(1, 9)), max_size=60)
 
 
-@pytest.fixture(params=[1, stream.BATCH], ids=["event by event", "in one batch"])
+@pytest.fixture(params=[1, stream.BATCH_EVENTS], ids=["event by event", "in one batch"])
 def batches(request, monkeypatch):
-    monkeypatch.setattr(stream, "BATCH", request.param)
+    monkeypatch.setattr(stream, "BATCH_EVENTS", request.param)
 
 
 def rows(run):
@@ -91,15 +91,15 @@ def brute_force(holds, waits):
         st.sampled_from([Kind.GIL, Kind.MUTEX, Kind.PY_LOCK, Kind.RWLOCK]), min_size=1, unique=True
     ),
     cuts=st.sets(st.integers(0, 120), max_size=12),
-    backlog=st.sampled_from([0, blame.BACKLOG]),
-    crowded=st.sampled_from([0, overlap.CROWDED]),
+    backlog=st.sampled_from([0, blame.MAX_UNSETTLED_ROWS]),
+    crowded=st.sampled_from([0, overlap.MIN_SPANS_FOR_PASS]),
 )
 def test_blame_agrees_with_brute_force_wherever_batches_end(steps, kinds, cuts, backlog, crowded):
     h, holds, waits, end = play(steps, kinds)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gilscope.analysis.run.rebatched", iter)
-        patch.setattr(blame, "BACKLOG", backlog)
-        patch.setattr(overlap, "CROWDED", crowded)
+        patch.setattr(blame, "MAX_UNSETTLED_ROWS", backlog)
+        patch.setattr(overlap, "MIN_SPANS_FOR_PASS", crowded)
         run = h.run(end, cuts)
     found = Counter()
     for row in run.blame:
@@ -149,7 +149,7 @@ def test_blame_adds_up_to_the_waits_even_if_the_events_make_no_sense(events, bor
     for start, end in list(pairwise(sorted(borders)))[::2]:
         h.add(Coverage(1, Level.LOCKS, start, end))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "BATCH", size)
+        patch.setattr(stream, "BATCH_EVENTS", size)
         run = h.run(300)
         drawn = Counter()
         for batch in run.intervals():
@@ -168,7 +168,7 @@ def test_a_long_queue_is_blamed_alike_pair_by_pair_and_a_waiter_at_a_time(monkey
         h.hold(threads[turn % 12], GIL, 100 * turn, 100 * turn + 20 + turn)
         h.wait(threads[turn % 12], GIL, 100 * turn + 110)
     by_pairs = set(h.run().blame)
-    monkeypatch.setattr(overlap, "CROWDED", 0)
+    monkeypatch.setattr(overlap, "MIN_SPANS_FOR_PASS", 0)
     assert len(by_pairs) == 12 * 12
     assert set(h.run().blame) == by_pairs
 

@@ -91,11 +91,11 @@ def test_a_wait_for_oneself_or_for_nobody_is_a_deadlock(holder, words):
     assert words in finding.summary
 
 
-def test_a_recorded_wait_for_ones_own_plain_lock_is_a_deadlock_though_it_looks_like_a_signal():
+def test_a_recorded_wait_for_ones_own_plain_lock_is_a_deadlock():
     h = History()
     main, lock = h.thread("main"), h.lock(kind=Kind.PY_LOCK)
     h.hold(main, lock, 1 * MS)
-    h.wait(main, lock, 2 * MS, holder=main, flags=Flag.SIGNAL)
+    h.wait(main, lock, 2 * MS, holder=main)
     twice(h, waiting(h, main, lock, main))
     assert found(h) == [("deadlock", "error")]
 

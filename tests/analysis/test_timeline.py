@@ -25,9 +25,9 @@ from gilscope.tracefile.records import (
 from history import GIL, MS, US, History, Lock, S
 
 
-@pytest.fixture(autouse=True, params=[1, stream.BATCH], ids=["event by event", "in one batch"])
+@pytest.fixture(autouse=True, params=[1, stream.BATCH_EVENTS], ids=["event by event", "in one batch"])
 def batch(request, monkeypatch):
-    monkeypatch.setattr(stream, "BATCH", request.param)
+    monkeypatch.setattr(stream, "BATCH_EVENTS", request.param)
 
 
 def spans(run, state, **stretch):
@@ -151,13 +151,13 @@ def test_a_thread_that_asks_for_its_own_mutex_still_holds_it():
     m = h.lock("m")
     h.hold(a, m, 10, flags=Flag.PENDING)
     h.hold(a, m, 20, flags=Flag.PENDING)
-    h.wait(a, m, 30, holder=a, flags=Flag.SIGNAL)
+    h.wait(a, m, 30, holder=a)
     run = h.run(100)
     assert [held.since for held in run.open_holds] == [10]
     assert [(wait.holder, wait.idle) for wait in run.open_waits] == [(0, False)]
 
 
-def test_marks_know_what_was_held_and_repeats_are_counted():
+def test_rare_events_know_what_was_held_and_repeats_are_counted():
     h, a, b = two()
     children = [h.process(parent=1), h.process(parent=1)]
     mine, theirs, site = h.lock("mine"), h.lock("theirs"), h.site("throw")
@@ -242,9 +242,9 @@ def test_a_lock_of_the_interpreters_own_is_named_after_its_user_not_after_the_lo
     assert h.run().locks[0].name == "PyThread lock in import_module"
 
 
-def test_short_lived_locks_are_folded_without_losing_a_nanosecond(monkeypatch):
-    monkeypatch.setattr(locks, "CROWD", 8)
-    monkeypatch.setattr(locks, "KEPT_FOR_WAITS", 1)
+def test_short_lived_locks_are_grouped_without_losing_a_nanosecond(monkeypatch):
+    monkeypatch.setattr(locks, "MAX_NEW_LOCKS", 8)
+    monkeypatch.setattr(locks, "MOST_WAITED_LOCKS", 1)
     h, a, b = two()
     site = h.site("Future::wait")
     made = [h.lock() for _ in range(19)]

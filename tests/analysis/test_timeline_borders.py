@@ -11,9 +11,9 @@ from history import GIL, MS, US
 from test_timeline import spans, two
 
 
-@pytest.fixture(autouse=True, params=[1, stream.BATCH], ids=["event by event", "in one batch"])
+@pytest.fixture(autouse=True, params=[1, stream.BATCH_EVENTS], ids=["event by event", "in one batch"])
 def batch(request, monkeypatch):
-    monkeypatch.setattr(stream, "BATCH", request.param)
+    monkeypatch.setattr(stream, "BATCH_EVENTS", request.param)
 
 
 def test_gilstate_spans_nest_and_end_with_their_thread_or_window():

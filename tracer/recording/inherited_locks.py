@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...tracefile.events import ADDRESS_MASK, Flag, Type
+from ...tracefile.holds import pair_holds
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ...tracefile.records import Hold
@@ -71,8 +72,12 @@ class InheritedLocks:
         }
         takes = (Type.ACQUIRE, Type.RELEASE)
         since = np.concatenate([e[(e["image"] == parent.key) & np.isin(e["type"], takes)] for e in later])
-        for event in since[np.unique(since["lock"], return_index=True)[1]]:
-            if event["type"] == Type.RELEASE and event["tid"] != fork["tid"]:
+        since = since[np.argsort(since["lock"], kind="stable")]
+        runs = pair_holds(since["type"], since["lock"])
+        first_of_each = np.unique(since["lock"][runs.first], return_index=True)[1]
+        # A lock whose first hold since the fork has no take was held at the fork.
+        for event in since[runs.last[first_of_each[~runs.take_seen[first_of_each]]]]:
+            if event["tid"] != fork["tid"]:
                 locks[int(event["lock"])] = Kind(event["kind"])
         readable = {lock: kind for lock, kind in locks.items() if kind is Kind.MUTEX or kind.traits.cpython}
         return [_Inherited(parent, child, lock, kind) for lock, kind in readable.items()]

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...tracefile.events import Flag, Type
+from ...tracefile.idle import kind_of_wait
 from ...tracefile.kinds import Kind
 from ...tracefile.progress import unmoved_threads
 from ...tracefile.recording import Sink, Table
@@ -115,8 +116,7 @@ class SnapshotTaker:
             long_waits = frozenset(
                 (tid, since)
                 for tid, (since, kind, site) in state.waits.items()
-                if since < seen_until - _LONG_WAIT_NS
-                and not (kind == Kind.FUTEX and site in self._stacks.idle_sites)
+                if since < seen_until - _LONG_WAIT_NS and not self._is_for_no_lock(kind, site)
             )
             # A cycle can also be closed by a thread that asks for the GIL, or by a holder's exit.
             # A GIL that stays put with no long wait may be held in a join.
@@ -131,6 +131,11 @@ class SnapshotTaker:
             if state.to_take and now - state.last > _PAUSE_NS:
                 due.append(image)
         self._due = deque(sorted(due, key=lambda image: (self._states[image].last, image.key)))
+
+    def _is_for_no_lock(self, kind: int, site: int) -> bool:
+        """Returns whether a wait is for no lock. An idle wait on a lock may be a join that hangs."""
+        in_stack = Kind.IDLE if site in self._stacks.idle_sites else Kind.NONE
+        return kind_of_wait(Kind(kind), in_stack) == Kind.IDLE
 
     @property
     def busy(self) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 
 from ....tracefile.events import Flag
 from ....tracefile.kinds import Kind
-from ....tracefile.levels import Level
 from ....tracefile.orders import edge_rows
 from ....tracefile.recording import Table
 from ...model import Lock, Run
@@ -59,18 +58,17 @@ class Component:
     orders: dict[tuple[int, int], list[Order]]
 
 
-def _is_held_for_good(run: Run, lock: Lock) -> bool:
+def _is_held_for_good(lock: Lock) -> bool:
     """Returns whether the lock only keeps a watchdog asleep, as faulthandler's does.
 
     Such a lock would pass for a gate around all that its thread does.
     """
-    watched = run.processes[lock.process].covered_ns[Level.LOCKS]
-    return lock.kind == Kind.PY_THREAD and not lock.group_size and 2 * (lock.hold_ns or 0) > watched
+    return lock.kind == Kind.PY_THREAD and not lock.group_size and lock.mostly_held
 
 
 def order_components(run: Run) -> Iterator[Component]:
     """Yields each part of the run's lock-order graph that has a cycle."""
-    signal = np.array([lock.signal or _is_held_for_good(run, lock) for lock in run.locks], bool)
+    signal = np.array([lock.signal or _is_held_for_good(lock) for lock in run.locks], bool)
     rows = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
     if not len(rows):
         return

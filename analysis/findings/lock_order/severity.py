@@ -14,7 +14,7 @@ from ....tracefile.events import Flag
 from ....tracefile.kinds import Kind
 from ....tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
 from ....tracefile.records import Owner
-from ...model import Lock, Run, RunThread, State
+from ...model import Lock, Run, RunThread
 from ...naming import lock_phrase
 from ...stacks import in_import
 from ..finding import SEVERITIES, Severity
@@ -78,10 +78,8 @@ class CycleRater:
         others = self._python_threads[self._run.threads[guard.thread].process]
         if not self._run.sites[guard.held_site].frames or self.importing(guard.held_site):
             return False
-        return any(
-            other.id != guard.thread and other.start <= guard.time and other.end >= guard.held_since
-            for other in others
-        )
+        lives = (other.whole_life for other in others if other.id != guard.thread)
+        return any(start <= guard.time and end >= guard.held_since for start, end in lives)
 
     def importing(self, site: int) -> bool:
         if site not in self._imports:
@@ -116,21 +114,7 @@ class CycleRater:
         )
 
     def _holds_unseen(self, order: Order) -> bool:
-        return any(start <= order.time <= end for start, end in self._unseen.get(order.thread, ()))
-
-    @cached_property
-    def _unseen(self) -> dict[int, list[tuple[int, int]]]:
-        """By thread, the holds of which only the release was seen. They start where the watching did."""
-        run = self._run
-        starts = [window.start for window in run.coverage] + [g.end + d for g in run.gaps for d in (0, 1)]
-        holds = defaultdict(list)
-        for batch in run.intervals():
-            lone = batch[(batch["state"] == State.HOLD_LOCK) & (batch["site"] == 0)]
-            for thread, start, end in lone[np.isin(lone["start"], starts)][
-                ["thread", "start", "end"]
-            ].tolist():
-                holds[thread].append((start, end))
-        return holds
+        return any(start <= order.time <= end for start, end in self._run.unseen_holds.get(order.thread, ()))
 
     def _guard(self, side: Order) -> Rating | None:
         """Lowers a cycle through a guard that no second thread could have reached."""

@@ -1,4 +1,4 @@
-"""Setting quiet holds aside must change no result."""
+"""Setting uncontended holds aside must change no result."""
 
 import random
 from collections import Counter
@@ -69,18 +69,18 @@ def results(run):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_results_are_the_same_with_quiet_holds_set_aside(monkeypatch, seed):
-    monkeypatch.setattr(stream, "BATCH", 300 if seed % 4 < 2 else stream.BATCH)
-    h, real, found = mostly_calm(seed), stream.quiet_holds, []
+def test_results_are_the_same_with_uncontended_holds_set_aside(monkeypatch, seed):
+    monkeypatch.setattr(stream, "BATCH_EVENTS", 300 if seed % 4 < 2 else stream.BATCH_EVENTS)
+    h, real, found = mostly_calm(seed), stream.uncontended_holds, []
 
     def counted(*arguments):
         takes, releases = real(*arguments)
         found.extend(takes)
         return takes, releases
 
-    monkeypatch.setattr(stream, "quiet_holds", counted)
+    monkeypatch.setattr(stream, "uncontended_holds", counted)
     run = h.run()
     assert len(found) > 30
     fast = results(run)
-    monkeypatch.setattr(stream, "quiet_holds", lambda *arguments: (np.empty(0, int),) * 2)
+    monkeypatch.setattr(stream, "uncontended_holds", lambda *arguments: (np.empty(0, int),) * 2)
     assert fast == results(h.run())

@@ -1,6 +1,6 @@
 """Chooses the rows of a very large lock order that the analysis needs.
 
-A lock in an order row is never folded, so a million locks would make a million rows in every table.
+A lock in an order row is never put in a group, so a million locks would make a million rows in every table.
 """
 
 from __future__ import annotations
@@ -12,26 +12,27 @@ import numpy as np
 from ...tracefile import orders
 from ...tracefile.arrays import digest, distinct
 from ...tracefile.events import ORDER
-from ...tracefile.kinds import Kind
+from ...tracefile.kinds import trait_array
 from ...tracefile.recording import Recording, Table
-from .cast import Cast
-from .rows import Array, among, classes
+from .arrays import Array, number_distinct
+from .numbering import Numbering
 
-MAX_ROWS = 100_000
+MAX_ORDER_ROWS = 100_000
+_INITIALIZER = trait_array(lambda traits: traits.initializer)
 
 
-def needed_orders(recording: Recording) -> tuple[Table, int]:
+def select_orders(recording: Recording) -> tuple[Table, int]:
     """Returns the order rows to analyze, and how many had to be left out though they may be on a cycle."""
-    if sum(map(len, recording.order_batches())) <= MAX_ROWS:
+    if sum(map(len, recording.order_batches())) <= MAX_ORDER_ROWS:
         return recording.orders(), 0
-    cast = Cast(recording)
-    cast.refresh()
+    numbering = Numbering(recording)
+    numbering.refresh()
 
     def batches() -> Iterator[tuple[Table, Array, Array, Array]]:
         """Yields each batch, with the row, source and target of each of its edges."""
         for batch in recording.order_batches():
-            homes = np.append(cast.process, -1)[cast.number_threads(batch["thread"])]
-            yield batch, *orders.edges(batch, homes)
+            processes = np.append(numbering.process_of, -1)[numbering.number_threads(batch["thread"])]
+            yield batch, *orders.edges(batch, processes)
 
     # Nearly every lock is only ever taken last or first, and a batch at a time is enough to drop those.
     held, wanted = zip(*((distinct(a), distinct(b)) for _, _, a, b in batches()), strict=True)
@@ -52,11 +53,11 @@ def needed_orders(recording: Recording) -> tuple[Table, int]:
         request = orders.request_numbers(batch)
         own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
         # An initializer that imports is a finding without a cycle.
-        guards = np.flatnonzero(among(batch["held_kind"], Kind.GUARD, Kind.ONCE))
-        telling = orders.in_same_request(request, np.append(own, guards))
-        keep = telling | orders.in_same_request(request, _examples(batch, named))
-        kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, telling[keep])
-        fits = orders.within_limit(kept, MAX_ROWS, ~on_cycle)
+        guards = np.flatnonzero(_INITIALIZER.take(batch["held_kind"]))
+        essential = orders.in_same_request(request, np.append(own, guards))
+        keep = essential | orders.in_same_request(request, _examples(batch, named))
+        kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, essential[keep])
+        fits = orders.within_limit(kept, MAX_ORDER_ROWS, ~on_cycle)
         left_out += int(on_cycle[~fits].sum())
         kept, on_cycle = kept[fits], on_cycle[fits]
     return kept, left_out
@@ -74,7 +75,7 @@ def _examples(batch: Table, sites: Array) -> Array:
     """Returns rows with a few of the locks that each of `sites` took, which show whether it takes many."""
     rows = []
     for site, lock in ("site", "lock"), ("held_site", "held"):
-        first = classes(digest([batch[site], batch[lock]]))[1]
+        first = number_distinct(digest([batch[site], batch[lock]]))[1]
         first = first[_within(batch[site][first], sites)]
         rows.append(first[orders.count_later_equals(batch[site][first]) < orders.KEPT_EXAMPLES])
     return np.concatenate(rows)

@@ -9,25 +9,21 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...tracefile.kinds import Kind
+from ...tracefile.kinds import trait_array
 from ...tracefile.levels import Level
 from ...tracefile.recording import Recording
-from .cast import Cast
-from .rows import NEVER, Array, search
+from .arrays import NEVER_NS, Array, search
+from .numbering import Numbering
 
-# The level at which each kind's holds are seen, or 0.
-HOLD_LEVEL = np.zeros(256, np.int64)
-HOLD_LEVEL[Kind.WORLD] = Level.WAITS
-HOLD_LEVEL[Kind.GIL] = Level.GIL
-HOLD_LEVEL[[Kind.MUTEX, Kind.RWLOCK, Kind.GUARD, Kind.ONCE]] = Level.LOCKS
-HOLD_LEVEL[[Kind.PY_LOCK, Kind.PY_RLOCK, Kind.PY_THREAD]] = Level.LOCKS
+HOLD_LEVEL = trait_array(lambda traits: traits.holds_seen_at or 0)  # by kind; 0 if no level sees its holds
 
-_TRACKS = max(Level) + 1  # for each process; track 0 has no stretches
-Span = tuple[int, int]
+# A track is the stretches of one process at one level. That of level 0 is empty.
+_TRACKS_PER_PROCESS = max(Level) + 1
+_Span = tuple[int, int]
 
 
-def _union(spans: list[Span]) -> list[Span]:
-    result: list[Span] = []
+def _union(spans: list[_Span]) -> list[_Span]:
+    result: list[_Span] = []
     for start, end in sorted(spans):
         if result and start <= result[-1][1]:
             result[-1] = result[-1][0], max(end, result[-1][1])
@@ -36,7 +32,7 @@ def _union(spans: list[Span]) -> list[Span]:
     return result
 
 
-def _without(spans: list[Span], gaps: list[Span]) -> list[Span]:
+def _without(spans: list[_Span], gaps: list[_Span]) -> list[_Span]:
     result = []
     passed = 0
     for start, end in spans:
@@ -55,49 +51,53 @@ def _without(spans: list[Span], gaps: list[Span]) -> list[Span]:
 
 
 def kept_from(recording: Recording) -> int:
-    """Where a flight recorder's figures begin, in the timeline's time. Otherwise 0."""
+    """Returns when a flight recorder's figures begin, in the timeline's time, or 0 for any other trace."""
     time = recording.kept_from or (recording.end and recording.end.kept_from)
     return max(0, time - recording.header.start) if time else 0
 
 
-class Windows:
-    """`start` and `end` (inclusive) are by stretch. One that lasts as long as the watching ends NEVER."""
+class Stretches:
+    """Each stretch has a `start` and an inclusive `end`. That is NEVER_NS if only the trace ends it."""
 
-    def __init__(self, cast: Cast) -> None:
-        recording, origin = cast.recording, cast.recording.header.start
-        windows: dict[int, list[tuple[Level, int, int]]] = {process: [] for process in cast.processes}
+    def __init__(self, numbering: Numbering) -> None:
+        recording, origin = numbering.recording, numbering.recording.header.start
+        coverage: dict[int, list[tuple[Level, int, int]]] = {process: [] for process in numbering.processes}
         cut = kept_from(recording)
         for window in recording.coverage.values():
-            if window.process in windows:
+            if window.process in coverage:
                 # A window that a flight recorder clipped also vouches for the events carried over the cut.
                 start = 0 if window.start - origin == cut else window.start - origin
-                windows[window.process].append((window.level, start, window.end - origin))
-        losses: dict[int | None, list[Span]] = defaultdict(list)
+                coverage[window.process].append((window.level, start, window.end - origin))
+        losses: dict[int | None, list[_Span]] = defaultdict(list)
         for gap in recording.gaps:
             if gap.lost:
                 losses[gap.process].append((gap.start - origin, gap.end - origin))
         stretches: list[tuple[int, int, int]] = []
-        self.last = np.full(len(windows), NEVER, np.int64)  # when each process ceased to be watched
-        for process, number in cast.processes.items():
-            last = max((end for _, _, end in windows[process]), default=0)
+        self.watched_until = np.full(len(coverage), NEVER_NS, np.int64)  # by process
+        for process, number in numbering.processes.items():
+            last = max((end for _, _, end in coverage[process]), default=0)
             ended = recording.processes[process].end
             if ended is not None:
-                self.last[number] = ended - origin
-            elif recording.end and windows[process]:
-                self.last[number] = last
+                self.watched_until[number] = ended - origin
+            elif recording.end and coverage[process]:
+                self.watched_until[number] = last
             gaps = _union(losses[None] + losses[process])
             for level in Level:
-                spans = [(a, NEVER if b == last else b) for seen, a, b in windows[process] if seen >= level]
-                stretches += [(number * _TRACKS + level, *span) for span in _without(_union(spans), gaps)]
-        table = np.array([*stretches, (-1, NEVER, -1)], np.int64)  # the last row is stretch -1
+                spans = [
+                    (a, NEVER_NS if b == last else b) for seen, a, b in coverage[process] if seen >= level
+                ]
+                stretches += [
+                    (number * _TRACKS_PER_PROCESS + level, *span) for span in _without(_union(spans), gaps)
+                ]
+        table = np.array([*stretches, (-1, NEVER_NS, -1)], np.int64)  # the last row is stretch -1
         self._track, self.start, self.end = table.T.copy()
         self._edge_track = np.repeat(self._track[:-1], 2)
         self._edges = (table[:-1, 1:] + [0, 1]).ravel()
-        self._all = np.arange(len(windows) * _TRACKS)
+        self._all = np.arange(len(coverage) * _TRACKS_PER_PROCESS)
 
     def find(self, process: Array, level: Array | int, time: Array) -> Array:
-        """The stretch that holds each time, or -1."""
-        track = process * _TRACKS + level
+        """Returns the stretch that holds each time, or -1."""
+        track = process * _TRACKS_PER_PROCESS + level
         if len(time) > len(self._all):
             early, late = (
                 self._passed(self._all, np.full_like(self._all, t)) for t in (time.min(), time.max())
@@ -109,12 +109,14 @@ class Windows:
         return np.where(passed & 1, passed >> 1, -1)
 
     def covered(self, process: int, level: Level, start: int, end: int) -> int:
-        track = process * _TRACKS + level
+        """Returns for how long a process was watched at a level, between `start` and `end`."""
+        track = process * _TRACKS_PER_PROCESS + level
         mine = slice(*np.searchsorted(self._track[:-1], [track, track + 1]))
-        lengths = np.minimum(self.end[mine], min(end, self.last[process])) - np.maximum(
+        lengths = np.minimum(self.end[mine], min(end, self.watched_until[process])) - np.maximum(
             self.start[mine], start
         )
         return int(np.maximum(lengths, 0).sum())
 
     def _passed(self, track: Array, time: Array) -> Array:
+        """Returns how many edges of stretches lie before each time. Inside a stretch, that is odd."""
         return search(self._edge_track, self._edges, track, time, "right")

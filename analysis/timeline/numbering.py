@@ -10,7 +10,8 @@ import numpy as np
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording
 from ..model import NOBODY
-from .rows import NEVER, Array, classes
+from .arrays import NEVER_NS, Array, number_distinct
+from .renumbering import Lookup, Renumbering
 
 MAX_LOST_SITES = 10_000  # Past this many whose stacks were lost, further ones count as no site.
 _Key = TypeVar("_Key")
@@ -20,24 +21,26 @@ def _grown(column: Array, size: int, fill: int) -> Array:
     return np.concatenate((column, np.full(size - len(column), fill, np.int64)))
 
 
-def _renumbered(numbers: dict[_Key, int], new: Array) -> dict[_Key, int]:
-    table = new.tolist()
-    return {key: table[number] for key, number in numbers.items() if table[number] != NOBODY}
+def _renumbered(numbers: dict[_Key, int], new: Lookup) -> dict[_Key, int]:
+    fresh = new[np.fromiter(numbers.values(), np.int64)].tolist()
+    return {key: number for key, number in zip(numbers, fresh, strict=True) if number != NOBODY}
 
 
-class Cast:
-    """Numbers are given in order of appearance, and only `renumber` changes them. Site 0 is no site."""
+class Numbering:
+    """Maps recorded ids to numbers, in order of appearance. Only `renumber` changes one. Site 0 is none."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.processes: dict[int, int] = {}
         self.threads: dict[int, int] = {}
         self.sites: dict[int, int] = {0: 0}
-        self.process = np.empty(0, np.int64)  # of each thread, like the next four
-        self.born = np.empty(0, np.int64)
-        self.exited = np.empty(0, np.int64)
-        self.gil = np.empty(0, np.int64)  # the one that it last took
-        self.active = np.empty(0, np.int64)  # 1 if it made an event in an earlier batch
+        # A thread's number indexes these six.
+        self.process_of = np.empty(0, np.int64)
+        self.started_at = np.empty(0, np.int64)
+        self.exited_at = np.empty(0, np.int64)
+        self.last_gil = np.empty(0, np.int64)  # the GIL that it last took
+        self.has_events = np.empty(0, np.int64)  # 1 if it made an event in an earlier batch
+        self.waited_for_gil = np.empty(0, np.int64)  # 1 if it ever did
         self._native: dict[tuple[int, int], int] = {}
         self._native_ids: list[tuple[int, int]] = []
 
@@ -51,35 +54,44 @@ class Cast:
                 self.threads[thread.id] = len(self.threads)
                 self._native.setdefault(native, self.threads[thread.id])
                 self._native_ids.append(native)
-        self.process = np.array([process for process, _ in self._native_ids], np.int64)
-        self.born = _grown(self.born, len(self.threads), -1)
-        self.exited = _grown(self.exited, len(self.threads), NEVER)
-        self.active = _grown(self.active, len(self.threads), 0)
-        self.gil = _grown(self.gil, len(self.threads), NOBODY)
+        self.process_of = np.array([process for process, _ in self._native_ids], np.int64)
+        self.started_at = _grown(self.started_at, len(self.threads), -1)
+        self.exited_at = _grown(self.exited_at, len(self.threads), NEVER_NS)
+        self.has_events = _grown(self.has_events, len(self.threads), 0)
+        self.waited_for_gil = _grown(self.waited_for_gil, len(self.threads), 0)
+        self.last_gil = _grown(self.last_gil, len(self.threads), NOBODY)
 
-    def renumber(self, processes: Array, threads: Array, sites: Array) -> None:
-        """Gives each number the new one at its index, or forgets it if that is NOBODY. The order stays."""
-        kept = threads[: len(self.threads)] != NOBODY
+    def renumber(self, new: Renumbering) -> None:
+        """Gives each process, thread and site its new number, or forgets it for NOBODY. The order stays."""
+        processes, threads, sites = new.processes, new.threads, new.sites
+        count = len(self.processes)
+        kept = threads[np.arange(len(self.threads))] != NOBODY
         self.processes, self.threads = (
             _renumbered(self.processes, processes),
             _renumbered(self.threads, threads),
         )
         self.sites = _renumbered(self.sites, sites)
-        self.process = processes[self.process[kept]]
-        self.born, self.exited, self.gil = self.born[kept], self.exited[kept], self.gil[kept]
-        self.active = self.active[kept]
-        homes = processes.tolist()
-        self._native_ids = [(homes[home], id) for home, id in compress(self._native_ids, kept)]
-        self._native = {(homes[home], id): n for (home, id), n in _renumbered(self._native, threads).items()}
+        self.process_of = processes[self.process_of[kept]]
+        self.started_at, self.exited_at, self.last_gil = (
+            self.started_at[kept],
+            self.exited_at[kept],
+            self.last_gil[kept],
+        )
+        self.has_events, self.waited_for_gil = self.has_events[kept], self.waited_for_gil[kept]
+        new_process = processes[np.arange(count)].tolist()
+        self._native_ids = [(new_process[process], id) for process, id in compress(self._native_ids, kept)]
+        self._native = {
+            (new_process[process], id): n for (process, id), n in _renumbered(self._native, threads).items()
+        }
 
     def number_threads(self, ids: Array) -> Array:
-        """NOBODY for a thread without a record."""
+        """Returns the numbers of these threads, with NOBODY for one that has no record."""
         ids = ids.astype(np.int64, copy=False)
-        low, high = int(ids.min(initial=NEVER)), int(ids.max(initial=0))
+        low, high = int(ids.min(initial=NEVER_NS)), int(ids.max(initial=0))
         if 0 <= high - low < len(ids) // 16:
             number, distinct = ids - low, np.arange(low, high + 1)
         else:
-            number, first = classes(ids)
+            number, first = number_distinct(ids)
             distinct = ids[first]
         numbers = [self.threads.get(thread, NOBODY) for thread in distinct.tolist()]
         result: Array = np.array(numbers, np.int64).take(number)
@@ -89,7 +101,7 @@ class Cast:
         result = np.zeros(len(ids), np.int64)
         sited = np.flatnonzero(ids != 0)
         ids = ids[sited]
-        number, first = classes(ids)
+        number, first = number_distinct(ids)
         result[sited] = np.array([self.site(site) for site in ids[first].tolist()], np.int64)[number]
         return result
 
@@ -100,18 +112,19 @@ class Cast:
         return self.sites.setdefault(site, len(self.sites))
 
     def primitives(self, ids: Array) -> Array:
-        number, first = classes(ids)
+        """Returns the kind of wait that the stack of each recorded site shows."""
+        number, first = number_distinct(ids)
         sites = [self.recording.sites.get(site) for site in ids[first].tolist()]
         return np.array([site.primitive if site else Kind.NONE for site in sites], np.uint8)[number]
 
-    def started(self, thread: int, time: int) -> None:
-        self.born[thread] = time
+    def note_start(self, thread: int, time: int) -> None:
+        self.started_at[thread] = time
         self._native[self._native_ids[thread]] = thread  # the kernel reuses native ids
 
     def by_native_id(self, process: int, native_id: int | None) -> int:
         return self._native.get((process, native_id), NOBODY) if native_id else NOBODY
 
     def by_native_ids(self, process: Array, native_id: Array) -> Array:
-        number, first = classes(native_id, process)
+        number, first = number_distinct(native_id, process)
         pairs = zip(process[first].tolist(), native_id[first].tolist(), strict=True)
         return np.array([self.by_native_id(*pair) for pair in pairs], np.int64)[number]

@@ -8,9 +8,9 @@ from io import StringIO
 import numpy as np
 import pytest
 from gilscope.analysis.findings import find_all
-from gilscope.analysis.metrics import blame
+from gilscope.analysis.metrics import large_blame, readers
 from gilscope.analysis.report import from_run
-from gilscope.analysis.timeline import crowds, needed, rows
+from gilscope.analysis.timeline import order_selection, rows
 from gilscope.analysis.views.exports import tables
 from gilscope.analysis.views.json_report import to_json, write_json
 from gilscope.analysis.views.text import render
@@ -48,9 +48,9 @@ def totals(run, *fields):
 @pytest.fixture
 def small_limit(monkeypatch):
     def apply():
-        monkeypatch.setattr(crowds, "MAX_ROWS", 50)
-        monkeypatch.setattr(crowds, "_HOLDER_ROWS", 0)
-        monkeypatch.setattr(rows, "_FEW", 0)
+        monkeypatch.setattr(large_blame, "MAX_ROWS", 50)
+        monkeypatch.setattr(large_blame, "_HOLDER_ROWS", 0)
+        monkeypatch.setattr(rows, "_MIN_UNSUMMED_ROWS", 0)
 
     return apply
 
@@ -72,14 +72,14 @@ def test_summed_blame_has_the_same_totals_by_waiter_stack_and_cause(small_limit,
 @pytest.mark.parametrize("lock", [None, GIL])
 def test_the_rows_that_are_ever_worked_out_grow_no_faster_than_the_threads(monkeypatch, lock):
     made, add = [], rows.Tally.add
-    monkeypatch.setattr(rows.Tally, "add", lambda self, **c: (made.append(len(c["value"])), add(self, **c)))
+    monkeypatch.setattr(rows.Tally, "add", lambda self, new: (made.append(len(new)), add(self, new)))
     run = queue(4000, lock, hold=20 * MS).run()
     assert sum(made) < 100 * 4000  # of 8 million pairs
     assert sum(row.wait_ns for row in run.blame) == run.locks[0].wait_ns
     assert sum(len(hold.waiters) for hold in run.long_holds) < 30 * 4000
 
 
-def test_a_crowds_long_holds_keep_their_length_and_cost(small_limit):
+def test_long_holds_with_many_waiters_keep_their_length_and_cost(small_limit):
     exact = queue(80, GIL, hold=60 * MS).run()
     small_limit()
     summed = queue(80, GIL, hold=60 * MS).run()
@@ -102,14 +102,14 @@ def test_many_small_queues_in_many_processes_are_summed_too():
     assert totals(run, "lock") == {(lock.id,): lock.wait_ns for lock in run.locks}
 
 
-def test_a_crowd_of_readers_is_blamed_as_one(monkeypatch):
+def test_many_readers_are_blamed_as_one(monkeypatch):
     h = History()
     lock = h.lock("table", Kind.RWLOCK)
     for number in range(40):
         h.hold(h.thread(f"r{number}"), lock, number, 1000 + 10 * number, h.site("read"), Flag.SHARED)
     h.wait(h.thread("writer"), lock, 100, 1400)
     exact = h.run()
-    monkeypatch.setattr(blame, "MAX_READER_SLICES", 100)
+    monkeypatch.setattr(readers, "MAX_READER_SLICES", 100)
     run = h.run()
     assert totals(run, "waiter", "cause") == totals(exact, "waiter", "cause")
     assert (run.blame[0].summed, run.blame[0].estimated, run.blame[0].wait_ns) == (True, True, 1210)
@@ -151,7 +151,7 @@ def flood(h, thread, make_order, count=300):
 
 
 @pytest.mark.parametrize("shape", ["under one lock", "hand over hand"])
-def test_a_flood_of_locks_is_folded_and_the_inversion_in_it_is_found(monkeypatch, shape):
+def test_a_flood_of_locks_is_grouped_and_the_inversion_in_it_is_found(monkeypatch, shape):
     h = History()
     one, two, site = h.thread("one"), h.thread("two"), h.site("visit")
     outer, a, b = [h.lock("shared")], h.lock(), h.lock()
@@ -164,7 +164,7 @@ def test_a_flood_of_locks_is_folded_and_the_inversion_in_it_is_found(monkeypatch
     flood(h, one, make_order)
     h.order(MS, two, b, a, h.site("take_b"), h.site("ask_a"), **PROVEN)
     [expected] = find_all(h.run())
-    monkeypatch.setattr(needed, "MAX_ROWS", 100)
+    monkeypatch.setattr(order_selection, "MAX_ORDER_ROWS", 100)
     run = h.run()
     [found] = find_all(run)
     assert (found.id, found.severity, found.summary) == (expected.id, "error", expected.summary)
@@ -172,8 +172,8 @@ def test_a_flood_of_locks_is_folded_and_the_inversion_in_it_is_found(monkeypatch
     assert len(run.locks) < 20
 
 
-def test_locks_that_each_have_a_lost_stack_of_their_own_are_folded(monkeypatch):
-    monkeypatch.setattr("gilscope.analysis.timeline.cast.MAX_LOST_SITES", 10)
+def test_locks_that_each_have_a_lost_stack_of_their_own_are_grouped(monkeypatch):
+    monkeypatch.setattr("gilscope.analysis.timeline.numbering.MAX_LOST_SITES", 10)
     h = History()
     thread = h.thread("one")
     for number in range(300):
@@ -183,7 +183,7 @@ def test_locks_that_each_have_a_lost_stack_of_their_own_are_folded(monkeypatch):
 
 
 def test_too_many_rows_on_cycles_are_left_out_with_a_warning(monkeypatch):
-    monkeypatch.setattr(needed, "MAX_ROWS", 100)
+    monkeypatch.setattr(order_selection, "MAX_ORDER_ROWS", 100)
     h = History()
     one, two, site = h.thread("one"), h.thread("two"), h.site("visit")
 

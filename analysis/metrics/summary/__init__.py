@@ -1,0 +1,27 @@
+"""Adds a period's figures to a Run, with the Run's ids and clock, and None for what wasn't measured.
+
+period.py       What the other files read: the analysis, and the translation of its numbers.
+processes.py    Processes and threads, and what was watched of them.
+locks.py        Locks, with their names and figures.
+blame.py        The rows of blame.
+details.py      What only findings read: the lock order, rare events, snapshots and stalls.
+"""
+
+from __future__ import annotations
+
+from ...model import Run
+from ...timeline.stream import Step
+from ..analysis import Analysis
+from .blame import add_blame
+from .details import add_details
+from .locks import add_locks
+from .period import Period
+from .processes import add_coverage, add_processes, add_threads
+
+
+def add_to_run(run: Run, analysis: Analysis, last: Step, shift_ns: int) -> Period:
+    """Adds the period that ended with the step `last`. The recording began `shift_ns` after the Run."""
+    period = Period(run, analysis, last, shift_ns)
+    for add in add_processes, add_threads, add_locks, add_blame, add_coverage, add_details:
+        add(run, period)
+    return period

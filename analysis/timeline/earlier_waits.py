@@ -1,0 +1,158 @@
+"""Adds a WAIT for each thread that was already waiting when the watching began, since it makes none.
+
+That WAIT rests on a process's first snapshot, and counts only as far as an event or a snapshot confirms it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tracefile.events import Flag, Type
+from ...tracefile.idle import kind_of_wait
+from ...tracefile.kinds import Kind
+from ...tracefile.levels import Level
+from ...tracefile.recording import Recording
+from ...tracefile.records import Snapshot, ThreadState, Wait
+from .arrays import NEVER_NS, Array, among, has, number_distinct
+from .locks import LockTable
+from .numbering import Numbering
+from .renumbering import Renumbering
+from .rows import tuples
+from .stretches import Stretches
+from .tables import ASSUMED, Events, WaitPieces
+
+
+def kind_in_snapshot(wait: Wait, state: ThreadState, recording: Recording) -> Kind:
+    """Returns the kind of lock that a thread in a snapshot waits for."""
+    site = recording.sites.get(state.site)
+    return kind_of_wait(wait.kind, site.primitive if site else Kind.NONE)
+
+
+@dataclass(slots=True)
+class _EarlierWait:
+    state: ThreadState
+    wait: Wait
+    first_seen: int
+    last_seen: int  # in the same wait
+    gone: bool = False  # a later snapshot shows it elsewhere
+    lock: int = 0  # once its WAIT is made
+    woke: int | None = None  # its first event; NEVER_NS if that ended this very wait
+
+
+class EarlierWaits:
+    def __init__(self, numbering: Numbering, table: LockTable) -> None:
+        self._numbering, self._table = numbering, table
+        self._seen_processes: set[int] = set()
+        self._waits: dict[int, _EarlierWait] = {}
+
+    def add(self, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            time = snapshot.time - self._numbering.recording.header.start
+            for state in snapshot.threads:
+                thread, wait = self._numbering.threads.get(state.thread), state.waits_for
+                if thread is not None and (earlier := self._waits.get(thread)):
+                    if not wait or wait.lock != earlier.wait.lock:
+                        earlier.gone = True
+                    elif not earlier.gone:
+                        earlier.last_seen = time
+                elif thread is not None and wait and snapshot.process not in self._seen_processes:
+                    self._waits[thread] = _EarlierWait(state, wait, time, time)
+            self._seen_processes.add(snapshot.process)
+
+    def drop(self, threads: Array) -> None:
+        """Forgets the threads in this mask."""
+        self._waits = {thread: each for thread, each in self._waits.items() if not threads[thread]}
+
+    def renumber(self, new: Renumbering) -> None:
+        self._waits = {new.thread(thread): each for thread, each in self._waits.items()}
+        for each in self._waits.values():
+            each.lock = new.lock(each.lock)
+        self._seen_processes &= self._numbering.processes.keys()
+
+    @property
+    def may_add_waits(self) -> bool:
+        """Whether a WAIT may yet be added."""
+        return any(earlier.woke is None and not earlier.lock for earlier in self._waits.values())
+
+    def put_before(self, events: Events, stretches: Stretches, before: int, now: int) -> Events:
+        """Returns `events`, after a WAIT for each waiting thread that made no event until its snapshot."""
+        asleep = {thread: earlier for thread, earlier in self._waits.items() if earlier.woke is None}
+        if not asleep:
+            return events
+        watched = np.bincount(list(asleep), minlength=len(self._numbering.threads)) > 0
+        own = events[~among(events.type, Type.SAMPLE, Type.FINALIZE) & watched[events.thread]]
+        own = own[number_distinct(own.thread)[1]]
+        firsts = {thread: rest for thread, *rest in tuples(own.thread, own.time, own.type, own.lock)}
+        made = []
+        for thread, earlier in asleep.items():
+            time, type, lock = firsts.get(thread, (NEVER_NS, 0, 0))
+            if not earlier.lock and (row := self._wait(thread, earlier, stretches, before, now, time, type)):
+                made.append(row)
+            if time != NEVER_NS:
+                ends_it = type in (Type.WOKEN, Type.THREAD_EXIT) or (type, lock) == (
+                    Type.ACQUIRE,
+                    earlier.lock,
+                )
+                earlier.woke = NEVER_NS if ends_it else time
+        if not made:
+            return events
+        times, threads, locks, sites, kinds, flags, holders = zip(*made, strict=True)
+        waits = Events(
+            time=np.array(times, events.time.dtype),
+            thread=np.array(threads, events.thread.dtype),
+            lock=np.array(locks, events.lock.dtype),
+            site=np.array(sites, events.site.dtype),
+            type=np.full(len(made), Type.WAIT, events.type.dtype),
+            kind=np.array(kinds, events.kind.dtype),
+            flags=np.array(flags, events.flags.dtype),
+            arg=np.array(holders, events.arg.dtype),
+        )
+        return waits + events
+
+    def _wait(
+        self,
+        thread: int,
+        earlier: _EarlierWait,
+        stretches: Stretches,
+        before: int,
+        now: int,
+        time: int,
+        type: int,
+    ) -> tuple[int, ...] | None:
+        """Returns the WAIT to add, if it is due. `time` and `type` are those of the thread's first event."""
+        process, wait = int(self._numbering.process_of[thread]), earlier.wait
+        stretch = stretches.find(np.array([process]), Level.WAITS, np.array([earlier.first_seen]))
+        start = int(stretches.start[stretch[0]])
+        if (
+            self._numbering.has_events[thread]
+            or start == NEVER_NS
+            or (time < earlier.first_seen and type != Type.WOKEN)
+        ):
+            earlier.woke = before
+            return None
+        if start > now:
+            return None
+        kind = kind_in_snapshot(wait, earlier.state, self._numbering.recording)
+        earlier.lock = self._table.pin(process, wait.lock, kind, now)
+        site = self._numbering.site(earlier.state.site)
+        self._table.note_sites(self._table.columns.waited_at, np.array([earlier.lock]), np.array([site]))
+        flags = ASSUMED | wait.timed * int(Flag.TRY)
+        flags |= any(hold.kind == Kind.GIL for hold in earlier.state.holds) * int(Flag.HOLDS_GIL)
+        return min(start, time), thread, earlier.lock, site, kind, flags, wait.holder or 0
+
+    def confirmed(self, waits: WaitPieces, ended: bool) -> WaitPieces:
+        """Returns `waits`, with the assumed ones cut back to what is known."""
+        assumed = np.flatnonzero(has(waits.flags, ASSUMED)).tolist()
+        if not assumed:
+            return waits
+        waits.end, keep = waits.end.copy(), np.ones(len(waits), bool)
+        for row in assumed:
+            earlier = self._waits[int(waits.thread[row])]
+            if earlier.woke is not None and earlier.woke < earlier.first_seen:
+                keep[row] = False
+            elif earlier.woke != NEVER_NS and (earlier.gone or (ended and earlier.woke is not None)):
+                waits.end[row] = max(waits.start[row], min(waits.end[row], earlier.last_seen))
+                waits.blocked[row] = False
+        return waits[keep]
