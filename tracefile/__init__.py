@@ -21,6 +21,7 @@ kinds.py            The kinds of lock, and the traits of each.
 levels.py           The levels of a recording.
 events.py           The columns of events and of the lock order.
 records.py          The records.
+progress.py         Which threads have not moved between two snapshots.
 idle.py             The rule for what a wait is for, and whether it is idle.
 holds.py            The rule by which takes and releases pair up into holds.
 
