@@ -11,6 +11,7 @@ from enum import IntEnum
 
 from .kinds import Kind
 from .levels import Level
+from .resources import Purpose, Resource, Scope
 
 
 class Owner(IntEnum):
@@ -66,6 +67,7 @@ class Process:
     problem: str | None = None  # why its interpreter could not be probed
     told_to_end: int | None = None  # when its job was told to end; End.reason says why
     killed: KillReason = KillReason.NONE
+    role: str | None = None  # what its job has it for: "renderer", "DataLoader worker"
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +165,26 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
+class Releaser:
+    """A thread or a process that could end a wait."""
+
+    pid: int
+    tid: int = 0  # 0 for any of the process's threads
+    likely: bool = True  # False for one that merely could, as a process that holds both ends of a pipe
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """One thing that would end a thread's wait, where that is no lock with a known holder."""
+
+    resource: Resource
+    name: str = ""  # as a sentence has it: "pipe 4711", "/run/index.lock", "a queue.Queue"
+    scope: Scope = Scope.OUTSIDE
+    releasers: tuple[Releaser, ...] = ()
+    inferred: bool = False  # who could end it was worked out, and not read from the kernel or the object
+
+
+@dataclass(frozen=True, slots=True)
 class ThreadState:
     """What one thread was doing at a snapshot."""
 
@@ -174,6 +196,12 @@ class ThreadState:
     holds: tuple[Hold, ...] = ()  # as far as known, the GIL included
     cpu_time: int = 0  # nanoseconds
     switches: int = 0  # context switches so far: unchanged means that it never woke
+    needs: tuple[Need, ...] = ()  # any one of them ends its wait
+    timed: bool = False  # its wait has a timeout
+    purpose: Purpose = Purpose.WORKING
+    asleep_ns: int = 0  # for at least so long it has not run
+    still_ns: int = 0  # for so long it was always seen at this point, though it has run or woken
+    daemon: bool = False  # the interpreter's exit doesn't wait for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +222,8 @@ class Snapshot:
     threads: tuple[ThreadState, ...]
     gils: tuple[GilState, ...] = ()
     finalizing: bool = False
+    forked: bool = False  # the process was made by fork, and has not called exec
+    caught_signals: int = 0  # bit N - 1 is set if it has a handler for signal N
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,13 +12,26 @@ from functools import lru_cache
 from ...tracefile.events import ADDRESS_MASK
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink
-from ...tracefile.records import Frame, GilState, Hold, LockName, Site, Snapshot, Thread, ThreadState, Wait
+from ...tracefile.records import (
+    Frame,
+    GilState,
+    Hold,
+    LockName,
+    Need,
+    Site,
+    Snapshot,
+    Thread,
+    ThreadState,
+    Wait,
+)
 from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil, Runtime, read_limit_for
 from ..process.memory import Memory, Unreadable
 from ..process.view import ProcessView
 from ..stacks import merge as merging
+from .resources import needs_of
+from .resources.waiter import JobView, Surroundings, Waiter
 from .threads import ThreadCopy, ThreadReader
 from .waits import WaitResolver
 
@@ -32,6 +45,7 @@ class SnapshotTarget:
     interpreter: Interpreter | None
     thread_id: Callable[[int, int], int]  # gives the Thread id for a tid and an ns_tid
     last_seen: dict[int, ThreadCopy] = field(default_factory=dict)  # kept from one snapshot to the next
+    job: JobView = field(default_factory=JobView)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +94,7 @@ class SnapshotBuilder:
         self._lock_names: dict[int, str | None] = {}
         self._gils: list[Gil] = []
         self._waits: dict[int, Wait] = {}
+        self._needs: dict[int, tuple[Need, ...]] = {}
         self._variables: dict[int, str] = {}
         self._shared_sites: dict[object, Site] = {}
 
@@ -103,6 +118,12 @@ class SnapshotBuilder:
             yield from waits.read()
             if runtime:
                 yield from _name_threads(threads, runtime)
+            process = Surroundings(view=view, memory=memory, runtime=runtime, threads=threads, job=target.job)
+            for thread in threads:
+                self._needs[thread.task.tid] = needs_of(
+                    Waiter(process, thread, waits.found.get(thread.task.tid))
+                )
+                yield
         self._threads = {thread.task.tid: thread for thread in threads}
         self._waits, self._variables = waits.found, waits.variables
         yield from self._add_states(ids, holds)
@@ -140,6 +161,7 @@ class SnapshotBuilder:
                 holds=tuple((held.get(task.ns_tid, {}) | seen).values()),
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
+                needs=self._needs[tid],
             )
             yield
 
