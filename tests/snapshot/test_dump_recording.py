@@ -21,14 +21,27 @@ def test_a_launcher_is_walked_through_to_its_pythons():
     command = "sh", "-c", '"$@"; :', "sh", python_for("debian"), "-c", program, "--password=hunter2"
     with running(*command, env=environment) as shell:
         recording = dump([shell.pid, shell.pid])
-    parent, child = recording.processes.values()
-    assert (parent.name, parent.rank, parent.parent, child.parent) == ("python3 -c", 3, None, parent.id)
+    launcher, parent, child = recording.processes.values()
+    assert (launcher.name, launcher.python, launcher.problem) == ("sh", None, None)
+    assert (parent.name, parent.rank, parent.parent, child.parent) == (
+        "python3 -c",
+        3,
+        launcher.id,
+        parent.id,
+    )
     assert recording.complete
-    assert len({thread.id for thread in recording.threads.values()}) == 2
-    for process in (parent, child):
+    assert len({thread.id for thread in recording.threads.values()}) == 3
+    for process in (launcher, parent, child):
         first, second = (each for each in recording.snapshots if each.process == process.id)
         assert second.time - first.time >= INTERVAL_NS
     assert "hunter2" not in repr(vars(recording))
+
+
+def test_a_child_that_is_not_yet_reaped_shows_how_it_ended():
+    end_child = "os.waitid(os.P_PID, os.fork() or os.kill(os.getpid(), 9), os.WEXITED | os.WNOWAIT)"
+    with running(python_for("debian"), "-c", f"import os; {end_child}; {WAIT}") as process:
+        parent, child = dump([process.pid]).processes.values()
+    assert (parent.end, child.end is not None, child.exit, child.problem) == (None, True, -9, None)
 
 
 def test_the_switch_interval_is_read():

@@ -134,6 +134,19 @@ def is_running(pid: int) -> bool:
     return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
 
 
+def zombie_exit(pid: int) -> int | None:
+    """Returns the status, or minus the signal, of a process that has ended and has not been reaped."""
+    fields = _stat(f"/proc/{pid}")
+    if len(fields) < 50 or fields[0] != b"Z" or int(fields[17]) > 1:
+        return None
+    return os.waitstatus_to_exitcode(int(fields[49]))
+
+
+def is_named_python(pid: int) -> bool:
+    """Whether the process's program is called like a Python, which anyone may read."""
+    return bool(_PYTHON.fullmatch(process_name(pid).partition(" ")[0]))
+
+
 def outlives_main_thread(pid: int) -> bool:
     fields = _stat(f"/proc/{pid}")
     return bool(fields) and fields[0] == b"Z" and int(fields[17]) > 1

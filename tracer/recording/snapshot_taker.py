@@ -22,6 +22,7 @@ from ...tracefile.recording import Sink, Table
 from ...tracefile.records import Gap, Snapshot
 from ..process.live import LiveProcess
 from ..snapshot import SnapshotBuilder, SnapshotResult, SnapshotTarget
+from ..snapshot.resources.waiter import JobView
 from ..snapshot.threads import ThreadCopy
 from ..sources.source import Source
 from .image import Image
@@ -68,6 +69,7 @@ class SnapshotTaker:
         self.snapshots = 0
         self._source, self._tree, self._notes, self._stacks, self._sink = source, tree, notes, stacks, sink
         self._states: dict[Image, _ProcessState] = {}
+        self._job = JobView(self._members)
         self._resting_until = self._gil_hogged_at = 0
         self._due: deque[Image] = deque()
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
@@ -84,6 +86,21 @@ class SnapshotTaker:
         if image not in self._states:
             self._states[image] = _ProcessState(to_take=0)
         return self._states[image]
+
+    def _target(self, image: Image) -> SnapshotTarget:
+        return SnapshotTarget(
+            process=image.record.id,
+            view=LiveProcess(image.pid, image.space, self._source.registers),
+            interpreter=image.interpreter,
+            thread_id=lambda tid, ns_tid: image.thread(tid, ns_tid).id,
+            last_seen=self._state(image).last_seen,
+            job=self._job,
+        )
+
+    def _members(self) -> dict[int, SnapshotTarget]:
+        return self._job.shared(
+            "members", lambda: {pid: self._target(image) for pid, image in self._tree.living.items()}
+        )
 
     def see(self, raw: Table) -> None:
         """Follows who is waiting, from each thread's last event."""
@@ -170,8 +187,10 @@ class SnapshotTaker:
         if self._taking:
             self._taking.close()  # what it has read is kept, and used again
         self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_SNAPSHOTS_NS, 0
-        images = [image for image in self._tree.living.values() if image.probes]
-        images.sort(key=lambda image: (self._state(image).situation is None, len(image.threads)))
+        images = [image for image in self._tree.living.values() if not image.error]
+        images.sort(
+            key=lambda image: (not image.probes, self._state(image).situation is None, len(image.threads))
+        )
         first, second = deque(images), deque[tuple[int, Image]]()
         while first or second:
             if second and (not first or second[0][0] <= time.monotonic_ns()):
@@ -201,20 +220,8 @@ class SnapshotTaker:
         state = self._state(image)
         state.to_take, state.last, state.unconfirmed = max(0, state.to_take - 1), time.monotonic_ns(), False
 
-        def thread_id(tid: int, ns_tid: int) -> int:
-            return image.thread(tid, ns_tid).id
-
         self._notes.read()
-        record = image.record
-        builder = SnapshotBuilder(
-            SnapshotTarget(
-                process=record.id,
-                view=LiveProcess(record.pid, image.space, self._source.registers),
-                interpreter=image.interpreter,
-                thread_id=thread_id,
-                last_seen=state.last_seen,
-            )
-        )
+        builder = SnapshotBuilder(self._target(image))
         with closing(self._read(image, builder)) as pieces:
             for _ in pieces:
                 if not image.alive:

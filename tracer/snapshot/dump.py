@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from ...base.errors import TargetError
+from ...base.errors import TargetError, UnsupportedError
 from ...tracefile.recording import Recording
 from ...tracefile.records import End, Process
 from ..cpython.interpreter import find_interpreter
@@ -16,20 +16,21 @@ from ..process import procfs
 from ..process.live import LiveProcess, RegisterReader
 from ..process.live_space import LiveAddressSpace
 from .builder import SnapshotTarget, take_snapshot
+from .resources.waiter import JobView
 
 # A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
 INTERVAL_NS = 200_000_000
 
 
 def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> Recording:
-    """Returns a Recording with two snapshots of each Python among these processes and their descendants.
+    """Returns a Recording with two snapshots of each of these processes and their descendants.
 
     Without `read_registers`, some stacks are cut.
     """
     roots = list(dict.fromkeys(map(procfs.check_readable, pids)))
     recording = Recording(procfs.new_header(None))
     with ExitStack() as stack:
-        targets = list(_find_targets(roots, read_registers, recording, stack))
+        targets = _find_targets(roots, read_registers, recording, stack)
         taken_at: dict[int, int] = {}
         for target in targets * 2:
             if target.process in taken_at:
@@ -42,7 +43,7 @@ def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> R
                 recording.add(
                     replace(recording.processes[target.process], switch_interval=taken.switch_interval)
                 )
-    if not recording.snapshots:
+    if not any(recording.processes[snapshot.process].python for snapshot in recording.snapshots):
         raise TargetError(
             f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."
         )
@@ -52,23 +53,29 @@ def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> R
 
 def _find_targets(
     roots: list[int], read_registers: RegisterReader | None, recording: Recording, stack: ExitStack
-) -> Iterator[SnapshotTarget]:
-    """Adds a Process for each Python. One that can't be read is an error only if no other can."""
+) -> list[SnapshotTarget]:
+    """Adds a Process for each process. A Python that can't be read is an error only if no other can."""
     ids: dict[int, int] = {}
+    targets: dict[int, SnapshotTarget] = {}
+    job = JobView(lambda: targets)
     problems: list[TargetError] = []
     thread_ids = itertools.count(1)
     for pid in dict.fromkeys(pid for root in roots for pid in (root, *procfs.descendants(root))):
         space = stack.enter_context(LiveAddressSpace(pid))
-        interpreter, problem = None, None
+        interpreter, problem, readable, status = None, None, False, None
         try:
             procfs.check_readable(pid)
+            status = procfs.zombie_exit(pid)  # which reads as 0 without permission
             space.refresh()
-            interpreter = find_interpreter(space)
+            interpreter, readable = find_interpreter(space), True
         except TargetError as error:
-            if procfs.parent(pid) is not None:  # else it has ended meanwhile
-                problems.append(problem := error)
-        if interpreter is None and problem is None:
-            continue
+            if isinstance(error, UnsupportedError) or procfs.is_named_python(pid):
+                problem = error
+        if (parent := procfs.parent(pid)) is None:
+            continue  # it has ended meanwhile
+        running = procfs.is_running(pid)
+        if problem and running:
+            problems.append(problem)
         ids[pid] = len(ids) + 1
         recording.add(
             Process(
@@ -76,22 +83,25 @@ def _find_targets(
                 pid=pid,
                 name=procfs.process_name(pid),
                 start=recording.header.start,
-                parent=ids.get(procfs.parent(pid) or 0),
+                parent=ids.get(parent),
                 python=interpreter.version_text if interpreter else None,
                 free_threaded=interpreter is not None and interpreter.free_threaded,
-                rank=procfs.rank(pid),
-                problem=problem.cause if problem else None,
+                rank=procfs.rank(pid) if interpreter or problem else None,
+                end=None if running else recording.header.start,
+                exit=status,
+                problem=problem.cause if problem and running else None,
             )
         )
-        if interpreter:
-            yield SnapshotTarget(
+        if readable and running:
+            targets[pid] = SnapshotTarget(
                 process=ids[pid],
                 view=LiveProcess(pid, space, read_registers),
                 interpreter=interpreter,
                 thread_id=_numbering(thread_ids),
+                job=job,
             )
-    if len(ids) > len(problems):
-        return
+    if any(target.interpreter for target in targets.values()):
+        return list(targets.values())
     raise (
         problems[0]
         if problems

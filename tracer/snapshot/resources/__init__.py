@@ -12,10 +12,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
+from . import native
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
-FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = ()
+FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
+    native.find,  # last, since it takes any futex
+)
 
 
 def needs_of(waiter: Waiter) -> tuple[Need, ...]:

@@ -1,0 +1,32 @@
+"""Waits on a native library's own lock or signal, which records no holder. Any other thread may end one."""
+
+from __future__ import annotations
+
+from ....tracefile.kinds import Kind
+from ....tracefile.records import Need
+from ....tracefile.resources import Resource, Scope
+from ...stacks.native_primitives import callers, named_primitive
+from ...stacks.primitives import FUTEX_PRIVATE, is_in, libc_function
+from .waiter import Waiter
+
+_LIBC_NOUNS = {"pthread_cond": "condition", "pthread_barrier": "barrier", "sem_": "semaphore"}
+
+
+def find(waiter: Waiter) -> list[Need] | None:
+    """Returns the need of a thread that sleeps on a futex of native code."""
+    thread, lock, runtime = waiter.thread, waiter.lock, waiter.process.runtime
+    if lock is None or lock.kind not in (Kind.FUTEX, Kind.IDLE) or lock.holder:
+        return None
+    frames = callers(thread.top)
+    if runtime and frames and is_in(frames[0], runtime.interpreter):
+        return None  # it is a Python object's
+    known = next(filter(None, map(libc_function, thread.top)), None)
+    noun = next((noun for start, noun in _LIBC_NOUNS.items() if known and known.name.startswith(start)), None)
+    if primitive := named_primitive(thread.top):
+        noun = primitive.noun
+    name = f"a {noun or 'lock or signal'}"
+    if frames and frames[0].module:
+        name += f" in {frames[0].module.binary.name}"
+    # Another process may wake a futex that isn't private.
+    private = (thread.capture.futex_op or 0) & FUTEX_PRIVATE
+    return [Need(Resource.NATIVE, name, Scope.THREADS if private else Scope.OUTSIDE)]
