@@ -21,7 +21,8 @@ from ..tracefile.events import ORDER, Flag, Type
 from ..tracefile.kinds import Kind
 from ..tracefile.levels import Level
 from ..tracefile.recording import Table
-from ..tracefile.records import Coverage, Gap, Header, KillReason, Site
+from ..tracefile.records import Coverage, Gap, Header, KillReason, Need, Site
+from ..tracefile.resources import Purpose
 
 NOBODY = -1  # in an array, where a dataclass has None
 NO_FLAGS = Flag(0)
@@ -82,6 +83,7 @@ class RunProcess:
     problem: str | None = None
     told_to_end: int | None = None  # when its job was, by a signal or by gilscope
     killed: KillReason = KillReason.NONE
+    role: str | None = None
     # For how long each level, or a higher one, was on and no event was lost.
     covered_ns: dict[Level, int] = field(default_factory=lambda: dict.fromkeys(Level, 0))
     gil_utilization: float | None = None  # share of covered_ns[GIL] in which its busiest GIL was held
@@ -265,6 +267,13 @@ class RunThreadState:
     holds: tuple[Held, ...] = ()
     cpu_time: int = 0
     switches: int = 0
+    # These are as in tracefile's ThreadState. A need's releasers are pids and tids, not the Run's ids.
+    needs: tuple[Need, ...] = ()
+    timed: bool = False
+    purpose: Purpose = Purpose.WORKING
+    asleep_ns: int = 0
+    still_ns: int = 0
+    daemon: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -282,6 +291,8 @@ class RunSnapshot:
     threads: tuple[RunThreadState, ...]
     gils: tuple[RunGilState, ...] = ()
     finalizing: bool = False
+    forked: bool = False
+    caught_signals: int = 0
 
     @cached_property
     def states(self) -> dict[int, RunThreadState]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ..tracefile.events import ADDRESS_MASK
 from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
-from .model import Lock, LockLabel, NamedBy, RunProcess
+from .model import Lock, LockLabel, NamedBy, Run, RunProcess, RunThread
 from .stacks import culprit, function, is_plumbing, location, place
 from .words import shorten
 
@@ -85,6 +85,22 @@ def label_processes(processes: Sequence[RunProcess]) -> None:
         if process.execed and images[process.host, process.pid] > 1:
             label += " before exec"
         process.label = label if process.rank is None else f"rank {process.rank} ({label})"
+
+
+def process_phrase(process: RunProcess) -> str:
+    """Returns a process as a sentence names it: by its rank, its role or its program, and by its pid."""
+    return process.label if process.rank is not None else f"{process.role or process.name} ({process.label})"
+
+
+def thread_phrase(run: Run, thread: RunThread) -> str:
+    """Returns a thread as a sentence names it. Where there are several processes, it says of which."""
+    process = run.processes[thread.process]
+    if not any(other.pid != process.pid and (other.python or not other.ended) for other in run.processes):
+        return thread.name
+    if thread.tid != process.pid:
+        return f"{thread.name} of {process_phrase(process)}"
+    is_plain = process.python and process.role is None and process.rank is None
+    return f"{thread.name} ({process.label})" if is_plain else process_phrase(process)
 
 
 def common_stacks(sites: Mapping[int, Site]) -> Iterator[tuple[list[int], Site]]:

@@ -21,6 +21,7 @@ from .words import clip, counted, shorten
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
 _STDLIB = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _DISPATCH = re.compile(
     r"(?i)PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_|_import_|LevelObject"
 )
@@ -105,6 +106,16 @@ def python_caller(frames: Sequence[Frame]) -> Frame | None:
     """Returns the innermost Python frame outside the standard library, or else the innermost inside it."""
     python = [f for f in frames if f.python and not in_import(f) and not in_threading(f)]
     return next((f for f in python if not _STDLIB.match(f.file or "")), python[0] if python else None)
+
+
+def is_users(frame: Frame) -> bool:
+    """Returns whether the frame is Python code that is neither the standard library's nor a package's."""
+    return frame.python and not _STDLIB.match(frame.file or "") and not _INSTALLED.search(frame.file or "")
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the innermost frame that a user can change: their own if there is one, or else a package's."""
+    return next(filter(is_users, frames), None) or python_caller(frames) or culprit(frames)
 
 
 def place(frames: Sequence[Frame]) -> str:

@@ -11,6 +11,8 @@ from functools import lru_cache
 # shown; surrogates can't be encoded; and the two separators break lines.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _UNITS_NS = ((3_600_000_000_000, "h"), (60_000_000_000, "min"), (1_000_000_000, "s"), (1_000_000, "ms"))
+_SIGNALS = """HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP
+    TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS""".split()  # noqa: SIM905
 _OPERATOR = re.compile(r"operator\s*(?:\(\)|\[\]|[-+*/%^&|~!=<>,]+)")
 _NOISE = re.compile(r"\(anonymous namespace\)::|\[abi:\w+\]| \[clone [^\]]*\]|::h[0-9a-f]{16}$|__cxx11::")
 _CLONE = re.compile(r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm)(\.\d+)*)+$")
@@ -89,3 +91,8 @@ def shorten(name: str, width: int = 80) -> str:
     # What stands before the last space is a template's return type, unless it is `operator new`.
     start = bare.rfind(" ", 0, bare.find("operator ") if "operator " in bare else len(bare))
     return clip(bare[start + 1 :] or name, width)
+
+
+def signal_name(number: int) -> str:
+    """Returns a signal's name, by Linux's numbers, since a trace may be read on another system."""
+    return f"SIG{_SIGNALS[number - 1]}" if 0 < number <= len(_SIGNALS) else f"signal {number}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from .analysis.findings import Finding
+from .analysis.findings.verdict import Verdict
 from .analysis.report import Report, build
 from .analysis.views import plot
 from .analysis.views.exports import export
@@ -36,6 +37,11 @@ class Trace:
         run = self._report.run
         counts = f"{counted(len(run.threads), 'thread')}, {counted(len(self.findings), 'finding')}"
         return f"<Trace of {duration(run.duration_ns)}: {counts}{'' if self.complete else ', incomplete'}>"
+
+    @property
+    def verdict(self) -> Verdict:
+        """Its `state`, such as "hung", and a `summary` of what is stuck or slow, behind whom, and where."""
+        return self._report.verdict
 
     @property
     def findings(self) -> list[Finding]:

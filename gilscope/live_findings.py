@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from .tracefile.progress import unmoved_threads
 from .tracefile.recent import RecentRecording
 from .tracefile.recording import Recording
-from .tracefile.records import Header, Record, Site, Snapshot
+from .tracefile.records import Header, Record, Site, Snapshot, ThreadState
+from .tracefile.resources import Purpose, Resource
 
 if TYPE_CHECKING:
     from .analysis.findings.selection import Selection
@@ -35,19 +36,34 @@ class _LatestSnapshots(RecentRecording):
 
     def may_hang(self) -> bool:
         """Returns whether a wait lasted from one snapshot to the next. This spares loading the analysis."""
-        if len(self.snapshots) < 2:
-            return False
-        before, last = self.snapshots[-2:]
-        unmoved = unmoved_threads(before, last)
-        lasting = [state.state for state in last.threads if state.waits_for and state.thread in unmoved]
-        return "waiting" in lasting or len(lasting) > 1  # the others are joins
+        latest: dict[int, Snapshot] = {}
+        lasting = []
+        for snapshot in self.snapshots:
+            if before := latest.get(snapshot.process):
+                unmoved = unmoved_threads(before, snapshot)
+                lasting += [state for state in snapshot.threads if state.thread in unmoved or state.still_ns]
+            latest[snapshot.process] = snapshot
+        if any(state.state == "waiting" or _is_owed(state) for state in lasting):
+            return True
+        # Any other cycle takes two threads at work, or two processes.
+        return sum(
+            state.purpose == Purpose.WORKING and bool(state.waits_for or state.needs) for state in lasting
+        ) > (len(latest) < 2)
+
+
+def _is_owed(state: ThreadState) -> bool:
+    native = (Resource.NATIVE, Resource.SPIN)
+    working = state.purpose == Purpose.WORKING
+    return any(need.resource.traits.owed or (working and need.resource in native) for need in state.needs)
 
 
 class LiveFindings:
     """Looks for findings as they form. Give `sink` all that is recorded, and call `check` often."""
 
-    def __init__(self, header: Header, stop_on: Selection | None, suppressions: Suppressions | None) -> None:
-        self._suppressions = suppressions
+    def __init__(
+        self, header: Header, stop_on: Selection | None, suppressions: Suppressions | None, stall_s: float
+    ) -> None:
+        self._suppressions, self._stall_s = suppressions, stall_s
         self._checked = 0.0
         self._snapshots = 0
         # Any other kind shows only in the events, which are expensive to analyze as they come.
@@ -72,7 +88,7 @@ class LiveFindings:
 
         self._checked = now
         run = recording.read() if isinstance(recording, Live) else analyze([recording])
-        return from_run(run, self._suppressions)
+        return from_run(run, self._suppressions, stall_s=self._stall_s)
 
 
 def with_deadlocked_gil(report: Report) -> set[int]:

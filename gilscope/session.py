@@ -118,7 +118,7 @@ class Session:
         file = self._files.enter_context(output.create(self._path, overwrite=self._overwrite))
         self._files.callback(self._remove_if_unused, file)
         self._writer = TraceWriter(file, header, None if keep_last is None else int(keep_last * 1e9))
-        self._findings = LiveFindings(header, self._stop_on, self._suppressions)
+        self._findings = LiveFindings(header, self._stop_on, self._suppressions, self.recorder.options.stall)
         return Tee(self._writer, self._findings.sink)
 
     def _remove_if_unused(self, file: output.Output) -> None:

@@ -17,7 +17,7 @@ MADE_UP = Path(__file__).parent / "tracefile" / "version-1.gilscope"
 REAL = MADE_UP.with_name("real-version-1.gilscope")
 
 PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|libbpf|bcc"
-RULES = "--fail-on --suppress"
+RULES = "--fail-on --suppress --stall"
 FLAGS = {
     "record": f"{PROBING} {RULES} -o --output --force --keep-last --grace --stop-on --throws",
     "dump": f"{RULES} -p --pid -o --output --force --json --full-stacks",
@@ -32,7 +32,8 @@ FLAGS = {
 FRAME = "function file line python library build_id offset"
 KEYS = {
     "": "schema duration_ns complete lost_events warnings coverage gaps processes threads locks blame throws "
-    "pauses findings suppressed",
+    "pauses findings suppressed verdict",
+    "verdict": "state summary",
     "coverage": "process level from_ns to_ns",
     "gaps": "process cause from_ns to_ns lost_events",
     "processes": "id pid host rank python free_threaded exit name parent problem gil_utilization "
@@ -67,7 +68,9 @@ def test_a_real_trace_of_the_first_format_opens_whole_and_gives_its_finding():
 def test_the_public_names_stay():
     assert " ".join(gilscope.__all__) == "Evidence Finding Frame GilscopeError Trace dump load record"
     members = " ".join(name for name in dir(gilscope.Trace) if not name.startswith("_"))
-    assert members == "blame complete export findings intervals locks lost_events plot report threads to_dict"
+    assert members == (
+        "blame complete export findings intervals locks lost_events plot report threads to_dict verdict"
+    )
     parameters = {
         gilscope.load: "paths",
         gilscope.dump: "pid",
@@ -98,7 +101,8 @@ def test_every_commands_flags_stay():
 def test_the_kinds_and_severities_of_findings_stay():
     assert set(SEVERITIES) == {"info", "warning", "error"}
     kinds = """deadlock lock-order-inversion teardown-gil-use crash fork-with-lock-held
-        critical-section-suspended blocked-holding-gil gil-hog gil-convoy gil-reenabled"""
+        critical-section-suspended blocked-holding-gil gil-hog gil-convoy gil-reenabled
+        fork-lost-threads process-died exit-blocked stall"""
     assert set(KINDS) == set(kinds.split())
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+DEFAULT_STALL_S = 5.0  # how long one wait or one call may last before it is a stall
+
 
 class Resource(IntEnum):
     """What a thread waits for."""

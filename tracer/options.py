@@ -8,6 +8,7 @@ from numbers import Real
 
 from ..base.errors import GilscopeError
 from ..tracefile.levels import Level
+from ..tracefile.resources import DEFAULT_STALL_S
 
 DEFAULT_OVERHEAD_PERCENT = 10.0
 DEFAULT_GRACE_S = 30.0
@@ -22,6 +23,7 @@ class Options:
     duration: float | None = None  # seconds
     keep_last: float | None = None  # seconds
     grace: float = DEFAULT_GRACE_S  # from telling a command to end until SIGKILL; 0 for no limit
+    stall: float = DEFAULT_STALL_S  # how long one wait or one call may last
     throws: bool = False
     engine: str = "auto"
     ignored_signals: Sequence[int] = ()  # for the command to inherit
@@ -29,9 +31,9 @@ class Options:
 
     def __post_init__(self) -> None:
         amounts = {"max_overhead": self.max_overhead, "grace": self.grace}
-        lengths = {"duration": self.duration, "keep_last": self.keep_last}
+        lengths = {"duration": self.duration, "keep_last": self.keep_last, "stall": self.stall}
         for name, value in (amounts | lengths).items():
-            if value is None and name != "grace":
+            if value is None and name not in ("grace", "stall"):
                 continue
             if not (isinstance(value, Real) and 0 <= value < 1e9) or (name in lengths and not value):
                 least = "above 0" if name in lengths else "from 0 up"

@@ -8,11 +8,12 @@ kinds/          One module for each kind of finding.
 detector.py     What such a module declares, and what it is given.
 finding.py      What it returns.
 describe.py     Evidence, advice and the parts of ids that several kinds need.
-hangs.py        Decides which threads are hung.
+waits/          The wait graph, which decides which threads are hung or stalled.
+verdict.py      The one or two sentences that open a report.
 crashes.py      Decides which processes crashed.
 lock_order/     The graph of lock orders, its cycles, and how severe each is.
 merge.py        Makes one finding of all those that have the same id.
-standstill.py   Says which processes ended at a standstill, and what is known of why.
+standstill.py   Says which processes ended at a standstill.
 gil_limit.py    Decides whether the GIL is what limits a process.
 suppress.py     Reads the files of --suppress.
 selection.py    Decides what --fail-on and --stop-on match.

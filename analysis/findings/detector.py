@@ -9,7 +9,8 @@ from typing import TypeVar
 from ..model import Run
 from .crashes import Crash
 from .finding import Finding
-from .hangs import Hang
+from .waits.hangs import Hang
+from .waits.moments import Moments
 
 _Symptom = TypeVar("_Symptom")
 
@@ -18,6 +19,8 @@ _Symptom = TypeVar("_Symptom")
 class Context:
     """What the detectors that ran earlier have left unexplained, and what they found."""
 
+    moments: Moments  # the wait graphs
+    stall_ns: int  # how long a wait or a call may last
     hangs: list[Hang]
     crashes: list[Crash]
     explanations: list[Finding] = field(default_factory=list)  # the errors of the kinds that explain this one

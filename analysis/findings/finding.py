@@ -10,6 +10,7 @@ from ...tracefile.records import Frame
 
 Severity = Literal["info", "warning", "error"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")  # the worst last
+JobState = Literal["hung", "crashed", "stalled", "limited", "healthy", "unknown"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,8 @@ class Finding:
     count: int = 1  # occurrences, at least
     cost_ns: int | None = None  # how long other threads waited because of it
     lock_ids: tuple[int, ...] = ()  # the Run's locks behind `locks`
+    job_state: JobState | None = None  # what it shows that the job is; None if it is about what could happen
+    proven: bool | None = None  # for a hang: False if it rests on inference
 
     @property
     def threads(self) -> tuple[int, ...]:

@@ -234,6 +234,12 @@ class RareEvents:
                     holds=holds,
                     cpu_time=state.cpu_time,
                     switches=state.switches,
+                    needs=state.needs,
+                    timed=state.timed,
+                    purpose=state.purpose,
+                    asleep_ns=state.asleep_ns,
+                    still_ns=state.still_ns,
+                    daemon=state.daemon,
                 )
             )
         locks, threads, sites, waited = np.array(uses, np.int64).reshape(-1, 4).T
@@ -244,4 +250,12 @@ class RareEvents:
             RunGilState(lock(g.lock, Kind.GIL), holder(g.holder), g.holder, g.switch_number)
             for g in snapshot.gils
         ]
-        return RunSnapshot(process, time, tuple(states), tuple(gils), snapshot.finalizing)
+        return RunSnapshot(
+            process=process,
+            time=time,
+            threads=tuple(states),
+            gils=tuple(gils),
+            finalizing=snapshot.finalizing,
+            forked=snapshot.forked,
+            caught_signals=snapshot.caught_signals,
+        )

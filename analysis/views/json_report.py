@@ -32,6 +32,7 @@ def to_json(report: Report) -> Json:
 
     return {
         "schema": SCHEMA,
+        "verdict": asdict(report.verdict),
         "duration_ns": run.duration_ns,
         "complete": run.complete,
         "lost_events": run.lost_events,
@@ -125,7 +126,7 @@ def write_json(report: Report, out: IO[str]) -> None:
 
 
 def finding_json(finding: Finding) -> Json:
-    return _fields(finding, "id kind severity summary advice") | {
+    return _fields(finding, "id kind severity summary advice proven") | {
         "locks": list(finding.locks),
         "evidence": [
             _fields(item, "process tid thread role") | {"stack": _stack(item.stack), "stack_cut": item.cut}
@@ -143,7 +144,7 @@ def finding_json(finding: Finding) -> Json:
 def _process(process: RunProcess) -> Json:
     return _fields(
         process,
-        "id pid host rank python free_threaded exit name parent problem gil_utilization gil_contention",
+        "id pid host rank python free_threaded exit name role parent problem gil_utilization gil_contention",
     ) | {
         "told_to_end_ns": process.told_to_end,
         "killed": process.killed.name.lower() if process.killed else None,

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     fail_on, suppressions = reporting.rules(arguments)
     recording = take_dump(arguments.pids)
-    report = build([recording], suppressions)
+    report = build([recording], suppressions, stall_s=arguments.stall)
     failed = reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )

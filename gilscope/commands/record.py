@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     grace = "how long a command has to end before SIGKILL; 0 for no limit (default: %(default)g)"
     add("--grace", metavar="SECONDS", type=flags.amount, default=DEFAULT_GRACE_S, help=grace)
     add("--throws", action="store_true", help="also record C++ exceptions")
+    flags.add_stall(parser)
     flags.add_rules(parser)
     add("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="a command to launch")
 
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         keep_last=arguments.keep_last,
         throws=arguments.throws,
         grace=arguments.grace,
+        stall=arguments.stall,
         ignored_signals=signals.ignored(),
         environment=procfs.own_first_environment(),  # in the C locale, Python adds LC_CTYPE to its own
     )
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     failed = False
     if path.is_file():
-        report = reporting.load([path], suppressions)
+        report = reporting.load([path], suppressions, arguments.stall)
         print(file=sys.stderr)
         failed = reporting.show(report, fail_on, sys.stderr)
         print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     fail_on, suppressions = reporting.rules(arguments)
-    report = reporting.load(arguments.files, suppressions)
+    report = reporting.load(arguments.files, suppressions, arguments.stall)
     return reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
     )

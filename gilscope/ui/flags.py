@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from ..tracefile.levels import Level
+from ..tracefile.resources import DEFAULT_STALL_S
 
 
 def amount(text: str) -> float:
@@ -70,9 +71,15 @@ def add_rules(parser: argparse.ArgumentParser) -> None:
     add("--suppress", metavar="FILE", help="finding ids, and globs on functions or libraries, to leave out")
 
 
+def add_stall(parser: argparse.ArgumentParser) -> None:
+    about = "how long one wait or one call may last before it is a stall (default: %(default)g)"
+    parser.add_argument("--stall", metavar="SECONDS", type=seconds, default=DEFAULT_STALL_S, help=about)
+
+
 def add_printing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--full-stacks", action="store_true", help="fold no frames")
+    add_stall(parser)
     add_rules(parser)
 
 

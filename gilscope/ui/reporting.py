@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING
 
+from ..tracefile.resources import DEFAULT_STALL_S
 from .progress import reading_progress
 
 if TYPE_CHECKING:  # `record` imports this module before its first event, and the analysis only after
@@ -34,7 +35,11 @@ def rules(arguments: argparse.Namespace) -> tuple[Selection | None, Suppressions
     return parse_selection(arguments.fail_on, "--fail-on"), suppressions
 
 
-def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | None = None) -> Report:
+def load(
+    paths: Sequence[str | os.PathLike[str]],
+    suppressions: Suppressions | None = None,
+    stall_s: float = DEFAULT_STALL_S,
+) -> Report:
     """Analyzes the traces at these paths, and prints a warning for any damage in them."""
     from ..analysis.report import build
     from ..analysis.words import safe
@@ -45,7 +50,7 @@ def load(paths: Sequence[str | os.PathLike[str]], suppressions: Suppressions | N
         for warning in recording.warnings:
             print(safe(f"gilscope: warning: {recording.path}: {warning}"), file=sys.stderr)
     with reading_progress(sum(recording.event_count for recording in recordings)) as progress:
-        return build(recordings, suppressions, progress)
+        return build(recordings, suppressions, progress, stall_s=stall_s)
 
 
 def show(

@@ -36,6 +36,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             id=make_id(KIND, stacks.signature(frames)),
             kind=KIND,
             severity="warning",
+            job_state="limited",
             summary=f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} "
             f"for {name}, which cost other threads {duration(block.cost_ns)}.",
             advice=f"Release the GIL around the wait in {place(run, block.site)}."

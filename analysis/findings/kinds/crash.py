@@ -37,6 +37,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             id=make_id(KIND, crash.signal, stacks.signature(run.sites[event.site].frames) if event else ""),
             kind=KIND,
             severity="error",
+            job_state="crashed",
             summary=f"{summary}.",
             advice=_ADVICE.get(
                 crash.signal,

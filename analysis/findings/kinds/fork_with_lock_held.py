@@ -13,7 +13,7 @@ from ...naming import lock_phrase
 from ..describe import evidence, lock_identity
 from ..detector import Context, Detector
 from ..finding import Evidence, Finding, Severity, make_id
-from ..hangs import Hang, Shape
+from ..waits.hangs import Hang, Shape
 
 KIND = "fork-with-lock-held"
 _ADVICE = (
@@ -28,20 +28,23 @@ def _explains(run: Run, hang: Hang, forked: set[int]) -> bool:
 
     `forked` are the processes whose fork was seen.
     """
-    child, wait = run.processes[hang.snapshot.process], hang.waits[0]
-    if child.parent is None or hang.shape not in (Shape.GONE, Shape.ALONE):
+    child = run.processes[hang.snapshot.process]
+    if child.parent is None or not hang.waits or hang.shape not in (Shape.GONE, Shape.ALONE):
         return False
+    wait = hang.waits[0]
     if wait.holder is not None and run.threads[wait.holder].process == child.id:
         return False
     parent = run.processes[child.parent]
-    # A dump has seen no fork. A child that has not execed still has its parent's name.
-    return parent.pid != child.pid and (child.id in forked or parent.name == child.name)
+    # An older dump doesn't say whether it forked. A child that has not execed still has its parent's name.
+    return parent.pid != child.pid and (
+        hang.snapshot.forked or child.id in forked or parent.name == child.name
+    )
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
     forked = {child for event in run.rare_events for child in event.children}
     hangs = context.claim_hangs(lambda hang: _explains(run, hang, forked))
-    stuck = {_address(run, h.waits[0].lock): (h.waits[0], h.state(h.waits[0].thread).site) for h in hangs}
+    stuck = {_address(run, h.waits[0].lock): (h.waits[0], h.site(h.waits[0].thread)) for h in hangs}
     waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
     waiting = {_address(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
     renewed = {_address(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
@@ -110,6 +113,7 @@ def _seen(
         id=make_id(KIND, lock_identity(run, lock, held.site)),
         kind=KIND,
         severity=severity,
+        job_state="hung" if victim else None,
         summary=f"{summary}, {ending}.",
         advice=_ADVICE,
         locks=(lock.name,),
@@ -136,6 +140,7 @@ def _unseen(run: Run, fork: RareEvent | None, wait: Waiting, site: int) -> Findi
         id=make_id(KIND, lock_identity(run, lock, site)),
         kind=KIND,
         severity="error",
+        job_state="hung",
         summary=f"The forked child (pid {child.pid}) waits for {lock_phrase(lock)}, "
         "which nothing there can release.",
         advice=_ADVICE,

@@ -41,6 +41,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             id=make_id(KIND, python_identity(run.sites[worst.site].frames)),
             kind=KIND,
             severity="warning",
+            job_state="limited",
             summary=f"{run.threads[waiter].name} waited {duration(cost / count)} on average to get the "
             f"GIL back from {rival} after a short blocking call, {count:,} times and "
             f"{duration(cost)} in all.",

@@ -13,7 +13,6 @@ from ...words import counted, duration, listed
 from ..describe import evidence, place, python_identity
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
-from ..hangs import snapshots_by_process
 
 KIND = "gil-hog"
 MIN_SWITCH_INTERVALS = 10
@@ -27,7 +26,9 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     blocks: dict[int, list[BlockedWithGil]] = defaultdict(list)
     for block in run.blocked_with_gil:
         blocks[block.thread].append(block)
-    history = snapshots_by_process(run)
+    history: dict[int, list[RunSnapshot]] = defaultdict(list)
+    for snapshot in run.snapshots:
+        history[snapshot.process].append(snapshot)
     for hold in run.long_holds:
         end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
         hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
@@ -114,6 +115,7 @@ def _finding(
         id=make_id(KIND, python_identity(frames)),
         kind=KIND,
         severity="warning",
+        job_state="limited",
         summary=summary,
         advice=_advice(frames),
         locks=(run.locks[lock].name,),

@@ -13,13 +13,14 @@ from itertools import chain
 from ....tracefile.events import Flag, Teardown, Type
 from ....tracefile.records import Frame, Owner
 from ... import stacks
-from ...model import RareEvent, Run, RunSnapshot, Waiting
+from ...model import RareEvent, Run, Waiting
 from ...naming import lock_phrase
 from ..crashes import Crash, crash_evidence
 from ..describe import evidence, holder_name, lock_identity
 from ..detector import Context, Detector
 from ..finding import Finding, Severity, make_id
-from ..hangs import Hang, Shape, snapshots_by_process, stuck_exit
+from ..waits.graph import Node
+from ..waits.hangs import Hang, Shape
 
 KIND = "teardown-gil-use"
 _CRASHED = 0  # in place of a Teardown
@@ -45,7 +46,8 @@ _NATIVE_THREAD_ADVICE = (
 
 def _explains(hang: Hang) -> bool:
     """Returns whether the wait is for a thread that finalization has parked or ended."""
-    return hang.shape == Shape.PARKED or (hang.shape == Shape.GONE and hang.snapshot.finalizing)
+    ended = hang.shape in (Shape.GONE, Shape.ALONE) and hang.snapshot.finalizing
+    return hang.steps[0].link.wait is not None and (hang.shape == Shape.PARKED or ended)
 
 
 def _crashes_by_cause(
@@ -65,7 +67,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     crashed = _crashes_by_cause(run, uses, context.crashes)
     explained = {crash.process for crash in crashed.values()}
     context.claim_crashes(lambda crash: crash.process in explained)
-    waits = [hang.waits[0] for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
+    waits = [_wait_of(hang) for hang in hangs] + [w for w in run.open_waits if not w.timed and not w.idle]
     # Another daemon thread that waits behind it harms nobody: the process exits all the same.
     waits = [wait for wait in waits if _holds_up_exit(run, wait)]
     by_lock: dict[int, list[int]] = defaultdict(list)
@@ -74,14 +76,14 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         by_lock[wait.lock].append(index)
         by_holder[wait.holder].append(index)
     still_held = {hold.lock for hold in run.open_holds}
-    history = snapshots_by_process(run)
+    mains = {node.process.id: node for graph in context.moments.last for node in graph.nodes if node.is_main}
     for thread, events in uses.items():
         held = {hold.lock for event in events for hold in event.held} & still_held
         behind = sorted(chain(by_holder[thread], *(by_lock[lock] for lock in held)))
         victim = next((waits[index] for index in behind if waits[index].thread != thread), None)
-        yield _use(run, events, victim, crashed.get(thread), history[run.threads[thread].process])
+        yield _use(run, events, victim, crashed.get(thread), mains.get(run.threads[thread].process))
     for hang in hangs:
-        if hang.waits[0].holder not in uses and _holds_up_exit(run, hang.waits[0]):
+        if _wait_of(hang).holder not in uses and _holds_up_exit(run, _wait_of(hang)):
             yield _unseen(run, hang)
 
 
@@ -144,7 +146,7 @@ def _use(
     events: Sequence[RareEvent],
     victim: Waiting | None,
     crash: Crash | None,
-    snapshots: Sequence[RunSnapshot],
+    main: Node | None,
 ) -> Finding:
     """Returns the finding for one thread's uses. `victim` is a wait for a lock that it held."""
     first = next((event for event in events if run.sites[event.site].frames), events[0])
@@ -174,13 +176,15 @@ def _use(
         )
     if stateless:
         notes.append("The thread has no Python thread state, and making one this late can crash.")
+    # The main thread has slept through the last snapshots, all of them after this use.
+    exit_hangs = main and first.time < main.first_seen < main.snapshot.time and main.process.own_exit != 0
     if victim:
         name = lock_phrase(run.locks[victim.lock])
         summary += f", and {run.threads[victim.thread].name} waits for {name}, which it held"
         shown.append(evidence(run, victim.thread, f"waits for {name}", victim.site, victim.since, 1))
-    elif severity != "info" and not crash and (stuck := stuck_exit(run, snapshots, first.time)):
+    elif severity != "info" and not crash and main and exit_hangs:
         summary += ", and the exit hangs"
-        shown.append(evidence(run, stuck.thread, "is stuck in the exit", stuck.site, side=1))
+        shown.append(evidence(run, main.thread.id, "is stuck in the exit", main.site, side=1))
         severity = "error"
     if crash:
         summary += f", and the process died of {crash.signal}"
@@ -190,6 +194,7 @@ def _use(
         id=make_id(KIND, stacks.signature(frames), stacks.signature([f for f in frames if f.python])),
         kind=KIND,
         severity=severity,
+        job_state="crashed" if crash else "hung" if victim or (exit_hangs and severity == "error") else None,
         summary=f"{summary}.",
         advice=_PYTHON_THREAD_ADVICE if any(map(stacks.in_threading, frames)) else _NATIVE_THREAD_ADVICE,
         locks=("GIL", *(lock.name for lock in locks)),
@@ -201,20 +206,25 @@ def _use(
     )
 
 
+def _wait_of(hang: Hang) -> Waiting:
+    wait = hang.steps[0].link.wait
+    assert wait  # no other hang is claimed
+    return wait
+
+
 def _unseen(run: Run, hang: Hang) -> Finding:
     """Returns the finding for a hung exit that only snapshots show, as in a dump."""
-    wait = hang.waits[0]
-    lock, site = run.locks[wait.lock], hang.state(wait.thread).site
+    wait = _wait_of(hang)
+    lock, site = run.locks[wait.lock], hang.site(wait.thread)
     holder = holder_name(run, wait)
     shown = [evidence(run, wait.thread, f"waits for {lock_phrase(lock)}", site, hang.time)]
     if hang.shape == Shape.PARKED and wait.holder is not None:
-        shown.append(
-            evidence(run, wait.holder, "holds it, and is parked", hang.state(wait.holder).site, side=1)
-        )
+        shown.append(evidence(run, wait.holder, "holds it, and is parked", hang.site(wait.holder), side=1))
     return Finding(
         id=make_id(KIND, lock_identity(run, lock, site)),
         kind=KIND,
         severity="error",
+        job_state="hung",
         summary=f"The exit hangs: {run.threads[wait.thread].name} waits for "
         f"{lock_phrase(lock)}, whose holder, {holder}, "
         f"{'was parked' if hang.shape == Shape.PARKED else 'has ended'} and can't "

@@ -38,6 +38,7 @@ def add_processes(run: Run, period: Period) -> None:
                 problem=record.problem,
                 told_to_end=record.told_to_end and record.told_to_end + period.record_shift_ns,
                 killed=record.killed,
+                role=record.role,
                 covered_ns={level: stretches.covered(number, level, period.start, now) for level in Level},
             )
         )

@@ -21,8 +21,8 @@ _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the 
 
 
 def write_threads(writer: SectionWriter, report: Report) -> None:
-    run, standstill = report.run, report.standstill()
-    last = standstill.snapshots
+    run = report.run
+    last = {node.process.id: node.snapshot for node in report.threads_to_list()}
     shown = {
         (e.thread_id, e.stack) for finding in report.findings if is_hang(finding) for e in finding.evidence
     }
@@ -40,9 +40,6 @@ def write_threads(writer: SectionWriter, report: Report) -> None:
         return
     dump = all(header.level is None for header in run.headers)
     writer.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
-    if standstill.remark:
-        writer.prose(standstill.remark)
-        writer.gap()
     for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
         state = group[0]
         site = run.sites[state.site]

@@ -21,6 +21,7 @@ from .terminal_writer import TerminalWriter
 
 def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
     run, writer = report.run, TerminalWriter(out, full_stacks=full_stacks)
+    writer.prose(report.verdict.summary, "bold", indent=0)
     headline, style = _headline(report)
     writer.prose(f" in {watched.subject(run)}.", indent=0, lead=(headline, style))
     for caveat in watched.caveats(run):

@@ -4,7 +4,7 @@ A *releaser* is a thread or a process that could end a wait. Each module here kn
 Its `find` returns the thread's needs if the wait is one of its own, and None otherwise. To add a resource,
 give it a row in tracefile/resources.py, and a module that is listed in FINDERS.
 
-No module ever opens, reads or peeks at a target's pipe or socket: even an open changes who counts as a reader.
+No module opens, reads or peeks at a target's pipe or socket: even an open changes who counts as a reader.
 """
 
 from __future__ import annotations

@@ -1,0 +1,195 @@
+"""stall: nothing shows a deadlock, but a thread has waited inside its work, or run one call, for too long."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from ....tracefile.resources import Resource, Scope
+from ... import stacks
+from ...model import Run
+from ...naming import process_phrase
+from ...words import duration, listed
+from ..detector import Context, Detector
+from ..finding import Finding, make_id
+from ..waits.chains import Stall, find_stalls, main_link
+from ..waits.graph import Node
+from ..waits.links import NATIVE, libraries, waiting_libraries
+from ..waits.wording import doing, function_of, identity, inside, shown, victims_note, who
+
+KIND = "stall"
+_MAX_LINKS = 4  # of a chain, in a sentence
+# The names that MPI gave these operations, which every library of collectives has kept.
+_COLLECTIVE = re.compile(r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barrier|broadcast|bcast")
+
+
+def find(run: Run, context: Context) -> Iterator[Finding]:
+    explained = {thread for finding in context.explanations for thread in finding.threads}
+    latest: dict[Hashable, Stall] = {}
+    for graph in context.moments.graphs:
+        causes = [node for node in graph.nodes if node.thread.id in explained]
+        victims = {*causes, *graph.stuck_behind(causes)} if causes else set()
+        for stall in find_stalls(graph, context.stall_ns):
+            if victims.isdisjoint(stall.chain):
+                key = stall.root.thread.id, identity(stall.root)
+                if key not in latest or _age(stall) >= _age(latest[key]):
+                    latest[key] = stall
+    peers: dict[frozenset[str], list[Stall]] = defaultdict(list)
+    alone = []
+    for stall in latest.values():
+        link = main_link(stall.root)
+        is_native = link is not None and link.need is not None and link.need.resource in NATIVE
+        if (is_native or stall.root.process.rank is not None) and not context.moments.went_on(stall.root):
+            ranked = stall.root.process.rank is not None
+            peers[frozenset() if ranked else waiting_libraries(stall.root)].append(stall)
+        else:
+            alone.append(stall)
+    for group in peers.values():
+        if finding := _out_of_step(run, group):
+            yield finding
+        else:
+            alone += group
+    for stall in alone:
+        yield _chain(run, stall, ended=context.moments.went_on(stall.chain[0]))
+
+
+def _age(stall: Stall) -> int:
+    return stall.chain[0].age_ns
+
+
+def _chain(run: Run, stall: Stall, *, ended: bool) -> Finding:
+    head, root = stall.chain[0], stall.root
+    told = [head, *[node for node in stall.chain[1:-1] if not node.idle][: _MAX_LINKS - 2], root]
+    told = list(dict.fromkeys(told))
+    summary = f"For at least {duration(head.age_ns)}, {who(run, head)} {doing(run, head)}{inside(head)}"
+    for node in told[1:]:
+        summary += f"; behind it, {who(run, node)} {doing(run, node)}{inside(node)}"
+    waits = [node.state.waits_for for node in told if node.state.state == "waiting" and node.state.waits_for]
+    locks = [run.locks[wait.lock] for wait in waits]
+    return Finding(
+        id=make_id(KIND, identity(root)),
+        kind=KIND,
+        severity="warning",
+        summary=f"{summary}.",
+        advice=_advice(root, is_awaited=len(told) > 1),
+        locks=tuple(lock.name for lock in locks),
+        evidence=tuple(shown(run, node, doing(run, node), side) for side, node in enumerate(reversed(told))),
+        time=max(0, head.snapshot.time - head.age_ns),
+        processes=tuple(dict.fromkeys(node.process.id for node in reversed(told))),
+        notes=(*_notes(run, stall, ended), *victims_note(run, stall.others)),
+        job_state="stalled",
+        cost_ns=sum(node.age_ns for node in (head, *stall.others)),
+        lock_ids=tuple(lock.id for lock in locks),
+    )
+
+
+def _notes(run: Run, stall: Stall, ended: bool) -> Iterator[str]:
+    root, link = stall.root, main_link(stall.root)
+    if root.state.still_ns > root.state.asleep_ns:
+        yield f"That {who(run, root)} gets nowhere is inferred: every snapshot found it at the same point."
+    if root.idle and len(stall.chain) > 1:
+        yield f"{who(run, root)} is idle, so what is waited for may have been lost."
+    elif (
+        link
+        and link.open
+        and not any(_is_at_work(node, root) for node in stall.graph.by_process[root.process.id])
+    ):
+        yield "No other thread of its process is at work, so none is likely to end that wait."
+    if root.state.timed and link and link.need and link.need.resource != Resource.TIME:
+        yield "That wait has a timeout."
+    if ended:
+        yield "The wait ended later."
+
+
+def _is_at_work(node: Node, root: Node) -> bool:
+    return node is not root and not node.idle and not node.stuck and node.age_ns < root.age_ns // 2
+
+
+def _advice(root: Node, *, is_awaited: bool) -> str:
+    link, place = main_link(root), function_of(root)
+    need = link.need if link else None
+    if root.state.state == "stopped":
+        return (
+            f"Continue the stopped process (kill -CONT {root.process.pid}), or detach the debugger from it."
+        )
+    if root.idle:
+        return "See why the work never reached this thread, or why its result was never sent. Add a timeout."
+    if root.state.state == "running" and not link:
+        return (
+            f"Look at what {place} is computing. If that is one call, such as a regular expression that "
+            "backtracks, give it less or other input, or run it in a process that you can end."
+        )
+    if need and need.resource == Resource.TIME:
+        if is_awaited and not root.state.still_ns > root.state.asleep_ns:
+            return f"Don't sleep in {place} while others wait for it."
+        return f"See why {place} never succeeds. Limit its attempts, and log the error of each."
+    if need and need.scope == Scope.OUTSIDE:
+        return f"The answer has to come from outside this job. Check that side, and give {place} a timeout."
+    return (
+        f"Find who should end the wait in {place}, and why it doesn't. If it waits for a pool, something "
+        "that "
+        "was taken from it may never have been given back."
+    )
+
+
+def _out_of_step(run: Run, stalls: Sequence[Stall]) -> Finding | None:
+    """Returns one finding for processes that wait for each other, if they are not all at one place."""
+    by_process = {stall.root.process.id: stall for stall in sorted(stalls, key=lambda s: s.root.is_main)}
+    places: dict[Hashable, list[Stall]] = defaultdict(list)
+    for stall in by_process.values():
+        places[tuple((f.function, f.line) for f in stall.root.frames if f.python)].append(stall)
+    if len(places) < 2 or not any(
+        _collective(stall) or stall.root.process.rank is not None for stall in stalls
+    ):
+        return None
+    groups = sorted(places.values(), key=lambda group: (-len(group), group[0].root.process.rank or 0))
+    clauses, sides = [], []
+    for side, group in enumerate(groups[:_MAX_LINKS]):
+        root, operation = group[0].root, _collective(group[0])
+        names = listed((process_phrase(stall.root.process) for stall in group), 3)
+        verb = "is" if len(group) == 1 else "are"
+        clauses.append(f"{names} {verb}{f' in {operation[0]},' if operation else ''}{inside(root)}")
+        sides.append(shown(run, root, doing(run, root), side))
+        if operation and operation[1] is not root:
+            sides.append(shown(run, operation[1], f"runs {operation[0]} for it", side))
+    age = min(stall.root.age_ns for stall in by_process.values())
+    odd = groups[-1][0].root
+    heads = [stall.chain[0] for stall in stalls if stall.chain[0] is not stall.root]
+    finding = _chain(run, groups[-1][0], ended=False)
+    return replace(
+        finding,
+        id=make_id(KIND, *sorted(identity(group[0].root) for group in groups)),
+        summary=f"The ranks have been out of step for at least {duration(age)}: {', while '.join(clauses)}.",
+        advice=(
+            f"Every rank must make the same collective calls in the same order. See why {function_of(odd)} "
+            "runs on "
+            f"{process_phrase(odd.process)}, and not on the others: look for a condition on the rank, a "
+            "batch "
+            "that only some ranks have, or an exception that was caught."
+        ),
+        evidence=tuple(sides),
+        processes=tuple(by_process),
+        notes=("That they wait for each other is inferred from their stacks.", *victims_note(run, heads)),
+    )
+
+
+def _collective(stall: Stall) -> tuple[str, Node] | None:
+    """Returns the collective that a root waits for, and the thread whose stack shows it."""
+    root, names = stall.root, waiting_libraries(stall.root)
+    helpers = (
+        n
+        for n in stall.graph.by_process[root.process.id]
+        if not n.runs_python and names & libraries(n.frames)
+    )
+    for node in (root, *helpers):
+        for frame in reversed(node.frames):
+            if frame is not stacks.user_frame(node.frames) and (
+                match := _COLLECTIVE.search(stacks.function(frame))
+            ):
+                return re.sub(r"^(all|reduce)_?", r"\1_", match[0].lower()), node
+    return None
+
+
+DETECTOR = Detector(kind=KIND, find=find, explained_by_hangs=True)

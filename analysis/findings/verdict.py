@@ -1,0 +1,106 @@
+"""The verdict: one or two sentences that say what is stuck or slow, behind whom, and where."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...tracefile.levels import Level
+from .. import stacks
+from ..model import Run, RunProcess
+from ..naming import process_phrase
+from ..words import counted, duration, listed, percent
+from .finding import Finding, JobState
+from .gil_limit import limited_by_gil
+from .waits.chains import chain_from
+from .waits.graph import Node
+from .waits.moments import Moments
+from .waits.wording import doing, inside, who
+
+_OPENINGS: dict[JobState, str] = {
+    "hung": "The job is hung",
+    "crashed": "The job crashed",
+    "stalled": "The job has stalled",
+}
+_LIMITING_SHARE = 0.5  # of the time, that one finding must have cost
+_WORTH_TELLING_NS = 150_000_000  # of a wait that is under way
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    state: JobState
+    summary: str  # may hold names from the target: see words.safe
+
+
+def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
+    """`findings` are the worst first, and include the suppressed ones: their jobs are stuck all the same."""
+    for state, opening in _OPENINGS.items():
+        if finding := next((each for each in findings if each.job_state == state), None):
+            return Verdict(state, f"{opening}. {_answer(finding)}")
+    if reason := _why_unknown(run):
+        return Verdict("unknown", f"Too little was seen to say: {reason}.")
+    waited = [finding for finding in findings if finding.job_state == "limited"]
+    limited = [process for process in run.processes if limited_by_gil(process) == "yes"]
+    enough_ns = _LIMITING_SHARE * (run.duration_ns - run.start)
+    if limited or any(f.cost_ns is None or f.cost_ns >= enough_ns for f in waited):  # a dump has no costs
+        return Verdict("limited", " ".join([_gil_limit(run, limited), *map(_answer, waited[:1])]))
+    serious = [finding for finding in findings if finding.severity != "info"]
+    more = _answer(serious[0]) if serious else _under_way(run, moments)
+    return Verdict(
+        "healthy", f"No hang or stall was seen{', but there is a finding' * bool(serious)}. {more}".strip()
+    )
+
+
+def _answer(finding: Finding) -> str:
+    """Returns a finding's summary, with the lines of the user's own code if it doesn't name them."""
+    frames = (stacks.user_frame(side.stack) for side in finding.evidence)
+    places = dict.fromkeys(stacks.label(frame) for frame in frames if frame and frame.python)
+    if not places or any(place in finding.summary for place in places):
+        return finding.summary
+    return f"{finding.summary} That is in {listed(places, 3)}."
+
+
+def _gil_limit(run: Run, limited: Sequence[RunProcess]) -> str:
+    if not limited:
+        return "The job is held up by the GIL."
+    worst = max(limited, key=lambda process: process.gil_contention or 0)
+    where = f" in {process_phrase(worst)}" if sum(bool(p.python) for p in run.processes) > 1 else ""
+    return (
+        f"The GIL limits the job{where}: a thread waited for it {percent(worst.gil_contention or 0)} of "
+        "the time."
+    )
+
+
+def _why_unknown(run: Run) -> str:
+    watched = [p for p in run.processes if p.python and not p.problem]
+    if not watched:
+        return "no Python interpreter could be read"
+    seen = {snapshot.process for snapshot in run.snapshots}
+    if not any(process.covered_ns[Level.WAITS] or process.id in seen for process in watched):
+        return "no process was watched for any time"
+    if not run.complete:
+        return "the trace is incomplete"
+    if unread := [p for p in watched if not p.ended and p.id not in seen]:
+        return (
+            f"there is no snapshot of {counted(len(unread), 'process', 'processes')}, so a hang can't be "
+            "ruled out"
+        )
+    return ""
+
+
+def _under_way(run: Run, moments: Moments) -> str:
+    """Tells of the longest wait or call that was under way at the end. It may be the user's problem."""
+    nodes = [node for graph in moments.last for node in graph.nodes if node.runs_python]
+    nodes = [node for node in nodes if node.process.own_exit is None and not node.process.execed]
+    if lasting := [node for node in nodes if not node.idle and node.age_ns >= _WORTH_TELLING_NS]:
+        chain = max(map(chain_from, lasting[:100]), key=lambda chain: (len(chain), chain[0].age_ns))
+        text = f"For {duration(chain[0].age_ns)} so far, {_clause(run, chain[0])}"
+        return text + (f"; behind it, {_clause(run, chain[-1])}." if len(chain) > 1 else ".")
+    if nodes and all(node.idle for node in nodes):
+        main = max(nodes, key=lambda node: node.is_main)
+        return f"Every thread is idle: {_clause(run, main)}."
+    return ""
+
+
+def _clause(run: Run, node: Node) -> str:
+    return f"{who(run, node)} {doing(run, node)}{inside(node)}"

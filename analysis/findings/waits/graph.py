@@ -1,0 +1,144 @@
+"""The nodes and links of a wait graph, and the fixed point that says which threads can go on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ....tracefile.records import Frame, Need
+from ....tracefile.resources import Purpose
+from ...model import RunProcess, RunSnapshot, RunThread, RunThreadState, Waiting
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Node:
+    """One thread, as one snapshot shows it."""
+
+    thread: RunThread
+    process: RunProcess
+    state: RunThreadState
+    snapshot: RunSnapshot
+    site: int  # from this snapshot, or from an earlier one since which the thread has not moved
+    frames: tuple[Frame, ...]
+    first_seen: int  # the time of the earliest snapshot since which it has not moved
+    links: list[Link] = field(default_factory=list)  # any one of them would end its wait
+    idle: bool = False
+    blocked: bool = False
+    stuck: bool = False
+    helps: bool = True  # False if it may well wake, but is unlikely to end another thread's wait
+
+    @property
+    def age_ns(self) -> int:
+        """For how long it has been where it is, at least."""
+        state, now = self.state, self.snapshot.time
+        recorded = state.waits_for.since if state.waits_for else None
+        since = self.first_seen if recorded is None else min(recorded, self.first_seen)
+        return max(now - since, state.asleep_ns, state.still_ns)
+
+    @property
+    def is_main(self) -> bool:
+        return self.thread.tid == self.process.pid
+
+    @property
+    def runs_python(self) -> bool:
+        return any(frame.python for frame in self.frames) if self.frames else self.thread.python
+
+    @property
+    def keeps_house(self) -> bool:
+        return self.state.purpose == Purpose.HOUSEKEEPING
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """Threads of which any one could end a wait. Many links share one, so that the graph stays linear."""
+
+    members: list[Node]
+
+
+Target = Node | Group
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Link:
+    """One thing that a thread waits for: a lock or a thread's end in `wait`, or else a resource in `need`."""
+
+    wait: Waiting | None = None
+    need: Need | None = None
+    releasers: list[Target] = field(default_factory=list)
+    likely: list[Target] = field(default_factory=list)  # those releasers that a report would name
+    outside: bool = False  # something that we don't watch could end it too
+    owed: bool = False  # a releaser has taken or promised it
+    open: bool = False  # nothing says which thread should end it
+    inferred: bool = False
+
+
+class Graph:
+    """The threads of a job at one moment."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = list(nodes)
+        self.by_thread = {node.thread.id: node for node in self.nodes}
+        self.by_process: dict[int, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            self.by_process[node.process.id].append(node)
+        self._waiters: dict[Target, list[Target]] | None = None
+
+    def find_stuck(self) -> None:
+        """Sets `stuck`. A thread can go on if it is not blocked, or if any of its releasers can."""
+        freed: dict[Target, list[Target]] = defaultdict(list)
+        groups: set[Group] = set()
+        for node in self.nodes:
+            node.stuck = node.blocked
+            for target in (target for link in node.links for target in link.releasers):
+                freed[target].append(node)
+                if isinstance(target, Group):
+                    groups.add(target)
+        for group in groups:
+            for member in group.members:
+                if member.helps:
+                    freed[member].append(group)
+        for target in _reach([node for node in self.nodes if not node.blocked], freed):
+            if isinstance(target, Node):
+                target.stuck = False
+
+    def stuck_behind(self, nodes: Collection[Node]) -> list[Node]:
+        """Returns the other stuck threads whose waits lead to these, the nearest first."""
+        if self._waiters is None:
+            self._waiters = defaultdict(list)
+            for source, targets in self.stuck_successors().items():
+                for target in targets:
+                    self._waiters[target].append(source)
+        own = set(nodes)
+        return [
+            found for found in _reach(nodes, self._waiters) if isinstance(found, Node) and found not in own
+        ]
+
+    def stuck_successors(self) -> dict[Target, list[Target]]:
+        """Returns the likely releasers of each stuck thread, and the stuck members of each such group."""
+        successors: dict[Target, list[Target]] = {}
+        for node in self.nodes:
+            if node.stuck:
+                successors[node] = [target for link in node.links for target in link.likely]
+                for group in successors[node]:
+                    if isinstance(group, Group) and group not in successors:
+                        successors[group] = [member for member in group.members if member.stuck]
+        return successors
+
+
+def members(targets: Iterable[Target]) -> Iterator[Node]:
+    """Yields the threads that these targets stand for."""
+    for target in targets:
+        yield from target.members if isinstance(target, Group) else (target,)
+
+
+def _reach(starts: Iterable[Target], successors: dict[Target, list[Target]]) -> list[Target]:
+    """Returns the starts and all that they lead to, breadth first."""
+    found = list(starts)
+    seen = set(found)
+    for target in found:
+        for successor in successors.get(target, ()):
+            if successor not in seen:
+                seen.add(successor)
+                found.append(successor)
+    return found
