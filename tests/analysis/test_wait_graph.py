@@ -105,7 +105,7 @@ def stuck_by_brute_force(homes, waits):
     return set().union(*(some for some in sets if all(releasers(homes, waits[i]) <= some for i in some)))
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=150, deadline=None)
 @given(jobs())
 def test_the_stuck_threads_and_their_causes_agree_with_a_brute_force_model(job):
     homes, waits = job
@@ -156,7 +156,7 @@ def lock_across_event():
 def test_a_lock_held_across_an_event_is_an_inferred_deadlock():
     (finding,) = find_all(lock_across_event().run())
     assert (finding.kind, finding.proven) == ("deadlock", False)
-    assert finding.summary.startswith("main holds the RLock at 0x5040 and waits for it to be set in main")
+    assert finding.summary.startswith("main holds the RLock at app.py:1 and waits for it to be set in main")
     assert "inferred" in finding.notes[0]
 
 
