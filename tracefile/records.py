@@ -182,6 +182,7 @@ class Need:
     scope: Scope = Scope.OUTSIDE
     releasers: tuple[Releaser, ...] = ()
     inferred: bool = False  # who could end it was worked out, and not read from the kernel or the object
+    accepted: bool = False  # it is a connection that came in through a listening socket
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gilscope.tracefile.recording import Recording
@@ -53,6 +54,10 @@ class View:
         self.snapshot = self.taken.snapshot
         self.threads = {thread.name or thread.tid: thread for thread in self.taken.threads}
         self.states = dict(zip(self.threads, self.snapshot.threads, strict=True))
+
+    def timeless(self):
+        """The states, without what grows while a thread sleeps."""
+        return {name: replace(state, asleep_ns=0) for name, state in self.states.items()}
 
     def site(self, name):
         return self.recording.sites[self.states[name].site]

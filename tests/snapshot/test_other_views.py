@@ -74,4 +74,6 @@ def test_a_copy_of_a_dead_process_gives_the_snapshot_that_the_live_one_gave():
     dead = View(replace(target, view=copy, interpreter=find_interpreter(copy.space), last_seen={}))
     assert dead.holder("forwards") == "backwards"
     assert dead.threads == live.threads
-    assert dead.states == {name: replace(state, cpu_time=0) for name, state in live.states.items()}
+    for name, state in live.states.items():
+        # Only a running kernel knows the times, and who has the other end of a pipe.
+        assert dead.states[name] == replace(state, cpu_time=0, asleep_ns=0, needs=dead.states[name].needs)

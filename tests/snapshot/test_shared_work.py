@@ -28,7 +28,7 @@ def test_threads_share_a_stack_only_if_it_is_the_same(python, way, stacks):
         view = settled(target)
         assert_unwound_as_if_alone(target)
         assert len({view.states[f"parked-{number}"].site for number in range(32)}) == stacks
-        assert view.states == View(replace(target, last_seen={})).states
+        assert view.timeless() == View(replace(target, last_seen={})).timeless()
         if way == "lock":
             assert len({id(seen.unwound) for seen in target.last_seen.values()}) == 2  # main, and the rest
 

@@ -13,6 +13,7 @@ live.py                LiveProcess and LiveMemory.
 live_space.py          LiveAddressSpace, which follows mmap, fork and exec.
 mapped_files.py        Lists a process's mappings, and opens the files behind them.
 procfs.py              Parses /proc. It also finds processes, their parents and their names.
+sleep_clock.py         When a sleeping thread last ran.
 
 glibc.py               Where glibc keeps a thread's id and a lock's owner.
 capabilities.py        Which capabilities gilscope itself has.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from ..binary.files import Descriptor
-from . import procfs
+from . import procfs, sleep_clock
 from .memory import MAX_READ_BYTES, Memory, Unreadable
 from .space import AddressSpace
 from .view import ProcessView, Schedule, Syscall, ThreadStatus
@@ -59,6 +59,15 @@ class LiveProcess(ProcessView):
 
     def coarse_cpu_time_ns(self, tid: int) -> int:
         return procfs.coarse_cpu_time_ns(self.pid, tid)
+
+    def last_ran(self, tid: int) -> int | None:
+        return sleep_clock.last_ran(self.pid, tid)
+
+    def is_forked(self) -> bool:
+        return procfs.is_forked(self.pid)
+
+    def caught_signals(self) -> int:
+        return procfs.caught_signals(self.pid)
 
 
 class LiveMemory(Memory):

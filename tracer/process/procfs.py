@@ -22,6 +22,8 @@ from .view import Schedule, Syscall, ThreadStatus
 _RANKS = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
 _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
+_EXEC_START = re.compile(rb"\nse\.exec_start *: *(\d+)\.(\d{6})\n")
+_PF_FORKNOEXEC = 0x40
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
@@ -117,6 +119,23 @@ def coarse_cpu_time_ns(pid: int, tid: int) -> int:
     return sum(map(int, _stat(f"/proc/{pid}/task/{tid}")[11:13])) * _TICK_NS
 
 
+def exec_start_ns(folder: str) -> int:
+    """Returns when a thread was last on a CPU, by that CPU's own clock, or 0 if the kernel doesn't say."""
+    found = _EXEC_START.search(_read(f"{folder}/sched"))
+    return int(found[1] + found[2]) if found else 0
+
+
+def last_cpu(folder: str) -> int | None:
+    fields = _stat(folder)
+    return int(fields[36]) if fields else None
+
+
+def is_forked(pid: int) -> bool:
+    """Whether the process was made by fork, and has not called exec."""
+    fields = _stat(f"/proc/{pid}")
+    return bool(fields and int(fields[6]) & _PF_FORKNOEXEC)
+
+
 def parent(pid: int) -> int | None:
     fields = _stat(f"/proc/{pid}")
     return int(fields[1]) if fields else None
@@ -153,8 +172,16 @@ def outlives_main_thread(pid: int) -> bool:
 
 
 def ignores_signal(pid: int, number: int) -> bool:
-    mask = re.search(rb"^SigIgn:\s*(\w+)", _read(f"/proc/{pid}/status"), re.M)
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+    return bool(_signal_mask(pid, b"SigIgn") >> (number - 1) & 1)
+
+
+def caught_signals(pid: int) -> int:
+    return _signal_mask(pid, b"SigCgt")
+
+
+def _signal_mask(pid: int, name: bytes) -> int:
+    mask = re.search(rb"^%b:\s*(\w+)" % name, _read(f"/proc/{pid}/status"), re.M)
+    return int(mask[1], 16) if mask else 0
 
 
 def terminal(pid: int) -> int:

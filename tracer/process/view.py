@@ -91,3 +91,15 @@ class ProcessView(ABC):
     def coarse_cpu_time_ns(self, tid: int) -> int:
         """Returns a thread's CPU time as counted in clock ticks, for where `schedule` gives none."""
         return 0
+
+    def last_ran(self, tid: int) -> int | None:
+        """Returns a time on the monotonic clock since which a sleeping thread has not run, if it is known."""
+        return None
+
+    def is_forked(self) -> bool:
+        """Whether the process is known to have been made by fork, and not to have called exec."""
+        return False
+
+    def caught_signals(self) -> int:
+        """Returns a mask in which bit N - 1 is set if the process is known to have a handler for signal N."""
+        return 0

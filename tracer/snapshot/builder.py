@@ -31,6 +31,7 @@ from ..process.memory import Memory, Unreadable
 from ..process.view import ProcessView
 from ..stacks import merge as merging
 from .resources import needs_of
+from .resources.calls import is_timed
 from .resources.waiter import JobView, Surroundings, Waiter
 from .threads import ThreadCopy, ThreadReader
 from .waits import WaitResolver
@@ -89,6 +90,7 @@ class SnapshotBuilder:
         self.time = time.monotonic_ns()
         self.finalizing = False
         self._target = target
+        self._forked, self._caught_signals = target.view.is_forked(), target.view.caught_signals()
         self._threads: dict[int, ThreadCopy] = {}
         self._records: list[Thread] = []
         self._lock_names: dict[int, str | None] = {}
@@ -162,6 +164,8 @@ class SnapshotBuilder:
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
                 needs=self._needs[tid],
+                timed=is_timed(thread),
+                asleep_ns=max(0, self.time - (thread.asleep_since or self.time)),
             )
             yield
 
@@ -221,7 +225,15 @@ class SnapshotBuilder:
     def snapshot(self) -> Snapshot:
         """Returns the snapshot as far as it has been taken."""
         gils = tuple(GilState(gil.address, gil.holder, gil.switch_number) for gil in self._gils)
-        return Snapshot(self._target.process, self.time, tuple(self.states.values()), gils, self.finalizing)
+        return Snapshot(
+            process=self._target.process,
+            time=self.time,
+            threads=tuple(self.states.values()),
+            gils=gils,
+            finalizing=self.finalizing,
+            forked=self._forked,
+            caught_signals=self._caught_signals,
+        )
 
     def finish(self, sink: Sink) -> SnapshotResult | None:
         """Adds the Snapshot to the sink, with its Sites and LockNames. None if no thread could be read."""

@@ -49,6 +49,7 @@ class ThreadCopy:
     call: Syscall | None = None  # None if it runs
     states: list[int] = field(default_factory=list)  # its PyThreadStates
     schedule: Schedule | None = None  # while the thread's counts are these, the copy can be used again
+    asleep_since: int | None = None  # it has not run since this time, and perhaps for longer
     # These are filled in as they are needed.
     named: bool = False  # `name` has been looked for
     name: str | None = None  # from `threading`
@@ -130,6 +131,8 @@ class ThreadReader:
     def _update(self, tid: int) -> ThreadCopy | None:
         before = self._last_seen.pop(tid, None)
         seen = before if before and self._is_current(before) else self._read(tid)
+        if seen and before and seen is not before:
+            _compare_sleeps(before, seen)
         if seen:
             self._last_seen[tid] = seen
         return seen
@@ -159,7 +162,10 @@ class ThreadReader:
             frames, cut = self._frames(state)
             capture.frames += frames
             capture.cut |= cut
+        last_ran = self._view.last_ran(tid) if call else None
         schedule = self._view.schedule(tid)
+        if last_ran is None or schedule != schedule_before:
+            last_ran = time.monotonic_ns()
         slept = schedule is not None and schedule == schedule_before
         if call and (slept or _same_place(call, self._view.syscall(tid))):
             capture.registers = self._registers_of(tid, call)
@@ -178,6 +184,7 @@ class ThreadReader:
             cpu_time=cpu_time,
             call=call,
             states=states,
+            asleep_since=last_ran if call else None,
             schedule=schedule if reusable else None,
         )
 
@@ -204,6 +211,16 @@ class ThreadReader:
         known = {CPU.sp: call.sp, CPU.pc: call.pc}
         given = CPU.from_pt_regs(self._registers.get(tid, b""))
         return given if known.items() <= given.items() else known
+
+
+def _compare_sleeps(before: ThreadCopy, seen: ThreadCopy) -> None:
+    """Corrects `seen.asleep_since` by whether the thread has woken since an earlier copy was made."""
+    if seen.asleep_since is None:
+        return
+    if before.asleep_since is not None and before.task.switches == seen.task.switches:
+        seen.asleep_since = min(seen.asleep_since, before.asleep_since)
+    else:
+        seen.asleep_since = max(seen.asleep_since, before.capture.time)
 
 
 def _same_place(before: Syscall, after: Syscall | None) -> bool:

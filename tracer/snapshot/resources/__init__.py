@@ -12,11 +12,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
-from . import native
+from . import calls, native
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
 FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
+    calls.find_stopped,
+    calls.find,
     native.find,  # last, since it takes any futex
 )
 
