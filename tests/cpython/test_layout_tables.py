@@ -34,6 +34,10 @@ MEMBERS = {
     "tstate_thread_id": (TSTATE, "thread_id"),
     "tstate_native_id": (TSTATE, "native_thread_id"),
     "tstate_section": (TSTATE, "critical_section"),
+    "tstate_state": (TSTATE, "state"),
+    "interp_world": (INTERP, "stoptheworld"),
+    "frame_globals": (FRAME, "f_globals"),
+    "code_local_names": (CODE, "co_localsplusnames|co_varnames"),
     "cframe_frame": ("_PyCFrame", "current_frame"),
     "frame_previous": (FRAME, "previous|f_back"),
     "frame_code": (FRAME, "f_executable|f_code"),
@@ -90,7 +94,7 @@ MEMBERS = {
     "buffered_owner": ("buffered", "owner"),
 }
 # These exist in some builds where the layout has no use for them.
-MAY_BE_LEFT_OUT = {"tstate_section", "frame_owner", "type_dict_offset", "type_cached_keys"}
+MAY_BE_LEFT_OUT = {"tstate_state", "interp_world", "tstate_section", "frame_owner", "type_dict_offset", "type_cached_keys"}
 # No struct has these. Reading threads' names proves them.
 NO_MEMBER = {
     "object_dict_before",

@@ -17,3 +17,8 @@ class PythonFrame(NamedTuple):
     instruction: int  # f_lasti as stored (to 3.10), or the pointer's distance in bytes from the bytecode
     address: int  # of the frame. From 3.12, an entry frame lies on the C stack.
     entry: bool  # is_entry on 3.11; from 3.12, an owner of 3 or more; always, before 3.11
+
+
+def is_function(code: Code | None, file: str, *names: str) -> bool:
+    """Whether code is that of a function with one of these names, in a file whose path ends like `file`."""
+    return code is not None and code.file.endswith("/" + file) and code.name.rpartition(".")[2] in names

@@ -79,10 +79,15 @@ class Layout:
     tstate_next: int
     tstate_native_id: int  # from 3.11
 
+    tstate_state: int  # free-threaded only: detached, attached or suspended
+    interp_world: int  # free-threaded only: its stop-the-world state
+
+    frame_globals: int
     frame_values: int  # to 3.10: f_valuestack
     frame_block_count: int  # to 3.10: f_iblock
     frame_blocks: int  # to 3.10: f_blockstack
     code_locals_count: int  # from 3.11: co_nlocalsplus, the slots before the value stack
+    code_local_names: int  # co_varnames, and from 3.11 co_localsplusnames
     code_stack_size: int
     code_handlers: int  # from 3.11: co_exceptiontable
 

@@ -67,7 +67,7 @@ class Runtime:
         self.objects = Objects(self.memory, layout)
         self.stack_depths: dict[tuple[Code | None, int], int] = {}  # in use, by code and instruction
         head = interpreter.runtime + layout.runtime_interpreters
-        self._interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
+        self.interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
 
     def pointer(self, address: int) -> int:
         """Returns the word at an address, or 0 if it can't be read."""
@@ -91,7 +91,7 @@ class Runtime:
 
     def _thread_of(self, state: int) -> int | None:
         layout = self.layout
-        if layout.cframe_frame != ABSENT and self._interpreters[-1:] != [
+        if layout.cframe_frame != ABSENT and self.interpreters[-1:] != [
             self.pointer(state + layout.tstate_interp)
         ]:
             # To 3.12, any thread that runs a subinterpreter borrows the state that its creator made. The
@@ -113,7 +113,7 @@ class Runtime:
         layout = self.layout
         lists = (
             self._chain(at + layout.interp_threads, layout.tstate_next, _MAX_THREADS)
-            for at in self._interpreters
+            for at in self.interpreters
         )
         return list(islice(chain.from_iterable(lists), _MAX_THREADS))
 
@@ -135,7 +135,7 @@ class Runtime:
         if layout.runtime_gil != ABSENT:
             addresses = [self.interpreter.runtime + layout.runtime_gil]
         else:
-            addresses = [self.pointer(at + layout.interp_gil_pointer) for at in reversed(self._interpreters)]
+            addresses = [self.pointer(at + layout.interp_gil_pointer) for at in reversed(self.interpreters)]
         found = []
         for address in dict.fromkeys(addresses):
             raw = self.memory.read_upto(address, layout.gil_cond)
@@ -152,7 +152,7 @@ class Runtime:
     def thread_objects(self) -> Iterator[tuple[int, int]]:
         """Yields each native id with its threading.Thread's address. The main interpreter's come last."""
         objects, layout = self.objects, self.layout
-        for interpreter in self._interpreters:
+        for interpreter in self.interpreters:
             with suppress(Unreadable):
                 modules = objects.items(self.pointer(interpreter + layout.interp_modules))
                 namespace = self.pointer(objects.look_up(modules, "threading") + layout.module_dict)
@@ -168,6 +168,14 @@ class Runtime:
             return self.objects.string(self.objects.look_up(self.objects.attributes(thread), "_name"))
         except Unreadable:
             return None
+
+    def is_daemon(self, thread: int) -> bool:
+        """Whether the threading.Thread at this address is a daemon."""
+        with suppress(Unreadable):
+            flag = self.objects.look_up(self.objects.attributes(thread), "_daemonic")
+            # It is whatever the program gave: mostly a bool, which is an int, but perhaps None.
+            return self.objects.unsigned(flag) != 0
+        return False
 
     def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
         """Returns a thread state's frames, innermost first, and whether outer ones are missing."""

@@ -31,6 +31,9 @@ _3_8 = Layout(
     tstate_thread_id=176,
     tstate_native_id=ABSENT,
     tstate_section=ABSENT,
+    tstate_state=ABSENT,
+    interp_world=ABSENT,
+    frame_globals=48,
     frame_previous=24,
     frame_code=32,
     frame_instruction=104,
@@ -49,6 +52,7 @@ _3_8 = Layout(
     code_bytecode=ABSENT,
     code_tlbc=ABSENT,
     code_locals_count=ABSENT,
+    code_local_names=72,
     code_stack_size=32,
     code_handlers=ABSENT,
     object_type=8,
@@ -104,6 +108,7 @@ _3_11 = replace(
     cframe_frame=8,
     tstate_thread_id=152,
     tstate_native_id=160,
+    frame_globals=8,
     frame_previous=48,
     frame_instruction=56,
     frame_is_entry=68,
@@ -118,6 +123,7 @@ _3_11 = replace(
     code_line_table=136,
     code_bytecode=184,
     code_locals_count=76,
+    code_local_names=96,
     code_stack_size=68,
     code_handlers=40,
     type_dict_offset=ABSENT,
@@ -141,6 +147,7 @@ _3_12 = replace(
     cframe_frame=0,
     tstate_thread_id=136,
     tstate_native_id=144,
+    frame_globals=24,
     frame_previous=8,
     frame_code=0,
     frame_is_entry=ABSENT,
@@ -220,10 +227,12 @@ def _free_threaded(layout: Layout, **changes: int) -> Layout:
     return replace(layout, **(moved | {"gil_cond": 40, "object_dict_before": 8} | changes))
 
 
-_3_13T = {"interp_own_gil": 7760, "interp_modules": 7664, "tstate_section": 176}
+_3_13T = {"interp_own_gil": 7760, "interp_modules": 7664, "interp_world": 10744, "tstate_section": 176, "tstate_state": 40}
 _3_14T = {
     "interp_own_gil": 7808,
     "interp_modules": 7712,
+    "interp_world": 10848,
+    "tstate_state": 44,
     "tstate_section": 176,
     "frame_tlbc": 72,
     "frame_owner": 78,

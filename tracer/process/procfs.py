@@ -19,7 +19,7 @@ from ...tracefile.levels import Level
 from ...tracefile.records import Header
 from .view import Schedule, Syscall, ThreadStatus
 
-_RANKS = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
+RANK_VARIABLES = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
 _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
 _EXEC_START = re.compile(rb"\nse\.exec_start *: *(\d+)\.(\d{6})\n")
@@ -256,7 +256,7 @@ def _script(arguments: list[str]) -> str:
 def rank(pid: int) -> int | None:
     """Returns the process's rank in a distributed job. Nothing else is ever taken from its environment."""
     environment = b"\0" + _read(f"/proc/{pid}/environ")
-    for name in _RANKS:
+    for name in RANK_VARIABLES:
         if match := re.search(rb"\0" + name + rb"=(\d{1,9})(?=\0|\Z)", environment):
             return int(match[1])
     return None

@@ -166,6 +166,7 @@ class SnapshotBuilder:
                 needs=self._needs[tid],
                 timed=is_timed(thread),
                 asleep_ns=max(0, self.time - (thread.asleep_since or self.time)),
+                daemon=thread.daemon and tid != self._target.view.pid,
             )
             yield
 
@@ -259,7 +260,7 @@ def _name_threads(threads: Sequence[ThreadCopy], runtime: Runtime) -> Iterator[N
     unnamed = {thread.task.ns_tid: thread for thread in threads if not thread.named}
     for native_id, address in runtime.thread_objects() if unnamed else ():
         if (thread := unnamed.get(native_id)) and (name := runtime.thread_name(address)) is not None:
-            thread.name = name
+            thread.name, thread.daemon = name, runtime.is_daemon(address)
         yield
     for thread in unnamed.values():
         thread.named = True

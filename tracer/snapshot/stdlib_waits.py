@@ -1,14 +1,15 @@
-"""WaitResolver that the standard library builds in Python on a bare Lock: a join, and a module's import lock.
+"""Waits that the standard library builds in Python on a bare Lock: a join, and a module's import lock.
 
 The Lock is only a signal there. The waiting method's `self` tells which thread must act first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..cpython.frames import PythonFrame
+from ..cpython.references import References
 from ..cpython.runtime import Runtime
 from ..process.memory import Unreadable
 
@@ -27,6 +28,20 @@ def joined_thread(runtime: Runtime, frames: Sequence[PythonFrame]) -> int | None
         return runtime.objects.unsigned(_attribute(runtime, frame, "_native_id"))
     except Unreadable:
         return None
+
+
+def joined_at_exit(
+    runtime: Runtime, frames: Sequence[PythonFrame], others: Collection[int]
+) -> tuple[int | None, bool]:
+    """Returns which of the other native ids threading._shutdown waits for, and whether that is inferred."""
+    threads = ((native, at) for native, at in runtime.thread_objects() if native in others)
+    if runtime.interpreter.version >= (3, 13):  # it joins them in C, in the order in which they started
+        first = next((native for native, at in threads if not runtime.is_daemon(at)), None)
+        return first, first is not None
+    references = References(runtime)
+    lock = references.local(next(frame for frame in frames if frame.code), "lock")
+    owners = (native for native, at in threads if lock and references.attribute(at, "_tstate_lock") == lock)
+    return next(owners, None), False
 
 
 def import_lock(runtime: Runtime, frame: PythonFrame) -> ImportLock | None:

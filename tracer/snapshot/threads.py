@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
@@ -25,6 +26,7 @@ from ..stacks.primitives import FUTEX_COMMAND
 from ..stacks.unwind import NativeFrame
 from ..stacks.unwind_cache import UnwindCache, Unwound
 
+_T = TypeVar("_T")
 _MAX_STACK_BYTES = 512 << 10
 _TOP_OF_STACK_BYTES = 4096  # holds the frames of any primitive, and its caller's
 _WAIT_COMMANDS = (0, 6, 9, 11, 13)  # WAIT, LOCK_PI, WAIT_BITSET, WAIT_REQUEUE_PI, LOCK_PI2
@@ -53,11 +55,20 @@ class ThreadCopy:
     # These are filled in as they are needed.
     named: bool = False  # `name` has been looked for
     name: str | None = None  # from `threading`
+    daemon: bool = True  # the exit waits only for the main thread, and for some threading.Threads
     kind: Kind | None = None  # what its stack says that it sleeps on
     lock_object: int | None = None  # the Python lock that it waits for, or 0 if none was found
     entered: set[int] | None = None  # the locks whose `with` blocks it is in
     site: Site | None = None
     site_of: tuple[Kind, str | None] | None = None  # the primitive and variable that `site` was made for
+    _once: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, read: Callable[[], _T]) -> _T:
+        """Returns what `read` does, but reads only once for as long as the thread doesn't run."""
+        if key not in self._once:
+            self._once[key] = read()
+        found: _T = self._once[key]
+        return found
 
     @property
     def futex(self) -> int | None:

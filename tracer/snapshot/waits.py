@@ -96,7 +96,7 @@ class WaitResolver:
                 self._in_section[mutex].add(thread.task.ns_tid)
 
     def _wait_of(self, thread: ThreadCopy) -> Wait | None:
-        futex, kind = thread.futex, thread.kind
+        futex, kind, frames = thread.futex, thread.kind, thread.capture.frames
         if futex is None or kind is None or thread.call is None:
             return None
         for gil in self._gils:
@@ -117,6 +117,9 @@ class WaitResolver:
             wait = Wait(futex, Kind.IDLE if kind is Kind.GIL else kind)
         if wait.kind is Kind.IDLE and (joined := self._joined_thread(thread)) in self._alive:
             wait = replace(wait, holder=joined)
+        elif wait.kind is Kind.IDLE and self._runtime and in_threading(frames)[:1] == ["_shutdown"]:
+            joined, inferred = stdlib_waits.joined_at_exit(self._runtime, frames, self._alive - {thread.task.ns_tid})
+            wait = replace(wait, holder=joined, inferred=inferred)
         seen = self._traced_holds.get(wait.lock, [])
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
             holder, hold = seen[0]

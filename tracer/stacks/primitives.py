@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -144,7 +144,7 @@ def classify(capture: Capture, natives: Sequence[NativeFrame], interpreter: Inte
 
 
 def _from_natives(capture: Capture, natives: Sequence[NativeFrame], interpreter: Interpreter | None) -> Kind:
-    inner = list(takewhile(lambda frame: frame.module and frame.module.binary.soname in LIBRARIES, natives))
+    inner = list(takewhile(_in_libc_file, natives))
     callers = natives[len(inner) :]
     op = capture.futex_op or 0
     plain_wait = capture.futex_op is not None and not op & FUTEX_COMMAND
@@ -182,13 +182,31 @@ def _from_interpreter(callers: Sequence[NativeFrame], interpreter: Interpreter) 
     functions, kind = _python_functions(binary), Kind.PY_THREAD
     for frame in callers:
         if not is_in(frame, interpreter):
-            in_queue = frame.module is not None and fnmatchcase(frame.module.binary.name, "_queue.*so")
-            return Kind.IDLE if in_queue else kind
+            return Kind.IDLE if _in_queue_module(frame) else kind
         if frame.function and (known := functions.get(frame.function.start)):
             if known.name not in _FALLBACKS:
                 return known.kind
             kind = known.kind
     return kind
+
+
+def in_simple_queue(natives: Sequence[NativeFrame], interpreter: Interpreter) -> bool:
+    """Whether these innermost frames are those of a wait in SimpleQueue.get, which has no Python frame."""
+    for frame in dropwhile(_in_libc_file, natives[:_MAX_DEPTH_FRAMES]):
+        if not is_in(frame, interpreter):
+            return _in_queue_module(frame)
+        known = frame.function and _python_functions(interpreter.module.binary).get(frame.function.start)
+        if known and known.name not in _FALLBACKS:
+            return known.name == "get"
+    return False
+
+
+def _in_libc_file(frame: NativeFrame) -> bool:
+    return frame.module is not None and frame.module.binary.soname in LIBRARIES
+
+
+def _in_queue_module(frame: NativeFrame) -> bool:
+    return frame.module is not None and fnmatchcase(frame.module.binary.name, "_queue.*so")
 
 
 def is_in(frame: NativeFrame, interpreter: Interpreter) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from ....tracefile.records import Wait
 from ...cpython.interpreter import Interpreter
+from ...cpython.references import References
 from ...cpython.runtime import Runtime
 from ...process.memory import Memory
 from ...process.view import ProcessView
@@ -61,6 +63,12 @@ class Surroundings:
     threads: Sequence[ThreadCopy]
     job: JobView
     _once: dict[Hashable, Any] = field(default_factory=dict)
+
+    @cached_property
+    def references(self) -> References:
+        """Reads the process's Python objects. Only for a process that has a `runtime`."""
+        assert self.runtime is not None
+        return References(self.runtime)
 
     def once(self, key: Hashable, read: Callable[[], _T]) -> _T:
         """Returns what `read` does, but reads only once in this snapshot."""
