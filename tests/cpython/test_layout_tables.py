@@ -94,7 +94,14 @@ MEMBERS = {
     "buffered_owner": ("buffered", "owner"),
 }
 # These exist in some builds where the layout has no use for them.
-MAY_BE_LEFT_OUT = {"tstate_state", "interp_world", "tstate_section", "frame_owner", "type_dict_offset", "type_cached_keys"}
+MAY_BE_LEFT_OUT = {
+    "tstate_state",
+    "interp_world",
+    "tstate_section",
+    "frame_owner",
+    "type_dict_offset",
+    "type_cached_keys",
+}
 # No struct has these. Reading threads' names proves them.
 NO_MEMBER = {
     "object_dict_before",

@@ -6,6 +6,7 @@ versions.py        Their values in each version.
 debug_offsets.py   The offsets that a build of 3.13 or later gives itself.
 runtime.py         Interpreters, GILs, thread states and frames.
 objects.py         Strings, numbers, dicts, instances and code objects.
+references.py      Follows references from variables, attributes, closures and containers.
 frames.py          The records of a copied frame and its code.
 code_tables.py     A code object's tables of lines and exception handlers.
 locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.

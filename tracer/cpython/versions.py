@@ -227,7 +227,13 @@ def _free_threaded(layout: Layout, **changes: int) -> Layout:
     return replace(layout, **(moved | {"gil_cond": 40, "object_dict_before": 8} | changes))
 
 
-_3_13T = {"interp_own_gil": 7760, "interp_modules": 7664, "interp_world": 10744, "tstate_section": 176, "tstate_state": 40}
+_3_13T = {
+    "interp_own_gil": 7760,
+    "interp_modules": 7664,
+    "interp_world": 10744,
+    "tstate_section": 176,
+    "tstate_state": 40,
+}
 _3_14T = {
     "interp_own_gil": 7808,
     "interp_modules": 7712,

@@ -269,8 +269,8 @@ class SnapshotTaker:
         """Notes the threads' names, and from a first snapshot the waits that began before we came."""
         state = self._state(image)
         first, state.snapshot = state.snapshot is None, taken.snapshot
-        if taken.switch_interval:
-            image.update(switch_interval=taken.switch_interval)
+        record = taken.describe(image.record)
+        image.update(switch_interval=record.switch_interval, role=record.role, rank=record.rank)
         for seen, thread_state in zip(taken.threads, taken.snapshot.threads, strict=True):
             if (known := image.threads.get(seen.tid)) and known != seen:
                 names = {"name": seen.name or known.name, "native_name": seen.native_name}

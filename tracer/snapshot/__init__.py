@@ -4,6 +4,7 @@ builder.py        Puts a Snapshot together, in small pieces of work.
 threads.py        Copies each thread's state and stacks.
 waits.py          Works out which lock each sleeping thread waits for, and who holds it.
 stdlib_waits.py   Reads the waits that the standard library builds in Python: joins and import locks.
+roles.py          Reads what a process is for in its job, and its rank.
 dump.py           Finds the live processes for `gilscope dump`, and takes two snapshots of each.
 
 A *tid* is a thread's id as gilscope sees it. Its *native id* (`ns_tid`) is the one that its own process

@@ -18,6 +18,7 @@ from ...tracefile.records import (
     Hold,
     LockName,
     Need,
+    Process,
     Site,
     Snapshot,
     Thread,
@@ -33,6 +34,7 @@ from ..stacks import merge as merging
 from .resources import needs_of
 from .resources.calls import is_timed
 from .resources.waiter import JobView, Surroundings, Waiter
+from .roles import rank_of, role_of
 from .threads import ThreadCopy, ThreadReader
 from .waits import WaitResolver
 
@@ -56,6 +58,17 @@ class SnapshotResult:
     snapshot: Snapshot
     threads: tuple[Thread, ...]  # with their present names; the caller adds them to the sink
     switch_interval: int | None  # None where there is no GIL
+    role: str | None = None
+    rank: int | None = None  # as os.environ has it now
+
+    def describe(self, process: Process) -> Process:
+        """Returns the process's record with what the snapshot learned of it."""
+        return replace(
+            process,
+            switch_interval=self.switch_interval or process.switch_interval,
+            role=self.role or process.role,
+            rank=process.rank if self.rank is None else self.rank,
+        )
 
 
 def take_snapshot(
@@ -98,6 +111,8 @@ class SnapshotBuilder:
         self._waits: dict[int, Wait] = {}
         self._needs: dict[int, tuple[Need, ...]] = {}
         self._variables: dict[int, str] = {}
+        self._role: str | None = None
+        self._rank: int | None = None
         self._shared_sites: dict[object, Site] = {}
 
     def read(self, holds: Mapping[int, Sequence[Hold]]) -> Iterator[None]:
@@ -121,6 +136,9 @@ class SnapshotBuilder:
             if runtime:
                 yield from _name_threads(threads, runtime)
             process = Surroundings(view=view, memory=memory, runtime=runtime, threads=threads, job=target.job)
+            if runtime and (main := target.last_seen.get(view.pid)):
+                self._role = role_of(process.references, main.capture.frames)
+                self._rank = rank_of(process.references)
             for thread in threads:
                 self._needs[thread.task.tid] = needs_of(
                     Waiter(process, thread, waits.found.get(thread.task.tid))
@@ -248,7 +266,13 @@ class SnapshotBuilder:
             sink.add(site)
         snapshot = self.snapshot()
         sink.add(snapshot)
-        return SnapshotResult(snapshot, tuple(self._records), (gils[0].interval or None) if gils else None)
+        return SnapshotResult(
+            snapshot=snapshot,
+            threads=tuple(self._records),
+            switch_interval=(gils[0].interval or None) if gils else None,
+            role=self._role,
+            rank=self._rank,
+        )
 
 
 def _open_runtime(view: ProcessView, memory: Memory, interpreter: Interpreter) -> Runtime:

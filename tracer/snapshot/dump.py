@@ -6,7 +6,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 
 from ...base.errors import TargetError, UnsupportedError
 from ...tracefile.recording import Recording
@@ -39,10 +38,8 @@ def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> R
             taken_at[target.process] = taken.snapshot.time if taken else 0
             for thread in taken.threads if taken else ():
                 recording.add(thread)
-            if taken and taken.switch_interval:
-                recording.add(
-                    replace(recording.processes[target.process], switch_interval=taken.switch_interval)
-                )
+            if taken:
+                recording.add(taken.describe(recording.processes[target.process]))
     if not any(recording.processes[snapshot.process].python for snapshot in recording.snapshots):
         raise TargetError(
             f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."

@@ -118,7 +118,9 @@ class WaitResolver:
         if wait.kind is Kind.IDLE and (joined := self._joined_thread(thread)) in self._alive:
             wait = replace(wait, holder=joined)
         elif wait.kind is Kind.IDLE and self._runtime and in_threading(frames)[:1] == ["_shutdown"]:
-            joined, inferred = stdlib_waits.joined_at_exit(self._runtime, frames, self._alive - {thread.task.ns_tid})
+            joined, inferred = stdlib_waits.joined_at_exit(
+                self._runtime, frames, self._alive - {thread.task.ns_tid}
+            )
             wait = replace(wait, holder=joined, inferred=inferred)
         seen = self._traced_holds.get(wait.lock, [])
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):

@@ -13,12 +13,16 @@ from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
 from . import calls, native
+from . import futures, native, python_objects, world
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
 FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
     calls.find_stopped,
     calls.find,
+    world.find,
+    futures.find,
+    python_objects.find,
     native.find,  # last, since it takes any futex
 )
 

@@ -76,7 +76,9 @@ class _Owners:
     def _frames_in(self, file: str, *functions: str) -> Iterator[tuple[ThreadCopy, PythonFrame]]:
         """Yields each thread that is in one of these functions, with its innermost such frame."""
         for thread in self._process.threads:
-            if frame := next((f for f in thread.capture.frames if is_function(f.code, file, *functions)), None):
+            if frame := next(
+                (f for f in thread.capture.frames if is_function(f.code, file, *functions)), None
+            ):
                 yield thread, frame
 
     def _futures_of(self, work_items: int) -> Iterator[int]:
