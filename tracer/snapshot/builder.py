@@ -25,6 +25,7 @@ from ...tracefile.records import (
     ThreadState,
     Wait,
 )
+from ...tracefile.resources import Resource
 from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil, Runtime, read_limit_for
@@ -162,6 +163,8 @@ class SnapshotBuilder:
             seen = {
                 hold.lock & ADDRESS_MASK: hold for hold in holds.get(tid, ()) if hold.kind is not Kind.GIL
             }
+            # A thread that stops the world wakes every millisecond, but it never gives up.
+            stops_world = any(need.resource is Resource.WORLD_STOP for need in self._needs[tid])
             self._records.append(
                 Thread(
                     id=ids[tid],
@@ -182,7 +185,7 @@ class SnapshotBuilder:
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
                 needs=self._needs[tid],
-                timed=is_timed(thread),
+                timed=is_timed(thread) and not stops_world,
                 asleep_ns=max(0, self.time - (thread.asleep_since or self.time)),
                 daemon=thread.daemon and tid != self._target.view.pid,
             )

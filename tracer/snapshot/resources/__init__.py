@@ -12,17 +12,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
-from . import calls, native
-from . import futures, native, python_objects, world
+from . import calls, futures, native, python_objects, world
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
 FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
     calls.find_stopped,
-    calls.find,
     world.find,
     futures.find,
     python_objects.find,
+    calls.find,
     native.find,  # last, since it takes any futex
 )
 
