@@ -3,6 +3,7 @@
 The rooms above read a process only through these interfaces, which a core file can implement too:
 
 view.py                ProcessView: threads, registers, memory, mappings and descriptors.
+host.py                Host: the open files, sockets and file locks that lie between processes.
 memory.py              Memory: bytes by address.
 space.py               AddressSpace: which binary lies at which address.
 root.py                Root: opens files by the process's own paths.
@@ -10,6 +11,8 @@ root.py                Root: opens files by the process's own paths.
 These implement them for a running process:
 
 live.py                LiveProcess and LiveMemory.
+live_host.py           LiveHost.
+socket_tables.py       Which socket is connected to which.
 live_space.py          LiveAddressSpace, which follows mmap, fork and exec.
 mapped_files.py        Lists a process's mappings, and opens the files behind them.
 procfs.py              Parses /proc. It also finds processes, their parents and their names.

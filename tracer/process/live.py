@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..binary.files import Descriptor
 from . import procfs, sleep_clock
+from .live_host import LiveHost
 from .memory import MAX_READ_BYTES, Memory, Unreadable
 from .space import AddressSpace
 from .view import ProcessView, Schedule, Syscall, ThreadStatus
@@ -21,6 +22,8 @@ class LiveProcess(ProcessView):
     The caller keeps `space` up to date. /proc shows only sp and pc, so the other registers come from
     `read_registers`. Without them, some stacks are cut.
     """
+
+    host = LiveHost()
 
     def __init__(self, pid: int, space: AddressSpace, read_registers: RegisterReader | None = None) -> None:
         super().__init__(pid, space)

@@ -17,6 +17,7 @@ from pathlib import Path
 from ...base.errors import TargetError
 from ...tracefile.levels import Level
 from ...tracefile.records import Header
+from .host import Relations
 from .view import Schedule, Syscall, ThreadStatus
 
 RANK_VARIABLES = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID")
@@ -39,6 +40,11 @@ def _read(path: str) -> bytes:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # which say nothing of the process
             raise
         return b""
+
+
+def read_text(path: str) -> str:
+    """Returns the text of a file in /proc, or none if it is gone or we may not read it."""
+    return _read(path).decode(errors="replace")
 
 
 def _stat(path: str) -> list[bytes]:
@@ -68,8 +74,15 @@ def mapping_ends(folder: Path) -> list[int]:
 
 def descriptors(folder: Path) -> dict[int, str]:
     """Returns what each open file descriptor links to, as one of `task_folders` shows them."""
+    with suppress(PermissionError):
+        return readable_descriptors(folder)
+    return {}
+
+
+def readable_descriptors(folder: Path) -> dict[int, str]:
+    """Returns the same as `descriptors`, but raises PermissionError if we may not read them."""
     links = {}
-    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+    with suppress(FileNotFoundError, ProcessLookupError):
         for number in os.listdir(f"{folder}/fd"):  # noqa: PTH208
             with suppress(FileNotFoundError):  # it was closed meanwhile
                 links[int(number)] = os.readlink(f"{folder}/fd/{number}")  # noqa: PTH115
@@ -150,7 +163,11 @@ def start_ticks(pid: int) -> int | None:
 def is_running(pid: int) -> bool:
     """Whether the process has a living thread. A zombie has none, unless only its main thread ended."""
     fields = _stat(f"/proc/{pid}")
-    return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
+    return bool(fields) and _has_living_thread(fields)
+
+
+def _has_living_thread(stat: list[bytes]) -> bool:
+    return stat[0] not in (b"Z", b"X") or int(stat[17]) > 1
 
 
 def zombie_exit(pid: int) -> int | None:
@@ -194,6 +211,21 @@ def own_first_environment() -> dict[str, str]:
     """Returns gilscope's environment as it was given, before Python or any library changed it."""
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     return {name: value for name, equals, value in (e.partition("=") for e in entries) if name and equals}
+
+
+def processes() -> dict[int, Relations]:
+    """Returns every process, by pid."""
+    stats = {int(name): _stat(f"/proc/{name}") for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
+    return {
+        pid: Relations(
+            parent=int(fields[1]),
+            session=int(fields[3]),
+            start_ticks=int(fields[19]),
+            ended=not _has_living_thread(fields),
+        )
+        for pid, fields in stats.items()
+        if fields
+    }
 
 
 def descendants(pid: int) -> list[int]:

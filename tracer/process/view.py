@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .host import Host
 from .memory import Memory
 from .space import AddressSpace
 
@@ -47,6 +48,8 @@ class ProcessView(ABC):
     A live process changes between two calls, and a thread may end at any moment. So a method returns None,
     or an empty collection, for what is gone. Only `open_memory` raises for that.
     """
+
+    host = Host()  # what lies between it and other processes
 
     def __init__(self, pid: int, space: AddressSpace) -> None:
         self.pid = pid

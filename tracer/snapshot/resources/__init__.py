@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
-from . import calls, futures, native, python_objects, world
+from . import calls, children, descriptors, file_locks, futures, native, pipes, python_objects, world
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
@@ -21,6 +21,10 @@ FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
     world.find,
     futures.find,
     python_objects.find,
+    descriptors.find,
+    pipes.find,
+    children.find,
+    file_locks.find,
     calls.find,
     native.find,  # last, since it takes any futex
 )

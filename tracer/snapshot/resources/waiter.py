@@ -41,14 +41,14 @@ class JobView:
         self.members = members  # returns them by pid
         self._shared: dict[Hashable, tuple[int, Any]] = {}
 
-    def shared(self, key: Hashable, read: Callable[[], _T]) -> _T:
+    def shared(self, key: Hashable, read: Callable[[], _T], *, lasts_ns: int = _FRESH_NS) -> _T:
         """Returns what `read` does, but reads only once for all the snapshots that are taken together."""
         now = time.monotonic_ns()
         if key not in self._shared or self._shared[key][0] < now:
             self._shared = {other: entry for other, entry in self._shared.items() if entry[0] >= now}
             value = read()
             done = time.monotonic_ns()
-            self._shared[key] = done + max(_FRESH_NS, 4 * (done - now)), value
+            self._shared[key] = done + max(lasts_ns, 4 * (done - now)), value
         found: _T = self._shared[key][1]
         return found
 
@@ -85,3 +85,8 @@ class Waiter:
     process: Surroundings
     thread: ThreadCopy
     lock: Wait | None  # what waits.py made of its futex, if it sleeps on one
+
+
+def printable(name: str) -> str:
+    """Returns a name that a target chose, such as a path, with "?" for each character that can't be shown."""
+    return name if name.isprintable() else "".join(each if each.isprintable() else "?" for each in name)

@@ -1,0 +1,146 @@
+"""Finds the processes that have a file open, in the job and outside it. They are its *holders*."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ....tracefile.records import Need, Releaser
+from ....tracefile.resources import Resource, Scope
+from ...process.host import DescriptorInfo, Host, OpenFile, Relations
+from .waiter import Surroundings
+
+_SCAN_TIMEOUT_NS = 150_000_000
+_SCAN_LASTS_NS = 5_000_000_000  # a file that the job already has seldom gains a holder outside it
+
+_Descriptors = dict[str, list[tuple[int, int]]]  # each holder's pid and descriptor, by link
+Test = Callable[[int, int], bool]  # whether a pid's descriptor counts
+
+
+@dataclass(frozen=True, slots=True)
+class Holders:
+    """The processes that have a file open in a way that could end a wait."""
+
+    pids: tuple[int, ...] = ()
+    scope: Scope = Scope.OUTSIDE
+    unsure: bool = False  # one outside the job may have been missed
+
+    def need(self, resource: Resource, name: str, waiter: int, *, inferred: bool = False) -> Need:
+        """Returns the need of a thread in the process `waiter` for the holders of its file's other end."""
+        releasers = tuple(Releaser(pid, likely=pid != waiter or len(self.pids) == 1) for pid in self.pids)
+        return Need(resource, name, self.scope, releasers, inferred=inferred or self.unsure)
+
+
+@dataclass(kw_only=True)
+class _HostScan:
+    """Which of the job's files the processes outside it have open."""
+
+    links: Collection[str]  # those that were looked for
+    processes: Mapping[int, Relations]
+    found: _Descriptors = field(default_factory=dict)
+    unreadable: list[int] = field(default_factory=list)
+    complete: bool = True
+
+
+def job_pids(process: Surroundings) -> frozenset[int]:
+    return process.once("job pids", lambda: frozenset({process.view.pid, *process.job.members()}))
+
+
+def host_processes(process: Surroundings) -> dict[int, Relations]:
+    return process.job.shared("host processes", process.view.host.processes)
+
+
+def info_of(process: Surroundings, pid: int, descriptor: int) -> DescriptorInfo:
+    key = "descriptor info", pid, descriptor
+    return process.once(key, lambda: process.view.host.descriptor_info(pid, descriptor))
+
+
+def job_descriptors(process: Surroundings) -> _Descriptors:
+    """Returns the pid and the descriptor of each holder in the job, by link."""
+
+    def read() -> _Descriptors:
+        found = defaultdict(list)
+        for pid in sorted(job_pids(process)):
+            for descriptor, link in (process.view.host.links(pid) or {}).items():
+                found[link].append((pid, descriptor))
+        return dict(found)
+
+    return process.once("descriptors", lambda: process.job.shared(("descriptors", job_pids(process)), read))
+
+
+def find_holders(process: Surroundings, file: OpenFile, links: Collection[str], counts: Test) -> Holders:
+    """Returns those that could end a wait on `file`: who has any of `links` by a descriptor that `counts`.
+
+    If the job has none, the wait depends on something outside it, and the host is not searched.
+    """
+
+    def among(descriptors: _Descriptors) -> set[int]:
+        return {pid for link in links for pid, number in descriptors.get(link, ()) if counts(pid, number)}
+
+    in_job = job_descriptors(process)
+    if not (inside := among(in_job)):
+        return Holders()
+    scan = process.job.shared("host scan", lambda: _scan_host(process), lasts_ns=_SCAN_LASTS_NS)
+    if not all(link in scan.links for link in links):
+        scan = process.once("host scan", lambda: process.job.shared("new scan", lambda: _scan_host(process)))
+    pids = tuple(sorted(inside | among(scan.found)))
+    if not job_pids(process).issuperset(pids):
+        return Holders(pids, Scope.OUTSIDE)
+    related = {pid for link in (*links, file.link) for pid, _ in in_job.get(link, ())}
+    missed = not scan.complete or not all(link in scan.links for link in links)
+    return Holders(pids, Scope.NOBODY, unsure=missed or _may_have_inherited(scan, file, related))
+
+
+def _scan_host(process: Surroundings) -> _HostScan:
+    host: Host = process.view.host
+    deadline, job = time.monotonic_ns() + _SCAN_TIMEOUT_NS, job_pids(process)
+    scan = _HostScan(links=job_descriptors(process).keys(), processes=host_processes(process))
+    for pid in _nearest_first(scan.processes, job):
+        if time.monotonic_ns() > deadline:
+            scan.complete = False
+            break
+        if (links := host.links(pid)) is None and not scan.processes[pid].ended:
+            scan.unreadable.append(pid)
+        for descriptor, link in (links or {}).items():
+            if link in scan.links:
+                scan.found.setdefault(link, []).append((pid, descriptor))
+    return scan
+
+
+def _nearest_first(processes: Mapping[int, Relations], job: Collection[int]) -> list[int]:
+    """Returns the pids outside the job, by their distance from it in the tree of processes."""
+    relatives = defaultdict(list)
+    for pid, relations in processes.items():
+        relatives[pid].append(relations.parent)
+        relatives[relations.parent].append(pid)
+    order, seen = list(job), set(job)
+    for pid in order:
+        order += [other for other in relatives[pid] if other not in seen]
+        seen.update(relatives[pid])
+    return [pid for pid in dict.fromkeys([*order, *processes]) if pid in processes and pid not in job]
+
+
+def _may_have_inherited(scan: _HostScan, file: OpenFile, holders: Iterable[int]) -> bool:
+    """Whether a process that we may not read could have the file from a holder, or from its maker."""
+    if not scan.unreadable:
+        return False
+    if os.geteuid() not in (0, file.owner):  # another user made it
+        return True
+    known = {pid: scan.processes[pid] for pid in holders if pid in scan.processes}
+    for pid in scan.unreadable:
+        other = scan.processes[pid]
+        # An orphan has lost its ancestors, but it seldom leaves their session.
+        if any(
+            other.session == own.session and other.start_ticks >= own.start_ticks for own in known.values()
+        ):
+            return True
+        ancestors = []
+        while pid in scan.processes and pid not in ancestors:
+            ancestors.append(pid)
+            pid = scan.processes[pid].parent
+        if not known.keys().isdisjoint(ancestors):
+            return True
+    return False
