@@ -95,7 +95,7 @@ class LockNamer:
         if path not in self._sources:
             if len(self._sources) >= _MAX_CACHED_FILES:
                 del self._sources[next(iter(self._sources))]
-            text = _read(path, space)
+            text = read_source(path, space)
             self._sources[path] = None if text is None else _SourceFile(PurePosixPath(path), text)
         return self._sources[path]
 
@@ -117,7 +117,8 @@ def _candidates(line: str) -> dict[tuple[int, int], str | None]:
     return found
 
 
-def _read(path: str, space: AddressSpace) -> str | None:
+def read_source(path: str, space: AddressSpace) -> str | None:
+    """Returns the text of a process's source file, if that is a regular file of a sensible size."""
     if not (path.startswith("/") and path.endswith(".py")):
         return None
     try:

@@ -1,5 +1,7 @@
 """Decides when to take snapshots: a process that hangs emits nothing, so silence is the sign.
 
+A long wait for a lock shows in the events. For any other hang, see hang_watch.py.
+
 A snapshot of thousands of threads takes a second, so it is made in slices between the recorder's other
 work. The last ones have a deadline. Whatever is left out is written to the trace as a Gap.
 """
@@ -11,6 +13,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
@@ -20,11 +23,14 @@ from ...tracefile.kinds import Kind
 from ...tracefile.progress import unmoved_threads
 from ...tracefile.recording import Sink, Table
 from ...tracefile.records import Gap, Snapshot
+from ...tracefile.resources import Purpose
 from ..process.live import LiveProcess
 from ..snapshot import SnapshotBuilder, SnapshotResult, SnapshotTarget
+from ..snapshot.motion import Stay
 from ..snapshot.resources.waiter import JobView
 from ..snapshot.threads import ThreadCopy
 from ..sources.source import Source
+from .hang_watch import HangWatch
 from .image import Image
 from .notes import NoteReader
 from .stack_reader import StackReader
@@ -55,10 +61,13 @@ class _ProcessState:
     stuck: bool = False  # its GIL was, when we last looked
     situation: object = None
     to_take: int = 1  # snapshots still to take of it. A cycle counts once it is seen twice.
+    with_stacks: bool = False  # those are part of the rounds that a look has asked for
     last: int = 0
     adopted: bool = False  # it was running before we came
     snapshot: Snapshot | None = None  # the latest
     unconfirmed: bool = False  # one of the last snapshots shows what may be a hang, for the first time
+    may_be_stuck: bool = False  # as its latest snapshot shows it
+    named: bool = False  # that snapshot has stacks
     last_seen: dict[int, ThreadCopy] = field(default_factory=dict)
 
 
@@ -70,11 +79,15 @@ class SnapshotTaker:
         self._source, self._tree, self._notes, self._stacks, self._sink = source, tree, notes, stacks, sink
         self._states: dict[Image, _ProcessState] = {}
         self._job = JobView(self._members)
+        self._watch = HangWatch()
         self._resting_until = self._gil_hogged_at = 0
         self._due: deque[Image] = deque()
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
-        self._cost = 0  # its CPU time so far
-        self._hurried = False  # it is the first of a process that may be stuck already, so no rest follows
+        self._cost = 0  # its CPU time in earlier slices
+        self._slice_start = 0  # our CPU time when this slice began
+        self._hurried = (
+            False  # it is the first of a process that may be stuck already, or a look: no rest follows
+        )
         self._deadline: int | None = None  # of the last snapshots
         self._pieces = 0  # of work on the last snapshots
 
@@ -127,6 +140,7 @@ class SnapshotTaker:
         """Decides which processes are due for a snapshot, which `work` then takes."""
         now = time.monotonic_ns()
         self._source.sample_gil_holders(now - self._gil_hogged_at < _SAMPLING_NS)
+        self._watch.failures += sum(bool(image.record.exit) for image in self._states)
         self._states = {image: state for image, state in self._states.items() if image.alive}
         due = []
         for image, state in self._states.items():
@@ -157,22 +171,46 @@ class SnapshotTaker:
     @property
     def busy(self) -> bool:
         """Whether `work` has something to do now."""
-        return self._taking is not None or (bool(self._due) and time.monotonic_ns() >= self._resting_until)
+        return self._taking is not None or time.monotonic_ns() >= (
+            self._resting_until if self._due else self._watch.next_look
+        )
 
     def work(self) -> None:
         """Goes on with the snapshots that are due, for one slice of time."""
         end = time.monotonic_ns() + _SLICE_NS
         while self.busy and time.monotonic_ns() < end:
-            if self._taking is None:
+            if self._taking is None and not self._due:
+                self._taking, self._cost, self._hurried = self._look(), 0, True
+            elif self._taking is None:
                 state = self._state(image := self._due.popleft())
-                self._taking, self._cost = self._take(image, stacks=state.situation is not None), 0
+                stacks = state.with_stacks or state.situation is not None
+                self._taking, self._cost = self._take(image, stacks=stacks), 0
                 self._hurried = state.adopted and state.snapshot is None
-            started = time.thread_time_ns()
+            self._slice_start = time.thread_time_ns()
             paused = any(time.monotonic_ns() >= end for _ in self._taking)
-            self._cost += time.thread_time_ns() - started
+            self._cost += time.thread_time_ns() - self._slice_start
             if not paused:
                 self._taking = None
                 self._rest()
+
+    def _look(self) -> Generator[None]:
+        """Reads every Python without writing anything, and asks for two rounds if the job may hang."""
+        stays: list[Stay] = []
+        for image in [image for image in self._tree.living.values() if image.probes]:
+            builder = SnapshotBuilder(self._target(image))
+            with closing(self._read(image, builder)) as pieces:
+                yield from takewhile(lambda _: image.alive, pieces)  # noqa: B023
+            stays += builder.stays().values()
+            yield
+        if self._watch.is_worth_writing(stays, self._cost + time.thread_time_ns() - self._slice_start):
+            for image in self._readable():
+                state = self._state(image)
+                state.to_take, state.with_stacks = 2, True
+            self._due = deque(self._readable())
+
+    def _readable(self) -> list[Image]:
+        """Returns the living processes, without the Pythons that were refused."""
+        return [image for image in self._tree.living.values() if image.probes or not image.error]
 
     def _rest(self) -> None:
         # The first ones are expensive for reading symbols, which is not to be held against the next.
@@ -187,7 +225,7 @@ class SnapshotTaker:
         if self._taking:
             self._taking.close()  # what it has read is kept, and used again
         self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_SNAPSHOTS_NS, 0
-        images = [image for image in self._tree.living.values() if not image.error]
+        images = self._readable()
         images.sort(
             key=lambda image: (not image.probes, self._state(image).situation is None, len(image.threads))
         )
@@ -202,7 +240,16 @@ class SnapshotTaker:
                 deque(self._take(image, stacks=False), maxlen=0)
                 if state.unconfirmed and state.snapshot:
                     second.append((state.snapshot.time + _LAST_PAUSE_NS, image))
+                if not first and any(self._state(each).may_be_stuck for each in images):
+                    second += self._without_stacks(images)  # any of them may be what the others wait for
         self._deadline = None
+
+    def _without_stacks(self, images: list[Image]) -> Iterator[tuple[int, Image]]:
+        """Yields the processes that are getting no stacks so far, with the time for their second snapshot."""
+        for image in images:
+            state = self._state(image)
+            if state.snapshot and not state.named and not state.unconfirmed:
+                yield state.snapshot.time + _LAST_PAUSE_NS, image
 
     def _out_of_time(self) -> bool:
         """Counts one piece of work, and tells whether the last snapshots have to stop before it."""
@@ -230,10 +277,13 @@ class SnapshotTaker:
                     self._left_out(image, _NO_LAST_SNAPSHOT, builder.time)
                     return
                 yield
-        if self._deadline and _may_be_stuck(builder):
+        state.with_stacks &= state.to_take > 0
+        state.may_be_stuck = image.interpreter is not None and _may_be_stuck(builder)
+        if self._deadline and state.may_be_stuck:
             state.unconfirmed = not _confirms(builder, state.snapshot)
             stacks = stacks or not state.unconfirmed  # else the second snapshot gets them
-        if stacks or (len(builder.states) > _MANY_THREADS and not state.unconfirmed):
+        state.named = stacks or (len(builder.states) > _MANY_THREADS and not state.unconfirmed)
+        if state.named:
             yield from builder.name_stacks(self._affordable_stacks(image, builder))
         if taken := builder.finish(self._sink):
             self.snapshots += 1
@@ -280,10 +330,11 @@ class SnapshotTaker:
 
 
 def _may_be_stuck(builder: SnapshotBuilder) -> bool:
-    """Returns False for a process that runs, and whose threads wait for nothing but the GIL."""
+    """Returns False for a process that gets on, and whose threads wait for nothing but the GIL."""
     waits = [thread.waits_for for thread in builder.states.values() if thread.waits_for]
     running = any(thread.state == "running" for thread in builder.states.values())
-    return not running or any(wait.kind != Kind.GIL for wait in waits)
+    stays = any(stay.duration_ns >= _LONG_WAIT_NS for stay in builder.stays().values())
+    return not running or stays or any(wait.kind != Kind.GIL for wait in waits)
 
 
 def _confirms(builder: SnapshotBuilder, before: Snapshot | None) -> bool:
@@ -292,6 +343,7 @@ def _confirms(builder: SnapshotBuilder, before: Snapshot | None) -> bool:
         return False
     unmoved = unmoved_threads(before, builder.snapshot())
     waits = {state.thread: state.waits_for for state in before.threads if state.thread in unmoved}
-    return all(
+    working = (state for state in builder.states.values() if state.purpose is Purpose.WORKING)
+    return all(state.thread in unmoved for state in working if state.needs or state.still_ns) and all(
         state.waits_for == waits.get(state.thread) for state in builder.states.values() if state.waits_for
     )

@@ -25,13 +25,14 @@ from ...tracefile.records import (
     ThreadState,
     Wait,
 )
-from ...tracefile.resources import Resource
+from ...tracefile.resources import Purpose, Resource
 from ..binary.cpu import CPU
 from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil, Runtime, read_limit_for
 from ..process.memory import Memory, Unreadable
 from ..process.view import ProcessView
 from ..stacks import merge as merging
+from .motion import Stay, note_motion, stay_of, still_ns
 from .resources import needs_of
 from .resources.calls import is_timed
 from .resources.waiter import JobView, Surroundings, Waiter
@@ -59,6 +60,7 @@ class SnapshotResult:
     snapshot: Snapshot
     threads: tuple[Thread, ...]  # with their present names; the caller adds them to the sink
     switch_interval: int | None  # None where there is no GIL
+    stays: dict[int, Stay]  # of its working Python threads, by tid
     role: str | None = None
     rank: int | None = None  # as os.environ has it now
 
@@ -129,6 +131,7 @@ class SnapshotBuilder:
             for seen in reader.read_all():
                 ids[seen.task.tid] = target.thread_id(seen.task.tid, seen.task.ns_tid)
                 yield
+            yield from reader.sample_running()
             threads = reader.threads
             if runtime:
                 self._gils, self.finalizing = runtime.gils(), runtime.finalizing
@@ -141,9 +144,9 @@ class SnapshotBuilder:
                 self._role = role_of(process.references, main.capture.frames)
                 self._rank = rank_of(process.references)
             for thread in threads:
-                self._needs[thread.task.tid] = needs_of(
-                    Waiter(process, thread, waits.found.get(thread.task.tid))
-                )
+                waiter = Waiter(process, thread, waits.found.get(thread.task.tid))
+                needs = self._needs[thread.task.tid] = needs_of(waiter)
+                note_motion(waiter, needs, self._gils)
                 yield
         self._threads = {thread.task.tid: thread for thread in threads}
         self._waits, self._variables = waits.found, waits.variables
@@ -185,11 +188,19 @@ class SnapshotBuilder:
                 cpu_time=thread.cpu_time,
                 switches=task.switches,
                 needs=self._needs[tid],
+                purpose=thread.purpose,
+                still_ns=still_ns(thread, self.time),
                 timed=is_timed(thread) and not stops_world,
                 asleep_ns=max(0, self.time - (thread.asleep_since or self.time)),
                 daemon=thread.daemon and tid != self._target.view.pid,
             )
             yield
+
+    def stays(self) -> dict[int, Stay]:
+        """Returns, by tid, for how long each working Python thread has been where it is."""
+        kinds = {tid: wait.kind for tid, wait in self._waits.items()}
+        found = {tid: stay_of(thread, kinds.get(tid), self.time) for tid, thread in self._threads.items()}
+        return {tid: stay for tid, stay in found.items() if stay}
 
     def by_interest(self) -> list[int]:
         """Returns the tids, with those first whose stacks a finding would show.
@@ -275,6 +286,7 @@ class SnapshotBuilder:
             switch_interval=(gils[0].interval or None) if gils else None,
             role=self._role,
             rank=self._rank,
+            stays=self.stays(),
         )
 
 
@@ -297,6 +309,13 @@ def _state(thread: ThreadCopy, wait: Wait | None, finalizing: bool) -> str:
     call = thread.call
     if thread.task.state in "Tt":
         return "stopped"
+    if (
+        call
+        and thread.purpose is not Purpose.WORKING
+        and thread.task.tid != thread.task.pid
+        and not thread.states
+    ):
+        return "idle"
     if wait:
         return "idle" if wait.kind is Kind.IDLE else "waiting"
     if call is None or call.number < 0:

@@ -1,11 +1,13 @@
-"""Takes the two snapshots of `gilscope dump`, of some live processes and all their descendants."""
+"""Takes the snapshots of `gilscope dump`, of some live processes and all their descendants."""
 
 from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from graphlib import CycleError, TopologicalSorter
 
 from ...base.errors import TargetError, UnsupportedError
 from ...tracefile.recording import Recording
@@ -14,38 +16,96 @@ from ..cpython.interpreter import find_interpreter
 from ..process import procfs
 from ..process.live import LiveProcess, RegisterReader
 from ..process.live_space import LiveAddressSpace
-from .builder import SnapshotTarget, take_snapshot
+from .builder import SnapshotBuilder, SnapshotResult, SnapshotTarget, take_snapshot
+from .motion import Stay
 from .resources.waiter import JobView
 
 # A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
 INTERVAL_NS = 200_000_000
+DEFAULT_STALL_S = 5.0
+_LONGEST_PAUSE_NS = 500_000_000  # between two looks at a thread that is being watched
 
 
-def dump(pids: Iterable[int], read_registers: RegisterReader | None = None) -> Recording:
-    """Returns a Recording with two snapshots of each of these processes and their descendants.
+def dump(
+    pids: Iterable[int], read_registers: RegisterReader | None = None, stall: float = DEFAULT_STALL_S
+) -> Recording:
+    """Returns a Recording with two rounds of snapshots of these processes and their descendants.
 
-    Without `read_registers`, some stacks are cut.
+    A working thread that runs or polls without moving is watched for up to `stall` seconds. If it stays,
+    two more rounds follow. Without `read_registers`, some stacks are cut and no spin is seen.
     """
     roots = list(dict.fromkeys(map(procfs.check_readable, pids)))
     recording = Recording(procfs.new_header(None))
     with ExitStack() as stack:
         targets = _find_targets(roots, read_registers, recording, stack)
-        taken_at: dict[int, int] = {}
-        for target in targets * 2:
-            if target.process in taken_at:
-                time.sleep(max(0, taken_at[target.process] + INTERVAL_NS - time.monotonic_ns()) / 1e9)
-            taken = take_snapshot(target, recording)
-            taken_at[target.process] = taken.snapshot.time if taken else 0
-            for thread in taken.threads if taken else ():
-                recording.add(thread)
-            if taken:
-                recording.add(taken.describe(recording.processes[target.process]))
+        latest = _take_two_rounds(targets, recording)
+        if not any(map(_has_lock_cycle, latest.values())) and _stays_put(targets, latest, int(stall * 1e9)):
+            _take_two_rounds(targets, recording)
     if not any(recording.processes[snapshot.process].python for snapshot in recording.snapshots):
         raise TargetError(
             f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."
         )
     recording.add(End(time.monotonic_ns(), "dump"))
     return recording
+
+
+def _take_two_rounds(targets: list[SnapshotTarget], recording: Recording) -> dict[int, SnapshotResult]:
+    """Returns each process's second snapshot, by its id."""
+    latest: dict[int, SnapshotResult] = {}
+    for target in targets * 2:
+        if before := latest.pop(target.process, None):
+            time.sleep(max(0, before.snapshot.time + INTERVAL_NS - time.monotonic_ns()) / 1e9)
+        if taken := take_snapshot(target, recording):
+            latest[target.process] = taken
+            for thread in taken.threads:
+                recording.add(thread)
+            recording.add(taken.describe(recording.processes[target.process]))
+    return latest
+
+
+def _stays_put(targets: list[SnapshotTarget], latest: dict[int, SnapshotResult], stall_ns: int) -> bool:
+    """Watches the restless threads that have not moved yet. Returns whether one stays for `stall_ns`."""
+    watched = {
+        (process, tid): stay.duration_ns
+        for process, taken in latest.items()
+        for tid, stay in taken.stays.items()
+        if stay.is_restless and stay.duration_ns >= INTERVAL_NS // 2
+    }
+    pause_ns, deadline = INTERVAL_NS // 2, time.monotonic_ns() + stall_ns
+    if max(watched.values(), default=stall_ns) >= stall_ns:
+        return False  # the snapshots so far say it all
+    while watched and max(watched.values()) < stall_ns and time.monotonic_ns() < deadline:
+        time.sleep(min(pause_ns, stall_ns - max(watched.values())) / 1e9)
+        pause_ns = min(pause_ns * 3 // 2, _LONGEST_PAUSE_NS)
+        processes = {process for process, _ in watched}
+        stays = {
+            (target.process, tid): stay.duration_ns
+            for target in targets
+            if target.process in processes
+            for tid, stay in _look(target).items()
+        }
+        watched = {key: stays[key] for key, before in watched.items() if stays.get(key, 0) > before}
+    return bool(watched)
+
+
+def _look(target: SnapshotTarget) -> dict[int, Stay]:
+    builder = SnapshotBuilder(target)
+    deque(builder.read({}), maxlen=0)
+    return builder.stays()
+
+
+def _has_lock_cycle(taken: SnapshotResult) -> bool:
+    """Whether some threads wait for one another's locks, which needs no more watching."""
+    holders = {
+        thread.ns_tid: [wait.holder]
+        for thread, state in zip(taken.threads, taken.snapshot.threads, strict=True)
+        if (wait := state.waits_for) and wait.holder and not wait.timed
+    }
+    try:
+        TopologicalSorter(holders).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _find_targets(

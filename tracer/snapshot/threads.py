@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
 from ...tracefile.records import Site
+from ...tracefile.resources import Purpose
 from ..binary.cpu import CPU
 from ..cpython.frames import PythonFrame
 from ..cpython.runtime import Runtime
@@ -25,6 +26,7 @@ from ..stacks.capture import Capture
 from ..stacks.primitives import FUTEX_COMMAND
 from ..stacks.unwind import NativeFrame
 from ..stacks.unwind_cache import UnwindCache, Unwound
+from . import running
 
 _T = TypeVar("_T")
 _MAX_STACK_BYTES = 512 << 10
@@ -40,6 +42,18 @@ _FRAME_TRIES = 3
 _NO_FRAMES = Unwound([], False)
 
 
+@dataclass
+class Trail:
+    """What stillness.py remembers of a thread from one copy to the next."""
+
+    point: object = None  # where it was last seen, or None if a later visit there would prove nothing
+    since: int = 0  # when it was first seen there
+    cpu_time: int = 0  # its CPU time then
+    has_run: bool = False  # it has run or woken since then
+    polls: bool = False  # it is in a loop that only waits for something to happen
+    counts: tuple[int, int] | None = None  # its context switches and CPU time when it was last seen
+
+
 @dataclass(kw_only=True)
 class ThreadCopy:
     """What was copied from one thread, and what has been worked out from that so far."""
@@ -52,7 +66,11 @@ class ThreadCopy:
     states: list[int] = field(default_factory=list)  # its PyThreadStates
     schedule: Schedule | None = None  # while the thread's counts are these, the copy can be used again
     asleep_since: int | None = None  # it has not run since this time, and perhaps for longer
+    samples: list[dict[int, int]] = field(default_factory=list)  # of its registers, if it runs
+    trail: Trail = field(default_factory=Trail)  # handed on from copy to copy
     # These are filled in as they are needed.
+    purpose: Purpose = Purpose.WORKING
+    purpose_of: object = None  # the wait that `purpose` was worked out for
     named: bool = False  # `name` has been looked for
     name: str | None = None  # from `threading`
     daemon: bool = True  # the exit waits only for the main thread, and for some threading.Threads
@@ -139,12 +157,35 @@ class ThreadReader:
                 if seen is None or seen.call or seen.cpu_time - since >= _BUSY_NS:
                     del unsure[tid]
 
+    def sample_running(self) -> Iterator[None]:
+        """Gives the threads that run outside the interpreter their samples, and native stacks if possible."""
+        found = {
+            seen.task.tid: running.Samples(seen.cpu_time)
+            for seen in self.threads
+            if seen.call is None and self._runs_native_code(seen.task.tid)
+        }
+        yield from running.sample(self._view, found, self._copy_stack)
+        for tid, samples in found.items():
+            seen = self._last_seen[tid]
+            if [frame for state in seen.states for frame in self._frames(state)[0]] == seen.capture.frames:
+                seen.samples = samples.registers
+                if samples.stack:
+                    seen.capture.registers, seen.capture.stack = samples.stack
+                    seen.capture.stack_start = seen.capture.registers[CPU.sp]
+
+    def _runs_native_code(self, tid: int) -> bool:
+        """Whether a thread was last seen outside the interpreter, whose own frames tell a reader nothing."""
+        pc = CPU.from_pt_regs(self._registers.get(tid, b"")).get(CPU.pc)
+        own = self._runtime.interpreter.module if self._runtime else None
+        return pc is not None and not (own and own.start <= pc < own.end)
+
     def _update(self, tid: int) -> ThreadCopy | None:
         before = self._last_seen.pop(tid, None)
         seen = before if before and self._is_current(before) else self._read(tid)
         if seen and before and seen is not before:
             _compare_sleeps(before, seen)
         if seen:
+            seen.trail = before.trail if before else seen.trail
             self._last_seen[tid] = seen
         return seen
 

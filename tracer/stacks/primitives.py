@@ -22,6 +22,7 @@ from ..cpython.frames import PythonFrame
 from ..cpython.interpreter import Interpreter
 from ..process.glibc import LIBRARIES
 from .capture import Capture
+from .native_primitives import looks_like_lock
 from .unwind import NativeFrame
 
 FUTEX_COMMAND = 0x7F
@@ -138,6 +139,9 @@ def classify(capture: Capture, natives: Sequence[NativeFrame], interpreter: Inte
     if kind is Kind.NONE or kind is Kind.FUTEX or may_be_wrapped:
         found = _from_natives(capture, natives[:_MAX_DEPTH_FRAMES], interpreter)
         kind = found if found is not Kind.FUTEX or kind is Kind.NONE else kind
+    # A library's own threads run no Python, and sleep on bare futexes while they have no work.
+    if kind is Kind.FUTEX and interpreter and natives and not capture.frames and capture.futex_op is not None:
+        return kind if looks_like_lock(natives, capture.futex_value) else Kind.IDLE
     if kind.traits.anyone_may_release and (names := in_threading(capture.frames)):
         return Kind.IDLE if names[0] in _IDLE_FUNCTIONS else kind
     return kind

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
-from . import calls, children, descriptors, file_locks, futures, native, pipes, python_objects, world
+from . import calls, children, descriptors, file_locks, futures, native, pipes, python_objects, spin, world
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
@@ -26,6 +26,7 @@ FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
     children.find,
     file_locks.find,
     calls.find,
+    spin.find,
     native.find,  # last, since it takes any futex
 )
 

@@ -1,0 +1,116 @@
+"""Tells a thread that waits for work from one that waits in the middle of its work.
+
+Only shapes count: what the wait is for, how deep in the thread it is made, and what loop is around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...tracefile.kinds import Kind
+from ...tracefile.records import Need
+from ...tracefile.resources import Purpose, Resource
+from ..binary.cpu import CPU
+from ..cpython.loops import Loop
+from ..stacks.native_primitives import looks_like_lock
+from .resources.waiter import Waiter
+from .stack_shape import Author, Call, StackShape, shape_of
+
+# A wait is *shallow* if its thread has at most so many frames outside the standard library.
+_SHALLOW_FRAMES = 4
+_SHALLOW_PACKAGE_FRAMES = 6  # if none of them is the user's
+
+
+def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil: bool) -> Purpose:
+    """Returns why a thread waits. One that runs, or sleeps with the GIL, is working."""
+    thread, lock = waiter.thread, waiter.lock
+    resources = {need.resource for need in needs}
+    if holds_gil or not (needs or lock):
+        return Purpose.WORKING
+    if Resource.CLIENT in resources or resources == {Resource.SIGNAL}:
+        return Purpose.IDLE
+    if waiter.process.runtime is None:
+        return Purpose.WORKING
+    if not needs and lock and (lock.holder is not None or not _may_be_signal(lock.kind)):
+        return Purpose.WORKING
+    if lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value):
+        return Purpose.WORKING
+    brings_work = all(resource.traits.brings_work for resource in resources)
+    if not thread.capture.frames:
+        # A main thread without frames is starting or ending the interpreter.
+        is_main = thread.task.tid == thread.task.pid and bool(thread.states)
+        return Purpose.IDLE if brings_work and not is_main else Purpose.WORKING
+    shape = shape_of(waiter)
+    if _is_in_event_loop(waiter, shape) or any(map(_is_terminal, needs)):
+        return Purpose.IDLE
+    if not brings_work or Resource.SPIN in resources:
+        return Purpose.WORKING
+    if _reads_next_request(shape, needs):
+        return Purpose.IDLE
+    return _of_python_wait(waiter, shape, resources, timed)
+
+
+def _may_be_signal(kind: Kind) -> bool:
+    return kind is Kind.IDLE or kind.traits.anyone_may_release
+
+
+def _is_terminal(need: Need) -> bool:
+    return need.resource is Resource.OTHER and "terminal" in need.name
+
+
+def _is_in_event_loop(waiter: Waiter, shape: StackShape) -> bool:
+    """Whether a thread sleeps in asyncio's selector, or in the epoll of a loop that is native code."""
+    call = waiter.thread.call
+    if shape.innermost_module == "selectors.py":
+        return bool(shape.calls) and shape.calls[0].module.startswith("asyncio/")
+    return call is not None and CPU.syscall_name(call.number).startswith(("epoll", "io_uring"))
+
+
+def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource], timed: bool) -> Purpose:
+    if len(shape.outside_standard) > (_SHALLOW_FRAMES if shape.has_user_code else _SHALLOW_PACKAGE_FRAMES):
+        return Purpose.WORKING
+    makers = _makers(shape, resources)
+    loop = next((call.place.loop for call in makers if call.place.loop), None)
+    on_lock = not resources and waiter.lock is not None and waiter.lock.kind is not Kind.IDLE
+    if on_lock and makers and makers[0].place.enters_with:
+        return Purpose.WORKING  # nobody waits for a signal with a `with` statement
+    if loop and is_retry(loop, resources) and (shape.has_user_code or shape.in_pool_task):
+        return Purpose.WORKING
+    if loop and (loop.endless or loop.in_header) and not _awaits_answer(shape, loop, resources):
+        return Purpose.HOUSEKEEPING if timed and _only_ticks(loop, resources) else Purpose.IDLE
+    if on_lock or shape.in_pool_task:
+        return Purpose.WORKING
+    no_source = bool(makers) and not makers[0].place.has_source
+    is_idle = not shape.has_user_code or no_source or resources == {Resource.EVENT}
+    return Purpose.IDLE if is_idle else Purpose.WORKING
+
+
+def is_retry(loop: Loop, resources: set[Resource]) -> bool:
+    """Whether a wait is the pause between two attempts at something that keeps failing."""
+    return loop.catches and resources <= {Resource.TIME, Resource.EVENT}
+
+
+def _awaits_answer(shape: StackShape, loop: Loop, resources: set[Resource]) -> bool:
+    return shape.has_user_code and loop.asks_first and not resources <= {Resource.TIME, Resource.EVENT}
+
+
+def _only_ticks(loop: Loop, resources: set[Resource]) -> bool:
+    """Whether a loop around a timed wait does nothing but let time pass. One that polls a queue does more."""
+    return loop.endless and loop.is_last and resources <= {Resource.TIME, Resource.EVENT, Resource.CONDITION}
+
+
+def _makers(shape: StackShape, resources: set[Resource]) -> list[Call]:
+    """Returns the frames that make the wait directly: the innermost, and a package's callers."""
+    makers = []
+    for call in shape.calls:
+        makers.append(call)
+        # A native library blocks in the middle of any of its operations, so its wrappers prove nothing.
+        if call.author is not Author.PACKAGE or Resource.NATIVE in resources:
+            break
+    return makers
+
+
+def _reads_next_request(shape: StackShape, needs: Sequence[Need]) -> bool:
+    """Whether a server's own code, and not the user's, reads from a connection that it accepted."""
+    reader = shape.calls[0].author if shape.calls else None
+    return reader is not Author.USER and bool(needs) and all(need.accepted for need in needs)
