@@ -90,5 +90,7 @@ def test_a_spin_is_told_from_a_computation_and_both_have_native_frames(library, 
             until(
                 target, lambda view: function in [frame.function for frame in view.site("MainThread").frames]
             )
-            names = {need.name for _ in range(4) for need in View(target).states["MainThread"].needs}
+            states = [View(target).states["MainThread"] for _ in range(4)]
+    names = {need.name for state in states for need in state.needs}
+    assert len({state.site for state in states if state.needs}) <= 1
     assert names == ({"a spin lock in libspins.so"} if function.startswith("spin") else set())

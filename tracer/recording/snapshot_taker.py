@@ -281,7 +281,9 @@ class SnapshotTaker:
         state.may_be_stuck = image.interpreter is not None and _may_be_stuck(builder)
         if self._deadline and state.may_be_stuck:
             state.unconfirmed = not _confirms(builder, state.snapshot)
-            stacks = stacks or not state.unconfirmed  # else the second snapshot gets them
+            # Else the second snapshot gets them. But only its stack shows that a running thread stays put.
+            runs = any(each.state == "running" for each in builder.states.values())
+            stacks = stacks or runs or not state.unconfirmed
         state.named = stacks or (len(builder.states) > _MANY_THREADS and not state.unconfirmed)
         if state.named:
             yield from builder.name_stacks(self._affordable_stacks(image, builder))

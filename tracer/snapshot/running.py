@@ -55,9 +55,12 @@ def _add(
     """Adds a sample. Returns whether another is wanted."""
     before = seen.registers[-1] if seen.registers else None
     seen.registers.append(registers)
-    if before and before[CPU.sp] == registers[CPU.sp]:
-        seen.stack = before, seen.latest_copy
     may_spin = any(spins.may_spin(each, view.space) for each in seen.registers)
+    if before and before[CPU.sp] == registers[CPU.sp]:
+        if spins.may_spin(before, view.space):
+            seen.stack = before | {CPU.pc: spins.loop_start(before[CPU.pc], view.space)}, seen.latest_copy
+        else:
+            seen.stack = seen.stack or (before, seen.latest_copy)
     if wanted := len(seen.registers) < (spins.SAMPLES if may_spin else 2):
         seen.latest_copy = copy_stack(registers[CPU.sp])
     return wanted

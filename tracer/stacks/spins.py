@@ -47,6 +47,22 @@ def is_spin(samples: Sequence[Mapping[int, int]], space: AddressSpace) -> bool:
     return set(loops) == {_Loop.TESTS} and max(values) <= 2
 
 
+def loop_start(pc: int, space: AddressSpace) -> int:
+    """Returns one address for a whole spin loop, so that its thread has the same stack in each snapshot."""
+    if (module := space.module_at(pc)) is None:
+        return pc
+    binary, address = module.binary, pc - module.bias
+    if (start := _yield_around(binary, address)) is None:
+        start = next((instruction.address for instruction in _small_loop(binary, address)), address)
+    return module.bias + start
+
+
+def _yield_around(binary: Binary, address: int) -> int | None:
+    """Returns where libc's sched_yield starts, if this address is in it."""
+    start = binary.exported("sched_yield") if binary.soname in LIBRARIES else None
+    return start if start is not None and start in (binary.function_at(address) or ()) else None
+
+
 def _loop_of(registers: Mapping[int, int], space: AddressSpace) -> _Loop | None:
     module = space.module_at(pc := registers[CPU.pc])
     return _loop_at(module.binary, pc - module.bias) if module else None
@@ -54,9 +70,7 @@ def _loop_of(registers: Mapping[int, int], space: AddressSpace) -> _Loop | None:
 
 @lru_cache(maxsize=4096)
 def _loop_at(binary: Binary, address: int) -> _Loop | None:
-    if binary.soname in LIBRARIES and (binary.exported("sched_yield") or -1) in (
-        binary.function_at(address) or ()
-    ):
+    if _yield_around(binary, address) is not None:
         return _Loop.PAUSES
     body = _small_loop(binary, address)
     if any(instruction.mnemonic in _PAUSES for instruction in body):
