@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -104,8 +104,12 @@ class Host:
     No method opens a file that a process has open, or waits for that file's file system.
     """
 
-    def processes(self) -> dict[int, Relations]:
-        """Returns every process that we can see, by pid."""
+    def pids(self) -> list[int]:
+        """Returns the pid of every process that we can see."""
+        return []
+
+    def relations(self, pids: Iterable[int]) -> dict[int, Relations]:
+        """Returns where each of these processes stands, unless it is gone."""
         return {}
 
     def process_name(self, pid: int) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ..binary.cpu import CPU
@@ -23,8 +24,11 @@ _STATX = struct.Struct("<20xI4xH2xQ216x")  # stx_uid, stx_mode, stx_ino
 class LiveHost(Host):
     """The running kernel. It keeps nothing open, and nothing from one call to the next."""
 
-    def processes(self) -> dict[int, Relations]:
-        return procfs.processes()
+    def pids(self) -> list[int]:
+        return procfs.pids()
+
+    def relations(self, pids: Iterable[int]) -> dict[int, Relations]:
+        return {pid: found for pid in pids if (found := procfs.relations(pid))}
 
     def process_name(self, pid: int) -> str:
         return procfs.process_name(pid)
@@ -60,9 +64,9 @@ class LiveHost(Host):
         return OpenFile(link=link, type=stat.S_IFMT(mode), inode=inode, owner=owner, protocol=name)
 
     def descriptor_info(self, pid: int, descriptor: int) -> DescriptorInfo:
-        texts = (procfs.read_text(f"{folder}/fdinfo/{descriptor}") for folder in procfs.task_folders(pid))
-        text = next(texts)
+        text = procfs.read_text(f"/proc/{pid}/fdinfo/{descriptor}")
         if not text and procfs.outlives_main_thread(pid):
+            texts = (procfs.read_text(f"/proc/{tid}/fdinfo/{descriptor}") for tid in procfs.thread_ids(pid))
             text = next(filter(None, texts), "")
         return DescriptorInfo(text)
 

@@ -213,26 +213,26 @@ def own_first_environment() -> dict[str, str]:
     return {name: value for name, equals, value in (e.partition("=") for e in entries) if name and equals}
 
 
-def processes() -> dict[int, Relations]:
-    """Returns every process, by pid."""
-    stats = {int(name): _stat(f"/proc/{name}") for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
-    return {
-        pid: Relations(
-            parent=int(fields[1]),
-            session=int(fields[3]),
-            start_ticks=int(fields[19]),
-            ended=not _has_living_thread(fields),
-        )
-        for pid, fields in stats.items()
-        if fields
-    }
+def pids() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())  # noqa: PTH208
+
+
+def relations(pid: int) -> Relations | None:
+    if not (fields := _stat(f"/proc/{pid}")):
+        return None
+    return Relations(
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        start_ticks=int(fields[19]),
+        ended=not _has_living_thread(fields),
+    )
 
 
 def descendants(pid: int) -> list[int]:
     """Returns the children, their children and so on, parents first, without the caller's process."""
     # /proc/PID/task/TID/children is optional in a kernel, and unreliable while the children run.
     children = defaultdict(list)
-    for other in sorted(int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()):
+    for other in pids():
         if other != os.getpid():
             children[parent(other)].append(other)
     found = [pid]

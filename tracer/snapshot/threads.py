@@ -20,6 +20,7 @@ from ...tracefile.resources import Purpose
 from ..binary.cpu import CPU
 from ..cpython.frames import PythonFrame
 from ..cpython.runtime import Runtime
+from ..process.host import OpenFile
 from ..process.memory import Memory
 from ..process.view import ProcessView, Schedule, Syscall, ThreadStatus
 from ..stacks.capture import Capture
@@ -77,6 +78,7 @@ class ThreadCopy:
     kind: Kind | None = None  # what its stack says that it sleeps on
     lock_object: int | None = None  # the Python lock that it waits for, or 0 if none was found
     entered: set[int] | None = None  # the locks whose `with` blocks it is in
+    files: dict[int, OpenFile] = field(default_factory=dict)  # those that its call waits on, by descriptor
     site: Site | None = None
     site_of: tuple[Kind, str | None] | None = None  # the primitive and variable that `site` was made for
     _once: dict[Hashable, Any] = field(default_factory=dict)

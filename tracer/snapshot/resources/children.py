@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
 from .calls import as_int, call_of
-from .holders import host_processes, info_of, job_pids
+from .holders import info_of, job_pids
 from .waiter import Surroundings, Waiter, printable
 
 _P_PIDFD = 3
@@ -49,8 +49,10 @@ def _own_ids(process: Surroundings) -> list[tuple[int, int]]:
 def _children(process: Surroundings) -> dict[int, tuple[int, int]]:
     """Returns each child's pid and process group as its parent knows them, by the pid that we know."""
     depth, parent = len(_own_ids(process)), process.view.pid
-    pids = [pid for pid, relations in host_processes(process).items() if relations.parent == parent]
-    ids = {pid: process.view.host.namespace_ids(pid) for pid in pids}
+    host = process.view.host
+    everyone = process.job.shared("relations", lambda: host.relations(host.pids()))
+    pids = [pid for pid, relations in everyone.items() if relations.parent == parent]
+    ids = {pid: host.namespace_ids(pid) for pid in pids}
     return {pid: levels[depth - 1] for pid, levels in ids.items() if 0 < depth <= len(levels)}
 
 

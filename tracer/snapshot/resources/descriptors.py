@@ -14,7 +14,7 @@ from ...process.host import OpenFile
 from ...process.memory import Unreadable
 from . import children, pipes, sockets
 from .calls import as_int, call_of, sleep_need
-from .holders import info_of, job_descriptors
+from .holders import access_of, info_of, job_descriptors
 from .polls import EPOLLS, Watch, watches_of
 from .waiter import Surroundings, Waiter, printable
 
@@ -57,11 +57,10 @@ def _need(waiter: Waiter, watch: Watch, *, polled: bool) -> Need:
 
 def _work_out(waiter: Waiter, watch: Watch, *, polled: bool) -> Need:
     process = waiter.process
-    file = process.view.host.open_file(waiter.thread.task.tid, watch.descriptor)
-    if file is None or watch.inode not in (None, file.inode):
+    if (file := _file_of(waiter, watch)) is None:
         return _UNKNOWN
     if file.type == stat.S_IFIFO:
-        access = info_of(process, process.view.pid, watch.descriptor).access
+        access = access_of(process, process.view.pid, watch.descriptor, file)
         writing = watch.writing and access != os.O_RDONLY
         if access is None or (access == os.O_WRONLY and not writing):
             return Need(Resource.OTHER, f"the other end of pipe {file.inode} to be closed")
@@ -75,6 +74,18 @@ def _work_out(waiter: Waiter, watch: Watch, *, polled: bool) -> Need:
     if file.link == "anon_inode:[signalfd]":
         return Need(Resource.SIGNAL)
     return Need(Resource.OTHER, _other_name(file))
+
+
+def _file_of(waiter: Waiter, watch: Watch) -> OpenFile | None:
+    """Returns the file that is watched. A call keeps its files, whatever becomes of their descriptors."""
+    thread = waiter.thread
+    file = thread.files.get(watch.descriptor)
+    if file is None or watch.inode is not None:  # but an epoll set can change meanwhile
+        file = waiter.process.view.host.open_file(thread.task.tid, watch.descriptor)
+    if file is None or watch.inode not in (None, file.inode):
+        return None
+    thread.files[watch.descriptor] = file
+    return file
 
 
 def _eventfd_need(process: Surroundings, file: OpenFile, descriptor: int) -> Need:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
-from ...process.host import DescriptorInfo, Host, OpenFile, Relations
+from ...process.host import DescriptorInfo, OpenFile, Relations
 from .waiter import Surroundings
 
 _SCAN_TIMEOUT_NS = 150_000_000
-_SCAN_LASTS_NS = 5_000_000_000  # a file that the job already has seldom gains a holder outside it
+# For so long, only new processes are looked at. An old one is seldom handed a file that the job already had.
+_SCAN_LASTS_NS = 5_000_000_000
 
 _Descriptors = dict[str, list[tuple[int, int]]]  # each holder's pid and descriptor, by link
 Test = Callable[[int, int], bool]  # whether a pid's descriptor counts
@@ -38,24 +39,59 @@ class Holders:
 class _HostScan:
     """Which of the job's files the processes outside it have open."""
 
-    links: Collection[str]  # those that were looked for
-    processes: Mapping[int, Relations]
+    links: Collection[str]  # those that are looked for
+    processes: dict[int, Relations] = field(default_factory=dict)
+    done: set[int] = field(default_factory=set)  # the pids that were looked at
     found: _Descriptors = field(default_factory=dict)
     unreadable: list[int] = field(default_factory=list)
-    complete: bool = True
+    complete: bool = False
+
+    def catch_up(self, process: Surroundings) -> _HostScan:
+        """Looks at the processes that it has yet to, for a bounded time. Returns itself."""
+        host, job = process.view.host, job_pids(process)
+        deadline = time.monotonic_ns() + _SCAN_TIMEOUT_NS
+        self.complete = True
+        # A member that shows no descriptors may have become unreadable.
+        silent = job - {pid for holders in job_descriptors(process).values() for pid, _ in holders}
+        if not (left := (set(host.pids()) - job | silent) - self.done):
+            return self
+        self.processes |= host.relations(left - self.processes.keys() | job)
+        for pid in _nearest_first(self.processes, job):
+            if pid not in left:
+                continue
+            if time.monotonic_ns() > deadline:
+                self.complete = False
+                break
+            self.done.add(pid)
+            if (links := host.links(pid)) is None and not self.processes[pid].ended:
+                self.unreadable.append(pid)
+            for descriptor, link in (links or {}).items():
+                if link in self.links:
+                    self.found.setdefault(link, []).append((pid, descriptor))
+        return self
 
 
 def job_pids(process: Surroundings) -> frozenset[int]:
     return process.once("job pids", lambda: frozenset({process.view.pid, *process.job.members()}))
 
 
-def host_processes(process: Surroundings) -> dict[int, Relations]:
-    return process.job.shared("host processes", process.view.host.processes)
-
-
 def info_of(process: Surroundings, pid: int, descriptor: int) -> DescriptorInfo:
     key = "descriptor info", pid, descriptor
     return process.once(key, lambda: process.view.host.descriptor_info(pid, descriptor))
+
+
+def access_of(process: Surroundings, pid: int, descriptor: int, file: OpenFile) -> int | None:
+    """Returns O_RDONLY, O_WRONLY or O_RDWR for a holder's descriptor, or None if that is gone.
+
+    A member's is remembered: it would change only if the pipe's other end took the same number.
+    """
+    known: dict[tuple[int, int, int], int | None] = process.job.shared(
+        "access", dict, lasts_ns=_SCAN_LASTS_NS
+    )
+    key = pid, descriptor, file.inode
+    if known.get(key) is None or pid not in job_pids(process):
+        known[key] = info_of(process, pid, descriptor).access
+    return known[key]
 
 
 def job_descriptors(process: Surroundings) -> _Descriptors:
@@ -83,9 +119,7 @@ def find_holders(process: Surroundings, file: OpenFile, links: Collection[str], 
     in_job = job_descriptors(process)
     if not (inside := among(in_job)):
         return Holders()
-    scan = process.job.shared("host scan", lambda: _scan_host(process), lasts_ns=_SCAN_LASTS_NS)
-    if not all(link in scan.links for link in links):
-        scan = process.once("host scan", lambda: process.job.shared("new scan", lambda: _scan_host(process)))
+    scan = _scan_for(process, [link for link in links if link in in_job])
     pids = tuple(sorted(inside | among(scan.found)))
     if not job_pids(process).issuperset(pids):
         return Holders(pids, Scope.OUTSIDE)
@@ -94,24 +128,21 @@ def find_holders(process: Surroundings, file: OpenFile, links: Collection[str], 
     return Holders(pids, Scope.NOBODY, unsure=missed or _may_have_inherited(scan, file, related))
 
 
-def _scan_host(process: Surroundings) -> _HostScan:
-    host: Host = process.view.host
-    deadline, job = time.monotonic_ns() + _SCAN_TIMEOUT_NS, job_pids(process)
-    scan = _HostScan(links=job_descriptors(process).keys(), processes=host_processes(process))
-    for pid in _nearest_first(scan.processes, job):
-        if time.monotonic_ns() > deadline:
-            scan.complete = False
-            break
-        if (links := host.links(pid)) is None and not scan.processes[pid].ended:
-            scan.unreadable.append(pid)
-        for descriptor, link in (links or {}).items():
-            if link in scan.links:
-                scan.found.setdefault(link, []).append((pid, descriptor))
-    return scan
+def _scan_for(process: Surroundings, links: Collection[str]) -> _HostScan:
+    """Returns a scan that is up to date, and that looks for these links unless they are very new."""
+
+    def start() -> _HostScan:
+        return _HostScan(links=job_descriptors(process).keys())
+
+    job = process.job
+    scan = job.shared("lasting scan", start, lasts_ns=_SCAN_LASTS_NS)
+    if not all(link in scan.links for link in links):
+        return process.once("new scan", lambda: job.shared("new scan", lambda: start().catch_up(process)))
+    return process.once("scan", lambda: job.shared("scan", lambda: scan.catch_up(process)))
 
 
 def _nearest_first(processes: Mapping[int, Relations], job: Collection[int]) -> list[int]:
-    """Returns the pids outside the job, by their distance from it in the tree of processes."""
+    """Returns the pids by their distance from the job in the tree of processes."""
     relatives = defaultdict(list)
     for pid, relations in processes.items():
         relatives[pid].append(relations.parent)
@@ -120,7 +151,7 @@ def _nearest_first(processes: Mapping[int, Relations], job: Collection[int]) -> 
     for pid in order:
         order += [other for other in relatives[pid] if other not in seen]
         seen.update(relatives[pid])
-    return [pid for pid in dict.fromkeys([*order, *processes]) if pid in processes and pid not in job]
+    return [pid for pid in dict.fromkeys([*order, *processes]) if pid in processes]
 
 
 def _may_have_inherited(scan: _HostScan, file: OpenFile, holders: Iterable[int]) -> bool:

@@ -8,7 +8,7 @@ from ....tracefile.records import Need
 from ....tracefile.resources import Resource
 from ...process.host import OpenFile
 from .calls import call_of
-from .holders import find_holders, info_of
+from .holders import access_of, find_holders
 from .waiter import Surroundings, Waiter, printable
 
 _PATH_ARGUMENT = {"open": 0, "openat": 1, "openat2": 1}
@@ -21,7 +21,7 @@ def need_of(process: Surroundings, file: OpenFile, *, writing: bool) -> Need:
     named = not file.link.startswith("pipe:")  # anyone may open it at any time
     other_end = os.O_RDONLY if writing else os.O_WRONLY, os.O_RDWR
     holders = find_holders(
-        process, file, [file.link], lambda pid, number: info_of(process, pid, number).access in other_end
+        process, file, [file.link], lambda pid, number: access_of(process, pid, number, file) in other_end
     )
     resource = Resource.PIPE_ROOM if writing else Resource.PIPE_DATA
     name = printable(file.link) if named else f"pipe {file.inode}"

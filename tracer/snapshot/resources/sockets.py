@@ -10,7 +10,7 @@ from ....tracefile.resources import Resource
 from ...process.host import OpenFile, Socket, SocketTable
 from ...process.socket_tables import unix_address
 from .calls import as_int, call_of
-from .holders import Holders, find_holders, info_of
+from .holders import Holders, find_holders, info_of, job_pids
 from .waiter import Waiter, printable
 
 _FAMILY_BYTES, _MAX_UNIX_ADDRESS_BYTES = 2, 110  # of a struct sockaddr_un
@@ -55,7 +55,7 @@ def _table(waiter: Waiter, file: OpenFile) -> SocketTable:
 
 def _holders(waiter: Waiter, file: OpenFile, inodes: Iterable[int]) -> Holders:
     def is_still_open(pid: int, descriptor: int) -> bool:
-        return bool(info_of(waiter.process, pid, descriptor).text)
+        return pid in job_pids(waiter.process) or bool(info_of(waiter.process, pid, descriptor).text)
 
     links = [f"socket:[{inode}]" for inode in inodes]
     return find_holders(waiter.process, file, links, is_still_open) if links else Holders()
