@@ -84,6 +84,9 @@ class RunProcess:
     told_to_end: int | None = None  # when its job was, by a signal or by gilscope
     killed: KillReason = KillReason.NONE
     role: str | None = None
+    title: str = ""  # what its job calls it, if anything: "rank 1", "DataLoader worker 2"
+    pid_label: str = ""  # the rest of its label: "pid 42 on node7"
+    is_only_python: bool = False  # so its threads need no word on which process they are in
     # For how long each level, or a higher one, was on and no event was lost.
     covered_ns: dict[Level, int] = field(default_factory=lambda: dict.fromkeys(Level, 0))
     gil_utilization: float | None = None  # share of covered_ns[GIL] in which its busiest GIL was held

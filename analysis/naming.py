@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ..tracefile.events import ADDRESS_MASK
 from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
 from .model import Lock, LockLabel, NamedBy, Run, RunProcess, RunThread
-from .stacks import culprit, function, is_plumbing, location, place
+from .stacks import culprit, function, is_plumbing, place, short_location
 from .words import shorten
 
 _CPYTHON_LOCKING = re.compile(r"_?Py(Thread_|\w*Mutex_|ParkingLot_|Semaphore_)")
@@ -40,7 +41,7 @@ def lock_label(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], 
     if frame is None:
         return LockLabel(NamedBy.POSITION, f"{key & ADDRESS_MASK:#x}", suffix)
     if frame.python and frame.file:
-        return LockLabel(NamedBy.POSITION, location(frame), suffix)
+        return LockLabel(NamedBy.POSITION, short_location(frame), suffix)
     if frame.library and not frame.function:
         return LockLabel(NamedBy.USER, re.sub(r"(?<=[.]so)[.0-9]+$", "", frame.library), suffix)
     return LockLabel(NamedBy.USER, function(frame), suffix)
@@ -77,30 +78,98 @@ def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
 
 
 def label_processes(processes: Sequence[RunProcess]) -> None:
-    """Gives each process the shortest label that tells it from the others."""
+    """Gives each process its title, and the shortest label that tells it from the others."""
     hosts = len({process.host for process in processes})
     images = Counter((process.host, process.pid) for process in processes)
+    roles = _numbered_roles(processes)
     for process in processes:
-        label = f"pid {process.pid}" + (f" on {process.host}" if hosts > 1 else "")
+        process.pid_label = f"pid {process.pid}" + (f" on {process.host}" if hosts > 1 else "")
         if process.execed and images[process.host, process.pid] > 1:
-            label += " before exec"
-        process.label = label if process.rank is None else f"rank {process.rank} ({label})"
+            process.pid_label += " before exec"
+        process.title = roles.get(process.id, "")
+        if process.rank is not None:
+            parent = parent_of(processes, process)
+            serves_rank = process.title and parent and parent.rank == process.rank
+            process.title = f"{process.title} of " * bool(serves_rank) + f"rank {process.rank}"
+        process.label = f"{process.title} ({process.pid_label})" if process.title else process.pid_label
+    pythons = python_processes(processes)
+    if len(pythons) == 1:
+        pythons[0].is_only_python = True
+
+
+def _numbered_roles(processes: Sequence[RunProcess]) -> dict[int, str]:
+    """Returns the role of each process that has one. Siblings that share a role are numbered from 0.
+
+    The numbers start again once all of those siblings have ended, as a loader's workers do in each epoch.
+    """
+    siblings: dict[Hashable, list[RunProcess]] = defaultdict(list)
+    for process in processes:
+        if process.role and not process.execed:
+            parent = parent_of(processes, process)
+            siblings[process.trace, parent and parent.id, process.role].append(process)
+    roles = {}
+    for group in siblings.values():
+        number, all_ended = 0, 0.0
+        for process in sorted(group, key=lambda process: (process.start, process.pid)):
+            if process.start > all_ended:
+                number = 0
+            roles[process.id] = f"{process.role} {number}" if len(group) > 1 else f"{process.role}"
+            number, all_ended = number + 1, max(all_ended, process.end if process.ended else math.inf)
+    return roles
+
+
+def parent_of(processes: Sequence[RunProcess], process: RunProcess) -> RunProcess | None:
+    """Returns the process that forked this one, before any exec, or None if that was not watched."""
+    for _ in processes:  # a damaged trace may have a cycle of parents
+        if process.parent is None:
+            break
+        if (parent := processes[process.parent]).pid != process.pid:
+            return parent
+        process = parent
+    return None
+
+
+def python_processes(processes: Sequence[RunProcess]) -> list[RunProcess]:
+    """Returns the processes that run Python, without the forks that were made to exec another program."""
+
+    def only_execs(process: RunProcess) -> bool:
+        parent = None if process.parent is None else processes[process.parent]
+        return process.execed and parent is not None and parent.pid != process.pid
+
+    return [
+        process for process in processes if (process.python or process.problem) and not only_execs(process)
+    ]
 
 
 def process_phrase(process: RunProcess) -> str:
     """Returns a process as a sentence names it: by its rank, its role or its program, and by its pid."""
-    return process.label if process.rank is not None else f"{process.role or process.name} ({process.label})"
+    return f"{process.title or process.name} ({process.pid_label})"
 
 
 def thread_phrase(run: Run, thread: RunThread) -> str:
     """Returns a thread as a sentence names it. Where there are several processes, it says of which."""
     process = run.processes[thread.process]
-    if not any(other.pid != process.pid and (other.python or not other.ended) for other in run.processes):
+    if process.is_only_python:
         return thread.name
     if thread.tid != process.pid:
-        return f"{thread.name} of {process_phrase(process)}"
-    is_plain = process.python and process.role is None and process.rank is None
-    return f"{thread.name} ({process.label})" if is_plain else process_phrase(process)
+        return f"{thread.name} of {process.label if process.python else process_phrase(process)}"
+    return f"{thread_title(process, thread.name, thread.tid)} ({process.pid_label})"
+
+
+def thread_title(process: RunProcess, name: str, tid: int | None) -> str:
+    """Returns what to call a thread, without any id. A main thread goes by the title of its process."""
+    owner = "" if process.is_only_python else process.title or ("" if process.python else process.name)
+    if not owner:
+        return name
+    return owner if tid == process.pid else f"{name} of {owner}"
+
+
+def thread_ids(process: RunProcess, tid: int | None) -> str:
+    """Returns the ids that follow a thread's title: "tid 43", "pid 42" or "tid 43, pid 42"."""
+    shows_tid = tid is not None and (process.is_only_python or tid != process.pid)
+    return ", ".join(
+        [f"tid {tid}"] * shows_tid + [process.pid_label] * (not process.is_only_python or not shows_tid)
+    )
 
 
 def common_stacks(sites: Mapping[int, Site]) -> Iterator[tuple[list[int], Site]]:

@@ -2,6 +2,8 @@
 
 *Plumbing* is a frame of the interpreter, the system or a language's runtime, which a user would not change.
 The *culprit* is the innermost frame that is not plumbing, and a *place* is a stack in a few words.
+A *trampoline* is native code that only passes a call on, as a binding's does. It may be a culprit, on which
+finding ids and lock names rest, but no sentence names it.
 
 Every stack here is innermost first. Labels hold names from the target, so print them with words.safe.
 """
@@ -10,8 +12,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, groupby, takewhile
 
@@ -22,6 +25,17 @@ from .words import clip, counted, shorten
 _RUNTIME = re.compile(r"<?(std|core|alloc|__gnu_cxx)::|__gthread_|_start$|__pthread_")
 _STDLIB = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
+_IMPORT_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python3\.\d+t?)/")
+_ENTRY_SCRIPT = re.compile(r"/bin/[^/.]+$")  # an installer writes one for each command of a package
+_DEPENDENCY_SOURCE = re.compile(r"^/usr/(local/)?include/|/(site|dist)-packages/|/\.cargo/|^/rustc/")
+# C reserves names that start with "__" for generated code. Cython's "f" and "pf" hold the user's own body.
+_GENERATED = re.compile(r"(^|::)__(?!pyx_p?f_)[^:]*(::\{.*)?$|::_FUN$")
+# What forwarding code is called by convention: by its job, by a private namespace, or as a template's lambda.
+_FORWARDING = re.compile(
+    r"(?i)trampoline|dispatcher|thunk|(^|::|_)(wrapper|invoke|(vector)?call(_impl)?)(<…>)?$|^_?c?ffi_"
+    r"|::(detail|impl_)::|<…>::\{lambda"
+)
+_MAX_REPEATS = 3  # of one line in a stack, beyond which it is a recursion
 _DISPATCH = re.compile(
     r"(?i)PyEval_(Eval|Vector)|vectorcall|_call|^call_|^do_call|TpCall|^slot_|_import_|LevelObject"
 )
@@ -41,6 +55,8 @@ class Folded:
     frames: tuple[Frame, ...]
 
     def __str__(self) -> str:
+        if any(map(is_users, self.frames)):
+            return f"{counted(len(self.frames), 'frame')} that repeat in a recursion"
         places = {"Python" if frame.python else frame.library or "?" for frame in self.frames}
         return counted(len(self.frames), "frame") + (f" in {places.pop()}" if len(places) == 1 else "")
 
@@ -55,7 +71,14 @@ def function(frame: Frame, *, full: bool = False) -> str:
 
 
 def location(frame: Frame, *, full: bool = False) -> str:
-    """Returns the frame's file and line if they are known, and else its library."""
+    """Returns the frame's file and line, or else its library. A package's file is as in "flask/app.py:9"."""
+    if frame.python and frame.file and not full and (root := _IMPORT_ROOT.match(frame.file)):
+        return short_location(replace(frame, file=frame.file[root.end() :]), full=True)
+    return short_location(frame, full=full)
+
+
+def short_location(frame: Frame, *, full: bool = False) -> str:
+    """Returns the frame's file, without its folders unless `full`, and line. Locks are named by this."""
     if not frame.file or (frame.owner == Owner.SYSTEM and frame.library and not full):
         return (frame.library or "") if frame.function else ""
     parts = frame.file.split("/")
@@ -110,22 +133,76 @@ def python_caller(frames: Sequence[Frame]) -> Frame | None:
 
 def is_users(frame: Frame) -> bool:
     """Returns whether the frame is Python code that is neither the standard library's nor a package's."""
-    return frame.python and not _STDLIB.match(frame.file or "") and not _INSTALLED.search(frame.file or "")
+    return frame.python and _is_users_file(frame.file or "")
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_users_file(file: str) -> bool:
+    return not (_STDLIB.match(file) or _INSTALLED.search(file) or _ENTRY_SCRIPT.search(file))
+
+
+def is_trampoline(frame: Frame) -> bool:
+    """Returns whether a native frame only passes a call on, by where its source is or else by its name."""
+    if frame.python or frame.owner != Owner.PROGRAM:
+        return False
+    name = shorten(frame.function, 1000)
+    if _GENERATED.search(name):
+        return True
+    return bool(_DEPENDENCY_SOURCE.search(frame.file) if frame.file else _FORWARDING.search(name))
+
+
+def actor(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the frame that a sentence names: the culprit, or the next one out if that is a trampoline."""
+    frame = culprit(frames)
+    if frame is None or not is_trampoline(frame):
+        return frame
+    outer = (f for f in frames if f.function and not (is_plumbing(f) or in_threading(f) or is_trampoline(f)))
+    return next(outer, frame)
+
+
+def _caller_to_change(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the user's innermost Python frame, or else a package's. It is never the standard library's."""
+    frame = user_frame(frames)
+    return frame if frame and frame.python and not _STDLIB.match(frame.file or "") else None
+
+
+def _native_code(frames: Sequence[Frame]) -> str | None:
+    """Names the extension that runs inside the innermost Python frame, by its library."""
+    native = takewhile(lambda frame: not frame.python, frames)
+    return next((f"native code in {f.library}" for f in native if f.library and not is_plumbing(f)), None)
+
+
+def to_change(frames: Sequence[Frame]) -> str:
+    """Returns what advice calls the code of a stack: a function that someone wrote, and can change."""
+    inner, caller = actor(frames), _caller_to_change(frames)
+    if inner and inner.function and not inner.python and not is_trampoline(inner):
+        return _native_name(inner)
+    if native := _native_code(frames):
+        return f"the {native}" + (f" that {label(caller)} calls" if caller else "")
+    return label(caller) if caller else "the code that this thread runs"
+
+
+def _native_name(frame: Frame) -> str:
+    is_lambda = frame.file and re.search(r"\{lambda|^operator\(\)", shorten(frame.function, 1000))
+    return f"the lambda at {location(frame)}" if is_lambda else function(frame)
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame that a user can change: their own if there is one, or else a package's."""
-    return next(filter(is_users, frames), None) or python_caller(frames) or culprit(frames)
+    own = (frame for frame in frames if is_users(frame) and not in_threading(frame) and not in_import(frame))
+    return next(own, None) or python_caller(frames) or actor(frames)
 
 
 def place(frames: Sequence[Frame]) -> str:
     """Returns a stack in a few words, such as "clear_cache, called from evaluate (app.py:9)"."""
-    inner, caller = culprit(frames), python_caller(frames)
+    inner, caller = actor(frames), _caller_to_change(frames)
     if inner is None:
         return "an unknown place"
+    if caller is None and (inner.python or is_trampoline(inner)) and (native := _native_code(frames)):
+        return native  # what is left only started it, as a pool's worker does
     if caller is None or caller is inner or inner.function == "<module>":
         return label(inner)
-    return f"{function(inner)}, called from {label(caller)}"
+    return f"{function(inner) if inner.python else _native_name(inner)}, called from {label(caller)}"
 
 
 def signature(frames: Sequence[Frame]) -> str:
@@ -142,7 +219,8 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     """Returns the frames worth reading: at most about `limit`, and always those whose indexes are in `keep`.
 
     The interpreter's frames between two of the program's are dropped without a trace, since every Python
-    call has some. The program's own frames are only ever left out as a Folded.
+    call has some. A library's frames are only ever left out as a Folded. The user's own are all shown,
+    whatever the limit, except for the repeats of a recursion.
     """
     own = [index for index, frame in enumerate(frames) if not is_plumbing(frame)]
     landmarks = [i for i, f in enumerate(frames) if not f.python and _LANDMARK.fullmatch(shorten(f.function))]
@@ -151,7 +229,8 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     imports = list({bisect(own, index): index for index in imports}.values())
     inner = _plumbing_entries(frames[: own[0]]) if own else range(len(frames))
     candidates = sorted({*own, *inner, *landmarks, *imports, *keep})
-    shown = _most_telling(frames, candidates, limit) | set(keep)
+    users, repeats = _users_frames(frames, own)
+    shown = _most_telling(frames, [i for i in candidates if i not in repeats], limit) | users | set(keep)
     lines: list[Frame | Folded] = []
     for visible, run in groupby(candidates, shown.__contains__):
         group = [frames[index] for index in run]
@@ -159,10 +238,23 @@ def fold(frames: Sequence[Frame], limit: int = 12, keep: Collection[int] = ()) -
     return lines
 
 
+def _users_frames(frames: Sequence[Frame], own: Sequence[int]) -> tuple[set[int], set[int]]:
+    """Returns the indexes of the user's frames to show, and of all frames that a recursion repeats."""
+    by_line: dict[Frame, list[int]] = defaultdict(list)
+    for index in own:
+        by_line[frames[index]].append(index)
+    repeats = {index for same in by_line.values() if len(same) > _MAX_REPEATS for index in same[1:-1]}
+    return {index for index in own if is_users(frames[index])} - repeats, repeats
+
+
 def callee(frames: Sequence[Frame]) -> Frame | None:
-    """Returns the C function that the innermost Python frame called."""
+    """Returns the C function that the innermost Python frame called, past any trampolines."""
     native = [frame for frame in takewhile(lambda frame: not frame.python, frames) if frame.function]
-    return next((f for f in reversed(native) if f.owner != Owner.SYSTEM and not _is_dispatch(f)), None)
+    called = (frame for frame in reversed(native) if frame.owner != Owner.SYSTEM and not _is_dispatch(frame))
+    first = next(called, None)
+    if first is None or not is_trampoline(first):
+        return first
+    return next((frame for frame in called if not is_trampoline(frame) and not is_plumbing(frame)), None)
 
 
 def _plumbing_entries(frames: Sequence[Frame]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 import warnings
@@ -21,6 +22,7 @@ from .analysis.words import counted, duration
 from .base.errors import GilscopeError
 from .tracefile.levels import Level
 from .tracefile.reader import open_traces
+from .tracefile.resources import DEFAULT_STALL_S
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,11 +109,20 @@ class Trace:
         export(self._report, format, Path(path))
 
 
-def load(*paths: str | os.PathLike[str]) -> Trace:
-    """Opens and analyzes one or more traces. Several are lined up by wall clock."""
+def _check_stall(stall: float) -> None:
+    if not isinstance(stall, int | float) or not 0 < stall < math.inf:
+        raise GilscopeError(f"stall can't be {stall!r}.", "Give a number of seconds above 0.")
+
+
+def load(*paths: str | os.PathLike[str], stall: float = DEFAULT_STALL_S) -> Trace:
+    """Opens and analyzes one or more traces. Several are lined up by wall clock.
+
+    `stall` is how many seconds one wait or one call may last before it is a stall.
+    """
+    _check_stall(stall)
     if not paths:
         raise GilscopeError("No trace was named.", 'Give one or more paths: gilscope.load("run.gilscope").')
-    return Trace(build(open_traces(paths)))
+    return Trace(build(open_traces(paths), stall_s=stall))
 
 
 def record(
@@ -124,6 +135,7 @@ def record(
     max_overhead: float | None = None,
     keep_last: float | None = None,
     grace: float = 30,
+    stall: float = DEFAULT_STALL_S,
     throws: bool = False,
     engine: Literal["auto", "libbpf", "bcc"] = "auto",
 ) -> Trace:
@@ -146,6 +158,7 @@ def record(
         duration=duration,
         keep_last=keep_last,
         grace=grace,
+        stall=stall,
         throws=throws,
         engine=engine,
     )
@@ -156,11 +169,12 @@ def record(
             outcome = Session(options, path, received=received).run()
         if outcome.shortfall:
             warnings.warn(f"Some processes were not probed. {outcome.shortfall}", stacklevel=2)
-        return load(path)
+        return load(path, stall=stall)
 
 
-def dump(pid: int) -> Trace:
+def dump(pid: int, *, stall: float = DEFAULT_STALL_S) -> Trace:
     """Reads what a process and its descendants are doing now, without stopping them."""
     from .dumping import take_dump
 
-    return Trace(build([take_dump([pid])]))
+    _check_stall(stall)
+    return Trace(build([take_dump([pid])], stall_s=stall))

@@ -78,9 +78,9 @@ def evidence(
     who, frames = run.threads[thread], run.sites[site].frames
     names = {frame.function for frame in also if frame} - {""}
     marked = {next((i for i, f in enumerate(frames) if f.function == name), -1) for name in names} - {-1}
-    if culprit := stacks.culprit(frames):
+    if culprit := stacks.actor(frames):
         marked.add(frames.index(culprit))
-        if culprit.python and (caller := stacks.python_caller(frames)):
+        if culprit.python and (caller := stacks.user_frame(frames)):
             marked.add(frames.index(caller))
     cut = run.sites[site].cut
     return Evidence(who.process, thread, who.tid, who.name, role, frames, cut, time, side, (*sorted(marked),))
@@ -117,12 +117,10 @@ def cycle_advice(run: Run, sides: Sequence[tuple[Lock, Lock, int]]) -> str:
     held, lock, site = min(reversed(sides), key=lambda side: _depth_of_caller(run, side[2]))
     first, second = lock_phrase(lock), lock_phrase(held)
     frames = run.sites[site].frames
-    asker = (stacks.python_caller(frames) if lock.kind.traits.threading_object else None) or stacks.culprit(
-        frames
-    )
+    python = [frame for frame in frames if frame.python and lock.kind.traits.threading_object]
     return (
         f"Take these locks in one order everywhere. For example, don't hold {second} where "
-        f"{stacks.label(asker) if asker else 'the code'} needs {first}, or take {first} first on that path."
+        f"{stacks.to_change(python or frames)} needs {first}, or take {first} first on that path."
     )
 
 
@@ -133,5 +131,4 @@ def _depth_of_caller(run: Run, site: int) -> int:
 
 
 def _function_at(run: Run, site: int) -> str:
-    frame = stacks.culprit(run.sites[site].frames)
-    return stacks.function(frame) if frame else "the code"
+    return stacks.to_change(run.sites[site].frames)

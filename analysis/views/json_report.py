@@ -11,6 +11,10 @@ from typing import IO, Any
 from ...tracefile.events import Flag, Type
 from ...tracefile.records import Frame
 from ..findings import Finding
+from ..findings.describe import holder_name
+from ..findings.waits.chains import main_link
+from ..findings.waits.graph import Node
+from ..findings.waits.links import is_join
 from ..model import Run, RunProcess, RunThread, RunThreadState
 from ..report import Report
 from .pauses import pauses
@@ -25,6 +29,7 @@ def to_json(report: Report) -> Json:
     run = report.run
     last = {snapshot.process: snapshot for snapshot in run.snapshots}
     states = {state.thread: state for snapshot in last.values() for state in snapshot.threads}
+    nodes = {node.thread.id: node for graph in report.moments.last for node in graph.nodes}
 
     @cache
     def stack(site: int) -> list[Json]:
@@ -52,7 +57,9 @@ def to_json(report: Report) -> Json:
             for g in run.gaps
         ],
         "processes": [_process(process) for process in run.processes],
-        "threads": [_thread(run, thread, states.get(thread.id), stack) for thread in run.threads],
+        "threads": [
+            _thread(run, thread, states.get(thread.id), nodes.get(thread.id), stack) for thread in run.threads
+        ],
         "locks": [
             {"id": lock.id, "process": lock.process, "name": lock.name, "kind": lock.kind.name.lower()}
             | _fields(
@@ -152,7 +159,11 @@ def _process(process: RunProcess) -> Json:
 
 
 def _thread(
-    run: Run, thread: RunThread, state: RunThreadState | None, stack: Callable[[int], list[Json]]
+    run: Run,
+    thread: RunThread,
+    state: RunThreadState | None,
+    node: Node | None,
+    stack: Callable[[int], list[Json]],
 ) -> Json:
     wait = state.waits_for if state and state.state != "idle" else None
     return _fields(
@@ -164,7 +175,29 @@ def _thread(
         "waits_for": wait.lock if wait else None,
         "holder_tid": run.threads[wait.holder].tid if wait and wait.holder is not None else None,
         "holds": [held.lock for held in state.holds] if state else None,
-        "stack": stack(state.site) if state else None,
+        "waits_on": _waits_on(run, node) if node else None,
+        "stack": stack(node.site if node else state.site) if state else None,
+    }
+
+
+def _waits_on(run: Run, node: Node) -> Json | None:
+    """Returns what a thread waited on when it was last seen. `since_ns` is below 0 if that began earlier."""
+    link = main_link(node)
+    if link and link.need:
+        resource, name = link.need.resource.name.lower(), link.need.name
+    elif link and link.wait and is_join(run, link.wait):
+        resource, name = "thread", holder_name(run, link.wait)
+    elif node.state.state == "waiting" and node.state.waits_for:
+        resource, name = "lock", run.locks[node.state.waits_for.lock].name
+    elif node.state.state in ("idle", "syscall"):
+        resource, name = "other", node.state.syscall or ""
+    else:
+        return None
+    return {
+        "resource": resource,
+        "name": name,
+        "idle": node.idle,
+        "since_ns": node.snapshot.time - node.age_ns,
     }
 
 

@@ -78,7 +78,9 @@ def add_stall(parser: argparse.ArgumentParser) -> None:
 
 def add_printing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--full-stacks", action="store_true", help="fold no frames")
+    parser.add_argument(
+        "--full-stacks", action="store_true", help="fold no frames, and show every thread and table"
+    )
     add_stall(parser)
     add_rules(parser)
 

@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.text import Text
 
-from ..analysis.findings import Finding, find_all
+from ..analysis.findings import Finding
+from ..analysis.findings.verdict import Verdict
 from ..analysis.model import Run, RunProcess, RunThread
-from ..analysis.views.sections import figures, watched
+from ..analysis.naming import thread_title
+from ..analysis.report import from_run
+from ..analysis.views.sections import figures, verdict, watched
 from ..analysis.views.text.findings import STYLES
 from ..analysis.views.text.terminal_writer import TerminalWriter
 from ..analysis.words import clip, counted, percent
 from ..tracefile.levels import Level
 
 _MAX_FINDINGS = 100
+_MAX_VERDICT_LINES = 3
 _SORT_COLUMNS: dict[str, Callable[[RunThread], int]] = {
     "GIL wait": lambda thread: thread.gil_wait_ns or 0,
     "GIL hold": lambda thread: thread.gil_hold_ns or 0,
@@ -39,6 +43,7 @@ class TopScreen:
     """What is on the screen. While it is paused, findings are still collected."""
 
     run: Run | None = None
+    verdict: Verdict | None = None
     lost: int = 0
     sort: int = 0
     paused: bool = False
@@ -46,10 +51,11 @@ class TopScreen:
 
     def update(self, run: Run, lost: int) -> list[Finding]:
         """Takes in the latest period. Returns the findings that are new, or worse than they were."""
+        report = from_run(run)
         if not self.paused:
-            self.run, self.lost = run, lost
+            self.run, self.verdict, self.lost = run, report.verdict, lost
         new = []
-        for finding in find_all(run):
+        for finding in report.findings:
             known = self.findings.get(finding.id)
             if finding.severity != "info" and (known is None or finding.rank > known[1].rank):
                 self.findings.pop(finding.id, None)
@@ -73,7 +79,9 @@ class TopScreen:
         head.line(("s sort   p pause   q quit, and print the findings in full", "dim"))
         newest = [finding for _, finding in reversed(self.findings.values())]
         for finding in sorted(newest, key=lambda finding: -finding.rank)[:3]:
-            head.line((f"{finding.severity} {finding.kind}", STYLES[finding.severity]), " ", finding.summary)
+            is_told = self._stuck() and self.verdict and finding.summary in self.verdict.summary
+            summary = "(see above)" if is_told else finding.summary
+            head.line((f"{finding.severity} {finding.kind}", STYLES[finding.severity]), " ", summary)
         if len(newest) > 3:
             head.line((f"and {counted(len(newest) - 3, 'more finding')}", "dim"))
         if self.run:
@@ -93,6 +101,9 @@ class TopScreen:
         page.gap()
         page.print()
 
+    def _stuck(self) -> bool:
+        return self.verdict is not None and self.verdict.state in verdict.STUCK
+
     def _write_status(self, page: TerminalWriter) -> None:
         run = self.run
         if run is None:
@@ -102,6 +113,10 @@ class TopScreen:
         page.line(
             ("gilscope top", "bold"), f"  {run.duration_ns / 1e9:.1f} s  ", paused, watched.subject(run)
         )
+        if self.verdict and self._stuck():
+            opening, rest = verdict.split(self.verdict)
+            style = STYLES["error" if self.verdict.state == "hung" else "warning"]
+            page.prose(clip(rest, _MAX_VERDICT_LINES * page.width), "bold", indent=0, lead=(opening, style))
         if self.lost:
             page.line((f"{counted(self.lost, 'event was', 'events were')} lost so far.", "yellow"))
         for process in [process for process in run.processes if process.problem][:2]:
@@ -146,7 +161,7 @@ def _row(run: Run, thread: RunThread) -> list[str]:
 
     takes, seconds = thread.gil_acquisitions, process.covered_ns[Level.GIL] / 1e9
     return [
-        *(clip(thread.name, 40), str(process.pid), str(thread.tid)),
+        *(clip(thread_title(process, thread.name, thread.tid), 40), str(process.pid), str(thread.tid)),
         *(share(thread.gil_wait_ns), share(thread.gil_hold_ns, Level.GIL, rough)),
         *(share(thread.lock_wait_ns), share(thread.idle_ns)),
         "-" if takes is None or not seconds else f"{rough}{takes / seconds:,.0f}",

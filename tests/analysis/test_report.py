@@ -14,11 +14,13 @@ from gilscope.tracefile.events import Type
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.levels import Level
 from gilscope.tracefile.records import Coverage, Frame, Gap, Owner, ThreadState
+from gilscope.tracefile.resources import Purpose
 from rich.console import Console
 
 from tests.analysis.history import GIL, MS, History, S
 from tests.analysis.test_find_hangs import gil_deadlock, twice, waiting
 
+GREEN = "\x1b[1;32m"
 EVAL = Frame("_PyEval_EvalFrameDefault", library="python3", owner=Owner.INTERPRETER)
 
 
@@ -28,6 +30,18 @@ def rendered(h, end=None, **options):
 
 def words(h, end=None):
     return " ".join(rendered(h, end).split())
+
+
+def colored(report):
+    out = io.StringIO()
+    text.print_report(report, Console(file=out, force_terminal=True, color_system="standard", no_color=False))
+    return out.getvalue()
+
+
+def idle_dump():
+    h = History(None)
+    twice(h, ThreadState(h.thread("main"), "idle", h.site("serve app.py:1"), purpose=Purpose.IDLE))
+    return h
 
 
 def busy(level=Level.LOCKS, threads=2):
@@ -111,15 +125,17 @@ def test_names_stay_text_on_a_terminal_and_in_json():
 
 def test_a_dump_puts_the_deadlock_first_and_then_says_who_waits_for_whom():
     shown = words(gil_deadlock()[0])
+    assert shown.startswith("The job is hung. worker holds the GIL and waits for cache_mutex, while")
+    assert shown.count("worker holds the GIL and waits for cache_mutex, while") == 1
     assert shown.index("ERROR deadlock") < shown.index("What to change") < shown.index("The other threads")
-    assert "bystander (tid 1003): waits for the GIL, held by worker" in shown
+    assert "bystander (tid 1003, for at least 1.00 s): waits for the GIL, held by worker" in shown
 
 
 def test_a_dump_without_a_cycle_says_so_and_groups_equal_stacks():
     h = History(None)
     site = h.site("get queue.py:171", "work app.py:9")
     twice(h, *(ThreadState(h.thread(f"pool-{n}"), "idle", site) for n in range(200)))
-    assert "This is no lock cycle" in words(h)
+    assert words(h).startswith("No hang or stall was seen.")
     assert "200 threads, pool-0, pool-1 and 198 more" in words(h)
     assert len(rendered(h).splitlines()) < 20
 
@@ -178,8 +194,12 @@ def test_pauses_are_summed_by_their_cause():
 def test_a_suppressed_finding_is_counted_but_not_shown():
     built = build([gil_deadlock()[0].recording()], Suppressions((SuppressionRule("function", "clear_*"),)))
     assert (built.findings, len(built.suppressed)) == ([], 1)
-    assert text.render(built).startswith("No findings (1 suppressed)")
-    assert "no lock cycle" not in text.render(built)
+    shown = text.render(built)
+    assert shown.startswith("The job is hung.")
+    assert "No findings (1 suppressed)" in shown
+    assert "ERROR" not in shown
+    assert GREEN not in colored(built)
+    assert GREEN in colored(build([idle_dump().recording()]))
 
 
 def test_the_json_has_the_promised_keys():

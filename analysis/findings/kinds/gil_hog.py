@@ -138,14 +138,16 @@ def _advice(frames: Sequence[Frame]) -> str:
     if inner and not inner[0].python and stacks.in_ctypes(inner[0]):
         return "Release the GIL around this call. With ctypes, load the library as a CDLL, not a PyDLL."
     if inner and not inner[0].python:
+        called = stacks.callee(frames)
         return (
-            f"Give {stacks.function(stacks.callee(frames) or inner[0])} less at a time, or call it in "
+            f"Give {stacks.to_change([called] if called else frames)} less at a time, or call it in "
             "another process. If it is your own code, release the GIL around the part that touches no "
             "Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`)."
         )
     return (
-        "Python changes threads only between bytecodes, and this is one long call into C. Give it less at a "
-        "time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."
+        f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} makes one long call "
+        "into C. Give it less at a time, or move it to another process (ProcessPoolExecutor). A shorter "
+        "switch interval won't help."
     )
 
 

@@ -6,19 +6,21 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
 
-from ...findings.finding import Evidence, Finding
+from ...findings.finding import Edge, Evidence, Finding
 from ...model import Run
+from ...naming import thread_ids, thread_phrase, thread_title
 from ...report import Report
 from ...words import counted, duration, listed
 from ..lanes.choice import has_timeline
 from ..outfile import write_view
-from ..sections import watched
-from .html_writer import shared_sections
+from ..sections import verdict, watched
+from .html_writer import figure_sections, state_sections
 from .markup import Markup, cycle, stack, tag
 from .timeline_data import timeline_data
 
@@ -37,9 +39,13 @@ def _document(report: Report) -> str:
     )
     programs = [process for process in run.processes if process.python] or run.processes
     title = f"gilscope: {listed(dict.fromkeys(process.name for process in programs), 3)}"
-    body = [tag("h1", title), tag("p.faint", _facts(run))]
+    opening, rest = verdict.split(report.verdict)
+    answer = tag(f"p.verdict.{verdict.tone(report)}", tag("b", opening), rest)
+    body = [tag("h1", title), answer, tag("p.faint", _facts(run))]
     body += [tag("p.notice", note) for note in watched.caveats(run)]
     body += [tag("h2", "Findings"), *_findings(report)]
+    shown = [item for finding in findings[:MAX_FINDINGS] for item in finding.evidence[:_MAX_EVIDENCE]]
+    body += state_sections(report, shown)
     if has_timeline(run):
         data, notes = timeline_data(run, findings)
         body += _timeline(notes)
@@ -57,7 +63,7 @@ def _document(report: Report) -> str:
         tag("title", title),
         tag("style", Markup(style)),
     )
-    whole = tag("html", head, tag("body", *body, *shared_sections(report), *scripts), lang="en")
+    whole = tag("html", head, tag("body", *body, *figure_sections(run), *scripts), lang="en")
     return f"<!doctype html>\n{whole}\n"
 
 
@@ -81,7 +87,11 @@ def _facts(run: Run) -> str:
 
 def _findings(report: Report) -> list[Markup]:
     run, findings = report.run, report.findings
-    parts = [_finding(run, number, finding) for number, finding in enumerate(findings[:MAX_FINDINGS], 1)]
+    cause = verdict.cause(report)
+    numbered = sorted(enumerate(findings[:MAX_FINDINGS], 1), key=lambda pair: pair[1] is not cause)
+    parts = [
+        _finding(run, number, finding, with_summary=finding is not cause) for number, finding in numbered
+    ]
     if len(findings) > MAX_FINDINGS:
         parts.append(tag("p.notice", f"{len(findings) - MAX_FINDINGS:,} more are in the text report."))
     if not findings:
@@ -91,9 +101,9 @@ def _findings(report: Report) -> list[Markup]:
     return [*parts, tag("p.faint", "What was watched. ", " ".join(watched.coverage(run)))]
 
 
-def _finding(run: Run, number: int, finding: Finding) -> Markup:
+def _finding(run: Run, number: int, finding: Finding, *, with_summary: bool) -> Markup:
     facts = [finding.id]
-    if len(run.processes) > 1:
+    if watched.several_processes(run):
         facts.append(f"in {listed(run.processes[process].label for process in finding.processes)}")
     if finding.cost_ns:
         facts.append(f"cost others {duration(finding.cost_ns)}")
@@ -102,12 +112,12 @@ def _finding(run: Run, number: int, finding: Finding) -> Markup:
         f"{number}. {finding.kind}",
         tag("span.faint", " · ".join(facts)),
     )
-    parts = [tag("summary", *heading), tag("p", finding.summary)]
+    parts = [tag("summary", *heading), *[tag("p", finding.summary)] * with_summary]
     if finding.cycle:
-        parts.append(cycle(finding.cycle))
+        parts.append(cycle(_named_cycle(run, finding)))
     evidence = sorted(finding.evidence[:_MAX_EVIDENCE], key=lambda each: each.side)
     parts.append(
-        tag("div.sides", *(_side(list(side)) for _, side in groupby(evidence, lambda each: each.side)))
+        tag("div.sides", *(_side(run, list(side)) for _, side in groupby(evidence, lambda each: each.side)))
     )
     if len(finding.evidence) > _MAX_EVIDENCE:
         parts.append(tag("p.faint", "More stacks are in the text report."))
@@ -121,10 +131,25 @@ def _finding(run: Run, number: int, finding: Finding) -> Markup:
     )
 
 
-def _side(evidence: Sequence[Evidence]) -> Markup:
+def _named_cycle(run: Run, finding: Finding) -> Sequence[Edge]:
+    """Returns the finding's cycle. One across processes says which is which, as each has a MainThread."""
+    if len({item.process for item in finding.evidence}) < 2:
+        return finding.cycle
+    names = {
+        (item.side, item.thread): thread_phrase(run, run.threads[item.thread_id])
+        for item in finding.evidence
+        if item.thread_id is not None
+    }
+    return [replace(e, thread=names.get((side, e.thread), e.thread)) for side, e in enumerate(finding.cycle)]
+
+
+def _side(run: Run, evidence: Sequence[Evidence]) -> Markup:
     parts = []
     for each in evidence:
-        parts.append(tag("h3", each.thread, " ", tag("span.role", each.role)))
+        process = run.processes[each.process]
+        ids = "" if process.is_only_python else f"({thread_ids(process, each.tid)}) "
+        title = thread_title(process, each.thread, each.tid)
+        parts.append(tag("h3", title, " ", tag("span.role", ids + each.role)))
         parts.append(stack(each.stack, each.marked, cut=each.cut))
     return tag("div.side", *parts)
 

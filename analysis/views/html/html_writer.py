@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ....tracefile.records import Frame
+from ...findings import Evidence
 from ...model import Basis, Run
 from ...report import Report
 from ...words import duration
 from ..sections import figures
+from ..sections.ending import write_ending
 from ..sections.threads import write_threads
 from ..sections.writer import Part
 from . import markup
@@ -38,7 +40,8 @@ class HtmlWriter:
         self.parts.append(tag("h2", title))
 
     def prose(self, text: str, style: str = "", *, indent: int = 2, lead: tuple[str, str] = ("", "")) -> None:
-        self.parts.append(tag("p.indented" if indent > 2 else "p", tag(_element(style), lead[0] + text)))
+        pieces = (tag(_element(how), words) for words, how in (lead, (text, style)) if words)
+        self.parts.append(tag("p.indented" if indent > 2 else "p", *pieces))
 
     def table(self, head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
         def row(cell: str, cells: Sequence[str]) -> Markup:
@@ -56,17 +59,22 @@ def _element(style: str) -> str:
     return "b" if "bold" in style else "span.faint" if "dim" in style else "span"
 
 
-def shared_sections(report: Report) -> list[Markup]:
-    run = report.run
-    states, blame, rest = HtmlWriter(), HtmlWriter(), HtmlWriter()
-    write_threads(states, report)
+def state_sections(report: Report, shown: Sequence[Evidence]) -> list[Markup]:
+    """Returns where the threads are, other than in the evidence `shown`, and how the processes ended."""
+    states, ending = HtmlWriter(), HtmlWriter()
+    write_threads(states, report, shown)
     if len(states.parts) > _MAX_PARTS:
         states.parts[_MAX_PARTS:] = [tag("p.notice", "More threads are in the text report.")]
+    write_ending(ending, report.run)
+    return [tag("section", *states.parts, id="states"), tag("section", *ending.parts, id="ending")]
+
+
+def figure_sections(run: Run) -> list[Markup]:
+    blame, rest = HtmlWriter(), HtmlWriter()
     figures.write_blame(blame, run)
     for write in (figures.write_gil, figures.write_locks, figures.write_throws, figures.write_pauses):
         write(rest, run)
     return [
-        tag("section", *states.parts, id="states"),
         tag("section", *blame.parts, *_blamed_stacks(run), id="blame"),
         tag("section", *rest.parts),
     ]

@@ -53,7 +53,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     }
     locks = [lock for lock in dict.fromkeys(kept["lock"].tolist()) if lock != NOBODY]
     kept = kept[np.argsort(kept["start"], kind="stable")]
-    names = distinct_names(run.threads)
+    names = distinct_names(run)
     processes = dict.fromkeys(thread.process for thread in lanes)
     windows = {level: watched(run, level) for level in (Level.WAITS, Level.GIL)}
     pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist())

@@ -39,7 +39,7 @@ def figure(
     stretch, chosen = choose_stretch(run, start, end), choose_threads(run, threads)
     from .compose import compose  # matplotlib takes half a second to import
 
-    return compose(run, report.findings, chosen, *stretch)
+    return compose(report, chosen, *stretch)
 
 
 def save(

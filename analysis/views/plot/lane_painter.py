@@ -63,7 +63,7 @@ class LanePainter:
         axes = figure.panel(top, self.height)
         start, end = self._measures.start, self._measures.end
         image = np.full((self.height, LANE_PX, 3), 255, np.uint8)
-        names = distinct_names(self._run.threads)
+        names = distinct_names(self._run)
         for number, thread in enumerate(self._lanes):
             y = self._tops[thread.id]
             lane = self._paint(thread, self._measures.shares[number], self._long_wait_pixels(thread))

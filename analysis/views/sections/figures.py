@@ -11,7 +11,7 @@ from ....tracefile.levels import Level
 from ... import stacks
 from ...findings.gil_limit import limited_by_gil, runs_without_gil
 from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
-from ...naming import lock_phrase
+from ...naming import lock_phrase, python_processes, thread_title
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
 from .watched import several_processes
@@ -25,7 +25,7 @@ MIN_NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named 
 
 
 def write_gil(writer: SectionWriter, run: Run) -> None:
-    processes = [p for p in run.processes if p.python and not p.problem and p.covered_ns[Level.WAITS]]
+    processes = [p for p in python_processes(run.processes) if not p.problem and p.covered_ns[Level.WAITS]]
     threads: dict[int, list[RunThread]] = defaultdict(list)
     for thread in run.threads:
         if thread.python or thread.gil_acquisitions or thread.gil_wait_ns:
@@ -140,6 +140,7 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
     waiters: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     estimated: Counter[tuple[str, str]] = Counter()
     places: dict[int, str] = {}
+    titles = [thread_title(run.processes[t.process], t.name, t.tid) for t in run.threads]
     for blame in run.blame:
         lock = run.locks[blame.lock]
         if lock.signal or lock.kind == Kind.IDLE:
@@ -157,9 +158,9 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
         key = "the GIL" if lock.kind == Kind.GIL else lock_phrase(lock), code
         totals[key] += blame.wait_ns
         estimated[key] += blame.wait_ns * blame.estimated
-        waiters[key][run.threads[blame.waiter].name] += blame.wait_ns
+        waiters[key][titles[blame.waiter]] += blame.wait_ns
         if (holder := run.holder_name(blame)) is not None:
-            holders[key][holder] += blame.wait_ns
+            holders[key][holder if blame.holder is None else titles[blame.holder]] += blame.wait_ns
     everything = totals.total()
     if not everything:
         return

@@ -1,117 +1,188 @@
-"""Where every thread is, from the last snapshot: the body of a dump, and of a trace that ends hung."""
+"""Where every thread is, from the wait graph: the body of a dump, and of a trace that ends stuck."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 from ....tracefile.kinds import Kind
+from ....tracefile.resources import Resource
 from ... import stacks
-from ...findings import is_hang
-from ...model import Run, RunProcess, RunSnapshot, RunThreadState
-from ...naming import lock_phrase
+from ...findings import Evidence
+from ...findings.waits import wording
+from ...findings.waits.chains import main_link
+from ...findings.waits.graph import Group, Link, Node, Target
+from ...findings.waits.links import is_join
+from ...model import Run, Waiting
+from ...naming import lock_phrase, process_phrase, thread_ids, thread_title
 from ...report import Report
 from ...words import counted, duration, listed
-from .watched import several_processes
 from .writer import SectionWriter
 
 MAX_GROUPS = 25  # of threads with equal stacks, shown with their stacks
-_STATE_WORDS = {"parked": "parked by Python at exit", "idle": "idle until it is notified"}
+_MIN_TOLD_AGE_NS = 1_000_000_000  # a shorter time may be only that between a dump's snapshots
+_STATE_WORDS = {"parked": "is parked by Python at exit", "idle": "waits until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
+# By resource, how to name those who could end a wait. {} stands for them.
+_RELEASERS = {
+    Resource.PIPE_DATA: "which {} could write",
+    Resource.SOCKET_DATA: "which {} could write",
+    Resource.PIPE_ROOM: "and which {} could read",
+    Resource.SOCKET_ROOM: "and which {} could read",
+    Resource.FILE_LOCK: "held by {}",
+    Resource.SHARED_LOCK: "held by {}",
+    Resource.FUTURE: "which {} could run",
+    Resource.CHILD: "",  # the goal names the child
+}
 
 
-def write_threads(writer: SectionWriter, report: Report) -> None:
-    run = report.run
-    last = {node.process.id: node.snapshot for node in report.threads_to_list()}
-    shown = {
-        (e.thread_id, e.stack) for finding in report.findings if is_hang(finding) for e in finding.evidence
-    }
-    groups: dict[Hashable, list[RunThreadState]] = defaultdict(list)
-    above = False
-    for snapshot in last.values():
-        for state in snapshot.threads:
-            frames = run.sites[state.site].frames
-            if (state.thread, frames) in shown:
-                above = True
-                continue
-            shape = tuple((f.function or f.library, f.file, f.line if f.python else 0) for f in frames)
-            groups[shape, _doing(run, snapshot, state)].append(state)
-    if not groups:
+def write_threads(writer: SectionWriter, report: Report, shown: Iterable[Evidence] = ()) -> None:
+    """Writes the threads that are stuck or at work, and sums the rest. Those in `shown` are left out."""
+    run, everyone = report.run, report.threads_to_list()
+    above = {(item.thread_id, item.stack) for item in shown}
+    threads_above = {thread for thread, _ in above}
+    nodes = [
+        node
+        for node in everyone
+        if node.thread.id not in threads_above or (node.thread.id, node.frames) not in above
+    ]
+    if not nodes:
         return
-    dump = all(header.level is None for header in run.headers)
-    writer.heading(("The other threads" if above else "Threads") + ("" if dump else " at the end"))
-    for number, group in enumerate(sorted(groups.values(), key=lambda group: _importance(run, group))):
-        state = group[0]
-        site = run.sites[state.site]
-        text = f" ({_where(run, group)}): {_doing(run, last[run.threads[state.thread].process], state)}"
-        lead = _who(run, group), "bold"
-        if site.frames and (number < MAX_GROUPS or writer.full_stacks):
-            writer.prose(text, lead=lead)
-            writer.stack(site.frames, cut=site.cut, limit=5 if _is_background(run, group) else 10)
-            writer.gap()
+    is_dump = all(header.level is None for header in run.headers)
+    title = "The other threads" if len(nodes) < len(everyone) else "Threads"
+    writer.heading(title + ("" if is_dump else " at the end"))
+    relevant = _relevant_processes(everyone)
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    idle, bystanders = [], []
+    for node in nodes:
+        if node.process.id not in relevant and not writer.full_stacks:
+            bystanders.append(node)
+        elif node.idle and not (writer.full_stacks or (is_dump and node.is_main)):
+            idle.append(node)
         else:
-            writer.prose(text + f", in {stacks.place(site.frames)}" * bool(site.frames), lead=lead)
+            groups[_likeness(run, node)].append(node)
+    for number, group in enumerate(sorted(groups.values(), key=_importance)):
+        has_room = number < MAX_GROUPS or writer.full_stacks or (group[0].stuck and not group[0].idle)
+        _write_group(writer, run, group, with_stack=has_room)
+    if idle:
+        writer.prose(_idle_line(idle), "dim")
+    if others := {node.process.id: process_phrase(node.process) for node in bystanders}:
+        writer.prose(f"Also in the job, without Python: {listed(others.values())}.", "dim")
 
 
-def _doing(run: Run, snapshot: RunSnapshot, state: RunThreadState) -> str:
-    wait = state.waits_for
-    if state.state == "waiting" and wait:
-        lock = run.locks[wait.lock]
-        text = f"waits for {lock_phrase(lock)}" + " with a timeout" * wait.timed
-        if wait.holder is not None:
-            holder = "itself" if wait.holder == state.thread else run.threads[wait.holder].name
-            text += f", held by {holder}" + " (inferred from stacks)" * wait.inferred
-        elif wait.holder_tid is not None:
-            text += ", whose holder is gone"
-        elif lock.kind != Kind.GIL:
-            text += ", whose holder can't be read"
-    elif wait and wait.holder is not None:
-        text = f"waits for {run.threads[wait.holder].name} to end" + ", with a timeout" * wait.timed
-    elif state.state == "syscall":
-        text = f"in the system call {state.syscall}" if state.syscall else "in a system call"
+def _relevant_processes(nodes: Sequence[Node]) -> set[int]:
+    """Returns the processes that run Python, and those that a thread at work there waits for in the end."""
+    pythons = [node for node in nodes if node.process.python or node.process.problem] or nodes
+    found: list[Target] = [node for node in pythons if not node.idle]
+    seen = set(found)
+    for target in found:
+        following = (
+            target.members if isinstance(target, Group) else [t for k in target.links for t in k.likely]
+        )
+        found += [other for other in following if other not in seen]
+        seen.update(following)
+    return {node.process.id for node in (*pythons, *found) if isinstance(node, Node)}
+
+
+def _likeness(run: Run, node: Node) -> Hashable:
+    """Returns what threads must share to be shown as one. Each may wait on a pipe or socket of its own."""
+    shape = tuple((f.function or f.library, f.file, f.line if f.python else 0) for f in node.frames)
+    link = main_link(node)
+    wait = link.need.resource if link and link.need else _doing(run, node)
+    program = None if node.frames else node.process.name
+    return shape, program, wait, _holds(run, node), node.idle, node.stuck
+
+
+def _write_group(writer: SectionWriter, run: Run, group: Sequence[Node], *, with_stack: bool) -> None:
+    node = group[0]
+    differ = len({wording.doing(run, other) for other in group}) > 1
+    text = f" ({_ids_and_age(group)}): {'the first ' * differ}{_doing(run, node)}{_holds(run, node)}"
+    lead = _who(group), "bold"
+    if node.frames and with_stack:
+        writer.gap()
+        writer.prose(text, lead=lead)
+        writer.stack(node.frames, cut=run.sites[node.site].cut, limit=5 if node.idle else 10)
+        writer.gap()
     else:
-        text = _STATE_WORDS.get(state.state, state.state)
-    held = [hold.lock for hold in state.holds] + [g.lock for g in snapshot.gils if g.holder == state.thread]
+        writer.prose(text + f", in {stacks.place(node.frames)}" * bool(node.frames), lead=lead)
+
+
+def _doing(run: Run, node: Node) -> str:
+    link, state = main_link(node), node.state
+    if link is None and state.state in _STATE_WORDS:
+        return _STATE_WORDS[state.state]
+    text = wording.doing(run, node)
+    sleeps = link is not None and link.need is not None and link.need.resource == Resource.TIME
+    if link and not sleeps and (state.timed or (state.waits_for and state.waits_for.timed)):
+        text += ", with a timeout"
+    if link and link.need:
+        return text + _releasers(run, node, link)
+    wait = state.waits_for
+    return text + _holder(run, node, wait) if wait and state.state == "waiting" else text
+
+
+def _holder(run: Run, node: Node, wait: Waiting) -> str:
+    if is_join(run, wait):
+        return ""
+    if wait.holder is not None:
+        holder = "itself" if wait.holder == node.thread.id else run.threads[wait.holder].name
+        return f", held by {holder}" + " (inferred from stacks)" * wait.inferred
+    if wait.holder_tid is not None:
+        return ", whose holder is gone"
+    return "" if run.locks[wait.lock].kind == Kind.GIL else ", whose holder can't be read"
+
+
+def _releasers(run: Run, node: Node, link: Link) -> str:
+    """Names who could end a wait for a resource, unless that is just any other thread."""
+    assert link.need
+    names = [
+        wording.who(run, target) if isinstance(target, Node) else process_phrase(target.members[0].process)
+        for target in link.likely
+        if target is not node and (isinstance(target, Node) or (target.members and not link.open))
+    ]
+    words = _RELEASERS.get(link.need.resource, "and {} could end that wait")
+    return f", {words.format(listed(names, 3))}" + " (inferred)" * link.inferred if names and words else ""
+
+
+def _holds(run: Run, node: Node) -> str:
+    held = [hold.lock for hold in node.state.holds]
+    held += [gil.lock for gil in node.snapshot.gils if gil.holder == node.thread.id]
     names = dict.fromkeys(lock_phrase(run.locks[lock]) for lock in held if not run.locks[lock].signal)
-    return f"{text}; holds {listed(names)}" if names else text
+    return f"; holds {listed(names)}" if names else ""
 
 
-def _is_background(run: Run, group: Sequence[RunThreadState]) -> bool:
-    """Returns whether the threads are idle and none is a main thread, whose wait is its process's."""
-    main = any(run.threads[state.thread].tid == run.process_of(state.thread).pid for state in group)
-    return not main and group[0].state in ("idle", "syscall")
+def _importance(group: Sequence[Node]) -> tuple[bool, bool, bool, bool, int, int]:
+    """Orders groups: the victims of a hang, then Python threads at work, then native ones, then the idle."""
+    node = group[0]
+    order = _STATES.index(node.state.state) if node.state.state in _STATES else len(_STATES)
+    return node.idle, not node.runs_python, not node.stuck, node.process.rank is None, order, len(group)
 
 
-def _importance(run: Run, group: Sequence[RunThreadState]) -> tuple[bool, bool, bool, int, int]:
-    state = group[0]
-    python = any(frame.python for frame in run.sites[state.site].frames)
-    order = _STATES.index(state.state) if state.state in _STATES else len(_STATES)
-    return (
-        _is_background(run, group),
-        not python,
-        run.process_of(state.thread).rank is None,
-        order,
-        len(group),
-    )
+def _title(node: Node) -> str:
+    return thread_title(node.process, node.thread.name, node.thread.tid)
 
 
-def _who(run: Run, group: Sequence[RunThreadState]) -> str:
-    names = listed(dict.fromkeys(run.threads[state.thread].name for state in group), 3)
+def _who(group: Sequence[Node]) -> str:
+    names = listed(dict.fromkeys(map(_title, group)), 3)
     return names if len(group) == 1 else f"{counted(len(group), 'thread')}, {names}"
 
 
-def _where(run: Run, group: Sequence[RunThreadState]) -> str:
-    processes: list[RunProcess] = list(
-        {run.threads[s.thread].process: run.process_of(s.thread) for s in group}.values()
-    )
-    parts = [f"tid{'s' * (len(group) > 1)} {listed((str(run.threads[s.thread].tid) for s in group), 3)}"]
-    if several_processes(run):
-        own_tid = len(group) == 1 and run.threads[group[0].thread].tid != processes[0].pid
-        labels = (process.label.replace(" (", ", ").rstrip(")") for process in processes)
-        ranks = [str(process.rank) for process in processes if process.rank is not None]
-        everywhere = f"ranks {listed(ranks, 8)}" if len(ranks) == len(processes) > 1 else listed(labels, 3)
-        parts = [*parts[:own_tid], everywhere]
-    wait = group[0].waits_for
-    if len(group) == 1 and wait and wait.since is not None and run.locks[wait.lock].kind != Kind.GIL:
-        parts.append(f"for {duration(processes[0].end - wait.since)}")
-    return ", ".join(parts)
+def _ids_and_age(group: Sequence[Node]) -> str:
+    first = group[0]
+    processes = {node.process.id: node.process for node in group}
+    if len(group) == 1:
+        text = thread_ids(first.process, first.thread.tid)
+    elif len(processes) == 1:
+        text = f"tids {listed((str(node.thread.tid) for node in group), 3)}"
+        text += "" if first.process.is_only_python else f", {first.process.pid_label}"
+    else:
+        text = listed((process.pid_label for process in processes.values()), 3)
+    age_ns = min(node.age_ns for node in group)
+    return f"{text}, for at least {duration(age_ns)}" if age_ns >= _MIN_TOLD_AGE_NS else text
+
+
+def _idle_line(nodes: Sequence[Node]) -> str:
+    """Sums the threads that merely wait for work. Those with a Python name come first."""
+    titles = Counter(map(_title, sorted(nodes, key=lambda node: not node.runs_python)))
+    names = listed(title + f" ({number:,} times)" * (number > 1) for title, number in titles.items())
+    return f"{counted(len(nodes), 'thread is', 'threads are')} idle: {names}. --full-stacks shows where."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ...model import Run
+from ...naming import python_processes
 from ...words import counted, duration, listed, percent
 
 _SEEN_AT = {
@@ -20,15 +21,16 @@ _MAX_LISTED = 5
 
 def several_processes(run: Run) -> bool:
     """Returns whether processes need telling apart. A shell or a launcher that execs Python doesn't count."""
-    return sum(bool(process.python or process.problem) for process in run.processes) > 1
+    return len(python_processes(run.processes)) > 1
 
 
 def subject(run: Run) -> str:
     """Returns who was watched, in a few words."""
-    python = [process for process in run.processes if process.python] or run.processes
+    python = [process for process in python_processes(run.processes) if process.python] or run.processes
+    ids = {process.id for process in python}
     versions = listed(sorted({p.python + "t" * p.free_threaded for p in python if p.python}))
     details = [f"Python {versions}"] if versions else []
-    details.append(counted(len(run.threads), "thread"))
+    details.append(counted(sum(thread.process in ids for thread in run.threads), "thread"))
     if len(python) == 1:
         return f"{python[0].name} (pid {python[0].pid}, {', '.join(details)})"
     hosts = {header.host for header in run.headers}

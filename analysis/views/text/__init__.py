@@ -2,7 +2,6 @@
 
 report.py            Puts the report together.
 findings.py          Writes the findings.
-ending.py            Says how a launched job was ended.
 terminal_writer.py   Wraps, aligns and styles the lines.
 """
 

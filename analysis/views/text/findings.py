@@ -8,7 +8,10 @@ from itertools import groupby
 
 from ...findings import Evidence, Finding
 from ...model import Run
+from ...naming import thread_ids, thread_title
+from ...report import Report
 from ...words import clip, counted, duration
+from ..sections import verdict
 from ..sections.watched import several_processes
 from .terminal_writer import TerminalWriter
 
@@ -20,11 +23,15 @@ MAX_SIDES = 4
 MAX_FRAMES = 30  # shared among a finding's stacks
 
 
-def write_findings(writer: TerminalWriter, run: Run, findings: Sequence[Finding]) -> None:
-    errors, warnings, infos = ([f for f in findings if f.severity == severity] for severity in STYLES)
-    room = len(warnings) if writer.full_stacks else MAX_FULL_WARNINGS
+def write_findings(writer: TerminalWriter, report: Report) -> list[Evidence]:
+    """Writes the findings, beginning with the one that the verdict tells of. Returns the evidence shown."""
+    run, cause = report.run, verdict.cause(report)
+    others = [finding for finding in report.findings if finding is not cause]
+    errors, warnings, infos = ([f for f in others if f.severity == severity] for severity in STYLES)
+    room = len(warnings) if writer.full_stacks else MAX_FULL_WARNINGS - bool(cause)
+    shown = write_finding(writer, run, cause, with_summary=False) if cause else []
     for finding in (*errors, *warnings[:room]):
-        write_finding(writer, run, finding)
+        shown += write_finding(writer, run, finding)
     writer.gap()
     _write_briefly(writer, warnings[room:], MAX_WARNING_LINES)
     if writer.full_stacks:
@@ -32,6 +39,7 @@ def write_findings(writer: TerminalWriter, run: Run, findings: Sequence[Finding]
             write_finding(writer, run, finding)
     else:
         _write_briefly(writer, infos, MAX_INFO_LINES)
+    return shown
 
 
 def _write_briefly(writer: TerminalWriter, findings: Sequence[Finding], limit: int) -> None:
@@ -49,11 +57,18 @@ def _write_briefly(writer: TerminalWriter, findings: Sequence[Finding], limit: i
         )
 
 
-def write_finding(writer: TerminalWriter, run: Run, finding: Finding) -> None:
+def write_finding(
+    writer: TerminalWriter, run: Run, finding: Finding, *, with_summary: bool = True
+) -> list[Evidence]:
+    """Writes one finding, and returns the evidence that there was room for."""
     facts = [f"id {finding.id}"]
     if several_processes(run) and finding.processes:
-        shown = finding.evidence[0].process if finding.evidence else finding.processes[0]
-        facts.append(f"in {clip(run.processes[shown].label, 50)}")
+        where = dict.fromkeys([item.process for item in finding.evidence] or finding.processes[:1])
+        facts.append(
+            f"in {clip(run.processes[min(where)].label, 50)}"
+            if len(where) == 1
+            else f"across {len(where)} processes"
+        )
     if finding.time is not None and finding.time > 0 and any(header.level for header in run.headers):
         facts.append(f"at {duration(finding.time)}")
     if finding.count > 1:
@@ -61,25 +76,31 @@ def write_finding(writer: TerminalWriter, run: Run, finding: Finding) -> None:
     writer.gap()
     title = f"{finding.severity.upper()} {finding.kind}"
     writer.line((title, STYLES[finding.severity]), "  ", (", ".join(facts), "dim"))
-    writer.prose(finding.summary, "bold")
+    if with_summary:
+        writer.prose(finding.summary, "bold")
     sides = [list(side) for _, side in groupby(finding.evidence, lambda item: item.side)]
     shown_sides = sides if writer.full_stacks else sides[:MAX_SIDES]
     limit = min(max(MAX_FRAMES // max(sum(map(len, shown_sides)), 1), 7), 14)
     for side in shown_sides:
         writer.gap()
         for before, item in zip((None, *side), side, strict=False):
-            _write_evidence(writer, item, before, limit)
+            _write_evidence(writer, run, item, before, limit)
     if len(sides) > len(shown_sides):
         writer.prose(f"… and {counted(len(sides) - MAX_SIDES, 'more side')}: see --full-stacks", "dim")
     writer.gap()
     for note in finding.notes:
         writer.prose(note)
     writer.prose(finding.advice, lead=("What to change: ", "bold green"))
+    return [item for side in shown_sides for item in side]
 
 
-def _write_evidence(writer: TerminalWriter, item: Evidence, before: Evidence | None, limit: int) -> None:
+def _write_evidence(
+    writer: TerminalWriter, run: Run, item: Evidence, before: Evidence | None, limit: int
+) -> None:
     if before and before.thread_id == item.thread_id:
-        writer.line(f"and {item.role}:", indent=2)
+        writer.prose(f"and {item.role}:")
     else:
-        writer.line((item.thread, "bold"), (f" (tid {item.tid})", "dim"), f" {item.role}:", indent=2)
+        process = run.processes[item.process]
+        title = thread_title(process, item.thread, item.tid)
+        writer.prose(f" ({thread_ids(process, item.tid)}) {item.role}:", lead=(title, "bold"))
     writer.stack(item.stack, item.marked, cut=item.cut, limit=limit)

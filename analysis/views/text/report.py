@@ -1,4 +1,4 @@
-"""The report for people: findings first, then the figures. Styled on a terminal, plain elsewhere."""
+"""The report for people: the verdict, its cause, the threads, and then the figures."""
 
 from __future__ import annotations
 
@@ -12,30 +12,39 @@ from ...findings import SEVERITIES, Finding
 from ...model import Run
 from ...report import Report
 from ...words import counted, listed
-from ..sections import figures, watched
+from ..sections import figures, verdict, watched
+from ..sections.ending import write_ending
 from ..sections.threads import write_threads
-from . import ending
 from .findings import STYLES, write_finding, write_findings
 from .terminal_writer import TerminalWriter
+
+TONE_STYLES = {"error": "bold red", "warning": "bold yellow", "plain": "bold", "good": "bold green"}
 
 
 def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
     run, writer = report.run, TerminalWriter(out, full_stacks=full_stacks)
-    writer.prose(report.verdict.summary, "bold", indent=0)
+    opening, rest = verdict.split(report.verdict)
+    writer.prose(rest, "bold", indent=0, lead=(opening, TONE_STYLES[verdict.tone(report)]))
+    writer.gap()
     headline, style = _headline(report)
     writer.prose(f" in {watched.subject(run)}.", indent=0, lead=(headline, style))
     for caveat in watched.caveats(run):
         writer.prose(caveat, "yellow", indent=0)
-    write_findings(writer, run, report.findings)
-    write_threads(writer, report)
-    figures.write_gil(writer, run)
-    figures.write_locks(writer, run)
-    figures.write_blame(writer, run)
+    write_threads(writer, report, write_findings(writer, report))
+    has_tables = full_stacks or not verdict.ends_stuck(report)
+    if has_tables:
+        figures.write_gil(writer, run)
+        figures.write_locks(writer, run)
+        figures.write_blame(writer, run)
     figures.write_throws(writer, run)
-    figures.write_pauses(writer, run)
+    if has_tables:
+        figures.write_pauses(writer, run)
+    write_ending(writer, run)
     writer.heading("What was watched")
-    for sentence in (*watched.coverage(run), *ending.sentences(run)):
+    for sentence in watched.coverage(run):
         writer.prose(sentence)
+    if not has_tables and run.event_count:
+        writer.prose("The job is stuck, so the tables of the GIL and locks are left out: see --full-stacks.")
     if report.suppressed:
         ids = listed(finding.id for finding in report.suppressed)
         writer.prose(f"{counted(len(report.suppressed), 'finding')} suppressed: {ids}.")
@@ -63,4 +72,4 @@ def _headline(report: Report) -> tuple[str, str]:
     text = "No errors or warnings" if report.findings else "No findings"
     if report.suppressed:
         text += f" ({len(report.suppressed):,} suppressed)"
-    return text, "bold" if any(watched.caveats(report.run)) else "bold green"
+    return text, "bold green" if verdict.tone(report) == "good" else "bold"
