@@ -143,7 +143,16 @@ def test_a_dump_without_a_cycle_says_so_and_groups_equal_stacks():
 def test_a_dump_does_not_rule_out_a_cycle_where_a_holder_cannot_be_read():
     h = History(None)
     twice(h, *(waiting(h, h.thread(name), h.lock(kind=Kind.PY_LOCK), None) for name in "ab"))
-    assert "can't be ruled out: the holder can't be read for the wait of a and b" in words(h)
+    assert words(h).startswith("The job is hung. a waits for the Lock at 0x10040, while b waits for")
+    assert build([h.recording()]).findings[0].proven is False
+
+
+def test_a_holder_that_cannot_be_read_is_said_to_be_so():
+    h = History(None)
+    twice(
+        h, waiting(h, h.thread("a"), h.lock(kind=Kind.PY_LOCK), None), ThreadState(h.thread("b"), "running")
+    )
+    assert "waits for the Lock at 0x10040, whose holder can't be read" in words(h)
 
 
 def test_a_busy_process_is_said_to_be_limited_by_the_gil_and_the_code_is_blamed():
