@@ -96,7 +96,7 @@ TRAITS = {
 def trait_array(trait: Callable[[Traits], int]) -> npt.NDArray[Any]:
     """Returns one trait of every kind, as an array that a column of kinds can index.
 
-    A kind that a later gilscope added has the traits of a futex.
+    A number that is no kind, as in a damaged table, has the traits of a futex.
     """
     table = np.full(256, trait(TRAITS[Kind.FUTEX]))
     table[list(TRAITS)] = [trait(traits) for traits in TRAITS.values()]

@@ -1,6 +1,6 @@
 """Reads a process: its threads, memory, mappings and files.
 
-The rooms above read a process only through these interfaces, which a core file can implement too:
+The packages above read a process only through these interfaces, which a core file can implement too:
 
 view.py                ProcessView: threads, registers, memory, mappings and descriptors.
 host.py                Host: the open files, sockets and file locks that lie between processes.
