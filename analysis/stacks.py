@@ -131,6 +131,10 @@ def python_caller(frames: Sequence[Frame]) -> Frame | None:
     return next((f for f in python if not _STDLIB.match(f.file or "")), python[0] if python else None)
 
 
+def in_stdlib(frame: Frame) -> bool:
+    return frame.python and bool(_STDLIB.match(frame.file or ""))
+
+
 def is_users(frame: Frame) -> bool:
     """Returns whether the frame is Python code that is neither the standard library's nor a package's."""
     return frame.python and _is_users_file(frame.file or "")

@@ -13,9 +13,8 @@ from ..words import counted, duration, listed, percent
 from .finding import Finding, JobState
 from .gil_limit import limited_by_gil
 from .waits.chains import chain_from
-from .waits.graph import Node
 from .waits.moments import Moments
-from .waits.wording import doing, inside, who
+from .waits.wording import clause
 
 _OPENINGS: dict[JobState, str] = {
     "hung": "The job is hung",
@@ -94,13 +93,9 @@ def _under_way(run: Run, moments: Moments) -> str:
     nodes = [node for node in nodes if node.process.own_exit is None and not node.process.execed]
     if lasting := [node for node in nodes if not node.idle and node.age_ns >= _WORTH_TELLING_NS]:
         chain = max(map(chain_from, lasting[:100]), key=lambda chain: (len(chain), chain[0].age_ns))
-        text = f"For {duration(chain[0].age_ns)} so far, {_clause(run, chain[0])}"
-        return text + (f"; behind it, {_clause(run, chain[-1])}." if len(chain) > 1 else ".")
+        text = f"For {duration(chain[0].age_ns)} so far, {clause(run, chain[0])}"
+        return text + (f"; behind it, {clause(run, chain[-1])}." if len(chain) > 1 else ".")
     if nodes and all(node.idle for node in nodes):
         main = max(nodes, key=lambda node: node.is_main)
-        return f"Every thread is idle: {_clause(run, main)}."
+        return f"Every thread is idle: {clause(run, main)}."
     return ""
-
-
-def _clause(run: Run, node: Node) -> str:
-    return f"{who(run, node)} {doing(run, node)}{inside(node)}"

@@ -11,7 +11,7 @@ from ..detector import Context, Detector
 from ..finding import Finding, make_id
 from ..waits.graph import Graph, Node, members
 from ..waits.hangs import MIN_INFERRED_NS
-from ..waits.wording import doing, function_of, identity, inside, shown, who
+from ..waits.wording import clause, doing, function_of, identity, shown, who
 
 KIND = "exit-blocked"
 
@@ -57,8 +57,8 @@ def _finding(run: Run, main: Node, idler: Node) -> Finding:
         kind=KIND,
         severity="warning",
         summary=(
-            f"The program has finished, but its exit waits for {name}, which is no daemon and is idle: it "
-            f"{doing(run, idler)}{inside(idler)}."
+            "The program has finished, but its exit waits for an idle thread that is no daemon: "
+            f"{clause(run, idler)}."
         ),
         advice=(
             f"Tell the thread that runs {function_of(idler)} to stop before the program ends: close or "

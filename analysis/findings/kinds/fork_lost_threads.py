@@ -14,7 +14,7 @@ from ..finding import Finding, make_id
 from ..waits.graph import Graph, Node, members
 from ..waits.hangs import MIN_INFERRED_NS
 from ..waits.links import NATIVE, libraries, waiting_libraries
-from ..waits.wording import doing, function_of, identity, inside, shown, victims_note, who
+from ..waits.wording import clause, doing, function_of, identity, shown, victims_note
 
 KIND = "fork-lost-threads"
 
@@ -73,7 +73,7 @@ def _finding(run: Run, node: Node, graph: Graph, lost: list[Node]) -> Finding:
         id=make_id(KIND, identity(node)),
         kind=KIND,
         severity="error",
-        summary=f"{who(run, node)}, a forked child, {doing(run, node)}{inside(node)}. {cause}",
+        summary=f"The forked child {clause(run, node)}. {cause}",
         advice=(
             'Start the child with multiprocessing\'s "spawn" or "forkserver" method, not with fork. Or make '
             f"sure that the parent starts no such threads before it forks, so that {function_of(node)} "

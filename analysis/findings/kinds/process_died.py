@@ -13,7 +13,7 @@ from ..finding import Finding, make_id
 from ..waits.chains import chain_from, main_link
 from ..waits.graph import Graph, Node, members
 from ..waits.hangs import MIN_INFERRED_NS
-from ..waits.wording import doing, function_of, identity, inside, shown, victims_note, who
+from ..waits.wording import clause, doing, function_of, identity, shown, victims_note
 
 KIND = "process-died"
 _RESULTS = (Resource.FUTURE, Resource.PIPE_DATA, Resource.SOCKET_DATA, Resource.SHARED_SIGNAL)
@@ -75,7 +75,7 @@ def _finding(run: Run, node: Node, graph: Graph, dead: RunProcess) -> Finding:
         id=make_id(KIND, identity(node)),
         kind=KIND,
         severity="error",
-        summary=f"{who(run, node)} {doing(run, node)}{inside(node)}. {cause}",
+        summary=f"{clause(run, node)}. {cause}",
         advice=(
             f"Find out what killed that process.{killer} Then make such a death an error and not a hang: "
             "concurrent.futures.ProcessPoolExecutor raises BrokenProcessPool where multiprocessing.Pool "

@@ -17,7 +17,7 @@ from ..finding import Finding, make_id
 from ..waits.chains import Stall, find_stalls, main_link
 from ..waits.graph import Node
 from ..waits.links import NATIVE, libraries, waiting_libraries
-from ..waits.wording import doing, function_of, identity, inside, shown, victims_note, who
+from ..waits.wording import clause, doing, function_of, identity, shown, victims_note, who
 
 KIND = "stall"
 _MAX_LINKS = 4  # of a chain, in a sentence
@@ -63,9 +63,9 @@ def _chain(run: Run, stall: Stall, *, ended: bool) -> Finding:
     head, root = stall.chain[0], stall.root
     told = [head, *[node for node in stall.chain[1:-1] if not node.idle][: _MAX_LINKS - 2], root]
     told = list(dict.fromkeys(told))
-    summary = f"For at least {duration(head.age_ns)}, {who(run, head)} {doing(run, head)}{inside(head)}"
+    summary = f"For at least {duration(head.age_ns)}, {clause(run, head)}"
     for node in told[1:]:
-        summary += f"; behind it, {who(run, node)} {doing(run, node)}{inside(node)}"
+        summary += f"; behind it, {clause(run, node)}"
     waits = [node.state.waits_for for node in told if node.state.state == "waiting" and node.state.waits_for]
     locks = [run.locks[wait.lock] for wait in waits]
     return Finding(
@@ -150,7 +150,9 @@ def _out_of_step(run: Run, stalls: Sequence[Stall]) -> Finding | None:
         root, operation = group[0].root, _collective(group[0])
         names = listed((process_phrase(stall.root.process) for stall in group), 3)
         verb = "is" if len(group) == 1 else "are"
-        clauses.append(f"{names} {verb}{f' in {operation[0]},' if operation else ''}{inside(root)}")
+        clauses.append(
+            f"{names} {verb} in {f'{operation[0]}, called from ' if operation else ''}{function_of(root)}"
+        )
         sides.append(shown(run, root, doing(run, root), side))
         if operation and operation[1] is not root:
             sides.append(shown(run, operation[1], f"runs {operation[0]} for it", side))

@@ -45,6 +45,11 @@ class Node:
         return any(frame.python for frame in self.frames) if self.frames else self.thread.python
 
     @property
+    def waits_for_gil(self) -> bool:
+        wait = self.state.waits_for
+        return wait is not None and any(gil.lock == wait.lock for gil in self.snapshot.gils)
+
+    @property
     def keeps_house(self) -> bool:
         return self.state.purpose == Purpose.HOUSEKEEPING
 

@@ -239,7 +239,7 @@ def _has_lasted(hang: Hang) -> bool:
     if hang.waits or hang.is_proven:
         return True
     # A GIL's waiter wakes all the time, so only the snapshots could tell how long it has waited.
-    sleepers = [node for node in hang.nodes if not _waits_for_gil(node)] or hang.nodes
+    sleepers = [node for node in hang.nodes if not node.waits_for_gil] or hang.nodes
     age = min(node.age_ns for node in sleepers)
     housekeepers = [node for node in hang.ignored() if node.keeps_house and not _is_behind_gil(node, hang)]
     if housekeepers and (
@@ -253,11 +253,6 @@ def _has_lasted(hang: Hang) -> bool:
 
 def _links(hang: Hang) -> list[Link]:
     return [step.link for step in hang.steps]
-
-
-def _waits_for_gil(node: Node) -> bool:
-    wait = node.state.waits_for
-    return wait is not None and any(gil.lock == wait.lock for gil in node.snapshot.gils)
 
 
 def _is_behind_gil(node: Node, hang: Hang) -> bool:

@@ -25,7 +25,10 @@ def connect(run: Run, graph: Graph, cut: int) -> None:
         node.links = linker.links_of(node)
         state = node.state
         still = node.first_seen <= cut <= node.snapshot.time and node.first_seen < node.snapshot.time
-        timed = state.timed or (state.waits_for is not None and state.waits_for.timed)
+        # A GIL's waiter has a timeout only so that it can ask the holder to let go.
+        timed = (
+            state.timed or (state.waits_for is not None and state.waits_for.timed)
+        ) and not node.waits_for_gil
         waits = bool(node.links) and not timed and not any(link.outside for link in node.links)
         node.blocked = state.state == "parked" or (still and waits)
         node.idle = state.purpose != Purpose.WORKING

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....tracefile.progress import progress
 from ....tracefile.resources import Purpose, Resource
@@ -35,7 +35,7 @@ class Moments:
         self.graphs: list[Graph] = []  # of the moments in which a thread at work stood still, in order
         self.last: list[Graph] = []  # for each trace, every process as it was last seen
         by_trace: dict[int, list[RunSnapshot]] = defaultdict(list)
-        for snapshot in run.snapshots:
+        for snapshot in _with_gil_waits_filled_in(run.snapshots):
             by_trace[run.processes[snapshot.process].trace].append(snapshot)
         for snapshots in by_trace.values():
             self._follow(snapshots)
@@ -100,6 +100,29 @@ class Moments:
         )
 
 
+def _with_gil_waits_filled_in(snapshots: Sequence[RunSnapshot]) -> Iterator[RunSnapshot]:
+    """Yields the snapshots, with each waiter for a GIL still waiting for as long as that GIL has not moved.
+
+    A waiter wakes at every switch interval. On a busy host it then waits for a CPU, and looks as if it ran.
+    """
+    latest: dict[int, RunSnapshot] = {}
+    for snapshot in snapshots:
+        before = latest.get(snapshot.process)
+        unmoved = {
+            gil.lock for gil in snapshot.gils if before and gil in before.gils and gil.holder is not None
+        }
+        waiters = {
+            state.thread: state
+            for state in (before.threads if before and unmoved else ())
+            if state.waits_for and state.waits_for.lock in unmoved
+        }
+        if any(state.state == "running" and state.thread in waiters for state in snapshot.threads):
+            states = (waiters.get(s.thread, s) if s.state == "running" else s for s in snapshot.threads)
+            snapshot = replace(snapshot, threads=tuple(states))
+        latest[snapshot.process] = snapshot
+        yield snapshot
+
+
 def _has_no_releaser(state: RunThreadState) -> bool:
     return any(need.resource.traits.owed and not need.releasers for need in state.needs)
 
@@ -108,6 +131,8 @@ def _position(state: RunThreadState, snapshot: RunSnapshot) -> Hashable:
     """Returns a value that is the same in two snapshots only if the thread got nowhere, or None."""
     if any(need.resource == Resource.SPIN for need in state.needs):
         return state.site, Resource.SPIN
+    if stopping := [need for need in state.needs if need.resource == Resource.WORLD_STOP]:
+        return tuple(stopping)  # it polls
     if state.state == "running":
         return None
     return progress(state, snapshot), state.waits_for and state.waits_for.lock

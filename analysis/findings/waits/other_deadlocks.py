@@ -15,7 +15,7 @@ from .graph import Link, members
 from .hangs import Hang, Shape, Step
 from .links import NATIVE, is_join, waiting_libraries
 from .lock_deadlocks import Holds
-from .wording import doing, function_of, goal, identity, inside, shown, who
+from .wording import clause, doing, function_of, goal, identity, shown, who
 
 _MAX_CLAUSES = 4
 _HELD = (Resource.FILE_LOCK, Resource.SHARED_LOCK)
@@ -49,10 +49,10 @@ def describe(run: Run, hang: Hang, holds: Holds, kind: str) -> Finding:
             sides.append(evidence(run, node.thread.id, f"took {held}", hold.site, hold.since, side))
         action = f"holds {held} and " * is_holder + doing(run, node, step.link)
         sides.append(shown(run, node, action, side))
-        clauses.append(f"{who(run, node)} {action}{inside(node)}")
+        clauses.append(clause(run, node, action))
         edges.append(Edge(node.thread.name, held, goal(run, step.link)))
     if len(clauses) == 1:
-        summary = f"{clauses[0]}, {_why_alone(hang)}"
+        summary = f"{clauses[0]}{_why_alone(hang)}"
     elif len(clauses) == 2:
         summary = ", while ".join(clauses)
     else:
@@ -113,14 +113,18 @@ def _why_alone(hang: Hang) -> str:
     node, link = hang.steps[0].node, hang.steps[0].link
     if hang.shape == Shape.GONE:
         return (
-            "whose holder is gone" if link.need and link.need.resource in _HELD else "which nobody can give"
+            ", whose holder is gone"
+            if link.need and link.need.resource in _HELD
+            else ". Nobody can give that"
         )
     if hang.shape != Shape.CYCLE:
-        return "and the process has no other thread that could end that wait"
+        return ". The process has no other thread that could end that wait"
     if link.need and link.need.resource in NATIVE:
-        return f"in a callback from {listed(sorted(waiting_libraries(node)))}, which waits for the callback"
-    others = [other for other in members(link.releasers) if other is not node]
-    return "which only threads that wait in the same way could give" if others else "which only it could give"
+        names = listed(sorted(waiting_libraries(node)))
+        return f". It does so in a callback from {names}, which can't go on until that callback returns"
+    if any(other is not node for other in members(link.releasers)):
+        return ". Every thread that could end that wait is stuck too"
+    return ". Only this very thread could end that wait"
 
 
 def _notes(run: Run, hang: Hang, hidden: Sequence[Step]) -> Iterator[str]:

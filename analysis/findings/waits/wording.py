@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
+from ....tracefile.records import Frame
 from ....tracefile.resources import Resource
 from ... import stacks
 from ...model import Run
@@ -47,21 +49,35 @@ def doing(run: Run, node: Node, link: Link | None = None) -> str:
     return f"is in the system call {state.syscall}" if state.syscall else "waits"
 
 
-def inside(node: Node) -> str:
-    """Says where a thread is, as in " in get_user (app.py:16)". It is empty if its stack was not seen."""
-    frame = stacks.user_frame(node.frames)
-    return f" in {stacks.label(frame)}" if frame else ""
+def clause(run: Run, node: Node, action: str | None = None) -> str:
+    """Says who does what where, as in "worker, in get_user (app.py:16), waits for an item from a queue"."""
+    frame = own_frame(node)
+    where = (
+        f", in {stacks.label(frame)}," if frame and (not frame.python or not stacks.in_stdlib(frame)) else ""
+    )
+    return f"{who(run, node)}{where} {action or doing(run, node)}"
+
+
+def own_frame(node: Node) -> Frame | None:
+    """Returns the frame that a user can change, less those that a forked worker has from its parent."""
+    own = list(takewhile(lambda frame: not _starts_worker(frame), node.frames))
+    frame = stacks.user_frame(own)
+    return frame if frame and not stacks.is_plumbing(frame) else None
+
+
+def _starts_worker(frame: Frame) -> bool:
+    return frame.function.endswith("_bootstrap") and (frame.file or "").endswith("multiprocessing/process.py")
 
 
 def function_of(node: Node) -> str:
     """Names the function of a thread's stack that a user can change."""
-    frame = stacks.user_frame(node.frames)
+    frame = own_frame(node)
     return stacks.label(frame) if frame else "that code"
 
 
 def identity(node: Node) -> str:
     """Returns what a wait has in common with itself in another run, for a finding's id."""
-    link, frame = main_link(node), stacks.user_frame(node.frames)
+    link, frame = main_link(node), own_frame(node)
     what = link.need.resource.name if link and link.need else "lock" if link else "call"
     return f"{what} {stacks.signature([frame] if frame else node.frames)}"
 
@@ -69,7 +85,7 @@ def identity(node: Node) -> str:
 def shown(run: Run, node: Node, role: str, side: int = 0) -> Evidence:
     """Returns a thread's stack as evidence, with the user's own frame marked."""
     since = max(0, node.snapshot.time - node.age_ns)
-    return evidence(run, node.thread.id, role, node.site, since, side, also=[stacks.user_frame(node.frames)])
+    return evidence(run, node.thread.id, role, node.site, since, side, also=[own_frame(node)])
 
 
 def victims_note(run: Run, victims: Sequence[Node]) -> Iterable[str]:
