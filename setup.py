@@ -7,7 +7,7 @@ from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
 # All install under one name, since a bare `analysis` would be shadowed by any user's analysis.py.
-ROOMS = {
+FOLDERS = {
     "gilscope": "gilscope",
     "gilscope.analysis": "analysis",
     "gilscope.bpf": "bpf",
@@ -24,10 +24,14 @@ class BuildWithProbes(build_py):
 
 
 setup(
-    package_dir=ROOMS,
+    package_dir=FOLDERS,
     packages=[
-        *ROOMS,
-        *(f"{room}.{inner}" for room, folder in ROOMS.items() for inner in find_namespace_packages(folder)),
+        *FOLDERS,
+        *(
+            f"{package}.{inner}"
+            for package, folder in FOLDERS.items()
+            for inner in find_namespace_packages(folder)
+        ),
     ],
     package_data={"": ["*"]},
     exclude_package_data={"": ["*.bpf.o"]},

@@ -13,7 +13,7 @@ import numpy as np
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.writer import TraceWriter
 
-from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, Gate, count_events, print_table, record
+from benchmarks.harness import GILSCOPE, WORKLOADS, Failed, ForkServer, count_events, print_table, record
 from gilscope.base.output import create
 from tests.pythons import python_for
 
@@ -28,8 +28,8 @@ print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_
 """
 
 
-def _gate(name, options, scratch):
-    return Gate(WORKLOADS[name], options.python or python_for(WORKLOADS[name].python), scratch)
+def _fork_server(name, options, scratch):
+    return ForkServer(WORKLOADS[name], options.python or python_for(WORKLOADS[name].python), scratch)
 
 
 def _record_for(seconds, pid, trace):
@@ -63,9 +63,9 @@ def _timed(*arguments):
 
 def _start_and_stop(options, scratch):
     trace = scratch / "train.gilscope"
-    with _gate("train", options, scratch) as gate:
-        pid = gate.fork(_ENDLESS)
-        gate.start()
+    with _fork_server("train", options, scratch) as forks:
+        pid = forks.fork(_ENDLESS)
+        forks.start()
         runs = [_record_for(1, pid, trace) for _ in range(options.pairs)]
     starts, stops, memories = zip(*runs, strict=True)
     yield "train: from the command to `recording`", f"{statistics.median(starts):.2f} s"
@@ -75,9 +75,9 @@ def _start_and_stop(options, scratch):
 
 def _sustained(name, seconds, options, scratch):
     trace = scratch / f"{name}.gilscope"
-    with _gate(name, options, scratch) as gate:
-        pid = gate.fork(_ENDLESS)
-        gate.start()
+    with _fork_server(name, options, scratch) as forks:
+        pid = forks.fork(_ENDLESS)
+        forks.start()
         _, _, memory = _record_for(seconds, pid, trace)
     events = count_events(trace)
     label = f"{name} for {seconds:g} s"

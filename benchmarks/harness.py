@@ -52,7 +52,7 @@ class Timing:
     p99: float | None = None
 
 
-class Gate(contextlib.AbstractContextManager):
+class ForkServer(contextlib.AbstractContextManager):
     """Copies of one workload, each forked from a process that has already paid for the imports."""
 
     def __init__(self, workload, python, scratch):
@@ -63,7 +63,7 @@ class Gate(contextlib.AbstractContextManager):
             source = workload.script.with_suffix(".c")
             subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-pthread", "-o", library, source], check=True)
             self._arguments = [str(library)]
-        command = [python, HERE / "gate.py", workload.imports, workload.script]
+        command = [python, HERE / "fork_server.py", workload.imports, workload.script]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
 

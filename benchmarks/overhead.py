@@ -12,7 +12,7 @@ from benchmarks.harness import (
     HERE,
     WORKLOADS,
     Failed,
-    Gate,
+    ForkServer,
     Timing,
     Tool,
     count_events,
@@ -24,57 +24,57 @@ from tests.pythons import python_for
 _HELGRIND_SCALE = 0.02
 
 
-def _attached(gate, scale, attach):
+def _attached(forks, scale, attach):
     """Starts a copy of the workload under the Tool that attach(pid) returns, and returns that."""
-    pid = gate.fork(scale)
+    pid = forks.fork(scale)
     try:
         tool = attach(pid)
     except Failed:
-        gate.abandon()
+        forks.abandon()
         raise
-    gate.start()
+    forks.start()
     return tool
 
 
-def _gilscope(level, limit, gate, scale, scratch):
+def _gilscope(level, limit, forks, scale, scratch):
     trace = scratch / "run.gilscope"
-    with _attached(gate, scale, lambda pid: record(pid, trace, level, limit)) as tool:
-        timing = gate.finish()
+    with _attached(forks, scale, lambda pid: record(pid, trace, level, limit)) as tool:
+        timing = forks.finish()
         tool.wait()
     count_events(trace)
     return timing
 
 
-def _textbook(gate, scale, scratch):
+def _textbook(forks, scale, scratch):
     def attach(pid):
         return Tool([sys.executable, HERE / "textbook.py", str(pid)], "counting")
 
-    with _attached(gate, scale, attach) as tool:
-        timing = gate.finish()
+    with _attached(forks, scale, attach) as tool:
+        timing = forks.finish()
         tool.wait()
     return timing
 
 
-def _bcc_deadlock(gate, scale, scratch):
+def _bcc_deadlock(forks, scale, scratch):
     def attach(pid):
         libc = re.search(r"/\S+/libc\.so\S*", Path(f"/proc/{pid}/maps").read_text())[0]
         return Tool([sys.executable, HERE / "bcc_deadlock.py", "--binary", libc, str(pid)], "Tracing")
 
-    with _attached(gate, scale, attach) as tool:
-        timing = gate.finish()
+    with _attached(forks, scale, attach) as tool:
+        timing = forks.finish()
         if tool.process.poll() is not None:
             raise Failed("it quit before the workload ended, as it does at the first cycle that it sees")
     return timing
 
 
-def _py_spy(gate, scale, scratch):
+def _py_spy(forks, scale, scratch):
     def attach(pid):
         return Tool(
             [BIN / "py-spy", "record", "--gil", "-o", scratch / "spy.svg", "-p", str(pid)], "Sampling"
         )
 
-    with _attached(gate, scale, attach):
-        return gate.finish()
+    with _attached(forks, scale, attach):
+        return forks.finish()
 
 
 def _alone(workload, python, scale, prefix):
@@ -98,15 +98,15 @@ ROWS = {
 }
 
 
-def _pair(row, workload, python, gate, scale, scratch):
+def _pair(row, workload, python, forks, scale, scratch):
     if row == "helgrind":  # It can't attach.
         if workload.name not in ("train", "echo"):
             raise Failed("only train and echo run under Helgrind")
         helgrind = ["valgrind", "--tool=helgrind", f"--log-file={scratch}/helgrind.log"]
         return _alone(workload, python, scale, []), _alone(workload, python, scale, helgrind)
-    gate.fork(scale)
-    gate.start()
-    return gate.finish(), ROWS[row][1](gate, scale, scratch)
+    forks.fork(scale)
+    forks.start()
+    return forks.finish(), ROWS[row][1](forks, scale, scratch)
 
 
 def _slowdown(pairs):
@@ -134,13 +134,13 @@ def run(options, scratch):
     for name in names:
         workload, plain = WORKLOADS[name], []
         python = options.python or python_for(workload.python)
-        with Gate(workload, python, scratch) as gate:
+        with ForkServer(workload, python, scratch) as forks:
             for row in rows:
                 if not everywhere and name not in ROWS[row][2].split():
                     continue
                 try:
                     pairs = [
-                        _pair(row, workload, python, gate, options.scale, scratch)
+                        _pair(row, workload, python, forks, options.scale, scratch)
                         for _ in range(options.pairs)
                     ]
                 except Failed as failure:

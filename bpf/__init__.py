@@ -13,7 +13,7 @@ window   A span of time in which a target has the uprobes of the level `gil` or 
          closes and opens windows. What a thread held in one window is forgotten in the next.
 token    The number that one set of uprobes shares. A hit counts only while its target has that token, so a
          set takes effect, and ends, all at once.
-site     A hash of where a thread is. An event carries a site in place of a stack.
+site     A hash of where a thread is. An event has a site in place of a stack.
 capture  The stack of a site. It is sent when the site is new.
 birth    A number that tells a lock from others that have lived at the same address.
 hold     One lock that one thread holds, with when and where it was taken. A thread's holds are its held set.

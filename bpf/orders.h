@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Reports the order in which locks are taken. An order carries everything that was held at a request, so it
+ * Reports the order in which locks are taken. An order lists everything that was held at a request, so it
  * stays true whatever events are lost around it.
  *
  * This file reaches the kernel only through helpers.h and maps.h, for the reason given in holds.h.

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * Works out sites. An event carries a site, which is a hash of where its thread is, and not a stack. The
+ * Works out sites. An event has a site, which is a hash of where its thread is, and not a stack. The
  * stack is captured only when the site is new, so its cost is paid once.
  */
 #pragma once

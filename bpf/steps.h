@@ -89,7 +89,7 @@ static __always_inline int postpone_own_capture(struct hit *hit, struct step *st
 }
 
 /*
- * From time to time, turns the step into a capture that only carries the thread's name. A thread may live for
+ * From time to time, turns the step into a capture that only sends the thread's name. A thread may live for
  * less time than the recorder needs to look, and it may rename itself.
  */
 static __always_inline void read_name_when_due(struct hit *hit, struct step *step)

@@ -8,7 +8,7 @@ from gilscope.tracer.sources.ebpf.overhead import OverheadLimiter
 HIT_NS, TICK_NS = 2_000, 5_000_000
 
 
-class Process:
+class FakeProbes:
     def __init__(self, hits_per_tick):
         self.hits_per_tick, self.total, self.is_open, self.windows = hits_per_tick, 0, False, 0
 
@@ -35,7 +35,7 @@ def run(limiter, processes, ticks):
 @pytest.mark.parametrize("percent", [2, 10, 40])
 @pytest.mark.parametrize("hits_per_tick", [1_000, 2_500, 50_000])
 def test_windows_cost_half_the_limit_and_are_few(percent, hits_per_tick):
-    limiter, process, ticks = OverheadLimiter(percent, HIT_NS), Process(hits_per_tick), 200_000
+    limiter, process, ticks = OverheadLimiter(percent, HIT_NS), FakeProbes(hits_per_tick), 200_000
     limiter.add(process)
     run(limiter, [process], ticks)
     assert 100 * process.total * HIT_NS / (ticks * TICK_NS) == pytest.approx(percent / 2, rel=0.02)
@@ -43,7 +43,7 @@ def test_windows_cost_half_the_limit_and_are_few(percent, hits_per_tick):
 
 
 def test_a_quiet_process_is_watched_throughout_beside_a_busy_one():
-    limiter, quiet, busy = OverheadLimiter(10, HIT_NS), Process(100), Process(2_500)
+    limiter, quiet, busy = OverheadLimiter(10, HIT_NS), FakeProbes(100), FakeProbes(2_500)
     limiter.add(quiet)
     limiter.add(busy)
     assert run(limiter, [quiet, busy], 1_000)
@@ -52,14 +52,14 @@ def test_a_quiet_process_is_watched_throughout_beside_a_busy_one():
 
 
 def test_without_a_limit_the_one_window_stays_open_and_needs_no_attention():
-    limiter, process = OverheadLimiter(0, 0), Process(50_000)
+    limiter, process = OverheadLimiter(0, 0), FakeProbes(50_000)
     limiter.add(process)
     assert not run(limiter, [process], 100)
     assert (process.is_open, process.windows) == (True, 1)
 
 
 def test_a_process_that_has_ended_is_forgotten():
-    limiter, process = OverheadLimiter(10, HIT_NS), Process(0)
+    limiter, process = OverheadLimiter(10, HIT_NS), FakeProbes(0)
     limiter.add(process)
     process.total = None
     assert not limiter.settle(time.monotonic_ns())

@@ -95,9 +95,9 @@ class RareEvents:
         still.end = np.full(len(still), step.now + 1)
         holds = step.holds + still
         holds = holds[self._locks.kind[holds.lock] != Kind.GIL]
-        room = max(0, MAX_EVENTS_WITH_LOCKS - len(self.events))
+        free_rows = max(0, MAX_EVENTS_WITH_LOCKS - len(self.events))
         number, _ = number_distinct(rare.lock)
-        rare.lock = np.where((number <= room) | self._locks.pinned[rare.lock], rare.lock, 0)
+        rare.lock = np.where((number <= free_rows) | self._locks.pinned[rare.lock], rare.lock, 0)
         number, first = number_distinct(rare.type, rare.thread, rare.site, rare.lock, rare.arg, rare.flags)
         rows, lasts = rare[first], rare.time[first]
         lasts[number] = rare.time

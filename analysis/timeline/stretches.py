@@ -65,7 +65,7 @@ class Stretches:
         cut = kept_from(recording)
         for window in recording.coverage.values():
             if window.process in coverage:
-                # A window that a flight recorder clipped also vouches for the events carried over the cut.
+                # A window that a flight recorder clipped also covers the events retained over the cut.
                 start = 0 if window.start - origin == cut else window.start - origin
                 coverage[window.process].append((window.level, start, window.end - origin))
         losses: dict[int | None, list[_Span]] = defaultdict(list)

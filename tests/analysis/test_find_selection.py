@@ -90,7 +90,7 @@ def test_an_unknown_value_is_refused_with_the_choices(value):
         selection.parse(value, "--stop-on")
 
 
-def test_the_gate_fails_closed():
+def test_fail_on_fails_if_a_finding_may_have_been_missed():
     def failures(run):
         return selection.parse("error").failures(run, [FINDING])
 

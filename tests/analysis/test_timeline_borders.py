@@ -55,7 +55,7 @@ def test_polls_after_the_watching_has_ended_lengthen_neither_the_wait_nor_its_bl
     assert (run.locks[0].wait_ns, run.locks[0].wait_max_ns, len(run.open_waits)) == (900, 900, 1)
 
 
-def test_events_carried_over_a_flight_recorders_cut_count():
+def test_events_retained_over_a_flight_recorders_cut_count():
     h, a, b = two()
     m = h.lock("m")
     h.add(Coverage(1, Level.LOCKS, 600, 1000))

@@ -15,7 +15,7 @@ from tests.binary.targets import library
 
 BUILD_ID = "0123456789abcdef"
 NOTE, LINK = ".note.gnu.build-id", ".gnu_debuglink"
-HUGE = 32 << 20
+HUGE_BYTES = 32 << 20
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_binary_without_section_headers_has_its_build_id_in_a_segment(linked):
 )
 def test_hostile_notes_cost_little_and_spoil_no_others(linked, start, filler):
     assert Binary.open(linked).build_id  # so that the import is not counted
-    binary = with_section(linked, NOTE, start + filler * HUGE)
+    binary = with_section(linked, NOTE, start + filler * HUGE_BYTES)
     began = time.thread_time()
     tracemalloc.start()
     try:

@@ -113,7 +113,7 @@ def python_like(version, more=""):
     ],
     ids=["3.16", "alpha", "no-offsets", "trace-refs", "static", "pypy", "hidden"],
 )
-def test_a_program_with_the_marks_of_an_unsupported_python_is_refused_by_name(
+def test_a_program_with_the_signs_of_an_unsupported_python_is_refused_by_name(
     tmp_path, source, flag, refusal
 ):
     with (

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-ROOMS = ["analysis", "bpf", "gilscope", "tracefile", "tracer"]
+FOLDERS = ["analysis", "bpf", "gilscope", "tracefile", "tracer"]
 OBJECTS = {"gilscope/bpf/gilscope-x86_64.bpf.o", "gilscope/bpf/gilscope-aarch64.bpf.o"}
 
 
@@ -18,9 +18,9 @@ OBJECTS = {"gilscope/bpf/gilscope-x86_64.bpf.o", "gilscope/bpf/gilscope-aarch64.
 def source(tmp_path_factory):
     """A copy of the checkout in which nothing is built."""
     folder = tmp_path_factory.mktemp("source")
-    for room in ROOMS:
+    for name in FOLDERS:
         shutil.copytree(
-            CHECKOUT / room, folder / room, ignore=shutil.ignore_patterns("__pycache__", "*.bpf.o")
+            CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.bpf.o")
         )
     for file in CHECKOUT.iterdir():
         if file.is_file() and not file.name.startswith("."):
@@ -43,7 +43,7 @@ def wheel(source, tmp_path_factory):
 
 def test_the_wheel_holds_every_source_file_and_the_probes_of_both_cpus(source, wheel):
     files = [
-        path.relative_to(source) for room in ROOMS for path in (source / room).rglob("*") if path.is_file()
+        path.relative_to(source) for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()
     ]
     expected = {str(path if path.parts[0] == "gilscope" else "gilscope" / path) for path in files}
     with zipfile.ZipFile(wheel) as archive:

@@ -12,8 +12,8 @@ from gilscope.tracefile.levels import Level
 from gilscope.tracefile.reader import open_trace
 
 from gilscope.base.errors import GilscopeError
-from tests.live.harness import PROGRAMS, TIMEOUT, attached, tell
-from tests.live.test_gil import takes_between_marks
+from tests.live.harness import PROGRAMS, TIMEOUT_S, attached, tell
+from tests.live.test_gil import takes_between_ensures
 
 TOUR = PROGRAMS / "tour.py"
 HOLDS, DEPTH, BRIEF = 211, 150, 12
@@ -25,7 +25,7 @@ def on_cue(folder, process, *flags, pid=None):
     with attached(folder, pid or process.pid, "--max-overhead", 0, *flags) as recorded:
         tell(process)
         recorded.stdout = process.stdout.read()
-        recorded.process.wait(TIMEOUT)
+        recorded.process.wait(TIMEOUT_S)
     return recorded
 
 
@@ -94,7 +94,7 @@ def check_counts(recorded, gil=True):
     plain, nested = lock_named(recorded, "plain"), lock_named(recorded, "nested")
     assert (plain["kind"], plain["acquisitions"]) == ("py_lock", 2 * HOLDS)
     assert (nested["kind"], nested["acquisitions"]) == ("py_rlock", HOLDS)
-    assert takes_between_marks(recorded.path, "gil") == ((HOLDS, HOLDS) if gil else (0, 0))
+    assert takes_between_ensures(recorded.path, "gil") == ((HOLDS, HOLDS) if gil else (0, 0))
 
 
 def check_frames(recorded):

@@ -25,7 +25,7 @@ if not Path(GILSCOPE).exists():
 PROGRAMS = Path(__file__).parents[1] / "programs"
 CASES = PROGRAMS / "cases"
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
-TIMEOUT = 100 * SLOWDOWN
+TIMEOUT_S = 100 * SLOWDOWN
 
 
 @dataclass
@@ -108,7 +108,7 @@ def tell(process, line=""):
 
 def run(*arguments, **options):
     with running(GILSCOPE, *arguments, stderr=subprocess.PIPE, **options) as process:
-        stdout, stderr = process.communicate(timeout=TIMEOUT)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
     assert "bug in gilscope" not in stderr, stderr
     return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
@@ -131,7 +131,7 @@ def dump(pid, *flags):
 
 def read_until(stream, text):
     """What a pipe gives, up to and perhaps beyond `text`. Bypasses the stream's buffer."""
-    seen, deadline = b"", time.monotonic() + TIMEOUT
+    seen, deadline = b"", time.monotonic() + TIMEOUT_S
     while text.encode() not in seen:
         assert select.select([stream], [], [], max(0, deadline - time.monotonic()))[0], seen.decode()
         piece = os.read(stream.fileno(), 65536)
@@ -150,7 +150,7 @@ def attached(folder, pid, *flags, **options):
         recorded.stderr = read_until(recorder.stderr, "recording")
         yield recorded
         recorder.send_signal(signal.SIGINT)
-        recorded.stderr += recorder.communicate(timeout=TIMEOUT)[1]
+        recorded.stderr += recorder.communicate(timeout=TIMEOUT_S)[1]
         recorded.status = recorder.returncode
     assert "bug in gilscope" not in recorded.stderr, recorded.stderr
 
@@ -163,7 +163,7 @@ def launched(folder, *command, flags=(), before=(), **options):
     with running(*whole, **{"stderr": subprocess.PIPE, **options}) as recorder:
         recorded.process = recorder
         yield recorded
-        stdout, stderr = recorder.communicate(timeout=TIMEOUT)
+        stdout, stderr = recorder.communicate(timeout=TIMEOUT_S)
         recorded.stdout += stdout or ""
         recorded.stderr += stderr or ""
         recorded.status = recorder.returncode
@@ -171,7 +171,7 @@ def launched(folder, *command, flags=(), before=(), **options):
 
 def wait_until(condition):
     """For a state that no pipe can announce, such as that a process has gone to sleep."""
-    deadline = time.monotonic() + TIMEOUT
+    deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.01)

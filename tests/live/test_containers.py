@@ -11,7 +11,7 @@ from gilscope.tracer.process import procfs
 from tests.live.builds import ON_CUE, TOUR, check_tour, config, on_cue
 from tests.live.harness import (
     GILSCOPE,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     attached,
     dump,
@@ -58,7 +58,7 @@ def test_a_deadlock_in_a_container_has_its_holders_though_locks_store_other_ids(
         wait_until(lambda: [p for p in procfs.descendants(process.pid) if len(procfs.thread_ids(p)) > 1])
         (dumped,) = wait_until(lambda: findings(dump(process.pid), "error"))
         with attached(tmp_path, process.pid, "--stop-on", "deadlock") as recorded:
-            recorded.process.wait(TIMEOUT)
+            recorded.process.wait(TIMEOUT_S)
     for finding in (dumped, recorded.finding("deadlock")):
         assert threads_of(finding) == {"MainThread", "report"}
         assert "sqlite3_step" in functions(finding)
@@ -69,7 +69,7 @@ def test_gilscope_works_inside_a_pid_namespace(tmp_path, nested):
     recorded = Recorded(tmp_path / "inside.gilscope")
     command = GILSCOPE, "record", "-o", recorded.path, "--", *nested, python_for("debian"), TOUR
     with running(*UNSHARE, "--mount-proc", *command, stderr=subprocess.PIPE) as process:
-        recorded.stdout, recorded.stderr = process.communicate(timeout=TIMEOUT)
+        recorded.stdout, recorded.stderr = process.communicate(timeout=TIMEOUT_S)
     recorded.status = process.returncode
     check_tour(recorded)
     assert all(each["pid"] < 100 for each in recorded.json["processes"])
@@ -90,8 +90,8 @@ def test_in_a_shared_pid_namespace_the_target_gets_no_child_and_only_it_is_trace
         (pid,) = procfs.descendants(target.pid)
         enter = "nsenter", "--target", str(pid), "--pid", "--mount"
         command = *enter, GILSCOPE, "record", "-o", recorded.path, "-p", "1", "--duration", "0.3"
-        subprocess.run(command, check=True, timeout=TIMEOUT)
-        assert target.communicate("\n", timeout=TIMEOUT)[0] == "[] ['1']\n"
+        subprocess.run(command, check=True, timeout=TIMEOUT_S)
+        assert target.communicate("\n", timeout=TIMEOUT_S)[0] == "[] ['1']\n"
     assert [process["pid"] for process in recorded.json["processes"]] == [1]
 
 

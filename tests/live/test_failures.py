@@ -13,7 +13,7 @@ import gilscope
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     launched,
     read_until,
@@ -89,7 +89,7 @@ def failing(folder, stage, call):
 def test_a_failure_at_any_stage_leaves_the_job_to_its_own_end(tmp_path, stage, call):
     job = "sh", "-c", SHELL, python_for("debian"), script(tmp_path, JOB)
     with launched(tmp_path, *job, before=failing(tmp_path, stage, call)) as recorded:
-        recorded.process.wait(TIMEOUT)
+        recorded.process.wait(TIMEOUT_S)
         written_before_our_exit = os.read(recorded.process.stdout.fileno(), 100)
     assert (written_before_our_exit, recorded.status) == (b"worked\nfinished\n", 2), recorded.stderr
     assert "injected" in recorded.stderr
@@ -127,7 +127,7 @@ def test_a_full_disk_leaves_the_job_to_its_own_end(tmp_path):
     command = GILSCOPE, "record", "-o", "disk/trace", "--", python_for("debian"), PROGRAMS / "steady.py"
     with running("unshare", "-m", "sh", "-c", shell, "sh", *command, cwd=tmp_path, stderr=-1) as recorder:
         assert "No space left on device" in read_until(recorder.stderr, "runs on untraced")
-        stdout, stderr = recorder.communicate("\n", timeout=TIMEOUT)
+        stdout, stderr = recorder.communicate("\n", timeout=TIMEOUT_S)
     assert (stdout.split()[1:], recorder.returncode) == (["right"], 2)
     assert "Free some space" in stderr
     assert Recorded(tmp_path / "trace").thread("worker-0")["gil_acquisitions"] > 0

@@ -20,7 +20,7 @@ PRIME = 1009
 WITH_GIL = [build for build in BUILDS if not build.id.endswith("t")]
 
 
-def takes_between_marks(path, name):
+def takes_between_ensures(path, name):
     recording = open_trace(path)
     (thread,) = (thread for thread in recording.threads.values() if thread.name == name)
     events = np.concatenate(list(recording.events()))
@@ -33,8 +33,8 @@ def takes_between_marks(path, name):
 def check_count(tmp_path, build, *flags):
     recorded = record(tmp_path, python_for(build), PROGRAMS / "counted.py", PRIME, flags=flags)
     assert recorded.status == 0, recorded.stderr
-    assert takes_between_marks(recorded.path, "zähler-计数") == (PRIME, PRIME)
-    assert takes_between_marks(recorded.path, "none") == (0, 0)
+    assert takes_between_ensures(recorded.path, "zähler-计数") == (PRIME, PRIME)
+    assert takes_between_ensures(recorded.path, "none") == (0, 0)
     counter = recorded.thread("zähler-计数")
     assert counter["gil_acquisitions"] - recorded.thread("none")["gil_acquisitions"] == PRIME
     assert counter["gilstate_ensures"] == 2

@@ -16,7 +16,7 @@ from gilscope.tracer.process import procfs
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     attached,
     library,
@@ -235,7 +235,7 @@ def test_a_target_that_ends_during_the_attach_gives_a_clean_end(tmp_path, end, r
                 time.sleep(0.02 * turn)
                 tell(t)
                 assert t.wait() == status
-                stderr = process.communicate(timeout=TIMEOUT)[1]
+                stderr = process.communicate(timeout=TIMEOUT_S)[1]
         assert "Traceback" not in stderr, stderr
         if process.returncode:
             assert (process.returncode, path.exists()) == (2, False)
@@ -270,7 +270,7 @@ def test_a_stranger_that_gets_a_freed_pid_is_neither_traced_nor_signalled(tmp_pa
     scripts = script(tmp_path, driver, "driver.py"), GILSCOPE, python_for("debian"), script(tmp_path, command)
     unshare = "unshare", "--pid", "--kill-child", "--mount-proc", sys.executable
     with running(*unshare, *scripts, STEADY, cwd=tmp_path) as process:
-        assert process.communicate(timeout=TIMEOUT)[0] == "143 right 7\n"
+        assert process.communicate(timeout=TIMEOUT_S)[0] == "143 right 7\n"
     report = Recorded(tmp_path / "run.gilscope").json
     assert not [thread for thread in report["threads"] if thread["name"].startswith("worker")]
 
@@ -289,7 +289,7 @@ def test_a_held_shell_gets_its_signals_and_may_fork_a_lot(tmp_path):
     """
     command = "sh", "-c", shell, python_for("debian")
     with running(*command) as plain:
-        expected = plain.communicate(timeout=TIMEOUT)[0]
+        expected = plain.communicate(timeout=TIMEOUT_S)[0]
     assert expected.startswith("caught\ncontinued\n")
     recorded = record(tmp_path, *command)
     assert (recorded.status, recorded.stdout) == (3, expected)
@@ -359,5 +359,5 @@ def test_the_api_records_from_two_threads_at_once_and_leaves_its_caller_as_it_wa
         print(json.dumps([exits, own.wait(), left, limit, sys.getswitchinterval()]))
     """
     with running(sys.executable, script(tmp_path, source), python_for("debian")) as process:
-        output = process.communicate(timeout=TIMEOUT)[0]
+        output = process.communicate(timeout=TIMEOUT_S)[0]
     assert json.loads(output) == [[[3], [4], [5]], 9, [], 1000, 0.005]

@@ -16,7 +16,7 @@ from gilscope.base.errors import GilscopeError
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     attached,
     functions,
@@ -103,7 +103,7 @@ def test_a_full_disk_ends_the_recording_and_keeps_what_was_written(tmp_path):
         target.stdout.readline()
         command = GILSCOPE, "record", "-o", "disk/trace", *FULLY, "-p", target.pid
         with running("unshare", "-m", "sh", "-c", shell, "sh", *command, cwd=tmp_path, stderr=-1) as recorder:
-            stderr = recorder.communicate(timeout=TIMEOUT)[1]
+            stderr = recorder.communicate(timeout=TIMEOUT_S)[1]
         assert target.communicate("")[0] == "right\n"
     assert recorder.returncode == 2
     assert stderr.splitlines()[1:] == [
@@ -116,7 +116,7 @@ def test_a_full_disk_ends_the_recording_and_keeps_what_was_written(tmp_path):
 
 
 @pytest.mark.core
-def test_a_ring_overflow_is_counted_exactly_shown_and_fails_the_gate(tmp_path):
+def test_a_ring_overflow_is_counted_exactly_shown_and_makes_fail_on_fail(tmp_path):
     """A second recorder, with room for everything, tells the true count."""
     with (
         obedient() as target,

@@ -54,7 +54,7 @@ def assert_is_the_deadlock(finding):
         for w in WAYS
     ],
 )
-def test_a_deadlock_among_2000_threads_is_found_and_ctrl_c_is_heeded(tmp_path, python, way):
+def test_a_deadlock_among_2000_threads_is_found_and_ctrl_c_is_obeyed(tmp_path, python, way):
     with parked(way, 2000, python) as pid, attached(tmp_path, pid) as recorded:
         read_until(recorded.process.stderr, "deadlock")
         interrupted = time.monotonic_ns()
@@ -70,7 +70,7 @@ def test_an_end_in_the_middle_of_a_snapshot_is_on_time_and_is_reported(tmp_path,
         time.sleep(0.2)
         due = time.monotonic_ns()
         if flags:
-            recorded.process.wait(harness.TIMEOUT)
+            recorded.process.wait(harness.TIMEOUT_S)
     assert lateness(recorded, due) < ON_TIME_NS
     assert "a hang may have been missed" in " ".join(recorded.stderr.split())
     assert recorded.findings() == []
@@ -83,7 +83,7 @@ def test_ctrl_c_while_attaching_leaves_the_other_processes_alone_and_says_so(tmp
         with running(*command, stderr=subprocess.PIPE) as recorder:
             harness.wait_until(recorded.path.exists)  # it is made just before the attaching begins
             recorder.send_signal(signal.SIGINT)
-            stderr = recorder.communicate(timeout=harness.TIMEOUT)[1]
+            stderr = recorder.communicate(timeout=harness.TIMEOUT_S)[1]
     assert "ended while gilscope was attaching" in " ".join(stderr.split())
     assert sum(bool(process.problem) for process in open_trace(recorded.path).processes.values()) > 50
 

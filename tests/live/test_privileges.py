@@ -15,7 +15,7 @@ from gilscope.tracefile import chunks
 
 from tests.live.harness import (
     GILSCOPE,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     library,
     record,
@@ -49,7 +49,7 @@ def as_user(uid, capabilities=()):
 
 def finished(*command, **options):
     with running(*command, stderr=subprocess.PIPE, **options) as process:
-        stdout, stderr = process.communicate(timeout=TIMEOUT)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 

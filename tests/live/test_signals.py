@@ -12,7 +12,7 @@ from gilscope.tracer.process import procfs
 from tests.live.harness import (
     CASES,
     PROGRAMS,
-    TIMEOUT,
+    TIMEOUT_S,
     attached,
     launched,
     read_until,
@@ -133,7 +133,7 @@ def test_a_job_that_does_not_end_is_killed_after_the_grace_and_the_report_says_s
     with launched(tmp_path, python_for("debian"), "-c", STUBBORN, flags=("--grace", 1)) as recorded:
         read_until(recorded.process.stdout, "\n")
         recorded.process.terminate()
-        recorded.process.wait(TIMEOUT)
+        recorded.process.wait(TIMEOUT_S)
     process = the_python(recorded)
     assert (recorded.status, process["exit"], process["killed"]) == (137, -9, "grace")
     assert recorded.json["duration_ns"] - process["told_to_end_ns"] >= 1e9
@@ -218,4 +218,4 @@ def test_the_api_lets_the_job_save_its_work_before_it_raises_keyboard_interrupt(
     with running(sys.executable, *command) as caller:
         read_until(caller.stdout, "training")
         caller.send_signal(signal.SIGINT)
-        assert caller.communicate(timeout=TIMEOUT)[0].strip() == "saved 1 True\ninterrupted True"
+        assert caller.communicate(timeout=TIMEOUT_S)[0].strip() == "saved 1 True\ninterrupted True"

@@ -24,7 +24,7 @@ from tests.live.builds import TOUR, announcing_probes, check_tour
 from tests.live.harness import (
     GILSCOPE,
     PROGRAMS,
-    TIMEOUT,
+    TIMEOUT_S,
     Recorded,
     attached,
     library,
@@ -134,8 +134,8 @@ def test_a_process_that_outlives_its_main_thread_is_counted_or_says_why_not(tmp_
                 end_main_thread()
             gone = time.monotonic_ns()
             tell(process)
-            assert process.wait(TIMEOUT) == 0
-            recorded.process.wait(TIMEOUT)
+            assert process.wait(TIMEOUT_S) == 0
+            recorded.process.wait(TIMEOUT_S)
     assert recorded.thread("survivor")["idle_ns"] > 0.09e9
     if multi:
         assert "main thread has exited" in recorded.stderr
@@ -288,7 +288,7 @@ def test_each_request_to_gunicorns_threaded_workers_is_seen(tmp_path, environmen
             with ThreadPoolExecutor(4) as clients:
                 served = Counter(clients.map(request, [listener.getsockname()] * 101))
             recorder.send_signal(signal.SIGINT)
-            recorded.stderr = recorder.communicate(timeout=TIMEOUT)[1]
+            recorded.stderr = recorder.communicate(timeout=TIMEOUT_S)[1]
     assert recorded.findings("error") == [], recorded.stderr
     assert set(served) <= set(re.findall(r"\d+", started))
     for pid, count in served.items():
@@ -297,7 +297,7 @@ def test_each_request_to_gunicorns_threaded_workers_is_seen(tmp_path, environmen
 
 
 def request(address):
-    with closing(http.client.HTTPConnection(*address, timeout=TIMEOUT)) as connection:
+    with closing(http.client.HTTPConnection(*address, timeout=TIMEOUT_S)) as connection:
         connection.request("GET", "/")
         return connection.getresponse().read().decode()
 

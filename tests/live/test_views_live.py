@@ -14,7 +14,7 @@ from gilscope.analysis.views.lanes import legend
 
 import gilscope
 from tests import pythons
-from tests.live.harness import GILSCOPE, PROGRAMS, TIMEOUT, record, running, script
+from tests.live.harness import GILSCOPE, PROGRAMS, TIMEOUT_S, record, running, script
 from tests.views.reading import Parsed, colours, rgb, words
 
 pytestmark = pytest.mark.live
@@ -40,7 +40,7 @@ def record_on_two_hosts(folder, command_for):
             for rank, path in enumerate(paths)
         ]
         for recorder in recorders:
-            said = recorder.communicate(timeout=3 * TIMEOUT)[0]
+            said = recorder.communicate(timeout=3 * TIMEOUT_S)[0]
             assert recorder.returncode == 0, said
     return paths
 

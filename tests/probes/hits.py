@@ -25,7 +25,7 @@ _REGISTERS = {"x86_64": (0, 5, 4, 7), "aarch64": (0, 0, 1, 31)}[platform.machine
 _SAMPLED = sorted(set(_REGISTERS))
 _SAMPLE_ID_AND_REGISTERS = 1 << 6 | 1 << 12
 _SET_OUTPUT, _GET_ID = 0x2405, 0x80082407
-_RING_SIZE = 1 << 20
+_RING_BYTES = 1 << 20
 
 
 def compile_program(output, *arguments, compiler=("cc",)):
@@ -43,7 +43,7 @@ class Call:
     result: int | None = None
 
 
-class Child:
+class ProbedChild:
     """A program that has printed its objects' addresses, and waits for a line."""
 
     def __init__(self, process):
@@ -62,7 +62,7 @@ class Child:
                     events[fd := _open_uprobe(binary, probe, self.process.pid)] = probe
                     stack.callback(os.close, fd)
             first, *others = events
-            ring = stack.enter_context(mmap.mmap(first, mmap.PAGESIZE + _RING_SIZE))
+            ring = stack.enter_context(mmap.mmap(first, mmap.PAGESIZE + _RING_BYTES))
             for fd in others:
                 fcntl.ioctl(fd, _SET_OUTPUT, first)
             by_id = {
@@ -71,7 +71,7 @@ class Child:
             self.process.stdin.write(b"\n")
             assert self.process.stdout.readline() == b"done\n"
             (head,) = struct.unpack_from("<Q", ring, 1024)
-            assert head < _RING_SIZE // 2
+            assert head < _RING_BYTES // 2
             return _calls(ring[mmap.PAGESIZE : mmap.PAGESIZE + head], by_id)
 
     def tally(self, calls):
@@ -88,7 +88,7 @@ class Child:
 def started(*command):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         try:
-            yield Child(process)
+            yield ProbedChild(process)
         finally:
             process.kill()
 

@@ -4,11 +4,11 @@ import ctypes
 import threading
 import time
 
-counter_lock, gate = threading.Lock(), threading.Barrier(200)
+counter_lock, barrier = threading.Lock(), threading.Barrier(200)
 
 
 def count():
-    gate.wait()
+    barrier.wait()
     with counter_lock:
         time.sleep(0.001)
 

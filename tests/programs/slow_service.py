@@ -1,4 +1,4 @@
-"""A service that answers every 10 ms while another thread checks names. --fixed mends its pattern."""
+"""A service that answers every 10 ms while another thread checks names. --fixed repairs its pattern."""
 
 import re
 import sys

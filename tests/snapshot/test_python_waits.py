@@ -25,15 +25,15 @@ def view(target):
 
 
 def test_every_thread_is_at_its_marked_line(view):
-    marks = {
+    lines = {
         name: number
         for number, line in enumerate(PROGRAM.read_text(encoding="utf-8").split("\n"), 1)
         if (mark := re.search(r"  # at: (.*)", line))
         for name in mark[1].split()
     }
-    assert len(marks) == 10
-    assert {name: view.python(name)[0].line for name in marks} == marks
-    assert {view.python(name)[0].file for name in marks} == {str(PROGRAM)}
+    assert len(lines) == 10
+    assert {name: view.python(name)[0].line for name in lines} == lines
+    assert {view.python(name)[0].file for name in lines} == {str(PROGRAM)}
 
 
 def test_python_frames_lie_between_the_native_ones_in_call_order(view):

@@ -21,7 +21,7 @@ from gilscope.base import output
 from gilscope.base.errors import TraceFileError
 from tests.tracefile.made_up import HEADER, all_events, check_sound, event, order
 
-KEEP = 1000
+KEEP_NS = 1000
 
 
 class Flight:
@@ -30,7 +30,7 @@ class Flight:
     def __init__(self, path):
         self.path, self.now = path, 2000
         self.file = output.create(path, overwrite=True)
-        self.writer = TraceWriter(self.file, HEADER, KEEP)
+        self.writer = TraceWriter(self.file, HEADER, KEEP_NS)
         self.add(Process(1, 1, "main", 0), *(Thread(n, 1, n, n) for n in (1, 2, 3)))
 
     def add(self, *records):
@@ -80,7 +80,7 @@ def test_between_one_and_two_spans_are_kept_at_every_moment(flight):
     for _ in range(25):
         flight.tick()
         trace = open_trace(flight.path)
-        assert KEEP <= flight.now - trace.kept_from <= 2 * KEEP + 200
+        assert KEEP_NS <= flight.now - trace.kept_from <= 2 * KEEP_NS + 200
         assert all_events(trace)["time"].tolist() == list(range(trace.kept_from + 99, flight.now + 1, 100))
         assert [(c.start, c.end) for c in trace.coverage.values()] == [(trace.kept_from, flight.now)]
     assert flight.path.stat().st_mode & 0o777 == 0o600
@@ -222,7 +222,7 @@ def test_a_file_that_took_the_traces_place_is_not_overwritten(flight):
 
 def test_a_device_is_refused():
     with output.create(os.devnull) as file, pytest.raises(TraceFileError, match="pipe or a device"):
-        TraceWriter(file, HEADER, KEEP)
+        TraceWriter(file, HEADER, KEEP_NS)
 
 
 @pytest.mark.parametrize("ticks", [23, 57])
@@ -243,5 +243,5 @@ while True:
     trace = open_trace(tmp_path / "trace")
     times = all_events(trace)["time"]
     assert not trace.complete
-    assert times[-1] >= flushed >= trace.kept_from + KEEP - 100
+    assert times[-1] >= flushed >= trace.kept_from + KEEP_NS - 100
     assert set(np.diff(times)) == {100}

@@ -28,7 +28,7 @@ _MAX_FILES = 8192
 _UINT32_END = 1 << 32
 
 
-class _Spans:
+class _AddressRanges:
     """A table of address ranges, each with two numbers, which is searched by address."""
 
     def __init__(self, rows: Iterable[tuple[int, int, int, int]]) -> None:
@@ -52,7 +52,7 @@ class LineTable:
 
     def __init__(self, headers: ElfHeaders, budget: Budget) -> None:
         self._data = DwarfSections(headers, budget)
-        self._index: _Spans | None = None
+        self._index: _AddressRanges | None = None
         self._units: dict[int, _UnitLines | None] = {}
 
     def at(self, address: int) -> tuple[str, int] | None:
@@ -62,7 +62,7 @@ class LineTable:
         self._data.budget.begin()
         try:
             if self._index is None:
-                self._index = _Spans(
+                self._index = _AddressRanges(
                     self._listed_ranges() if "aranges" in self._data else self._unit_ranges()
                 )
             found = self._index.at(address)
@@ -128,8 +128,8 @@ class _UnitLines:
         self._folders, self._files = (
             _file_names(header, unit) if version >= 5 else _file_names_before_v5(header, unit)
         )
-        self._calls = _Spans(unit.inlined_calls())
-        self._lines = _Spans(
+        self._calls = _AddressRanges(unit.inlined_calls())
+        self._lines = _AddressRanges(
             _run_line_program(cursor, unit.data.budget, step, line_base, line_range, operands)
         )
         self.rows = len(self._calls) + len(self._lines) + 8 * len(self._files)

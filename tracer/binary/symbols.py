@@ -23,7 +23,7 @@ _ENTRY = np.dtype(
 )
 _MAX_SYMBOLS = 2_000_000  # libtorch_cpu has 530,000
 _MAX_STRING_TABLE_BYTES = 1 << 30
-_MAX_CHAIN = 1024
+_MAX_CHAIN_ENTRIES = 1024
 _MAX_ALIASES = 32
 _CHUNK_BYTES = 1 << 20
 
@@ -74,7 +74,7 @@ def _gnu_chain(headers: ElfHeaders, name: bytes) -> Iterator[int]:
     start = _word(headers, buckets + 4 * (code % count))
     if start < max(first, 1):
         return
-    chain = headers.read(buckets + 4 * (count + start - first), 4 * _MAX_CHAIN)
+    chain = headers.read(buckets + 4 * (count + start - first), 4 * _MAX_CHAIN_ENTRIES)
     for index, (entry,) in enumerate(records("<I", chain), start):
         if entry | 1 == code | 1:
             yield index
@@ -91,7 +91,7 @@ def _sysv_chain(headers: ElfHeaders, name: bytes) -> Iterator[int]:
         code = (code << 4) + byte
         code = (code ^ (code >> 24 & 0xF0)) & 0x0FFFFFFF
     index = _word(headers, table + 8 + 4 * (code % count))
-    for _ in range(_MAX_CHAIN):
+    for _ in range(_MAX_CHAIN_ENTRIES):
         if not index:
             return
         yield index
@@ -123,7 +123,7 @@ class SymbolTable:
                 self._strings.offset + start, min(_CHUNK_BYTES + len(needle), size - start)
             )
             at = -1
-            while len(offsets) < _MAX_CHAIN and (at := chunk.find(needle, at + 1)) >= 0:
+            while len(offsets) < _MAX_CHAIN_ENTRIES and (at := chunk.find(needle, at + 1)) >= 0:
                 offsets.append(start + at)
         found = None
         for entries in self._entries() if offsets else ():

@@ -10,8 +10,8 @@ import numpy as np
 from ..binary.disassembly import Disassembly
 
 # From the name, in a PyType_Spec to its slots, and in a PyTypeObject to tp_dealloc and tp_methods.
-_SPEC_SLOTS = _TYPE_DEALLOC = 24
-_TYPE_METHODS = 208
+_SPEC_SLOTS_OFFSET = _TYPE_DEALLOC_OFFSET = 24
+_TYPE_METHODS_OFFSET = 208
 _SLOT_BYTES, _METHOD_BYTES = 16, 32
 _PY_TP_DEALLOC, _PY_TP_METHODS = 52, 64
 _MAX_ENTRIES = 128
@@ -65,9 +65,9 @@ class BuiltinTypes:
                 yield from (start + 8 * np.flatnonzero(words == string)).tolist()
 
     def _type_named_at(self, name: int) -> BuiltinType | None:
-        dealloc, table = self._word(name + _TYPE_DEALLOC), self._word(name + _TYPE_METHODS)
+        dealloc, table = self._word(name + _TYPE_DEALLOC_OFFSET), self._word(name + _TYPE_METHODS_OFFSET)
         if not self._code.starts_piece(dealloc):  # a heap type, from 3.10
-            entries = self._entries(self._word(name + _SPEC_SLOTS), _SLOT_BYTES)
+            entries = self._entries(self._word(name + _SPEC_SLOTS_OFFSET), _SLOT_BYTES)
             slots = {self._word(at): self._word(at + 8) for at in entries}
             dealloc, table = slots.get(_PY_TP_DEALLOC, 0), slots.get(_PY_TP_METHODS, 0)
         methods = {

@@ -11,12 +11,12 @@ from ..process.glibc import MUTEX_BYTES
 from .layout import ABSENT, Layout
 
 # To 3.11 the gilstate key lies behind the GIL's two mutexes, whose size depends on the CPU.
-_GIL_MUTEXES = 2 * MUTEX_BYTES
+_GIL_MUTEXES_BYTES = 2 * MUTEX_BYTES
 
 _3_8 = Layout(
     runtime_finalizing=16,
     runtime_gil=1152,
-    runtime_tss_key=1316 + _GIL_MUTEXES,
+    runtime_tss_key=1316 + _GIL_MUTEXES_BYTES,
     runtime_interpreters=32,
     interp_gil_pointer=ABSENT,
     interp_own_gil=ABSENT,
@@ -90,13 +90,13 @@ _3_8 = Layout(
     buffered_lock=104,
     buffered_owner=112,
 )
-_3_9 = replace(_3_8, runtime_gil=352, runtime_tss_key=508 + _GIL_MUTEXES, interp_modules=856)
+_3_9 = replace(_3_8, runtime_gil=352, runtime_tss_key=508 + _GIL_MUTEXES_BYTES, interp_modules=856)
 _3_10 = replace(_3_9, frame_instruction=96, frame_block_count=104, frame_blocks=112, frame_locals=352)
 _3_11 = replace(
     _3_10,
     runtime_finalizing=24,
     runtime_gil=360,
-    runtime_tss_key=516 + _GIL_MUTEXES,
+    runtime_tss_key=516 + _GIL_MUTEXES_BYTES,
     runtime_interpreters=40,
     interp_threads=16,
     interp_modules=888,

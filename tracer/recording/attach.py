@@ -1,4 +1,4 @@
-"""Takes in a job that is already running: a process, with all its descendants."""
+"""Attaches to a job that is already running: a process, with all its descendants."""
 
 from __future__ import annotations
 

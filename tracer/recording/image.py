@@ -1,4 +1,4 @@
-"""One program in one process, with its threads. Every change is written to the trace as it is made."""
+"""An image is one program in one process, with its threads. Each change to it goes to the trace at once."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Image:
         return self.record.end is None
 
     def update(self, **changes: Any) -> None:
-        """Changes fields of its Process record."""
+        """Changes fields of the image's Process record."""
         record = dataclasses.replace(self.record, **changes)
         if record != self.record:
             self.record = record

@@ -41,7 +41,7 @@ class InheritedLocks:
         self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
 
     def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
-        """Given the latest events, in order, yields each child and lock that has just been found safe."""
+        """Reads the latest events, in order, and yields each child and lock that they show to be safe."""
         seen, self._seen_children, self._holds = self._seen_children, set(), {}
         for number, batch in enumerate(batches):
             for index in np.flatnonzero(batch["type"] == Type.FORK):

@@ -42,7 +42,7 @@ class _Shutdown:
 
 
 class Job:
-    """The processes of a launched command. Call `step` every tenth of a second, or more often."""
+    """Signals and ends the processes of a launched command. Call `step` at least every 0.1 s."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Job:
         ignored_signals: Collection[int],
         is_wrapper: Callable[[int], bool],
     ) -> None:
-        """`is_wrapper` says whether a process is known to run no Python."""
+        """Makes the job under `root`. `is_wrapper` says whether a process is known to run no Python."""
         self.root = root
         self.killed: dict[int, KillReason] = {}  # by pid
         self.deadlocked: set[int] = set()  # pids whose GIL is deadlocked, so no Python handler can run
@@ -71,7 +71,7 @@ class Job:
 
     @property
     def is_unkillable(self) -> bool:
-        """Whether SIGKILL went out so long ago that waiting any longer is useless."""
+        """Returns whether SIGKILL was sent so long ago that waiting any longer is useless."""
         deadline = self._shutdown.deadline if self._shutdown else None
         return deadline is not None and time.monotonic_ns() > deadline + _KILL_TIMEOUT_NS
 
@@ -137,8 +137,9 @@ class Job:
             shutdown.told[pid] = now
 
     def _is_ours_to_tell(self, shutdown: _Shutdown, pid: int, living: set[int], now: int) -> bool:
-        """A process may need its children to save its work, so we leave them to it for as long as it lives.
+        """Returns whether gilscope, and not the process's parent, should tell this process to end.
 
+        A process may need its children to save its work, so we leave them to it for as long as it lives.
         The exception is a wrapper that has had the signal, and does nothing but wait for its child.
         """
         if pid == self.root:
@@ -152,7 +153,10 @@ class Job:
         return call is not None and CPU.syscall_name(call.number) in _WAITS_FOR_CHILD
 
     def _has_had(self, pid: int, number: int, received: int) -> bool:
-        """Whether someone else sent it this signal about when we received ours. Each sending counts once."""
+        """Returns whether someone else sent the process this signal at about the time when we got ours.
+
+        Each sending counts once.
+        """
         sent = self._source.last_signalled(pid, number)
         if sent <= max(received - _NOTICE_DELAY_NS, self._counted.get((pid, number), 0)):
             return False
@@ -160,7 +164,7 @@ class Job:
         return True
 
     def _send(self, pid: int, number: int) -> bool:
-        """Signals a process of the job, and never a stranger: a pid is unfollowed before it can be reused."""
+        """Signals a process only if it is in the job. A pid is unfollowed before it can be reused."""
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(f"/proc/{pid}", os.O_RDONLY))  # it serves as a pidfd
             if self._source.key_of(pid) is not None:

@@ -28,7 +28,7 @@ _LIBC.ptrace.restype = ctypes.c_long
 
 _CONT, _DETACH, _SYSCALL, _SEIZE, _LISTEN, _GET_SYSCALL_INFO = 7, 17, 24, 0x4206, 0x4208, 0x420E
 # TRACESYSGOOD, so that no stop can turn into a SIGTRAP if we die; and TRACEFORK, VFORK, CLONE and EXEC.
-_OPTIONS = 0x1F
+_PTRACE_OPTIONS = 0x1F
 _EVENT_EXEC, _EVENT_STOP = 4, 128
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _STOPS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -108,7 +108,7 @@ class Launch:
             )
 
     def answer(self, is_python: bool) -> None:
-        """Lets the oldest program in `loaded` run on: for good if it is Python, else until its next exec."""
+        """Lets the oldest program in `loaded` run on. Unless it is Python, its next exec holds it again."""
         self._answers.put(is_python)
 
     def let_go(self, pids: set[int]) -> None:
@@ -143,7 +143,7 @@ class Launch:
     # A tracee belongs to the thread that seized it, so all that follows runs in one.
 
     def _trace(self, seized: queue.SimpleQueue[int]) -> None:
-        failed = _LIBC.ptrace(_SEIZE, self.pid, None, _OPTIONS)
+        failed = _LIBC.ptrace(_SEIZE, self.pid, None, _PTRACE_OPTIONS)
         seized.put(ctypes.get_errno() if failed else 0)
         try:
             self._serve_stops()
@@ -211,7 +211,10 @@ def _loader_code(pid: int, entry: int) -> range:
 
 
 class _User:
-    """The user whom the command runs as: under sudo, the caller. Looking them up is unsafe after a fork."""
+    """The user whom the command runs as, which under sudo is the caller.
+
+    The user is looked up in advance, since that is unsafe after a fork.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._ids = invoking_user()

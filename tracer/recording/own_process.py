@@ -1,4 +1,4 @@
-"""The settings of gilscope's own process that a recording changes, and puts back."""
+"""Changes settings of gilscope's own process for a recording, and restores them afterwards."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SWITCH_INTERVAL_S = 0.001  # so that the thread which drains the rings soon get
 
 
 class _RecordingSettings:
-    """A context manager that allows all the descriptors that it may, and shortens the switch interval.
+    """Raises the limit on file descriptors and shortens the switch interval, as a context manager.
 
     These are settings of the whole process, so the last of several recordings puts them back.
     """

@@ -16,15 +16,17 @@ from .image import Image
 
 
 class Prober:
+    """Has a source probe each image that runs an interpreter, and records when it was watched."""
+
     def __init__(self, source: Source, held: Collection[int]) -> None:
-        """`held` has, at any time, the pids that the launcher keeps from running."""
+        """Makes a prober for a source. `held` always has the pids that the launcher keeps from running."""
         self.probed = 0  # images so far
         self.error: GilscopeError | None = None  # of the first interpreter that ended without probes
         self.shortfall: HostError | None = None  # the first error that was our failure, not the process's
         self._source, self._held = source, held
 
     def inspect(self, image: Image) -> None:
-        """Looks for an interpreter, and probes it. Until the loader is done, a refusal may not last."""
+        """Looks for an interpreter, and probes it. Until the loader is done, a refusal may be temporary."""
         if image.probes or not image.alive:
             return
         try:

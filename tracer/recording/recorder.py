@@ -1,4 +1,4 @@
-"""A recording: opens a source, starts or attaches to the processes, and moves what they do into a Sink."""
+"""Opens a source, starts or attaches to the processes, and writes what they do to a Sink."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Recorder:
         make_sink: Callable[[Header], Sink],
         is_interrupted: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`is_interrupted` tells whether a signal has asked for the end, which hurries the long steps."""
+        """Prepares a recording. Long steps hurry once `is_interrupted` says that a signal has come."""
         self.options = options
         self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
         self.job: Job | None = None  # a launched command's processes
@@ -66,7 +66,7 @@ class Recorder:
 
     @property
     def ready(self) -> bool:
-        """Whether an interpreter has its probes."""
+        """Returns whether an interpreter has its probes."""
         return self._started and self._prober.probed > 0
 
     @property
@@ -83,7 +83,7 @@ class Recorder:
 
     @property
     def shortfall(self) -> GilscopeError | None:
-        """Why some process has fewer probes than was asked, if that is gilscope's failure."""
+        """Returns why some process has fewer probes than were asked for, if that is gilscope's failure."""
         return self._prober.shortfall if self._started else None
 
     def left_behind(self) -> list[Process]:
@@ -239,7 +239,7 @@ class Recorder:
             self._drain_failure = error
 
     def end_command(self, number: int, received: int | None) -> None:
-        """Tells the launched command to end, with a signal that we `received` then, or of our own accord."""
+        """Tells the launched command to end, with a signal that we `received` then, or by our own choice."""
         assert self.job
         began = received or time.monotonic_ns()
         try:

@@ -144,7 +144,7 @@ class StackReader:
                 self._name(head, frames, stack)
 
     def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
-        """Names the stacks that are left, as far as time allows. A Gap tells of those it drops."""
+        """Names the stacks that are left, as far as time allows. A Gap records those that are dropped."""
         start, assured = time.monotonic_ns(), self._named + _ASSURED_STACKS
         self.drain()
         while backlog := self.backlog:

@@ -1,4 +1,4 @@
-"""The images that are followed, by key and by pid."""
+"""Keeps the images that are followed, by key and by pid."""
 
 from __future__ import annotations
 

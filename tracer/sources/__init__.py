@@ -1,4 +1,4 @@
-"""Where the events of a recording come from.
+"""Provides the events of a recording.
 
 A *source* watches processes from the inside, and writes raw records to rings. `source.py` is all that the
 recorder knows of one, `abi.py` has the layout of the records, and `registry.py` picks the source for an

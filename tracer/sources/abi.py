@@ -1,4 +1,4 @@
-"""The structs and constants of bpf/gilscope.h, as ctypes. The header is their only definition."""
+"""Reads the structs and constants of bpf/gilscope.h into ctypes. The header is their only definition."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The interface between the recorder and a source of events."""
+"""Defines the interface between the recorder and a source of events."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Subject(NamedTuple):
 
 
 class Probes(Protocol):
-    """What a source has set up in one image."""
+    """Controls and queries the probes that a source has set in one image."""
 
     since: int  # when it began to watch waits
     window_since: int | None  # when it began to watch holds too; None while it doesn't
@@ -112,7 +112,7 @@ class Source(Protocol):
         """Opens and closes windows. While it returns True, it wants a call every few milliseconds."""
 
     def stop_events(self) -> None:
-        """Stops all costly work. Processes are still followed, so that they can be signalled."""
+        """Stops all expensive work. Processes are still followed, so that they can be signalled."""
 
     def close(self) -> None:
         """Waits until nothing of the source is left in any process."""

@@ -1,4 +1,4 @@
-"""The eBPF source: loads the programs of bpf/, and sets uprobes for one process at a time.
+"""Gets events from eBPF: loads the programs of bpf/, and sets uprobes for one process at a time.
 
 source.py is the way in. engines/ loads the programs, kernel.py holds their maps, sites/ finds the
 instructions to probe, probing.py keeps one process's uprobes, and overhead.py opens and closes its windows.

@@ -17,7 +17,7 @@ _WORDS_PER_MEMBER = {4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}
 
 
 class Btf:
-    """The types of the running kernel."""
+    """Looks up types in the BTF of the running kernel."""
 
     def __init__(self) -> None:
         self._data = VMLINUX.read_bytes()

@@ -1,4 +1,4 @@
-"""The loaded probes: their maps and rings, and the attachments that are not per process."""
+"""Holds the loaded probes: their maps and rings, and the attachments that are not per process."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _TIMER_PERIOD_NS = 10_300_000  # out of step with the switch interval
 
 
 class Kernel(ExitStack):
-    """The programs and maps in the kernel. Each is a file descriptor, so they all go when we die."""
+    """Owns the programs and maps in the kernel. Each is a file descriptor, so none outlives gilscope."""
 
     def __init__(
         self, engine: str, sizes: Mapping[str, int] = SIZES, programs: Collection[str] = tuple(PROGRAMS)

@@ -35,7 +35,7 @@ class _Account:
 
 
 class Windowed(Protocol):
-    """The probes of one process, as far as the limiter needs them."""
+    """Describes what the limiter needs from the probes of one process."""
 
     @property
     def is_open(self) -> bool: ...
@@ -50,7 +50,7 @@ class Windowed(Protocol):
 
 class OverheadLimiter:
     def __init__(self, percent: float, hit_cost_ns: float) -> None:
-        """With a `percent` of 0, each process has one window that never closes."""
+        """Makes a limiter. With a `percent` of 0, each process has one window that never closes."""
         self._rate = percent / 100 * _WINDOW_SHARE
         self._hit_cost_ns = hit_cost_ns
         self._accounts: dict[Windowed, _Account] = {}

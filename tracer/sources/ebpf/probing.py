@@ -1,4 +1,4 @@
-"""The probes on one interpreter's process: those that are always on, and windows of the rest."""
+"""Keeps the uprobes of one interpreter's process. Some are always on, and the rest are on in windows."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .uprobes import Plan, Uprobes
 
 
 class EbpfProbes:
-    """The uprobes of one image. source.Probes says what the recorder asks of it.
+    """Sets and removes the uprobes of one image. source.Probes says what the recorder asks of it.
 
     The limiter's thread opens and closes windows, while the recorder's thread adds libraries.
     """
@@ -164,7 +164,11 @@ class EbpfProbes:
         ]
 
     def _is_held(self, thread: Any, hold: Any) -> bool:
-        """A thread's list has a mutex from the moment it asks, and a Python lock until it next looks."""
+        """Returns whether the thread really holds a lock that is in its held set.
+
+        A mutex is in the set from the moment of the request, while the thread may still wait for it. A Python
+        lock that another thread released stays in the set until this thread next checks it.
+        """
         if hold.flags & Flag.PENDING and (hold.lock, hold.since) == (thread.futex_lock, thread.wanted.since):
             return False
         if Kind(hold.kind).traits.cpython:

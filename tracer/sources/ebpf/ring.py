@@ -47,7 +47,7 @@ class _Fence:
 
 
 class BpfRing:
-    """A BPF ring buffer. source.Ring says what each method does."""
+    """Reads a BPF ring buffer. source.Ring says what each method does."""
 
     def __init__(self, fd: int, size: int) -> None:
         self.fd = fd

@@ -1,4 +1,4 @@
-"""The sizes of the kernel's maps and rings, which GILSCOPE_SIZES can change."""
+"""Sets the sizes of the kernel's maps and rings, which GILSCOPE_SIZES can change."""
 
 from __future__ import annotations
 

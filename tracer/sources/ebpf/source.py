@@ -1,4 +1,4 @@
-"""The Source that watches processes with eBPF."""
+"""Implements the Source that watches processes with eBPF."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _CAUSES = {
 
 
 class EbpfSource:
-    """source.Source says what each method does."""
+    """Watches processes with eBPF. source.Source says what each method does."""
 
     @staticmethod
     def check(options: Options) -> None:

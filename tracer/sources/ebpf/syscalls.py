@@ -1,4 +1,4 @@
-"""bpf(2) and perf_event_open(2). The engines only load: all else goes through here, the same for both."""
+"""Calls bpf(2) and perf_event_open(2). The engines only load the probes, and both use this for the rest."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
 
 _PERF_FLAG_FD_CLOEXEC = 8
-_PERF_ATTR_SIZE = 112
+_PERF_ATTR_BYTES = 112
 
 
 def _call(name: str, *arguments: Any) -> int:
@@ -124,8 +124,8 @@ def open_perf_event(
 ) -> int:
     text = ctypes.create_string_buffer(os.fsencode(path))
     address = ctypes.addressof(text) if path else 0
-    fields = struct.pack("=IIQQ16xQ8xQQ", kind, _PERF_ATTR_SIZE, 0, period, 0, address, offset)
-    attributes = ctypes.create_string_buffer(fields, _PERF_ATTR_SIZE)
+    fields = struct.pack("=IIQQ16xQ8xQQ", kind, _PERF_ATTR_BYTES, 0, period, 0, address, offset)
+    attributes = ctypes.create_string_buffer(fields, _PERF_ATTR_BYTES)
     numbers = map(ctypes.c_long, (pid, cpu, -1, _PERF_FLAG_FD_CLOEXEC))
     return _call("perf_event_open", attributes, *numbers)
 

@@ -1,4 +1,4 @@
-"""A helper process that sets and removes uprobes for the recorder.
+"""Runs as a helper process that sets and removes uprobes for the recorder.
 
 Either change reads the target's page with get_user_pages, which fails once SIGKILL is pending. The kernel
 then gives up ("failed to unregister, leaking uprobe"), and the breakpoint stays for the target's life. So the
@@ -69,7 +69,7 @@ def _close_side_by_side(links: list[int]) -> None:
 
 
 def serve(fd: int) -> None:
-    """Carries out the requests of uprobes.UprobeHelper, until the recorder closes its end."""
+    """Serves the requests of uprobes.UprobeHelper, until the recorder closes its end."""
     channel = socket.socket(fileno=fd)
     handed: list[int] = []
     with suppress(OSError):

@@ -110,7 +110,7 @@ class Uprobes:
         self._helper = helper
 
     def token(self) -> int:
-        """Returns a new token for a set of probes, which count only while their target carries it."""
+        """Returns a new token for a set of probes, which count only while their target has it."""
         return next(self._tokens)
 
     def attach(self, plan: Plan, tid: int, token: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Two ways to load the one BPF source. An engine hands back file descriptors, and does nothing else.
+"""Loads the BPF programs with either of two engines. An engine only returns file descriptors.
 
 base.py     What both engines load, and what they return.
 libbpf.py   Loads the object that was compiled with the package.

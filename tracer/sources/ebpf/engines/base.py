@@ -1,4 +1,4 @@
-"""What both engines load, and what they return."""
+"""Defines what both engines load, and what they return."""
 
 from __future__ import annotations
 

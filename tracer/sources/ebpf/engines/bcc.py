@@ -1,4 +1,4 @@
-"""Compiles the probes on the spot with BCC, which comes from the distribution."""
+"""Compiles the probes at run time with BCC, which comes from the distribution."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The probes on a C++ runtime, whether it is a library of its own or linked into another."""
+"""Finds the probes for a C++ runtime, whether it is a library of its own or linked into another."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The probes on glibc's locks: in libc, or before 2.34 in libpthread."""
+"""Finds the probes for glibc's locks, which are in libc, or before 2.34 in libpthread."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a uprobe means to the BPF program. bpf/gilscope.h repeats the numbers."""
+"""Defines what a uprobe means to the BPF program. bpf/gilscope.h repeats the numbers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import IntEnum, IntFlag
 
 
 class Op(IntEnum):
-    """What a hit means. Unless it says otherwise, an op fires once a call, with the arguments intact."""
+    """Says what a hit means. By default, an op fires once a call, with the arguments intact."""
 
     # Where a function that can fail returns, with the stack pointer as it was on entry. The entries
     # that need one are marked (R).

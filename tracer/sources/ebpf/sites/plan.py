@@ -1,4 +1,4 @@
-"""Which instructions of a binary to probe at a level, lower levels' probes included.
+"""Lists the instructions of a binary to probe at a level, with those of the lower levels.
 
 Each list is in the order of attaching. A binary that can't be probed exactly raises UnsupportedError.
 """

@@ -1,4 +1,4 @@
-"""The probes on the interpreter: thread states, stop-the-world pauses, and Python's own locks."""
+"""Finds the probes for the interpreter: thread states, stop-the-world pauses, and Python's own locks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""gate.py MODULES SCRIPT: imports MODULES once, then runs SCRIPT in a fork for each line of arguments.
+"""fork_server.py MODULES SCRIPT: imports MODULES once, then runs SCRIPT in a fork for each line of arguments.
 
 A fork prints its PID and waits for a line, so that a tool can attach first. "ended STATUS" follows it.
 """
