@@ -37,7 +37,8 @@ _FLOOD_STACKS, _SHORT_STACK_BYTES, _SHORT_FRAMES = 200, 6 << 10, 24
 _MAX_CODES = 1 << 18
 _CODE_WAIT_NS = 50_000_000  # for a code object that lies behind another thread's unfinished record
 _SLICE_NS = 50_000_000
-_HURRIED_NS, _UNHURRIED_NS = 200_000_000, 10_000_000_000  # for the stacks that are left at the end
+# For the stacks that are left at the end. The first is CPU time, so that a busy host loses no more of them.
+_HURRIED_CPU_NS, _LONGEST_NS = 500_000_000, 10_000_000_000
 _ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
 _NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
 
@@ -145,11 +146,11 @@ class StackReader:
 
     def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
         """Names the stacks that are left, as far as time allows. A Gap records those that are dropped."""
-        start, assured = time.monotonic_ns(), self._named + _ASSURED_STACKS
+        start, cpu_start, assured = time.monotonic_ns(), time.thread_time_ns(), self._named + _ASSURED_STACKS
         self.drain()
         while backlog := self.backlog:
-            limit = _HURRIED_NS if is_hurried() else _UNHURRIED_NS
-            if time.monotonic_ns() - start > limit and self._named >= assured:
+            hurried = is_hurried() and time.thread_time_ns() - cpu_start > _HURRIED_CPU_NS
+            if (hurried or time.monotonic_ns() - start > _LONGEST_NS) and self._named >= assured:
                 self._drop_the_rest()
                 return
             if progress:
