@@ -47,6 +47,7 @@ class Stalls:
         self._last_hold = ThreadSpans.empty()  # of the GIL, for each thread that has held it
         self._last_poll = ThreadSpans.empty()  # its last GIL wait that timed out
         self._episodes: dict[tuple[int, int], list[_Episode]] = {}  # by lock and holder
+        self.blocked: dict[tuple[int, int, int], BlockedWithGil] = {}  # by lock, thread and site
         self.begin_period(0)
 
     def begin_period(self, start: int) -> None:
@@ -57,9 +58,15 @@ class Stalls:
             for key, episodes in self._episodes.items()
             if (ongoing := [each for each in episodes if each.until >= start])
         }
+        # So a sleep that has ended within it must still explain it. One that goes on is counted again.
+        since = {thread: episodes[0].since for (_, thread), episodes in self._episodes.items()}
+        self.blocked = {
+            key: row
+            for key, row in self.blocked.items()
+            if since.get(row.thread, NEVER_NS) < row.time + row.longest_ns < start
+        }
         self._long_holds: dict[tuple[int, int, int], LongHold] = {}
         self._merged_sites: Array | None = None  # known once the period has ended
-        self.blocked: dict[tuple[int, int, int], BlockedWithGil] = {}
         self.convoys: dict[tuple[int, int, int], Convoy] = {}
 
     def add(self, step: Step, include_open: bool) -> Array:
@@ -93,10 +100,13 @@ class Stalls:
         self._last_hold = self._last_hold[~threads[self._last_hold.thread]]
         self._last_poll = self._last_poll[~threads[self._last_poll.thread]]
         self._episodes = {key: episodes for key, episodes in self._episodes.items() if not threads[key[1]]}
+        self.blocked = {key: row for key, row in self.blocked.items() if not threads[row.thread]}
 
     def renumber(self, new: Renumbering) -> None:
         self._last_hold.renumber(new)
         self._last_poll.renumber(new)
+        blocked = map(new.blocked_with_gil, self.blocked.values())
+        self.blocked = {(row.lock, row.thread, row.site): row for row in blocked}
         self._episodes = {
             (new.lock(lock), new.thread(thread)): [episode.renumbered(new) for episode in episodes]
             for (lock, thread), episodes in self._episodes.items()

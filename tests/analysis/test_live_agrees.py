@@ -30,6 +30,7 @@ class Program(History):
         self.outer, self.watchdog = self.lock("outer"), self.lock("watchdog", Kind.PY_THREAD)
         self.takes = {lock: self.site(f"take_{number}") for number, lock in enumerate(self.locks)}
         self.works = {thread: self.site(f"work_{thread} app.py:1") for thread in self.threads}
+        self.blocks = {lock: self.site(f"block_{number} app.py:2") for number, lock in enumerate(self.locks)}
         self.guarding = None  # the thread that holds the watchdog's lock
         self.starts, self.end = [], MS
         for scene, thread, other, lock, second, pause in scenes:
@@ -66,14 +67,14 @@ class Program(History):
         self.wait(other, lock, time + US, time + MS, self.takes[lock], holder=thread)
         self.hold(other, lock, time + MS + 1, time + 2 * MS, self.takes[lock])
 
-    def hog(self, time, thread, other, *_):
+    def hog(self, time, thread, other, *_, site=None):
         self.hold(thread, GIL, time, time + 55 * MS)
         self.wait(other, GIL, time + US, holder=thread)
-        self.sample(time + 2 * US, thread, self.works[thread], by=other)
+        self.sample(time + 2 * US, thread, site or self.works[thread], by=other)
         self.hold(other, GIL, time + 55 * MS + 1, time + 56 * MS)
 
     def block_with_gil(self, time, thread, other, lock, second):
-        self.hog(time, thread, other)
+        self.hog(time, thread, other, site=self.blocks[lock])
         self.wait(thread, lock, time + MS, time + 54 * MS, self.takes[lock], flags=Flag.HOLDS_GIL)
 
     def fork(self, time, thread, other, lock, _):
@@ -133,7 +134,7 @@ SCENES = st.lists(
     st.tuples(
         st.sampled_from(
             ["nest", "nest_in_outer", "nest_in_unseen_outer"] * 3
-            + ["pass_watchdog", "contend", "contend", "hog", "block_with_gil", "fork"]
+            + ["pass_watchdog", "contend", "contend", "hog", "block_with_gil", "fork", "deadlock"]
         ),
         st.integers(0, 2),
         st.integers(1, 2),
@@ -195,3 +196,16 @@ def test_what_a_verdict_rests_on_outlasts_its_period(scenes, severity):
 def test_a_hog_that_a_reading_cuts_in_two_is_found():
     program = Program([scene("hog", 0)])
     assert assert_agreement(program, [10 * MS, 30 * MS]) == {("gil-hog", "warning")}
+
+
+def test_a_reading_shows_no_order_before_the_events_that_follow_it():
+    """The order rows of the last 100 ms have come, but the release that softens them has not been read."""
+    program = Program([scene("nest_in_outer", 1, 1, 3), scene("nest_in_unseen_outer", 0)])
+    assert assert_agreement(program, [program.starts[1] - 50 * MS]) == {("lock-order-inversion", "warning")}
+
+
+def test_a_hold_that_was_spent_blocked_is_no_hog_though_it_outlasts_the_period_of_the_block():
+    program = Program([scene("block_with_gil", 0)])
+    assert assert_agreement(program, [program.starts[0] + 54_500 * US]) == {
+        ("blocked-holding-gil", "warning")
+    }
