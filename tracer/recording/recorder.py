@@ -40,8 +40,9 @@ _UNTRACED_STEP_S = 0.05
 
 
 class Recorder:
-    """A context manager. Call `step` until it returns False or you have seen enough, and then `finish`.
+    """Runs one recording, as a context manager.
 
+    Call `step` until it returns False or you have seen enough, and then `finish`.
     Leaving it never ends a launched command: that takes `end_command`, and more steps.
     """
 
