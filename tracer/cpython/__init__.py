@@ -10,6 +10,7 @@ references.py      Follows references from variables, attributes, closures and c
 frames.py          The records of a copied frame and its code.
 code_tables.py     A code object's tables of lines and exception handlers.
 locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
+semaphores.py      Finds and reads multiprocessing's locks and semaphores.
 lock_names.py      Names a lock by the source line that takes it.
 builtin_types.py   Finds a built-in type's C functions in a binary without symbols.
 

@@ -28,6 +28,7 @@ _MAX_SECTIONS = 64
 _OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRETER
 _TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
 _INACTIVE, _TWO_MUTEXES = 1, 2
+_ATTACHED, SUSPENDED = 1, 2  # _Py_THREAD_ATTACHED and _Py_THREAD_SUSPENDED
 _TRIES = 6
 _READ_BELOW_BYTES = 1024  # so much is read along with a frame
 _word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
@@ -176,6 +177,18 @@ class Runtime:
             # It is whatever the program gave: mostly a bool, which is an int, but perhaps None.
             return self.objects.unsigned(flag) != 0
         return False
+
+    def is_attached(self, state: int) -> bool:
+        """Whether a thread state of a free-threaded build is attached, so that a pause must wait for it."""
+        return self._attachment(state) == _ATTACHED
+
+    def is_suspended(self, state: int) -> bool:
+        """Whether a stop-the-world pause keeps a thread state from attaching."""
+        return self._attachment(state) == SUSPENDED
+
+    def _attachment(self, state: int) -> int | None:
+        offset = self.layout.tstate_state
+        return None if offset == ABSENT else int32(self.memory.read_upto(state + offset, 4), 0)
 
     def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
         """Returns a thread state's frames, innermost first, and whether outer ones are missing."""

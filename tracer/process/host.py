@@ -69,6 +69,16 @@ class DescriptorInfo:
             yield int(found[1]), int(found[2], 16), int(found[3], 16) if found[3] else None
 
 
+class SharedMapping(NamedTuple):
+    """A range of a process's memory that other processes may have too."""
+
+    start: int
+    end: int
+    offset: int  # in the file
+    file: tuple[str, int]  # its device and inode, which anonymous memory has too
+    path: str
+
+
 class Relations(NamedTuple):
     """Where a process stands among the others."""
 
@@ -122,6 +132,10 @@ class Host:
 
     def links(self, pid: int) -> dict[int, str] | None:
         """Returns what each of a process's descriptors refers to, or None if we may not read that."""
+        return None
+
+    def shared_mappings(self, pid: int) -> list[SharedMapping] | None:
+        """Returns a process's shared mappings, or None if we may not read them."""
         return None
 
     def open_file(self, tid: int, descriptor: int) -> OpenFile | None:

@@ -12,13 +12,14 @@ from contextlib import suppress
 
 from ..binary.cpu import CPU
 from . import procfs, socket_tables
-from .host import DescriptorInfo, FileLock, Host, OpenFile, Relations, SocketTable, parse_locks
+from .host import DescriptorInfo, FileLock, Host, OpenFile, Relations, SharedMapping, SocketTable, parse_locks
 
 _LIBC = ctypes.CDLL(None)
 _AT_FDCWD = -100
 _AT_STATX_DONT_SYNC = 0x4000  # use what is cached: a network's or FUSE's server may be the one that hangs
 _STATX_TYPE_UID_INO = 0x109
 _STATX = struct.Struct("<20xI4xH2xQ216x")  # stx_uid, stx_mode, stx_ino
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s (\w+) (\S+) (\d+) *(.*)", re.M)
 
 
 class LiveHost(Host):
@@ -48,6 +49,21 @@ class LiveHost(Host):
             if not procfs.outlives_main_thread(pid):
                 break
         return None if refused else {}
+
+    def shared_mappings(self, pid: int) -> list[SharedMapping] | None:
+        for folder in procfs.task_folders(pid):
+            try:
+                text = (folder / "maps").read_bytes().decode(errors="replace")
+            except PermissionError:
+                return None
+            except OSError:
+                continue
+            if text:
+                return [
+                    SharedMapping(int(start, 16), int(end, 16), int(offset, 16), (device, int(inode)), path)
+                    for start, end, offset, device, inode, path in _SHARED_MAPPING.findall(text)
+                ]
+        return []
 
     def open_file(self, tid: int, descriptor: int) -> OpenFile | None:
         path, found = f"/proc/{tid}/fd/{descriptor}", ctypes.create_string_buffer(_STATX.size)

@@ -17,7 +17,7 @@ from ...tracefile.records import Hold, Wait
 from ..binary.references import data_addresses
 from ..cpython import locks
 from ..cpython.objects import int32, words
-from ..cpython.runtime import Gil, Runtime
+from ..cpython.runtime import SUSPENDED, Gil, Runtime
 from ..process import glibc
 from ..process.memory import Memory
 from ..stacks.primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
@@ -31,7 +31,6 @@ _SEARCHED_STACK_BYTES = 2048  # so much of a waiter's stack is searched for its 
 _WAIT_ENTRY_REACH_BYTES = 4096  # a wait_entry lies within this of the stack pointer
 _MAX_TID = 1 << 22
 _IN_JOIN = (["join"], ["_wait_for_tstate_lock"])
-_SUSPENDED = 2  # _Py_THREAD_SUSPENDED
 _GUARD_RUNTIMES = ("libc.so", "libstdc++", "libc++")
 
 
@@ -154,7 +153,7 @@ class WaitResolver:
                 in_own_state = any(
                     0 <= address - state < runtime.layout.tstate_frame for state in thread.states
                 )
-                stopped = in_own_state and int32(self._memory.read_upto(address, 4), 0) == _SUSPENDED
+                stopped = in_own_state and int32(self._memory.read_upto(address, 4), 0) == SUSPENDED
                 if stopped or kind is Kind.WORLD:
                     return Wait(runtime.interpreter.runtime, Kind.WORLD)
                 return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)

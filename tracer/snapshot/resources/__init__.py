@@ -12,7 +12,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ....tracefile.records import Need
-from . import calls, children, descriptors, file_locks, futures, native, pipes, python_objects, spin, world
+from . import (
+    calls,
+    children,
+    descriptors,
+    file_locks,
+    futures,
+    native,
+    pipes,
+    python_objects,
+    shared_memory,
+    spin,
+    world,
+)
 from .waiter import Waiter
 
 # The first that knows the wait is believed.
@@ -21,6 +33,7 @@ FINDERS: tuple[Callable[[Waiter], Sequence[Need] | None], ...] = (
     world.find,
     futures.find,
     python_objects.find,
+    shared_memory.find,
     descriptors.find,
     pipes.find,
     children.find,

@@ -1,4 +1,4 @@
-"""Finds the processes that have a file open, in the job and outside it. They are its *holders*."""
+"""Finds the processes that have a file open or mapped, in the job and outside it. They are its *holders*."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
-from ...process.host import DescriptorInfo, OpenFile, Relations
+from ...process.host import DescriptorInfo, Host, OpenFile, Relations, SharedMapping
 from .waiter import Surroundings
 
+_MAPPINGS_LAST_NS = 50_000_000  # less than the time between any two snapshots of one process
 _SCAN_TIMEOUT_NS = 150_000_000
 # For so long, only new processes are looked at. An old one is seldom handed a file that the job already had.
 _SCAN_LASTS_NS = 5_000_000_000
@@ -63,12 +64,30 @@ class _HostScan:
                 self.complete = False
                 break
             self.done.add(pid)
-            if (links := host.links(pid)) is None and not self.processes[pid].ended:
+            if not self.look_at(host, pid) and not self.processes[pid].ended:
                 self.unreadable.append(pid)
-            for descriptor, link in (links or {}).items():
-                if link in self.links:
-                    self.found.setdefault(link, []).append((pid, descriptor))
         return self
+
+    def look_at(self, host: Host, pid: int) -> bool:
+        """Notes what one process has. Returns whether we may read that."""
+        links = host.links(pid)
+        for descriptor, link in (links or {}).items():
+            if link in self.links:
+                self.found.setdefault(link, []).append((pid, descriptor))
+        return links is not None
+
+
+@dataclass(kw_only=True)
+class _MappingScan(_HostScan):
+    """Which files the processes outside the job have mapped as shared memory."""
+
+    mappers: dict[tuple[str, int], set[int]] = field(default_factory=dict)  # pids by device and inode
+
+    def look_at(self, host: Host, pid: int) -> bool:
+        mappings = host.shared_mappings(pid)
+        for mapping in mappings or ():
+            self.mappers.setdefault(mapping.file, set()).add(pid)
+        return mappings is not None
 
 
 def job_pids(process: Surroundings) -> frozenset[int]:
@@ -125,7 +144,7 @@ def find_holders(process: Surroundings, file: OpenFile, links: Collection[str], 
         return Holders(pids, Scope.OUTSIDE)
     related = {pid for link in (*links, file.link) for pid, _ in in_job.get(link, ())}
     missed = not scan.complete or not all(link in scan.links for link in links)
-    return Holders(pids, Scope.NOBODY, unsure=missed or _may_have_inherited(scan, file, related))
+    return Holders(pids, Scope.NOBODY, unsure=missed or _may_have_inherited(scan, file.owner, related))
 
 
 def _scan_for(process: Surroundings, links: Collection[str]) -> _HostScan:
@@ -141,6 +160,30 @@ def _scan_for(process: Surroundings, links: Collection[str]) -> _HostScan:
     return process.once("scan", lambda: job.shared("scan", lambda: scan.catch_up(process)))
 
 
+def job_mappings(process: Surroundings) -> dict[int, list[SharedMapping]]:
+    """Returns the shared mappings of each process of the job, by pid."""
+    pids, host = job_pids(process), process.view.host
+
+    def read() -> dict[int, list[SharedMapping]]:
+        return {pid: host.shared_mappings(pid) or [] for pid in sorted(pids)}
+
+    return process.once(
+        "mappings", lambda: process.job.shared(("mappings", pids), read, lasts_ns=_MAPPINGS_LAST_NS)
+    )
+
+
+def find_mappers(process: Surroundings, mapping: SharedMapping) -> Holders:
+    """Returns the processes that map the same memory, which must be of a kind that only relatives share."""
+    job, mappings = process.job, job_mappings(process)
+    inside = {pid for pid, theirs in mappings.items() if any(each.file == mapping.file for each in theirs)}
+    scan = job.shared("lasting mapping scan", lambda: _MappingScan(links=()), lasts_ns=_SCAN_LASTS_NS)
+    process.once("mapping scan", lambda: job.shared("mapping scan", lambda: scan.catch_up(process)))
+    if outside := scan.mappers.get(mapping.file, set()) - job_pids(process):
+        return Holders(tuple(sorted(inside | outside)), Scope.OUTSIDE)
+    unsure = not scan.complete or _may_have_inherited(scan, os.geteuid(), inside)
+    return Holders(tuple(sorted(inside)), Scope.NOBODY, unsure)
+
+
 def _nearest_first(processes: Mapping[int, Relations], job: Collection[int]) -> list[int]:
     """Returns the pids by their distance from the job in the tree of processes."""
     relatives = defaultdict(list)
@@ -154,11 +197,11 @@ def _nearest_first(processes: Mapping[int, Relations], job: Collection[int]) -> 
     return [pid for pid in dict.fromkeys([*order, *processes]) if pid in processes]
 
 
-def _may_have_inherited(scan: _HostScan, file: OpenFile, holders: Iterable[int]) -> bool:
+def _may_have_inherited(scan: _HostScan, owner: int, holders: Iterable[int]) -> bool:
     """Whether a process that we may not read could have the file from a holder, or from its maker."""
     if not scan.unreadable:
         return False
-    if os.geteuid() not in (0, file.owner):  # another user made it
+    if os.geteuid() not in (0, owner):  # another user made it
         return True
     known = {pid: scan.processes[pid] for pid in holders if pid in scan.processes}
     for pid in scan.unreadable:

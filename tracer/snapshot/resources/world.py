@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
-from ...cpython.objects import int32, word
+from ...cpython.objects import word
 from ...cpython.runtime import Runtime
 from ..threads import ThreadCopy
 from .waiter import Surroundings, Waiter
@@ -24,7 +24,6 @@ _REQUESTED, _STOPPED, _REQUESTER, _STATE_BYTES = 1, 2, 16, 24
 # The runtime's has moved between patch releases, so it is looked for by its contents while it is in use.
 _GLOBAL_PAUSE = re.compile(rb"[\1\3]\x01[\0\1]\x01")
 _SEARCHED_RUNTIME_BYTES = 16 << 10
-_ATTACHED = 1  # _Py_THREAD_ATTACHED
 _NAME = "a stop-the-world pause"
 
 
@@ -86,10 +85,6 @@ def _blocker(process: Surroundings, runtime: Runtime, pause: _Pause) -> ThreadCo
     attached = [
         thread
         for thread in process.threads
-        if thread is not pause.stopper
-        and any(
-            int32(runtime.memory.read_upto(state + runtime.layout.tstate_state, 4), 0) == _ATTACHED
-            for state in _states_in(runtime, pause, thread)
-        )
+        if thread is not pause.stopper and any(map(runtime.is_attached, _states_in(runtime, pause, thread)))
     ]
     return min(attached, key=lambda thread: (thread.call is None, thread.futex is None), default=None)
