@@ -12,6 +12,8 @@ code_tables.py     A code object's tables of lines and exception handlers.
 locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
 semaphores.py      Finds and reads multiprocessing's locks and semaphores.
 lock_names.py      Names a lock by the source line that takes it.
+loops.py           Finds the loop around a source line, and tells what shape it has.
+fingerprint.py     Hashes the values in a frame, to tell two visits to one instruction apart.
 builtin_types.py   Finds a built-in type's C functions in a binary without symbols.
 
 A *layout* says where one build keeps each field. A *thread state* is a PyThreadState. A *native id* is a

@@ -40,6 +40,7 @@ _LONG_WAIT_NS = 100_000_000
 _PAUSE_NS = 300_000_000  # between snapshots of one process
 _LAST_PAUSE_NS = 100_000_000  # between the two at the end: many switch intervals
 _REST_FACTOR = 4  # after a snapshot, none for so many times its cost
+_LOOK_DELAY_NS = 1_000_000_000
 _SAMPLING_NS = 1_000_000_000
 _SLICE_NS = 20_000_000
 _LAST_SNAPSHOTS_NS = 350_000_000
@@ -85,9 +86,8 @@ class SnapshotTaker:
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
         self._cost = 0  # its CPU time in earlier slices
         self._slice_start = 0  # our CPU time when this slice began
-        self._hurried = (
-            False  # it is the first of a process that may be stuck already, or a look: no rest follows
-        )
+        self._hurried = False  # it is a look, or its process may be stuck already, so no rest follows
+        self._in_round = False  # a look asked for it, and its process's symbols have been read before
         self._deadline: int | None = None  # of the last snapshots
         self._pieces = 0  # of work on the last snapshots
 
@@ -171,21 +171,27 @@ class SnapshotTaker:
     @property
     def busy(self) -> bool:
         """Whether `work` has something to do now."""
-        return self._taking is not None or time.monotonic_ns() >= (
-            self._resting_until if self._due else self._watch.next_look
-        )
+        if self._taking is not None or self._look_is_due():
+            return True
+        return bool(self._due) and time.monotonic_ns() >= self._resting_until
+
+    def _look_is_due(self) -> bool:
+        """Snapshots come first, but one process that keeps asking for them can't put a look off for ever."""
+        return time.monotonic_ns() >= self._watch.next_look + (_LOOK_DELAY_NS if self._due else 0)
 
     def work(self) -> None:
         """Goes on with the snapshots that are due, for one slice of time."""
         end = time.monotonic_ns() + _SLICE_NS
         while self.busy and time.monotonic_ns() < end:
-            if self._taking is None and not self._due:
+            if self._taking is None and self._look_is_due():
                 self._taking, self._cost, self._hurried = self._look(), 0, True
+                self._in_round = False
             elif self._taking is None:
                 state = self._state(image := self._due.popleft())
                 stacks = state.with_stacks or state.situation is not None
                 self._taking, self._cost = self._take(image, stacks=stacks), 0
-                self._hurried = state.adopted and state.snapshot is None
+                self._hurried = state.with_stacks or (state.adopted and state.snapshot is None)
+                self._in_round = state.with_stacks and state.named
             self._slice_start = time.thread_time_ns()
             paused = any(time.monotonic_ns() >= end for _ in self._taking)
             self._cost += time.thread_time_ns() - self._slice_start
@@ -215,7 +221,10 @@ class SnapshotTaker:
     def _rest(self) -> None:
         # The first ones are expensive for reading symbols, which is not to be held against the next.
         cost = min(self._cost, _PAUSE_NS // _REST_FACTOR) if self.snapshots < 3 else self._cost
-        self._resting_until = time.monotonic_ns() + (0 if self._hurried else _REST_FACTOR * cost)
+        if self._in_round:  # a round is read as one moment, so its rests come afterwards
+            self._watch.next_look += _REST_FACTOR * cost
+        elif not self._hurried:
+            self._resting_until = time.monotonic_ns() + _REST_FACTOR * cost
 
     def _gil_is_stuck(self, image: Image, now: int) -> bool:
         return image.probes is not None and now - image.probes.gil_stuck_at() < _LONG_WAIT_NS

@@ -86,11 +86,14 @@ def _calls(waiter: Waiter, frames: list[PythonFrame]) -> list[Call]:
         return []
     sources = _sources.setdefault(runtime.interpreter, SourceShapes(runtime.interpreter.version[1]))
     space = waiter.process.view.space
-    return [
+    calls = [
         Call(depth, *_origin(code.file), code.name.rpartition(".")[2], sources.place(frame, space))
         for depth, frame in enumerate(frames)
         if (code := frame.code)
     ]
+    # multiprocessing starts its helpers, and the children that it spawns, with a line of `python -c`.
+    is_helper = len(calls) > 1 and calls[-2].module.startswith("multiprocessing/")
+    return calls[:-1] if is_helper and not calls[-1].place.has_source else calls
 
 
 @lru_cache(maxsize=4096)

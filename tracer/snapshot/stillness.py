@@ -15,7 +15,7 @@ from ..cpython.fingerprint import fingerprint
 from ..cpython.runtime import Gil
 from .purpose import is_retry
 from .resources.waiter import Waiter
-from .stack_shape import Call, shape_of
+from .stack_shape import Author, Call, shape_of
 
 _MAX_POLLING_CPU_SHARE = 0.1  # a thread that uses more between its sleeps is getting work done
 _CPU_ALLOWANCE_NS = 5_000_000
@@ -61,7 +61,9 @@ def _point(
         gil is not None and any((t.futex or 0) in gil.futexes for t in waiter.process.threads)
     )
     may_loop_unseen = (
-        not loop.leaves_trace if loop else not all(c.place.has_source or c.module for c in calls)
+        not loop.leaves_trace
+        if loop
+        else not all(c.place.has_source or c.author is not Author.USER for c in calls)
     )
     if may_loop_unseen and not is_one_call:
         return None, False

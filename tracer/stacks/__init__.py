@@ -5,6 +5,8 @@ unwind.py         Finds its native frames.
 unwind_cache.py   Unwinds stacks that are alike only once.
 symbolize.py      Gives a native frame its function, file and line.
 primitives.py     Tells from the frames what kind of thing a thread sleeps on.
+native_primitives.py   Guesses from symbols whether a bare futex is a lock or a signal.
+spins.py          Tells from a running thread's registers whether it spins.
 merge.py          The way in: puts native and Python frames in call order, as a Site.
 
 A *capture* is a thread's registers, the bytes of its stack and its Python frames. A *site* is a stack with
