@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -219,3 +220,42 @@ def test_a_holder_that_starts_outside_the_job_after_the_host_was_searched_is_fou
             time.sleep(1)
             (need,) = settled(target).snapshot.threads[0].needs
     assert (need.scope, {each.pid for each in need.releasers}) == (OUTSIDE, {job.pid, outsider.pid})
+
+
+def test_a_peer_or_a_process_outside_the_job_makes_the_wait_depend_on_the_outside(tmp_path):
+    program = (
+        "import os, select, socket, sys\n"
+        "tcp, unix = socket.create_connection(('127.0.0.1', sys.argv[1])), socket.socket(socket.AF_UNIX)\n"
+        "unix.connect('server'); starter = os.pidfd_open(os.getppid())\n"
+        "print('ready', flush=True); select.select([tcp, unix, starter], [], [])"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:
+        unix.bind(str(tmp_path / "server"))
+        unix.listen()
+        port = tcp.getsockname()[1]
+        command = sys.executable, "-c", program, str(port)
+        with running(*command, cwd=tmp_path) as job, target_of(job.pid) as target:
+            needs = settled(target).snapshot.threads[0].needs
+    assert [(need.resource, need.scope) for need in needs] == [
+        (Resource.SOCKET_DATA, OUTSIDE),
+        (Resource.SOCKET_DATA, OUTSIDE),
+        (Resource.CHILD, OUTSIDE),
+    ]
+    assert needs[0].name == f"the connection to 127.0.0.1:{port}"
+
+
+def test_a_sleep_on_a_cpu_that_we_are_kept_off_is_timed_from_when_we_first_saw_it():
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < 2:
+        pytest.skip("needs two CPUs")
+    command = "taskset", "-c", str(min(allowed)), "sh", "-c", "echo ready; read line"
+    with running(*command) as shell, target_of(shell.pid) as target:
+        os.sched_setaffinity(0, {max(allowed)})
+        try:
+            time.sleep(0.3)
+            started = time.monotonic_ns()
+            first = settled(target).snapshot
+            second = View(target).snapshot
+        finally:
+            os.sched_setaffinity(0, allowed)
+    assert second.time - first.time <= second.threads[0].asleep_ns <= second.time - started
