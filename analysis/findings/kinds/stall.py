@@ -150,9 +150,8 @@ def _out_of_step(run: Run, stalls: Sequence[Stall]) -> Finding | None:
         root, operation = group[0].root, _collective(group[0])
         names = listed((process_phrase(stall.root.process) for stall in group), 3)
         verb = "is" if len(group) == 1 else "are"
-        clauses.append(
-            f"{names} {verb} in {f'{operation[0]}, called from ' if operation else ''}{function_of(root)}"
-        )
+        within = f"{operation[0]}, called from " if operation else ""
+        clauses.append(f"{names} {verb} in {within}{function_of(root)}")
         sides.append(shown(run, root, doing(run, root), side))
         if operation and operation[1] is not root:
             sides.append(shown(run, operation[1], f"runs {operation[0]} for it", side))

@@ -116,6 +116,8 @@ class _Linker:
                 link.outside = True
             else:
                 link.releasers.append(target)
+                if need.resource == Resource.CHILD:  # a process ends when its main thread does
+                    target = self._by_tid.get(releaser.pid, target)
                 link.likely += [target] if releaser.likely else []
         if need.scope in (Scope.PYTHON_THREADS, Scope.THREADS):
             link.open = link.inferred = True

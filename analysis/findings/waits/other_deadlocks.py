@@ -111,6 +111,8 @@ def _is_held(run: Run, link: Link) -> bool:
 def _why_alone(hang: Hang) -> str:
     """Completes the sentence of a hang that has one thread."""
     node, link = hang.steps[0].node, hang.steps[0].link
+    if _was_ended_at_exit(hang):
+        return ". The interpreter is exiting, and has ended the thread that had to release it"
     if hang.shape == Shape.GONE:
         return (
             ", whose holder is gone"
@@ -127,6 +129,10 @@ def _why_alone(hang: Hang) -> str:
     return ". Only this very thread could end that wait"
 
 
+def _was_ended_at_exit(hang: Hang) -> bool:
+    return hang.shape in (Shape.GONE, Shape.PARKED) and hang.snapshot.finalizing
+
+
 def _notes(run: Run, hang: Hang, hidden: Sequence[Step]) -> Iterator[str]:
     if hidden:
         yield f"The cycle also passes through idle threads: {listed(who(run, step.node) for step in hidden)}."
@@ -140,6 +146,8 @@ def _notes(run: Run, hang: Hang, hidden: Sequence[Step]) -> Iterator[str]:
 
 def _advice(run: Run, hang: Hang) -> str:
     steps = hang.steps
+    if _was_ended_at_exit(hang):
+        return "Stop and join every daemon thread before the program ends, as from an atexit handler."
     if hang.shape != Shape.CYCLE:
         return (
             f"Nothing that runs can end the wait in {function_of(steps[0].node)}. Release a lock on every "

@@ -9,12 +9,12 @@ from ....tracefile.records import Frame
 from ....tracefile.resources import Resource
 from ... import stacks
 from ...model import Run
-from ...naming import lock_phrase, thread_phrase
+from ...naming import lock_phrase, process_phrase, thread_phrase
 from ...words import counted, listed
 from ..describe import evidence, holder_name
 from ..finding import Evidence
 from .chains import main_link
-from .graph import Link, Node
+from .graph import Link, Node, members
 from .links import is_join
 
 
@@ -24,8 +24,12 @@ def who(run: Run, node: Node) -> str:
 
 def goal(run: Run, link: Link) -> str:
     """Completes "waits for": a lock, a thread's end, or a resource."""
-    if link.need:
-        return link.need.resource.traits.goal.format(link.need.name)
+    if need := link.need:
+        children = list(members(link.likely)) if need.resource == Resource.CHILD else []
+        is_one_child = len({child.process.id for child in children}) == len(need.releasers) == 1
+        return need.resource.traits.goal.format(
+            process_phrase(children[0].process) if is_one_child else need.name
+        )
     assert link.wait
     if is_join(run, link.wait):
         return f"the end of {holder_name(run, link.wait)}"
