@@ -96,10 +96,6 @@ def many_calls():
         re.match(r"(a+)+$", "a" * 18 + "b")
 
 
-def native(library, function):
-    getattr(ctypes.CDLL(library), function)()
-
-
 if len(sys.argv) == 1:
     for name, function in list(globals().items()):
         if name.startswith(("idle_", "housekeeping_", "working_")):
@@ -109,5 +105,8 @@ if len(sys.argv) == 1:
     print("ready", flush=True)
     never.wait()
 else:
+    function = (
+        getattr(ctypes.CDLL(sys.argv[2]), sys.argv[3]) if sys.argv[1] == "native" else globals()[sys.argv[1]]
+    )
     print("ready", flush=True)
-    globals()[sys.argv[1]](*sys.argv[2:])
+    function()
