@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from gilscope.tracefile.records import Need
+from gilscope.tracefile.resources import Resource
 from gilscope.tracer.cpython.interpreter import find_interpreter
 from gilscope.tracer.process.memory import Memory
 from gilscope.tracer.process.space import AddressSpace
@@ -75,5 +77,10 @@ def test_a_copy_of_a_dead_process_gives_the_snapshot_that_the_live_one_gave():
     assert dead.holder("forwards") == "backwards"
     assert dead.threads == live.threads
     for name, state in live.states.items():
-        # Only a running kernel knows the times, and who has the other end of a pipe.
-        assert dead.states[name] == replace(state, cpu_time=0, asleep_ns=0, needs=dead.states[name].needs)
+        expected = replace(state, cpu_time=0, asleep_ns=0)
+        if state.syscall in ("read", "write"):  # the copy doesn't know what a descriptor refers to
+            unknown = (Need(Resource.OTHER, "a file descriptor"),)
+            expected = replace(expected, needs=unknown, purpose=dead.states[name].purpose)
+        if any(need.resource in (Resource.SHARED_LOCK, Resource.SHARED_SIGNAL) for need in state.needs):
+            expected = replace(expected, needs=dead.states[name].needs)  # nor which memory is shared
+        assert dead.states[name] == expected
