@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...tracefile.kinds import Kind
 from ...tracefile.records import Need
-from ...tracefile.resources import Purpose
+from ...tracefile.resources import Purpose, Resource
 from ..cpython.runtime import Gil
 from . import stillness
 from .purpose import purpose_of
@@ -35,8 +35,10 @@ def note_motion(waiter: Waiter, needs: Sequence[Need], gils: Sequence[Gil]) -> N
     timed = is_timed(thread)
     purpose = purpose_of(waiter, needs, timed=timed, holds_gil=gil is not None)
     stillness.follow(waiter, needs, purpose, timed=timed, gil=gil)
-    ticks = purpose is Purpose.IDLE and not thread.capture.frames and thread.trail.has_run
-    thread.purpose, thread.purpose_of = Purpose.HOUSEKEEPING if ticks and timed else purpose, wait
+    # A native thread has no source to show a loop, but it is found in the same timed sleep again.
+    rests = purpose is Purpose.IDLE or [need.resource for need in needs] == [Resource.TIME]
+    ticks = rests and timed and thread.trail.has_run and not thread.states and waiter.process.runtime
+    thread.purpose, thread.purpose_of = Purpose.HOUSEKEEPING if ticks else purpose, wait
 
 
 def still_ns(thread: ThreadCopy, now: int) -> int:

@@ -39,7 +39,8 @@ def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil:
     if not thread.capture.frames:
         # A main thread without frames is starting or ending the interpreter.
         is_main = thread.task.tid == thread.task.pid and bool(thread.states)
-        return Purpose.IDLE if brings_work and not is_main else Purpose.WORKING
+        only_sleeps = resources == {Resource.TIME}  # which no new work can end
+        return Purpose.IDLE if brings_work and not is_main and not only_sleeps else Purpose.WORKING
     shape = shape_of(waiter)
     if _is_in_event_loop(waiter, shape) or any(map(_is_terminal, needs)):
         return Purpose.IDLE
