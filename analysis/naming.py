@@ -164,6 +164,11 @@ def thread_title(process: RunProcess, name: str, tid: int | None) -> str:
     return owner if tid == process.pid else f"{name} of {owner}"
 
 
+def own_name(process: RunProcess, thread: RunThread) -> str:
+    """Returns a thread's name under its process's heading. A main thread goes by the role, if any."""
+    return process.title if process.role and process.title and thread.tid == process.pid else thread.name
+
+
 def thread_ids(process: RunProcess, tid: int | None) -> str:
     """Returns the ids that follow a thread's title: "tid 43", "pid 42" or "tid 43, pid 42"."""
     shows_tid = tid is not None and (process.is_only_python or tid != process.pid)

@@ -33,7 +33,7 @@ _GENERATED = re.compile(r"(^|::)__(?!pyx_p?f_)[^:]*(::\{.*)?$|::_FUN$")
 # What forwarding code is called by convention: by its job, by a private namespace, or as a template's lambda.
 _FORWARDING = re.compile(
     r"(?i)trampoline|dispatcher|thunk|(^|::|_)(wrapper|invoke|(vector)?call(_impl)?)(<…>)?$|^_?c?ffi_"
-    r"|::(detail|impl_)::|<…>::\{lambda"
+    r"|::(detail|impl_)::|<…>::[{']lambda"
 )
 _MAX_REPEATS = 3  # of one line in a stack, beyond which it is a recursion
 _DISPATCH = re.compile(
@@ -167,7 +167,7 @@ def actor(frames: Sequence[Frame]) -> Frame | None:
 def _caller_to_change(frames: Sequence[Frame]) -> Frame | None:
     """Returns the user's innermost Python frame, or else a package's. It is never the standard library's."""
     frame = user_frame(frames)
-    return frame if frame and frame.python and not _STDLIB.match(frame.file or "") else None
+    return frame if frame and frame.python and not in_stdlib(frame) else None
 
 
 def _native_code(frames: Sequence[Frame]) -> str | None:
@@ -187,14 +187,20 @@ def to_change(frames: Sequence[Frame]) -> str:
 
 
 def _native_name(frame: Frame) -> str:
-    is_lambda = frame.file and re.search(r"\{lambda|^operator\(\)", shorten(frame.function, 1000))
+    is_lambda = frame.file and re.search(r"[{']lambda|^operator\(\)", shorten(frame.function, 1000))
     return f"the lambda at {location(frame)}" if is_lambda else function(frame)
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame that a user can change: their own if there is one, or else a package's."""
     own = (frame for frame in frames if is_users(frame) and not in_threading(frame) and not in_import(frame))
-    return next(own, None) or python_caller(frames) or actor(frames)
+    frame = next(own, None) or python_caller(frames)
+    if frame and not in_stdlib(frame):
+        return frame
+    if (inner := culprit(frames)) and is_trampoline(inner):  # as where a pool's worker calls an extension
+        inner = actor(frames)
+        return None if inner is None or inner.python or is_trampoline(inner) else inner
+    return frame or inner
 
 
 def place(frames: Sequence[Frame]) -> str:

@@ -78,9 +78,9 @@ def evidence(
     who, frames = run.threads[thread], run.sites[site].frames
     names = {frame.function for frame in also if frame} - {""}
     marked = {next((i for i, f in enumerate(frames) if f.function == name), -1) for name in names} - {-1}
-    if culprit := stacks.actor(frames):
+    if culprit := stacks.culprit(frames):
         marked.add(frames.index(culprit))
-        if culprit.python and (caller := stacks.user_frame(frames)):
+        if (culprit.python or stacks.is_trampoline(culprit)) and (caller := stacks.user_frame(frames)):
             marked.add(frames.index(caller))
     cut = run.sites[site].cut
     return Evidence(who.process, thread, who.tid, who.name, role, frames, cut, time, side, (*sorted(marked),))

@@ -114,7 +114,7 @@ def _finding(run: Run, number: int, finding: Finding, *, with_summary: bool) -> 
     )
     parts = [tag("summary", *heading), *[tag("p", finding.summary)] * with_summary]
     if finding.cycle:
-        parts.append(cycle(_named_cycle(run, finding)))
+        parts.append(cycle(_named_cycle(run, finding), only_locks=len(finding.locks) >= len(finding.cycle)))
     evidence = sorted(finding.evidence[:_MAX_EVIDENCE], key=lambda each: each.side)
     parts.append(
         tag("div.sides", *(_side(run, list(side)) for _, side in groupby(evidence, lambda each: each.side)))

@@ -71,25 +71,33 @@ def _list(lines: Sequence[StackLine]) -> Markup:
     return tag("ol.stack", *items)
 
 
-def cycle(edges: Sequence[Edge]) -> Markup:
-    """Draws threads and locks in turn around an ellipse. Each thread asks for a lock that the next holds."""
+def cycle(edges: Sequence[Edge], *, only_locks: bool) -> Markup:
+    """Draws threads and locks in turn around an ellipse. Each thread asks for a lock that the next holds.
+
+    Without `only_locks`, some are things that nobody holds, such as room in a pipe.
+    """
+    verbs = ("asks for", "held by") if only_locks else ("waits for", "depends on")
     nodes = [node for edge in edges for node in (("thread", edge.thread), ("lock", edge.wanted))]
     across, down = 300 + 25 * len(edges), 90 if len(edges) < 3 else 42 * len(edges)
     angles = [math.pi + 2 * math.pi * index / len(nodes) for index in range(len(nodes))]
     centres = [(round(across * math.cos(angle)), round(down * math.sin(angle))) for angle in angles]
-    labels = [clip(safe(name), 60 if len(edges) == 2 and role == "lock" else 36) for role, name in nodes]
+    labels = [clip(safe(name), 60 if len(edges) == 2 else 36) for _, name in nodes]
     halves = [(len(label) * 4 + 16, 16) for label in labels]
     parts = []
     for index, ((role, name), (x, y)) in enumerate(zip(nodes, centres, strict=True)):
         after = (index + 1) % len(nodes)
         # With one thread and one lock, both arrows would lie on one line.
         shift = (12 if index else -12) if len(nodes) == 2 else 0
-        parts += _arrow(role == "thread", (x, y), centres[after], halves[index], halves[after], shift)
+        ends = (x, y), centres[after], halves[index], halves[after]
+        parts += _arrow(role == "thread", verbs[role == "lock"], *ends, shift)
         half = halves[index][0]
         radius = 16 if role == "thread" else 2
         parts.append(tag(f"rect.{role}", x=x - half, y=y - 16, width=2 * half, height=32, rx=radius))
         parts.append(tag("text", tag("title", name), labels[index], x=x, y=y))
-    width, height = 2 * across + 330, 2 * max(abs(y) for _, y in centres) + 50
+    width, height = (
+        2 * (across + max(half for half, _ in halves) + 5),
+        2 * max(abs(y) for _, y in centres) + 50,
+    )
     return tag(
         "svg.cycle", *parts, viewBox=f"{-width / 2} {-height / 2} {width} {height}", width=width, role="img"
     )
@@ -99,7 +107,7 @@ _Pair = tuple[int, int]
 
 
 def _arrow(
-    asks: bool, start: _Pair, end: _Pair, start_half: _Pair, end_half: _Pair, shift: int
+    asks: bool, verb: str, start: _Pair, end: _Pair, start_half: _Pair, end_half: _Pair, shift: int
 ) -> list[Markup]:
     """Draws an arrow from the border of one box to that of the next."""
     dx, dy = end[0] - start[0], end[1] - start[1]
@@ -116,5 +124,5 @@ def _arrow(
     return [
         tag(f"line.{style}", x1=x1, y1=y1, x2=x2, y2=y2),
         tag(f"path.{style}", d="M2 0L-11 5V-5Z", transform=turn),
-        tag("text.verb", "asks for" if asks else "held by", x=(x1 + x2) / 2, y=(y1 + y2) / 2),
+        tag("text.verb", verb, x=(x1 + x2) / 2, y=(y1 + y2) / 2),
     ]

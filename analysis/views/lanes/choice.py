@@ -15,7 +15,7 @@ from ....base.errors import GilscopeError
 from ....tracefile.events import Type
 from ...findings.finding import Finding
 from ...model import Run, RunThread
-from ...naming import thread_title
+from ...naming import own_name
 from ...words import duration, listed, safe
 from .legend import SEVERITY_COLORS, TEXT_COLOR
 
@@ -104,15 +104,10 @@ def lane_numbers(run: Run, lanes: Sequence[RunThread]) -> npt.NDArray[np.int64]:
 
 
 def distinct_names(run: Run) -> dict[int, str]:
-    """Returns each thread's name, with its thread id where another of its process has that name too.
-
-    A main thread goes by the role of its process, if that has one.
-    """
-    threads = run.threads
-    uses = Counter((thread.process, thread.name) for thread in threads)
-    names = {t.id: t.name if uses[t.process, t.name] == 1 else f"{t.name} ({t.tid})" for t in threads}
-    mains = ((t, run.processes[t.process]) for t in threads if t.tid == run.processes[t.process].pid)
-    return names | {t.id: thread_title(process, t.name, t.tid) for t, process in mains if process.role}
+    """Returns each thread's name, with its thread id where another of its process has that name too."""
+    names = [(thread, own_name(run.processes[thread.process], thread)) for thread in run.threads]
+    uses = Counter((thread.process, name) for thread, name in names)
+    return {t.id: name if uses[t.process, name] == 1 else f"{name} ({t.tid})" for t, name in names}
 
 
 def process_title(run: Run, process: int) -> str:

@@ -11,7 +11,7 @@ from ....tracefile.levels import Level
 from ... import stacks
 from ...findings.gil_limit import limited_by_gil, runs_without_gil
 from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
-from ...naming import lock_phrase, python_processes, thread_title
+from ...naming import lock_phrase, own_name, python_processes, thread_title
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
 from .watched import several_processes
@@ -103,7 +103,7 @@ def _thread_table(writer: SectionWriter, process: RunProcess, threads: Sequence[
 
     ranked = sorted(threads, key=lambda t: -((t.gil_hold_ns or 0) * scale + (t.gil_wait_ns or 0)))
     cut = len(ranked) if len(ranked) <= MAX_THREADS + 1 else MAX_THREADS
-    rows = [row(thread.name, [thread]) for thread in ranked[:cut]]
+    rows = [row(own_name(process, thread), [thread]) for thread in ranked[:cut]]
     if rest := ranked[cut:]:
         rows.append(row(f"{len(rest):,} more threads", rest))
     head = ["thread", "tid", "took it", "held it", "waited for it", "waited for locks", "PyGILState_Ensure"]

@@ -17,10 +17,10 @@ from ...model import Run, Waiting
 from ...naming import lock_phrase, process_phrase, thread_ids, thread_title
 from ...report import Report
 from ...words import counted, duration, listed
+from .verdict import LASTING_NS
 from .writer import SectionWriter
 
 MAX_GROUPS = 25  # of threads with equal stacks, shown with their stacks
-_MIN_TOLD_AGE_NS = 1_000_000_000  # a shorter time may be only that between a dump's snapshots
 _STATE_WORDS = {"parked": "is parked by Python at exit", "idle": "waits until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 # By resource, how to name those who could end a wait. {} stands for them.
@@ -31,7 +31,7 @@ _RELEASERS = {
     Resource.SOCKET_ROOM: "and which {} could read",
     Resource.FILE_LOCK: "held by {}",
     Resource.SHARED_LOCK: "held by {}",
-    Resource.FUTURE: "which {} could run",
+    Resource.FUTURE: "which {} could deliver",
     Resource.CHILD: "",  # the goal names the child
 }
 
@@ -136,12 +136,18 @@ def _releasers(run: Run, node: Node, link: Link) -> str:
     """Names who could end a wait for a resource, unless that is just any other thread."""
     assert link.need
     names = [
-        wording.who(run, target) if isinstance(target, Node) else process_phrase(target.members[0].process)
+        _releaser(run, node, target)
         for target in link.likely
         if target is not node and (isinstance(target, Node) or (target.members and not link.open))
     ]
     words = _RELEASERS.get(link.need.resource, "and {} could end that wait")
     return f", {words.format(listed(names, 3))}" + " (inferred)" * link.inferred if names and words else ""
+
+
+def _releaser(run: Run, waiter: Node, target: Target) -> str:
+    if isinstance(target, Group):
+        return process_phrase(target.members[0].process)
+    return target.thread.name if target.process is waiter.process else wording.who(run, target)
 
 
 def _holds(run: Run, node: Node) -> str:
@@ -178,7 +184,7 @@ def _ids_and_age(group: Sequence[Node]) -> str:
     else:
         text = listed((process.pid_label for process in processes.values()), 3)
     age_ns = min(node.age_ns for node in group)
-    return f"{text}, for at least {duration(age_ns)}" if age_ns >= _MIN_TOLD_AGE_NS else text
+    return f"{text}, for at least {duration(age_ns)}" if age_ns >= LASTING_NS else text
 
 
 def _idle_line(nodes: Sequence[Node]) -> str:

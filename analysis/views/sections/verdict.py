@@ -11,6 +11,7 @@ from ...report import Report
 from .watched import caveats
 
 STUCK = ("hung", "stalled")
+LASTING_NS = 1_000_000_000  # a shorter wait may be only the time between a dump's snapshots
 _OPENING = re.compile(r".{0,58}?[.:](?= |$)")  # it fits the first line of the narrowest terminal
 
 
@@ -21,8 +22,17 @@ def tone(report: Report) -> Literal["error", "warning", "plain", "good"]:
         return "error"
     if state in ("stalled", "limited"):
         return "warning"
-    has_doubts = any(finding.severity != "info" for finding in report.findings) or any(caveats(report.run))
-    return "good" if state == "healthy" and not has_doubts else "plain"
+    return "good" if state == "healthy" and not _has_doubts(report) else "plain"
+
+
+def _has_doubts(report: Report) -> bool:
+    """Returns whether a job that seems healthy has a finding, a caveat, a death or a lasting wait."""
+    return (
+        any(finding.severity != "info" for finding in report.findings)
+        or any(caveats(report.run))
+        or any(process.python and (process.own_exit or 0) < 0 for process in report.run.processes)
+        or any(n.runs_python and not n.idle and n.age_ns >= LASTING_NS for n in report.threads_to_list())
+    )
 
 
 def split(verdict: Verdict) -> tuple[str, str]:
