@@ -53,7 +53,8 @@ def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
 def _answer(finding: Finding) -> str:
     """Returns a finding's summary, with the lines of the user's own code if it doesn't name them."""
     frames = (stacks.user_frame(side.stack) for side in finding.evidence)
-    places = dict.fromkeys(stacks.label(frame) for frame in frames if frame and frame.python)
+    own = (frame for frame in frames if frame and frame.python and not stacks.in_stdlib(frame))
+    places = dict.fromkeys(map(stacks.label, own))
     if not places or any(place in finding.summary for place in places):
         return finding.summary
     return f"{finding.summary} That is in {listed(places, 3)}."

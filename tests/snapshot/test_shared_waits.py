@@ -1,5 +1,7 @@
 """What a dump says of waits on multiprocessing's semaphores."""
 
+import re
+
 import pytest
 from gilscope.tracefile.resources import Resource, Scope
 from gilscope.tracer.process import procfs
@@ -35,20 +37,21 @@ def test_a_lock_needs_its_holder_and_a_signal_any_process_that_maps_it(build, me
     assert {
         name: (
             need.resource,
-            need.name,
+            re.sub(r"\d+", "N", need.name),
             {names[each.pid, each.tid] for each in need.releasers if each.likely},
         )
         for name, need in needs.items()
     } == {
-        "kept": (LOCK, "a multiprocessing.RLock", {"holder"}),
-        "orphaned": (LOCK, "a multiprocessing.Lock", set()),
-        "own": (LOCK, "a multiprocessing.Lock", {"own"}),
-        "gate": (LOCK, "a multiprocessing.Lock", {"keeper"}),
+        "kept": (LOCK, "multiprocessing.RLock N", {"holder"}),
+        "orphaned": (LOCK, "multiprocessing.Lock N", set()),
+        "own": (LOCK, "multiprocessing.Lock N", {"own"}),
+        "gate": (LOCK, "multiprocessing.Lock N", {"keeper"}),
         "second-reader": (LOCK, "the read lock of a multiprocessing queue", {"reader"}),
         "event": (SIGNAL, "a multiprocessing.Event", {"keeper"}),
         "semaphore": (SIGNAL, "a multiprocessing.Semaphore", {"keeper"}),
         "put": (SIGNAL, "room in a multiprocessing queue", {"keeper"}),
     }
+    assert len({needs[name].name for name in ("orphaned", "own", "gate")}) == 3
     assert needs["orphaned"].releasers == ()
     # A spawned process that doesn't map it may be about to.
     assert {each.pid for each in needs["event"].releasers} == {p.pid for p in recording.processes.values()}

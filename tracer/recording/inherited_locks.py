@@ -37,18 +37,20 @@ class InheritedLocks:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._inherited: list[_Inherited] = []
-        self._seen_children: set[int] = set()
+        self._found: dict[int, set[int]] = {}  # the locks so far, by child, for forks that may come again
         self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
 
     def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
         """Reads the latest events, in order, and yields each child and lock that they show to be safe."""
-        seen, self._seen_children, self._holds = self._seen_children, set(), {}
+        earlier, self._found, self._holds = self._found, {}, {}
         for number, batch in enumerate(batches):
-            for index in np.flatnonzero(batch["type"] == Type.FORK):
-                fork = batch[index]
-                self._seen_children.add(int(fork["arg"]))
-                if int(fork["arg"]) not in seen and not fork["flags"] & Flag.VFORK:
-                    self._inherited += self._held_at(fork, [batch[index:], *batches[number + 1 :]])
+            for index in np.flatnonzero((batch["type"] == Type.FORK) & (batch["flags"] & Flag.VFORK == 0)):
+                # A fork comes twice, and a release that shows a hold may have arrived only the second time.
+                child = int(batch[index]["arg"])
+                found = self._found[child] = earlier.get(child, set())
+                held = self._held_at(batch[index], [batch[index:], *batches[number + 1 :]])
+                self._inherited += [each for each in held if each.lock not in found]
+                found.update(each.lock for each in held)
         now, waiting = time.monotonic_ns(), []
         for each in self._inherited:
             if each.child.alive and self._is_safe(each):

@@ -168,6 +168,7 @@ class SnapshotBuilder:
             }
             # A thread that stops the world wakes every millisecond, but it never gives up.
             stops_world = any(need.resource is Resource.WORLD_STOP for need in self._needs[tid])
+            is_main = thread.states and tid == self._target.view.pid  # with or without `threading`
             self._records.append(
                 Thread(
                     id=ids[tid],
@@ -175,7 +176,7 @@ class SnapshotBuilder:
                     tid=tid,
                     ns_tid=task.ns_tid,
                     native_name=task.name,
-                    name=thread.name,
+                    name=thread.name or ("MainThread" if is_main else None),
                     python=bool(thread.states),
                 )
             )

@@ -70,6 +70,7 @@ def _finding(run: Run, node: Node, graph: Graph, dead: RunProcess) -> Finding:
     else:
         cause = f"No living process is at work on that, and its child {death}."
         note = "That this child was to give it is inferred."
+    asker = _asker(node, graph, dead)
     killer = " SIGKILL often comes from the kernel when memory runs out: see dmesg." * (dead.exit == -9)
     return Finding(
         id=make_id(KIND, identity(node)),
@@ -79,10 +80,9 @@ def _finding(run: Run, node: Node, graph: Graph, dead: RunProcess) -> Finding:
         advice=(
             f"Find out what killed that process.{killer} Then make such a death an error and not a hang: "
             "concurrent.futures.ProcessPoolExecutor raises BrokenProcessPool where multiprocessing.Pool "
-            "waits "
-            f"for ever. Or give the wait in {function_of(_asker(node, graph))} a timeout."
+            f"waits for ever. Or give the wait in {function_of(asker)} a timeout."
         ),
-        evidence=(shown(run, node, doing(run, node)),),
+        evidence=tuple(shown(run, each, doing(run, each)) for each in dict.fromkeys([node, asker])),
         time=dead.end,
         processes=(node.process.id,),
         notes=(note, *victims_note(run, graph.stuck_behind([node]))),
@@ -91,9 +91,15 @@ def _finding(run: Run, node: Node, graph: Graph, dead: RunProcess) -> Finding:
     )
 
 
-def _asker(node: Node, graph: Graph) -> Node:
+def _asker(node: Node, graph: Graph, dead: RunProcess) -> Node:
     """Returns the thread whose work is held up: an idle worker's own code is not the user's."""
-    return next((other for other in (node, *graph.stuck_behind([node])) if not other.idle), node)
+    parents = [other for other in graph.by_process.get(dead.parent or 0, ()) if _wants_result(other)]
+    return next((other for other in (node, *graph.stuck_behind([node]), *parents) if not other.idle), node)
+
+
+def _wants_result(node: Node) -> bool:
+    link = main_link(node)
+    return link is not None and link.need is not None and link.need.resource in _RESULTS and node.blocked
 
 
 DETECTOR = Detector(kind=KIND, find=find, explains=("deadlock", "fork-lost-threads"), means_hang=True)

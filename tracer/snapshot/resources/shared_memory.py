@@ -72,7 +72,10 @@ def find(waiter: Waiter) -> Sequence[Need] | None:
         return SharedLock(process, mappers, _addresses(mappings, mapping, futex), semaphore.semlock.address)
 
     shared = process.once((SharedLock, futex), read_lock)
-    return (shared.need(semaphore.name, thread),)
+    name = semaphore.name
+    if name.startswith("a multiprocessing."):  # it goes by its inode, as a pipe does, to tell two apart
+        name = f"{name.removeprefix('a ')} {mapping.file[1]}"
+    return (shared.need(name, thread),)
 
 
 def _addresses(mappings: dict[int, list[SharedMapping]], own: SharedMapping, address: int) -> dict[int, int]:
