@@ -10,7 +10,8 @@ from dataclasses import replace
 from ..process.glibc import MUTEX_BYTES
 from .layout import ABSENT, Layout
 
-# To 3.11 the gilstate key lies behind the GIL's two mutexes, whose size depends on the CPU.
+# The GIL's two mutexes, whose size depends on the CPU. The stop-the-world state lies behind them, and so
+# does the gilstate key to 3.11.
 _GIL_MUTEXES_BYTES = 2 * MUTEX_BYTES
 
 _3_8 = Layout(
@@ -230,14 +231,14 @@ def _free_threaded(layout: Layout, **changes: int) -> Layout:
 _3_13T = {
     "interp_own_gil": 7760,
     "interp_modules": 7664,
-    "interp_world": 10744,
+    "interp_world": 10664 + _GIL_MUTEXES_BYTES,
     "tstate_section": 176,
     "tstate_state": 40,
 }
 _3_14T = {
     "interp_own_gil": 7808,
     "interp_modules": 7712,
-    "interp_world": 10848,
+    "interp_world": 10768 + _GIL_MUTEXES_BYTES,
     "tstate_state": 44,
     "tstate_section": 176,
     "frame_tlbc": 72,

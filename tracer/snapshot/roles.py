@@ -13,13 +13,14 @@ from ..process.memory import Unreadable
 from ..process.procfs import RANK_VARIABLES
 
 _PROCESS_FILE = "multiprocessing/process.py"
+_SHIM_FILE = "__init__"  # from 3.13, of the frame that the interpreter puts under a specialized __init__
 _DEFAULT_NAME = re.compile(r"(Fork|Spawn|ForkServer)?Process-[\d:]+")
 _INSTALLED_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 
 
 def role_of(references: References, main_frames: Sequence[PythonFrame]) -> str | None:
     """Returns the role of a process that multiprocessing started, given its main thread's frames."""
-    frames = [frame for frame in main_frames if frame.code]
+    frames = [frame for frame in main_frames if frame.code and frame.code.file != _SHIM_FILE]
     frames = list(dropwhile(lambda frame: not is_function(frame.code, _PROCESS_FILE, "_bootstrap"), frames))
     if not frames or frames[0].code is None:
         return None

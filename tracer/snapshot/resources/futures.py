@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
+from ....tracefile.kinds import Kind
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
 from ...cpython.frames import PythonFrame, is_function
@@ -76,9 +77,7 @@ class _Owners:
     def _frames_in(self, file: str, *functions: str) -> Iterator[tuple[ThreadCopy, PythonFrame]]:
         """Yields each thread that is in one of these functions, with its innermost such frame."""
         for thread in self._process.threads:
-            if frame := next(
-                (f for f in thread.capture.frames if is_function(f.code, file, *functions)), None
-            ):
+            if frame := thread.once((file, functions), partial(_innermost, thread, file, functions)):
                 yield thread, frame
 
     def _futures_of(self, work_items: int) -> Iterator[int]:
@@ -102,6 +101,20 @@ class _Owners:
         return [(thread, *read(thread, frame)) for thread, frame in frames]
 
     @cached_property
+    def _starting(self) -> list[ThreadCopy]:
+        """The new threads that have yet to reach their own function. Each may be a worker of any pool."""
+        return [
+            thread
+            for thread in self._process.threads
+            if thread.states
+            and (thread.call is None or thread.kind in (Kind.GIL, Kind.WORLD))
+            and thread.task.tid != self._process.view.pid
+            and all(
+                frame.code.file.endswith("/threading.py") for frame in thread.capture.frames if frame.code
+            )
+        ]
+
+    @cached_property
     def _running(self) -> dict[int, Need]:
         return {future: self._need(_THREAD_TASK, [thread]) for thread, _, future in self._workers if future}
 
@@ -112,13 +125,18 @@ class _Owners:
             workers[queue].append(thread)
         found: dict[int, Need] = {}
         for queue, threads in workers.items():
-            found |= dict.fromkeys(self._futures_of(queue), self._need(_THREAD_TASK, threads))
+            found |= dict.fromkeys(
+                self._futures_of(queue), self._need(_THREAD_TASK, threads + self._starting)
+            )
         return found
 
     @cached_property
     def _without_workers(self) -> dict[int, Need]:
         """The futures in work queues whose workers are all gone, as they are in a forked child."""
-        references = self._references
+        references, view = self._references, self._process.view
+        # A worker may have started since the threads were read.
+        if not view.is_forked() or set(view.thread_ids()) - {each.task.tid for each in self._process.threads}:
+            return {}
         registry = references.global_variable("concurrent.futures.thread", "_threads_queues")
         if not registry:
             return {}
@@ -128,9 +146,7 @@ class _Owners:
             *references.items(references.attribute(registry, "data")),
             *(references.attribute(executor, "_work_queue") for executor in executors),
         } - {queue for _, queue, _ in self._workers}
-        need = self._need(_THREAD_TASK, [])
-        if any(thread.call is None for thread in self._process.threads):
-            need = replace(need, scope=Scope.THREADS)  # a running thread may be a worker on its way
+        need = self._need(_THREAD_TASK, self._starting)
         return {future: need for queue in queues for future in self._futures_of(queue)}
 
     @cached_property
@@ -206,3 +222,7 @@ class _Owners:
             for address in references.only(references.words_in(function), "code"):
                 if is_function(references.runtime.objects.code(address), file, name):
                     yield from references.closure(function)
+
+
+def _innermost(thread: ThreadCopy, file: str, functions: Sequence[str]) -> PythonFrame | None:
+    return next((frame for frame in thread.capture.frames if is_function(frame.code, file, *functions)), None)
