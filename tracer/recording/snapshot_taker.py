@@ -203,7 +203,7 @@ class SnapshotTaker:
         """Reads every Python without writing anything, and asks for two rounds if the job may hang."""
         stays: list[Stay] = []
         for image in [image for image in self._tree.living.values() if image.probes]:
-            builder = SnapshotBuilder(self._target(image))
+            builder = SnapshotBuilder(self._target(image), with_names=False)
             with closing(self._read(image, builder)) as pieces:
                 yield from takewhile(lambda _: image.alive, pieces)  # noqa: B023
             stays += builder.stays().values()

@@ -100,7 +100,9 @@ class SnapshotBuilder:
     Run `read` to its end, then as much of `name_stacks` as is wanted, and then call `finish`.
     """
 
-    def __init__(self, target: SnapshotTarget) -> None:
+    def __init__(self, target: SnapshotTarget, *, with_names: bool = True) -> None:
+        """Without `with_names`, it saves the cost of the threads' names and the process's role and rank."""
+        self._with_names = with_names
         self.states: dict[int, ThreadState] = {}  # by tid
         self.sites: dict[int, Site] = {}
         self.time = time.monotonic_ns()
@@ -137,10 +139,10 @@ class SnapshotBuilder:
                 self._gils, self.finalizing = runtime.gils(), runtime.finalizing
             waits = WaitResolver(threads, memory, runtime, self._gils, holds)
             yield from waits.read()
-            if runtime:
+            if runtime and self._with_names:
                 yield from _name_threads(threads, runtime)
             process = Surroundings(view=view, memory=memory, runtime=runtime, threads=threads, job=target.job)
-            if runtime and (main := target.last_seen.get(view.pid)):
+            if runtime and self._with_names and (main := target.last_seen.get(view.pid)):
                 self._role = role_of(process.references, main.capture.frames)
                 self._rank = rank_of(process.references)
             for thread in threads:

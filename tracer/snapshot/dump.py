@@ -89,7 +89,7 @@ def _stays_put(targets: list[SnapshotTarget], latest: dict[int, SnapshotResult],
 
 
 def _look(target: SnapshotTarget) -> dict[int, Stay]:
-    builder = SnapshotBuilder(target)
+    builder = SnapshotBuilder(target, with_names=False)
     deque(builder.read({}), maxlen=0)
     return builder.stays()
 
