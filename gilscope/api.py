@@ -177,4 +177,4 @@ def dump(pid: int, *, stall: float = DEFAULT_STALL_S) -> Trace:
     from .dumping import take_dump
 
     _check_stall(stall)
-    return Trace(build([take_dump([pid])], stall_s=stall))
+    return Trace(build([take_dump([pid], stall)], stall_s=stall))

@@ -10,8 +10,8 @@ from .tracer.snapshot.dump import dump
 from .tracer.sources.ebpf.kernel import register_reader
 
 
-def take_dump(pids: Iterable[int]) -> Recording:
-    """Returns two snapshots of these processes and their descendants. eBPF, if allowed, adds registers."""
+def take_dump(pids: Iterable[int], stall_s: float) -> Recording:
+    """Returns snapshots of these processes and their descendants. eBPF, if allowed, adds registers."""
     kernel = register_reader()
     with kernel or ExitStack():
-        return dump(pids, kernel.registers if kernel else None)
+        return dump(pids, kernel.registers if kernel else None, stall_s)

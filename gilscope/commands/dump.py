@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     fail_on, suppressions = reporting.rules(arguments)
-    recording = take_dump(arguments.pids)
+    recording = take_dump(arguments.pids, arguments.stall)
     report = build([recording], suppressions, stall_s=arguments.stall)
     failed = reporting.show(
         report, fail_on, sys.stdout, as_json=arguments.json, full_stacks=arguments.full_stacks
