@@ -93,10 +93,17 @@ def _likeness(run: Run, node: Node) -> Hashable:
     return shape, program, wait, _holds(run, node), node.idle, node.stuck
 
 
+def _particulars(node: Node) -> Hashable:
+    """Returns what may differ within a group: which resource a thread waits for, and who is named for it."""
+    link = main_link(node)
+    return link and link.need and (link.need.name, link.need.releasers[:3], node.state.timed)
+
+
 def _write_group(writer: SectionWriter, run: Run, group: Sequence[Node], *, with_stack: bool) -> None:
     node = group[0]
-    differ = len({wording.doing(run, other) for other in group}) > 1
-    text = f" ({_ids_and_age(group)}): {'the first ' * differ}{_doing(run, node)}{_holds(run, node)}"
+    differ = len({_particulars(other) for other in group}) > 1
+    subject = "the first " if differ else "each " * (len(group) > 1)
+    text = f" ({_ids_and_age(group)}): {subject}{_doing(run, node)}{_holds(run, node)}"
     lead = _who(group), "bold"
     if node.frames and with_stack:
         writer.gap()
