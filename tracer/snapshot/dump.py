@@ -12,6 +12,7 @@ from graphlib import CycleError, TopologicalSorter
 from ...base.errors import TargetError, UnsupportedError
 from ...tracefile.recording import Recording
 from ...tracefile.records import End, Process
+from ...tracefile.resources import DEFAULT_STALL_S
 from ..cpython.interpreter import find_interpreter
 from ..process import procfs
 from ..process.live import LiveProcess, RegisterReader
@@ -22,7 +23,6 @@ from .resources.waiter import JobView
 
 # A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
 INTERVAL_NS = 200_000_000
-DEFAULT_STALL_S = 5.0
 _LONGEST_PAUSE_NS = 500_000_000  # between two looks at a thread that is being watched
 
 
