@@ -50,7 +50,9 @@ def test_a_cycle_seen_twice_is_one_deadlock_and_no_hog():
         "cache_mutex and waits for the GIL."
     )
     assert [e.stack[0].function for e in finding.evidence] == ["lookup", "clear_cache", "dealloc"]
-    assert finding.notes == ("It also blocks 1 more thread: bystander.",)
+    proof, victims = finding.notes
+    assert proof.startswith("This is proven")
+    assert victims == "It also blocks 1 more thread: bystander."
 
 
 def test_a_deadlock_that_a_kill_ended_absorbs_the_long_hold_of_the_gil():

@@ -156,7 +156,9 @@ def lock_across_event():
 def test_a_lock_held_across_an_event_is_an_inferred_deadlock():
     (finding,) = find_all(lock_across_event().run())
     assert (finding.kind, finding.proven) == ("deadlock", False)
-    assert finding.summary.startswith("main holds the RLock at app.py:1 and waits for it to be set in main")
+    assert finding.summary.startswith(
+        "main, in main (app.py:1), holds the RLock at app.py:1 and waits for it to"
+    )
     assert "inferred" in finding.notes[0]
 
 
@@ -235,7 +237,7 @@ def test_a_wait_is_a_stall_once_it_is_longer_than_allowed_and_is_named_before(st
     verdict = from_run(job.run(), stall_s=stall_s).verdict
     assert verdict.state == state
     assert "3.00 s" in verdict.summary
-    assert "main waits for data on it in main (app.py:1)" in verdict.summary
+    assert "main, in main (app.py:1), waits for data on it" in verdict.summary
 
 
 def test_a_long_queue_behind_a_deadlock_takes_linear_time_and_is_one_finding():

@@ -114,6 +114,8 @@ def _advice(root: Node, *, is_awaited: bool) -> str:
         return (
             f"Continue the stopped process (kill -CONT {root.process.pid}), or detach the debugger from it."
         )
+    if not root.process.python:
+        return f"See why {place} takes so long, and give the wait for it a timeout."
     if root.idle:
         return "See why the work never reached this thread, or why its result was never sent. Add a timeout."
     if root.state.state == "running" and not link:
@@ -129,8 +131,7 @@ def _advice(root: Node, *, is_awaited: bool) -> str:
         return f"The answer has to come from outside this job. Check that side, and give {place} a timeout."
     return (
         f"Find who should end the wait in {place}, and why it doesn't. If it waits for a pool, something "
-        "that "
-        "was taken from it may never have been given back."
+        "that was taken from it may never have been given back."
     )
 
 
@@ -165,10 +166,8 @@ def _out_of_step(run: Run, stalls: Sequence[Stall]) -> Finding | None:
         summary=f"The ranks have been out of step for at least {duration(age)}: {', while '.join(clauses)}.",
         advice=(
             f"Every rank must make the same collective calls in the same order. See why {function_of(odd)} "
-            "runs on "
-            f"{process_phrase(odd.process)}, and not on the others: look for a condition on the rank, a "
-            "batch "
-            "that only some ranks have, or an exception that was caught."
+            f"runs on {process_phrase(odd.process)}, and not on the others: look for a condition on the "
+            "rank, a batch that only some ranks have, or an exception that was caught."
         ),
         evidence=tuple(sides),
         processes=tuple(by_process),

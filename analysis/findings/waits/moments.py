@@ -7,13 +7,14 @@ overlaps those of all the others.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ....tracefile.progress import progress
 from ....tracefile.resources import Purpose, Resource
-from ...model import Run, RunSnapshot, RunThreadState
+from ...model import Run, RunProcess, RunSnapshot, RunThreadState
 from .graph import Graph, Node
 from .links import connect
 
@@ -40,14 +41,10 @@ class Moments:
         for snapshots in by_trace.values():
             self._follow(snapshots)
             *earlier, final = _moments(snapshots)
-            self.graphs += [
-                self._graph(moment, moment[0].time) for moment in earlier if self._matters(moment)
-            ]
+            self.graphs += [self._graph(moment) for moment in earlier if self._matters(moment)]
             latest = {snapshot.process: snapshot for snapshot in snapshots}
-            lasting = [
-                s for s in latest.values() if s.time >= final[0].time or not run.processes[s.process].ended
-            ]
-            self.last.append(self._graph(lasting, final[0].time))
+            lasting = [s for s in latest.values() if _lasts(run.processes[s.process], final[0].time)]
+            self.last.append(self._graph(lasting or final))
             self.graphs.append(self.last[-1])
 
     def went_on(self, node: Node) -> bool:
@@ -81,9 +78,9 @@ class Moments:
             for state in snapshot.threads
         )
 
-    def _graph(self, snapshots: Sequence[RunSnapshot], cut: int) -> Graph:
+    def _graph(self, snapshots: Sequence[RunSnapshot]) -> Graph:
         graph = Graph(self._node(state, snapshot) for snapshot in snapshots for state in snapshot.threads)
-        connect(self._run, graph, cut)
+        connect(self._run, graph, _best_cut(graph.nodes))
         return graph
 
     def _node(self, state: RunThreadState, snapshot: RunSnapshot) -> Node:
@@ -98,6 +95,18 @@ class Moments:
             frames=run.sites[site].frames,
             first_seen=stay.first_seen,
         )
+
+
+def _lasts(process: RunProcess, until: int) -> bool:
+    """Returns whether a process was still there at that time, or would have been if left alone."""
+    return not process.ended or process.end >= until or process.told_to_end is not None
+
+
+def _best_cut(nodes: Sequence[Node]) -> int:
+    """Returns the latest time at which the most threads are known to have stood still."""
+    still = [node for node in nodes if node.first_seen < node.snapshot.time]
+    starts, ends = sorted(node.first_seen for node in still), sorted(node.snapshot.time for node in still)
+    return max(ends, key=lambda time: (bisect_right(starts, time) - bisect_left(ends, time), time), default=0)
 
 
 def _with_gil_waits_filled_in(snapshots: Sequence[RunSnapshot]) -> Iterator[RunSnapshot]:

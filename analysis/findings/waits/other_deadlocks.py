@@ -29,8 +29,7 @@ _ADVICE = {
     Resource.FUTURE: "Don't wait in {} for a task of the pool that runs it. Give the inner tasks a pool of "
     "their own, or call them directly.",
     Resource.QUEUE_ROOM: "Nothing takes items from this queue any more. See why its consumer stopped, and "
-    "give "
-    "the put in {} a timeout.",
+    "give the put in {} a timeout.",
     Resource.QUEUE_DONE: "Call task_done once for each item, also after an exception, and don't let the "
     "workers wait for {}.",
     Resource.WORLD_STOP: "A thread that blocks in native code must first detach from the interpreter "
@@ -151,8 +150,8 @@ def _advice(run: Run, hang: Hang) -> str:
     if hang.shape != Shape.CYCLE:
         return (
             f"Nothing that runs can end the wait in {function_of(steps[0].node)}. Release a lock on every "
-            "path "
-            "out of the code that takes it, don't take it twice, and don't kill a process that may hold it."
+            "path out of the code that takes it, don't take it twice, and don't kill a process that may "
+            "hold it."
         )
     for index, step in enumerate(steps):
         behind = steps[index - 1]
@@ -183,8 +182,7 @@ def _advice(run: Run, hang: Hang) -> str:
     if len(steps) == 1 and steps[0].link.owed and by_resource.keys() & set(NATIVE):
         return (
             f"Don't call into the library from its own callback and wait, as {function_of(steps[0].node)} "
-            "does. "
-            "Hand that call to another thread, and return."
+            "does. Hand that call to another thread, and return."
         )
     places = listed(dict.fromkeys(function_of(step.node) for step in steps if step.node.runs_python))
     return (
@@ -199,6 +197,5 @@ def _gil_advice(holder: Step) -> str:
     return (
         f"{native}must release the GIL before it waits {_RELEASE_GIL}. If that code isn't yours, keep "
         f"the call in {function_of(holder.node)} from overlapping other calls into it with one "
-        "threading.Lock, "
-        "or give each thread its own object."
+        "threading.Lock, or give each thread its own object."
     )

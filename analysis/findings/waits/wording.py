@@ -64,9 +64,12 @@ def clause(run: Run, node: Node, action: str | None = None) -> str:
 
 def own_frame(node: Node) -> Frame | None:
     """Returns the frame that a user can change, less those that a forked worker has from its parent."""
-    own = list(takewhile(lambda frame: not _starts_worker(frame), node.frames))
-    frame = stacks.user_frame(own)
+    frame = stacks.user_frame(_own_frames(node))
     return frame if frame and not stacks.is_plumbing(frame) else None
+
+
+def _own_frames(node: Node) -> list[Frame]:
+    return list(takewhile(lambda frame: not _starts_worker(frame), node.frames))
 
 
 def _starts_worker(frame: Frame) -> bool:
@@ -76,7 +79,9 @@ def _starts_worker(frame: Frame) -> bool:
 def function_of(node: Node) -> str:
     """Names the function of a thread's stack that a user can change."""
     frame = own_frame(node)
-    return stacks.label(frame) if frame else "that code"
+    if frame and frame.python and not stacks.in_stdlib(frame):
+        return stacks.label(frame)
+    return stacks.to_change(_own_frames(node)) if node.process.python else process_phrase(node.process)
 
 
 def identity(node: Node) -> str:
