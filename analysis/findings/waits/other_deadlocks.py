@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from ....tracefile.kinds import Kind
@@ -13,12 +14,14 @@ from ..describe import evidence
 from ..finding import Edge, Evidence, Finding, make_id
 from .graph import Link, members
 from .hangs import Hang, Shape, Step
-from .links import NATIVE, is_join, waiting_libraries
+from .links import NATIVE, is_join, libraries, waiting_libraries
 from .lock_deadlocks import Holds
 from .wording import clause, doing, function_of, goal, identity, shown, who
 
 _MAX_CLAUSES = 4
 _HELD = (Resource.FILE_LOCK, Resource.SHARED_LOCK)
+# Such a frame is outermost where the function that took the lock was inlined into a binding's trampoline.
+_LOCK_METHOD = re.compile(r"(?i)(mutex|lock|cond_?var|once)\w*(<.*>)?>?::")
 _RELEASE_GIL = "(Py_BEGIN_ALLOW_THREADS, pybind11's gil_scoped_release, or PyO3's Python::detach)"
 # By the resource of a wait on the cycle, the first that applies. {} is the user's function with that wait.
 _ADVICE = {
@@ -47,6 +50,8 @@ def describe(run: Run, hang: Hang, holds: Holds, kind: str) -> Finding:
         if is_holder and behind.link.wait and (hold := holds.hold_of(hang, behind.link.wait)):
             sides.append(evidence(run, node.thread.id, f"took {held}", hold.site, hold.since, side))
         action = f"holds {held} and " * is_holder + doing(run, node, step.link)
+        if not is_holder and _is_inside_library(behind, node):
+            action = f"is inside that library too and {action}"
         sides.append(shown(run, node, action, side))
         clauses.append(clause(run, node, action))
         edges.append(Edge(node.thread.name, held, goal(run, step.link)))
@@ -94,6 +99,16 @@ def _told(run: Run, hang: Hang) -> tuple[list[tuple[Step, Step]], list[Step]]:
         told, key=lambda pair: (_is_held(run, pair[0].link), -pair[1].node.process.id, pair[1].node.is_main)
     )
     return told[told.index(first) :] + told[: told.index(first)], hidden
+
+
+def _is_inside_library(waiter: Step, node: Node) -> bool:
+    """Returns whether a thread is the likely other side of a native wait, by being in its library."""
+    is_native = waiter.link.need is not None and waiter.link.need.resource in NATIVE
+    return (
+        is_native
+        and node is not waiter.node
+        and bool(waiting_libraries(waiter.node) & libraries(node.frames))
+    )
 
 
 def _is_result(link: Link) -> bool:
@@ -193,7 +208,11 @@ def _advice(run: Run, hang: Hang) -> str:
 
 def _gil_advice(holder: Step) -> str:
     called = stacks.callee(holder.node.frames)
-    native = f"{stacks.function(called)} " if called else "The native code "
+    native = "The native code "
+    if called and not stacks.is_trampoline(called) and not _LOCK_METHOD.search(called.function):
+        native = f"{stacks.function(called)} "
+    elif (caller := stacks.python_caller(holder.node.frames)) and (names := waiting_libraries(holder.node)):
+        native += f"in {listed(sorted(names))} that {stacks.label(caller)} calls "
     return (
         f"{native}must release the GIL before it waits {_RELEASE_GIL}. If that code isn't yours, keep "
         f"the call in {function_of(holder.node)} from overlapping other calls into it with one "
