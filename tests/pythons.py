@@ -20,13 +20,28 @@ _PYENV = [f"pyenv-3.{minor}" for minor in range(7, 14)]
 _CONDA = {
     **{f"conda-{v}": [f"python={v}"] for v in ("3.10", "3.12", "3.13", "3.14", "3.15")},
     **{f"conda-{v}t": [f"python-freethreading={v}"] for v in ("3.13", "3.14")},
+    "conda-3.13.5t": ["python=3.13.5=*_cp313t"],
     "torch-2.1": ["python=3.10", "pytorch=2.1.0=cpu_generic*", "numpy<2"],
 }
+_LIBRARIES = [
+    *(
+        "jax==0.12.1",
+        "duckdb==2.0.1",
+        "pandas==3.1.2",
+        "pyarrow==27.0.0",
+        "sqlalchemy==2.1.10",
+        "h5py==3.16.0",
+    ),
+    *("polars==2.2.0", "scikit-learn==1.10.0", "grpcio==1.86.1", "pyzmq==27.3.0", "pybind11", "pytest"),
+]
 _VENV = {
     "torch-1.7": ("pyenv-3.9", ["--no-deps", "torch==1.7.1", "typing_extensions", "numpy==1.19.5"]),
     "torch-2.13": ("pyenv-3.11", ["torch==2.13.0", "numpy"]),
     "earcut-1.0.1": ("pyenv-3.11", ["mapbox_earcut==1.0.1", "numpy==1.26.4"]),
     "earcut-1.0.3": ("pyenv-3.11", ["mapbox_earcut==1.0.3", "numpy==2.4.6"]),
+    "polars-1.40": ("pyenv-3.12", ["polars==1.40.1", "pyarrow==23.0.1", "pandas==2.2.3", "numpy==2.1.3"]),
+    "sklearn-1.5": ("pyenv-3.11", ["scikit-learn==1.5.2", "numpy==2.2.6", "aiosqlite==0.22.1"]),
+    "libraries": ("pyenv-3.12", _LIBRARIES),
 }
 NAMES = ["debian", *_PYENV, *_CONDA, *_VENV]
 
@@ -42,8 +57,9 @@ def build(name):
     return pytest.param(name, id=name, marks=mark)
 
 
-# Every supported interpreter. 3.7 is there only to be refused.
-BUILDS = [build(n) for n in NAMES if n.startswith(("debian", "pyenv-", "conda-")) and n != "pyenv-3.7"]
+# Every supported interpreter. 3.7 is there only to be refused, and 3.13.5t for one bug of its own.
+_SPECIAL = "pyenv-3.7", "conda-3.13.5t"
+BUILDS = [build(n) for n in NAMES if n.startswith(("debian", "pyenv-", "conda-")) and n not in _SPECIAL]
 
 
 def python_for(name):
