@@ -40,7 +40,7 @@ NEEDS = {
     "both ends": (Resource.PIPE_DATA, PIPE, NOBODY, "child parent?", False),
     "own pipe": (Resource.PIPE_DATA, PIPE, NOBODY, "parent", False),
     "shared pipe": (Resource.PIPE_DATA, PIPE, OUTSIDE, "child parent? test", False),
-    "stdin": (Resource.PIPE_DATA, PIPE, OUTSIDE, "", False),
+    "stdin": (Resource.PIPE_DATA, PIPE + r" \(its stdin\)", OUTSIDE, "", False),
     "fifo": (Resource.PIPE_DATA, "/.*/fifo", NOBODY, "child", True),
     "lonely fifo": (Resource.SERVER, "lonely", OUTSIDE, "", False),
     "epoll": (Resource.PIPE_DATA, PIPE, NOBODY, "child", True),

@@ -19,7 +19,7 @@ _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/bin/[^/.]+$")
 _STANDARD = re.compile(r"/lib(?:64)?/python3\.\d+t?/(.*)|<frozen (.*)>")
 # The modules whose functions only carry out their caller's wait.
 _PRIMITIVES = re.compile(
-    r"(?:threading|queue|selectors|socket|ssl|signal|codecs|contextlib"
+    r"(?:threading|queue|selectors|socket|ssl|signal|subprocess|codecs|contextlib"
     r"|multiprocessing/(?:connection|queues|synchronize))(?:\.py)?"
 )
 

@@ -8,12 +8,13 @@ from ....tracefile.records import Need
 from ....tracefile.resources import Resource
 from ...process.host import OpenFile
 from .calls import call_of
-from .holders import access_of, find_holders
+from .holders import access_of, find_holders, job_descriptors
 from .waiter import Surroundings, Waiter, printable
 
 _PATH_ARGUMENT = {"open": 0, "openat": 1, "openat2": 1}
 _FIFO_OPENS = ("wait_for_partner", "fifo_open")  # the kernel's functions
 _MAX_PATH_BYTES = 4096
+_STREAMS = ("stdin", "stdout", "stderr")  # by descriptor
 
 
 def need_of(process: Surroundings, file: OpenFile, *, writing: bool) -> Need:
@@ -24,8 +25,19 @@ def need_of(process: Surroundings, file: OpenFile, *, writing: bool) -> Need:
         process, file, [file.link], lambda pid, number: access_of(process, pid, number, file) in other_end
     )
     resource = Resource.PIPE_ROOM if writing else Resource.PIPE_DATA
-    name = printable(file.link) if named else f"pipe {file.inode}"
+    name = printable(file.link) if named else f"pipe {file.inode}{_stream(process, file)}"
     return holders.need(resource, name, process.view.pid, inferred=named)
+
+
+def _stream(process: Surroundings, file: OpenFile) -> str:
+    """Returns words that say whose standard stream a pipe is, if anyone's. Its number tells a user little."""
+    own = process.view.pid
+    holders = job_descriptors(process).get(file.link, ())
+    streams = [(pid != own, pid, number) for pid, number in holders if number < len(_STREAMS)]
+    if not streams:
+        return ""
+    is_other, pid, number = min(streams)
+    return f" (the {_STREAMS[number]} of pid {pid})" if is_other else f" (its {_STREAMS[number]})"
 
 
 def find(waiter: Waiter) -> list[Need] | None:
