@@ -137,6 +137,7 @@ def watch_together(folder, env, commands, check=lambda process: None):
     return report_of(recorded), dumped
 
 
+@pytest.mark.alone  # on a busy machine, a thread that has the GIL but no CPU looks like a hog
 @pytest.mark.parametrize(
     "prefix",
     [
