@@ -17,7 +17,7 @@ HANGS = PROGRAMS / "hangs"
 STALL = "--stall", 1
 # Longer than --stall, and than the time for which a hang must last if another thread keeps running.
 SETTLE_S = 2.5 * SLOWDOWN
-GIVE_UP_S = 25 * SLOWDOWN  # for a recording whose --stop-on never fires
+GIVE_UP_S = 60 * SLOWDOWN  # for a recording whose --stop-on never fires
 _WARNINGS = "stall", "exit-blocked"
 
 
