@@ -12,7 +12,7 @@ from ...model import Run
 from ...words import listed
 from ..describe import evidence
 from ..finding import Edge, Evidence, Finding, make_id
-from .graph import Link, members
+from .graph import Link, Node, members
 from .hangs import Hang, Shape, Step
 from .links import NATIVE, is_join, libraries, waiting_libraries
 from .lock_deadlocks import Holds
