@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.live.harness import CASES
-from tests.live.hung_jobs import WAYS, Answer
+from tests.live.harness import CASES, record
+from tests.live.hung_jobs import WAYS, Answer, summaries
 from tests.pythons import build, python_for
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(300)]
@@ -71,13 +71,7 @@ IN_DEFAULT_SUITE = {
     ("executor_nested_wait", "dump"),
     ("asyncio_result_on_loop", "dump"),
     ("flock_two_processes", "record"),
-}
-SLOWER = {
-    ("mp_join_before_get", "record"),
-    ("flock_two_processes", "dump"),
-    ("rust_mutex_gil", "record"),
-    ("polars_to_pandas_rwlock", "dump"),
-    ("sklearn_fork_libgomp", "dump"),
+    ("pool_worker_killed_idle", "record"),
 }
 
 
@@ -92,7 +86,17 @@ def command(name):
     return python_for(ANSWERS[name][0]), CASES / f"{name}.py"
 
 
-@pytest.mark.parametrize(("name", "way"), [case(*each) for each in sorted(IN_DEFAULT_SUITE | SLOWER)])
+@pytest.mark.parametrize(("name", "way"), [case(name, way) for name in ANSWERS for way in WAYS])
 def test_a_case_gets_its_answer(tmp_path, name, way):
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name][1]
     WAYS[way](tmp_path, command(name), answer)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in ANSWERS])
+def test_its_fixed_twin_gets_nothing_above_info(tmp_path, name):
+    # The default --stall, since a compiler or a large import may well take a second.
+    recorded = record(tmp_path, *command(name), "--fixed")
+    report = recorded.json
+    assert (recorded.status, recorded.stdout) == (0, "ready\ndone\n"), recorded.stderr
+    assert summaries(report) == [], recorded.stderr
+    assert report["verdict"]["state"] in ("healthy", "limited"), recorded.stderr

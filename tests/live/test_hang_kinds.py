@@ -90,9 +90,6 @@ IN_DEFAULT_SUITE = {
     ("threads lock_across_event --heartbeat", "dump"),
     ("threads retry_loop", "record"),
 }
-SLOWER = {
-    (f"native {name}", "record") for name in ("spin_lock", "native_pool", "atfork_join", "reentrant_callback")
-}
 IDLE = [
     *("threaded_server", "server_with_workers", "asyncio_server", "prefork_server"),
     *("process_pool", "executors", "native_pools", "signal_handler"),
@@ -119,7 +116,7 @@ def hang(name, way):
     return pytest.param(name, way, marks=marks, id=f"{name.split(maxsplit=1)[1]}-{way}")
 
 
-@pytest.mark.parametrize(("name", "way"), [hang(*each) for each in sorted(IN_DEFAULT_SUITE | SLOWER)])
+@pytest.mark.parametrize(("name", "way"), [hang(name, way) for name in ANSWERS for way in WAYS])
 def test_a_hang_is_explained(tmp_path, env, name, way):
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name]
     WAYS[way](tmp_path, command(name), answer, env=env)
@@ -146,6 +143,7 @@ def watch_together(folder, env, commands, check=lambda process: None):
     [
         "threads",
         pytest.param("native", marks=pytest.mark.full),
+        pytest.param("processes", marks=pytest.mark.full),
         pytest.param("native stop_the_world", marks=pytest.mark.matrix),
     ],
 )
@@ -159,14 +157,14 @@ def test_the_repaired_twins_get_nothing_above_info(tmp_path, env, prefix):
         assert report["verdict"]["state"] in ("healthy", "limited"), report["verdict"]
 
 
-@pytest.mark.parametrize("python", [build("debian")])
+@pytest.mark.parametrize("python", [build("debian"), build("pyenv-3.8"), build("conda-3.14t")])
 def test_idle_programs_get_nothing_above_info(tmp_path, env, python):
     for report in watch_together(tmp_path, env, [command(f"healthy {name}", python) for name in IDLE]):
         assert summaries(report) == []
         assert report["verdict"]["state"] == "healthy", report["verdict"]
 
 
-@pytest.mark.parametrize("python", [build("debian")])
+@pytest.mark.parametrize("python", [build("debian"), build("pyenv-3.8"), build("conda-3.14t")])
 def test_slow_programs_get_a_stall_at_most(tmp_path, env, python):
     for report in watch_together(tmp_path, env, [command(f"healthy {name}", python) for name in SLOW]):
         assert [summary for summary in summaries(report) if not summary.startswith("stall:")] == []
