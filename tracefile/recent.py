@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Set
 
@@ -16,6 +17,7 @@ from .records import Coverage, Header, Process, Record, Site, Thread
 LINGER_NS = 5_000_000_000  # Records trail events, so what has ended is remembered for this long.
 FORGET_EVERY_NS = 1_000_000_000
 _KEPT_EXITS = 64  # The threads that ended last stay, to show that the process has had others.
+_KEPT_DEATHS = 8  # The processes that were killed last stay, since others may yet wait for them.
 _MAX_LOST_SITES = 1 << 16  # sites that events have named, and whose stacks have not come
 _MAX_SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
 
@@ -71,6 +73,8 @@ class RecentRecording(Recording):
         """Returns the processes and the threads that ended long enough ago to be forgotten."""
         before = self.now - LINGER_NS
         recent = [each for each in self.processes.values() if each.end is None or each.end >= before]
+        killed = (each for each in self.processes.values() if (each.exit or 0) < 0)
+        recent += heapq.nlargest(_KEPT_DEATHS, killed, key=lambda each: each.end or 0)
         # A child may hang on a lock that its parent held at the fork.
         processes = self.processes.keys() - {id for each in recent for id in (each.id, each.parent)}
         exited = {thread for thread, time in list(self._exits.items())[:-_KEPT_EXITS] if time < before}

@@ -151,14 +151,18 @@ MOMENTS = st.lists(
 )
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
-@given(scenes=SCENES, moments=MOMENTS)
-@example(
-    scenes=[("nest", 0, 1, 0, 1, 0), ("nest", 1, 1, 1, 3, 0), ("deadlock", 0, 1, 0, 1, 0)], moments=[(2, MS)]
-)
-def test_live_readings_show_what_reports_do(scenes, moments):
-    program = Program(scenes)
-    assert_agreement(program, [program.starts[scene % len(scenes)] + time for scene, time in moments])
+@pytest.mark.parametrize("examples", [15, pytest.param(100, marks=pytest.mark.full)])
+def test_live_readings_show_what_reports_do(examples):
+    nests = [("nest", 0, 1, 0, 1, 0), ("nest", 1, 1, 1, 3, 0)]
+
+    @settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+    @given(scenes=SCENES, moments=MOMENTS)
+    @example(scenes=[*nests, ("deadlock", 0, 1, 0, 1, 0)], moments=[(2, MS)])
+    def check(scenes, moments):
+        program = Program(scenes)
+        assert_agreement(program, [program.starts[scene % len(scenes)] + time for scene, time in moments])
+
+    check()
 
 
 def scene(name, thread, lock=0, second=1):

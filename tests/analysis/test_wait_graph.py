@@ -246,3 +246,13 @@ def test_a_long_queue_behind_a_deadlock_takes_linear_time_and_is_one_finding():
         job.locks(job.thread(f"client{number}"), 1)
     (finding,) = find_all(job.run(), stall_s=1)
     assert "It also blocks 600 more threads" in finding.notes[-1]
+
+
+@pytest.mark.parametrize(("snapshots_without_holder", "kinds"), [(1, []), (2, ["deadlock"])])
+def test_a_process_that_dies_while_it_is_read_has_no_abandoned_lock(snapshots_without_holder, kinds):
+    job = Job()
+    job.locks(job.thread("main"), job.thread("worker"))
+    job.history.add(Snapshot(1, 50 * MS, tuple(job.states[1])))
+    for number in range(snapshots_without_holder):
+        job.history.add(Snapshot(1, (100 + 200 * number) * MS, tuple(job.states[1][:1])))
+    assert [finding.kind for finding in find_all(job.history.run())] == kinds

@@ -107,4 +107,4 @@ def test_the_tracer_and_the_live_analysis_forget_what_a_forking_server_has_ended
                     break
         else:
             pytest.fail(f"{len(run.threads)} threads and {len(run.processes)} processes are still kept")
-        assert recorder._captures._keys.keys() == recorder._tree.images.keys()
+        assert recorder._stacks._keys.keys() == recorder._tree.images.keys()

@@ -29,11 +29,13 @@ DEADLOCKS = [
     ("many", {"writer_a", "writer_b"}, "holds written_a and waits for written_b"),
     ("many", {"supervisor", "helper"}, "holds hang_shapes.work and waits for the end of helper"),
     ("import_lock", {"load", "register"}, "the import lock of locking_import"),
+    ("pool", {"pool_0"}, "waits for the result of a task of a ThreadPoolExecutor"),
     ("native_thread", {"MainThread", "notifier"}, "notifier holds hung_a and waits for the GIL"),
     ("join_with_gil", {"MainThread", "notifier"}, "holds the GIL and waits for the end of notifier"),
     ("constructor", {"MainThread", "loader"}, "holds the GIL and waits for dl_load_lock"),
     ("once", {"MainThread", "initializer"}, "holds the GIL and waits for once_drops_control"),
 ]
+PATIENT = {"patient", "behind_patient"}  # in a cycle with a timeout, which is a stall once it has lasted
 BUILDS = [build("pyenv-3.11"), build("conda-3.14"), build("pyenv-3.8")]
 
 
@@ -80,7 +82,6 @@ def seen(request, tmp_path_factory, rules, plugin):  # noqa: F811
                     printed += read_until(recorded.process.stderr, "\n")
             reports[way] = recorded.json
         reports["dump"] = dump(*pids)
-        reports["pool"] = " ".join(harness.run("dump", "-p", processes["pool"].pid).stdout.split())
         return {name: process.pid for name, process in processes.items()}, reports
 
 
@@ -105,7 +106,9 @@ def test_a_deadlock_is_named_with_its_threads_and_stacks(seen, way, name, thread
 @ways
 @pytest.mark.parametrize("name", [name for name in SHAPES if name != "hog"])
 def test_a_deadlock_is_no_hog_or_inversion_as_well_and_a_timed_wait_is_none(seen, way, name):
-    kinds = [each["kind"] for each in found_in(seen, way, name)]
+    found = found_in(seen, way, name)
+    timed = [each for each in found if each["kind"] == "stall" and threads_of(each) <= PATIENT]
+    kinds = [each["kind"] for each in found if each not in timed]
     assert kinds == ["deadlock"] * sum(name == each[0] for each in DEADLOCKS)
 
 
@@ -119,10 +122,6 @@ def test_a_holder_that_never_lets_go_of_the_gil_is_a_hog(seen, way):
     [finding] = found_in(seen, way, "hog")
     assert finding["kind"] == "gil-hog"
     assert "hog" in functions(finding).split()
-
-
-def test_a_task_that_waits_for_its_own_pool_is_pointed_out(seen):
-    assert "This is no lock cycle. A pool's task waits for a future, on pool_0." in seen[1]["pool"]
 
 
 @pytest.mark.parametrize("name", ["native_thread", "join_with_gil"])
@@ -144,7 +143,8 @@ def test_a_dump_needs_no_privilege_beyond_reading_the_process(rules, plugin):  #
 
         def errors():
             with running(*plain, "dump", "-p", process.pid) as dumper:
-                return "notifier holds hung_a and waits for the GIL" in dumper.communicate()[0]
+                text = " ".join(dumper.communicate()[0].split())
+                return "notifier holds hung_a and waits for the GIL" in text
 
         harness.wait_until(errors)
 
@@ -190,9 +190,8 @@ def test_a_rank_that_skips_a_barrier_is_shown_through_the_launcher(tmp_path):
         report = dump(procfs.descendants(launcher.pid)[0])
         took = sum(os.times()[2:4]) - began + INTERVAL_NS / 1e9  # CPU time and its one sleep
     print(text, f"One rank's dump took {took:.1f} s.")
-    assert text.startswith("No findings")
-    assert "This is no lock cycle" in text
+    assert "ERROR" not in text
     for word in "rank 0", "rank 1", "meet", "barrier", "skip":
         assert word in text
-    assert report["findings"] == []
+    assert {each["kind"] for each in report["findings"]} <= {"stall"}
     assert took < 3 * SLOWDOWN

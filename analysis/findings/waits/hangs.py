@@ -139,8 +139,18 @@ def _dead_ends(graph: Graph) -> Iterator[Hang]:
             shape = Shape.ALONE if wait else None
         elif link.need and link.need.resource in NATIVE and not link.owed and node.runs_python:
             shape = Shape.ALONE if not node.idle and len(node.snapshot.threads) == 1 else None
-        if shape:
+        if shape and not _may_be_dying(node, link):
             yield Hang(shape, (Step(node, link),), graph)
+
+
+def _may_be_dying(node: Node, link: Link) -> bool:
+    """Returns whether the thread that could end a wait has only just ended.
+
+    A process that is killed while it is read loses its threads one by one, so that takes a second snapshot.
+    """
+    if link.wait and link.wait.holder is not None:
+        return link.wait.holder in node.just_ended
+    return bool(node.just_ended) and len(node.snapshot.threads) == 1
 
 
 def _all_others_are_parked(node: Node, link: Link) -> bool:

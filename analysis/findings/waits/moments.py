@@ -33,6 +33,7 @@ class Moments:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._stays: dict[tuple[int, int], _Stay] = {}  # by thread and the snapshot's time
+        self._just_ended: dict[tuple[int, int], frozenset[int]] = {}  # by process and the snapshot's time
         self.graphs: list[Graph] = []  # of the moments in which a thread at work stood still, in order
         self.last: list[Graph] = []  # for each trace, every process as it was last seen
         by_trace: dict[int, list[RunSnapshot]] = defaultdict(list)
@@ -68,7 +69,8 @@ class Moments:
             for thread, stay in before.items():
                 if now.get(thread) is not stay:
                     stay.left_by = snapshot.time
-            current[snapshot.process] = now
+            ended = frozenset(before.keys() - now.keys())
+            current[snapshot.process], self._just_ended[snapshot.process, snapshot.time] = now, ended
 
     def _matters(self, moment: Sequence[RunSnapshot]) -> bool:
         return any(
@@ -94,6 +96,7 @@ class Moments:
             site=site,
             frames=run.sites[site].frames,
             first_seen=stay.first_seen,
+            just_ended=self._just_ended[snapshot.process, snapshot.time],
         )
 
 
