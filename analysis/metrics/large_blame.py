@@ -17,9 +17,9 @@ MAX_ROWS = 10_000  # A trace's blame is summed if it has more rows than this.
 MAX_UNMERGED_ROWS = 500_000  # This is the limit before like stacks and short-lived locks are merged.
 
 # A holder or a stack with this share of a lock's waiting is never summed.
-_HOLDER_SHARE, _STACK_SHARE = 0.25, 0.05
+_HOLDER_SHARE, _STACK_SHARE = 0.25, 0.1
 # Of the others, the costliest are kept while they take no more rows than this.
-_HOLDER_ROWS, _STACK_ROWS = 1000, 2000
+_HOLDER_ROWS, _STACK_ROWS = 500, 500
 # While the waits are blamed, one batch of events tells apart so many of each lock's holders and stacks.
 _BATCH_HOLDERS, _BATCH_STACKS = 8, 32
 

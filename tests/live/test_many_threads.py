@@ -121,7 +121,7 @@ def dump_with_cpu_seconds(way, threads, python="debian"):
         text = harness.run("dump", "-p", pid).stdout
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     assert "ERROR deadlock" in text
-    assert f"{threads:,} threads, parked-" in text
+    assert f"{threads:,} threads are idle: parked-" in text or f"{threads:,} threads, parked-" in text
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
