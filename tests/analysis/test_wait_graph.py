@@ -256,3 +256,13 @@ def test_a_process_that_dies_while_it_is_read_has_no_abandoned_lock(snapshots_wi
     for number in range(snapshots_without_holder):
         job.history.add(Snapshot(1, (100 + 200 * number) * MS, tuple(job.states[1][:1])))
     assert [finding.kind for finding in find_all(job.history.run())] == kinds
+
+
+def test_many_threads_that_stall_at_one_place_are_one_finding():
+    job = Job()
+    for number in range(300):
+        thread = job.thread(f"t{number}")
+        job.needs(thread, Resource.SOCKET_DATA, scope=Scope.OUTSIDE, frames=["fetch app.py:7"])
+    [finding] = find_all(job.run(), stall_s=2)
+    assert (finding.kind, finding.count) == ("stall", 300)
+    assert "299 more threads wait there" in finding.notes[-1]

@@ -49,7 +49,10 @@ def test_gil_takes_are_counted_exactly(tmp_path, build, level):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("engine", "level"), [("libbpf", "gil"), ("libbpf", "locks"), ("bcc", "locks")])
+@pytest.mark.parametrize(
+    ("engine", "level"),
+    [("libbpf", "gil"), ("libbpf", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
+)
 def test_each_engine_counts_exactly(tmp_path, engine, level):
     recorded = check_count(tmp_path, "debian", "--engine", engine, "--level", level)
     assert open_trace(recorded.path).header.engine == engine

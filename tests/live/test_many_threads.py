@@ -125,6 +125,7 @@ def dump_with_cpu_seconds(way, threads, python="debian"):
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("python", list(map(build, PYTHONS)))
 def test_a_dump_of_2000_threads_takes_3_s_of_cpu_at_most(python):
     assert dump_with_cpu_seconds("event", 2000, python) < 3 * SLOWDOWN

@@ -174,7 +174,7 @@ def test_a_trace_holds_no_secret_from_the_stack_the_heap_the_arguments_or_the_en
         assert [form for form in (*words, *numbers, *(w.hex().encode() for w in words)) if form in data] == []
 
 
-@pytest.mark.parametrize("engine", ["libbpf", "bcc"])
+@pytest.mark.parametrize("engine", ["libbpf", pytest.param("bcc", marks=pytest.mark.full)])
 def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targets(tmp_path, engine):
     if engine == "bcc":
         pytest.importorskip("bcc")

@@ -121,6 +121,7 @@ def test_the_tiles_of_a_tall_timeline_leave_out_no_row():
     assert [len(image.get_array()) for image in axes.images] == list(np.subtract(bottoms, tops))
 
 
+@pytest.mark.full
 def test_the_largest_plot_stays_under_400_mb(tmp_path):
     trace = scenes.write_trace(scenes.fleet(200, threads=11), tmp_path / "run.gilscope")
     # VmHWM, since getrusage would count the memory of this process too.

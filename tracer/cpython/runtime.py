@@ -66,6 +66,7 @@ class Runtime:
         self.interpreter = interpreter
         self.layout = layout = interpreter.layout
         self.objects = Objects(self.memory, layout)
+        self._last_thread: tuple[int, list[tuple[int, int]]] = (0, [])
         self.stack_depths: dict[tuple[Code | None, int], int] = {}  # in use, by code and instruction
         head = interpreter.runtime + layout.runtime_interpreters
         self.interpreters = list(self._chain(head, layout.interp_next, _MAX_INTERPRETERS))
@@ -166,17 +167,22 @@ class Runtime:
     def thread_name(self, thread: int) -> str | None:
         """Returns the name of the threading.Thread at this address."""
         try:
-            return self.objects.string(self.objects.look_up(self.objects.attributes(thread), "_name"))
+            return self.objects.string(self._thread_attribute(thread, "_name"))
         except Unreadable:
             return None
 
     def is_daemon(self, thread: int) -> bool:
         """Whether the threading.Thread at this address is a daemon."""
         with suppress(Unreadable):
-            flag = self.objects.look_up(self.objects.attributes(thread), "_daemonic")
+            flag = self._thread_attribute(thread, "_daemonic")
             # It is whatever the program gave: mostly a bool, which is an int, but perhaps None.
             return self.objects.unsigned(flag) != 0
         return False
+
+    def _thread_attribute(self, thread: int, name: str) -> int:
+        if self._last_thread[0] != thread:  # its name and its flag are asked for in a row
+            self._last_thread = thread, self.objects.attributes(thread)
+        return self.objects.look_up(self._last_thread[1], name)
 
     def is_attached(self, state: int) -> bool:
         """Whether a thread state of a free-threaded build is attached, so that a pause must wait for it."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ...tracefile.kinds import Kind
 from ...tracefile.records import Need
-from ...tracefile.resources import Purpose, Resource
+from ...tracefile.resources import Purpose, Resource, Scope
 from ..binary.cpu import CPU
 from ..cpython.loops import Loop
 from ..stacks.native_primitives import looks_like_lock
@@ -46,9 +46,16 @@ def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil:
         return Purpose.IDLE
     if not brings_work or Resource.SPIN in resources:
         return Purpose.WORKING
-    if _reads_next_request(shape, needs):
+    if _reads_next_request(shape, needs) or _reads_input(waiter, needs):
         return Purpose.IDLE
     return _of_python_wait(waiter, shape, resources, timed)
+
+
+def _reads_input(waiter: Waiter, needs: Sequence[Need]) -> bool:
+    """Whether a thread reads its standard input, which someone outside the job writes."""
+    call = waiter.thread.call
+    reads_stdin = call is not None and CPU.syscall_name(call.number) == "read" and call.arguments[0] == 0
+    return reads_stdin and all(need.scope is Scope.OUTSIDE for need in needs)
 
 
 def _may_be_signal(kind: Kind) -> bool:
@@ -83,6 +90,9 @@ def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource],
         return Purpose.WORKING
     no_source = bool(makers) and not makers[0].place.has_source
     is_idle = not shape.has_user_code or no_source or resources == {Resource.EVENT}
+    # A thread that has yet to call anything, and takes an item from a queue, has no work to be in.
+    is_main = waiter.thread.task.tid == waiter.thread.task.pid
+    is_idle |= resources == {Resource.QUEUE_ITEM} and len(shape.outside_standard) == 1 and not is_main
     return Purpose.IDLE if is_idle else Purpose.WORKING
 
 

@@ -11,7 +11,7 @@ from ....tracefile.resources import Resource, Scope
 from ... import stacks
 from ...model import Run
 from ...naming import process_phrase
-from ...words import duration, listed
+from ...words import counted, duration, listed
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
 from ..waits.chains import Stall, find_stalls, main_link
@@ -33,7 +33,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         victims = {*causes, *graph.stuck_behind(causes)} if causes else set()
         for stall in find_stalls(graph, context.stall_ns):
             if victims.isdisjoint(stall.chain):
-                key = stall.root.thread.id, identity(stall.root)
+                key = stall.root.thread.id, stall.root.site
                 if key not in latest or _age(stall) >= _age(latest[key]):
                     latest[key] = stall
     peers: dict[frozenset[str], list[Stall]] = defaultdict(list)
@@ -51,8 +51,14 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             yield finding
         else:
             alone += group
+    alike: dict[Hashable, list[Stall]] = defaultdict(list)  # thousands of threads may wait at one place
     for stall in alone:
-        yield _chain(run, stall, ended=context.moments.went_on(stall.chain[0]))
+        alike[stall.root.process.id, stall.root.site or identity(stall.root)].append(stall)
+    for group in alike.values():
+        longest = max(group, key=_age)
+        rest = (node for stall in group if stall is not longest for node in (stall.chain[0], *stall.others))
+        stall = replace(longest, others=(*longest.others, *rest))
+        yield replace(_chain(run, stall, ended=context.moments.went_on(stall.chain[0])), count=len(group))
 
 
 def _age(stall: Stall) -> int:
@@ -78,7 +84,7 @@ def _chain(run: Run, stall: Stall, *, ended: bool) -> Finding:
         evidence=tuple(shown(run, node, doing(run, node), side) for side, node in enumerate(reversed(told))),
         time=max(0, head.snapshot.time - head.age_ns),
         processes=tuple(dict.fromkeys(node.process.id for node in reversed(told))),
-        notes=(*_notes(run, stall, ended), *victims_note(run, stall.others)),
+        notes=(*_notes(run, stall, ended), *_others_note(run, stall)),
         job_state="stalled",
         cost_ns=sum(node.age_ns for node in (head, *stall.others)),
         lock_ids=tuple(lock.id for lock in locks),
@@ -101,6 +107,12 @@ def _notes(run: Run, stall: Stall, ended: bool) -> Iterator[str]:
         yield "That wait has a timeout."
     if ended:
         yield "The wait ended later."
+
+
+def _others_note(run: Run, stall: Stall) -> Iterator[str]:
+    if others := stall.others:
+        names = listed(who(run, node) for node in others)
+        yield f"{counted(len(others), 'more thread waits', 'more threads wait')} there or behind it: {names}."
 
 
 def _is_at_work(node: Node, root: Node) -> bool:

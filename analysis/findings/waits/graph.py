@@ -22,7 +22,9 @@ class Node:
     site: int  # from this snapshot, or from an earlier one since which the thread has not moved
     frames: tuple[Frame, ...]
     first_seen: int  # the time of the earliest snapshot since which it has not moved
-    just_ended: frozenset[int] = frozenset()  # threads that the snapshot before this one had, and this one lacks
+    just_ended: frozenset[int] = (
+        frozenset()
+    )  # threads that the snapshot before this one had, and this one lacks
     links: list[Link] = field(default_factory=list)  # any one of them would end its wait
     idle: bool = False
     blocked: bool = False

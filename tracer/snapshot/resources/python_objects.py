@@ -89,7 +89,8 @@ def _read(waiter: Waiter) -> ObjectWait | None:
         if classes is None and file != "threading.py":
             break
         receiver = references.local(frame, "self") if classes else 0
+        types = references.runtime.objects.type_names(receiver) if receiver else []
         for name, need in (classes or {}).items():
-            if name is None or references.is_a(receiver, name):
+            if name is None or name in types:
                 found = ObjectWait(need, receiver)
     return found
