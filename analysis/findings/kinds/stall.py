@@ -53,7 +53,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             alone += group
     alike: dict[Hashable, list[Stall]] = defaultdict(list)  # thousands of threads may wait at one place
     for stall in alone:
-        alike[stall.root.process.id, stall.root.site or identity(stall.root)].append(stall)
+        alike[stall.root.process.id, identity(stall.root)].append(stall)
     for group in alike.values():
         longest = max(group, key=_age)
         rest = (node for stall in group if stall is not longest for node in (stall.chain[0], *stall.others))
