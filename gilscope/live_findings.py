@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .tracefile.progress import unmoved_threads
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .analysis.report import Report
 
 _CHECK_EVERY_S = 0.5
+_LOAD_ANALYSIS_AFTER_S = 3.0  # so that importing it delays neither the start nor the report at the end
 _MAX_SITES = 30_000
 
 
@@ -35,7 +37,7 @@ class _LatestSnapshots(RecentRecording):
             self.forget(*self.ended())
 
     def may_hang(self) -> bool:
-        """Returns whether a wait lasted from one snapshot to the next. This spares loading the analysis."""
+        """Returns whether a wait lasted from one snapshot to the next. This spares running the analysis."""
         latest: dict[int, Snapshot] = {}
         lasting = []
         for snapshot in self.snapshots:
@@ -65,6 +67,7 @@ class LiveFindings:
     ) -> None:
         self._suppressions, self._stall_s = suppressions, stall_s
         self._checked = 0.0
+        self._load_analysis_at = time.monotonic() + _LOAD_ANALYSIS_AFTER_S
         self._snapshots = 0
         # Any other kind shows only in the events, which are expensive to analyze as they come.
         if stop_on and stop_on != type(stop_on)(frozenset(["deadlock"])):
@@ -77,6 +80,8 @@ class LiveFindings:
     def check(self, snapshots: int) -> Report | None:
         """Returns a report if there may be news. `snapshots` is how many have been taken so far."""
         recording, now = self.sink, time.monotonic()
+        if now > self._load_analysis_at:
+            import_module(".analysis.report", __package__)
         fresh, self._snapshots = snapshots > self._snapshots, snapshots
         if isinstance(recording, _LatestSnapshots):
             if not fresh or not recording.may_hang():
