@@ -83,15 +83,21 @@ static __always_inline void took_python_lock(struct hit *hit, struct step *step)
 static __always_inline void release_python_lock(struct hit *hit, u64 address)
 {
 	struct lock *lock = known_lock(hit, address);
+	struct hold *hold = find_hold(hit->thread, address);
+	u32 kind = 0;
 
-	if (!lock || !lock->holder || lock->held_in != hit->target->window)
-		return;
-	if (lock->holder != hit->thread->tid) {
-		turn_into_signal(hit, address, lock);
+	if (lock && lock->holder && lock->held_in == hit->target->window) {
+		if (lock->holder != hit->thread->tid) {
+			turn_into_signal(hit, address, lock);
+			return;
+		}
+		lock->holder = 0;
+		kind = lock->kind;
+	} else if (!hold || (lock && lock->birth == hold->birth)) {
 		return;
 	}
-	lock->holder = 0;
-	release_hold(hit, find_hold(hit->thread, address), address, lock->kind, 0);
+	/* A hold must end even if the map has forgotten its lock, or it would be part of every later order. */
+	release_hold(hit, hold, address, kind, 0);
 }
 
 /* Forgets a lock of any kind that is being destroyed, and ends any hold that the `locks` map has for it. */

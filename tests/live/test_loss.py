@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -165,6 +166,9 @@ def test_a_full_kernel_map_gives_no_false_finding(tmp_path, sizes):
     flags = "--fail-on", "error"
     recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=flags, **sized(**sizes))
     assert (recorded.stdout, recorded.findings("error")) == ("done\n", [])
+    # A request has a row for each hold. A hold that outlived its forgotten lock would add one for ever.
+    rows = Counter(open_trace(recorded.path).orders()[["thread", "time"]].tolist())
+    assert max(rows.values(), default=0) <= 4  # the GIL, and three locks of a nested import
     if "locks" not in sizes:  # those two drop what was least recently used, and are never full
         assert (causes(recorded), recorded.status) == ({"a kernel map was full"}, 1)
 
