@@ -42,6 +42,7 @@ def test_both_engines_load_and_a_launchers_python_is_found():
     assert re.search(r"CPython 3\.\d+\.\d+, [1-9]\d* probe sites", text)
 
 
+@pytest.mark.full
 def test_a_process_without_python_fails_though_the_machine_is_ready():
     with waiting("sh", "-c", "echo; read line") as pid:
         status, verdicts, text = doctor("-p", pid)

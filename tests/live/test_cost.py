@@ -35,6 +35,7 @@ def report(path, *flags):
 
 
 @pytest.mark.alone
+@pytest.mark.full
 def test_a_queue_of_two_thousand_threads_has_a_small_report_that_adds_up(tmp_path):
     recorded = record(tmp_path, sys.executable, WORKLOADS / "queue_on_lock.py", "2000")
     text, seconds, megabytes = report(recorded.path, "--json")
@@ -49,6 +50,7 @@ def test_a_queue_of_two_thousand_threads_has_a_small_report_that_adds_up(tmp_pat
 
 
 @pytest.mark.alone
+@pytest.mark.full
 def test_very_many_distinct_locks_are_a_few_rows(tmp_path):
     count = 150_000
     recorded = record(tmp_path, sys.executable, WORKLOADS / "distinct_locks.py", str(count))

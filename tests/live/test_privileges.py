@@ -93,6 +93,7 @@ def can_be_run_by_all():
     return finished(*as_user(CALLER), GILSCOPE, "--version").returncode == 0
 
 
+@pytest.mark.full
 def test_these_capabilities_suffice_without_root_and_a_missing_one_is_named(folder):
     if not can_be_run_by_all():
         pytest.skip("gilscope is installed where other users can't read it")

@@ -50,6 +50,7 @@ def test_a_childs_wait_is_an_error_even_if_the_hold_was_not_seen(tmp_path, rules
     assert [(each["kind"], each["severity"]) for each in found] == [(FORK, "error")]
 
 
+@pytest.mark.alone
 def test_blocking_is_a_finding_only_with_the_gil_for_long_while_it_is_wanted(tmp_path, rules):  # noqa: F811
     recorded = play(tmp_path, rules, "blocks")
     finding = recorded.finding("blocked-holding-gil", "warning")

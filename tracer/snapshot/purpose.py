@@ -92,7 +92,8 @@ def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource],
     is_idle = not shape.has_user_code or no_source or resources == {Resource.EVENT}
     # A thread that has yet to call anything, and takes an item from a queue, has no work to be in.
     is_main = waiter.thread.task.tid == waiter.thread.task.pid
-    is_idle |= resources == {Resource.QUEUE_ITEM} and len(shape.outside_standard) == 1 and not is_main
+    at_top = len(shape.outside_standard) == 1 and not loop and not is_main
+    is_idle |= at_top and resources == {Resource.QUEUE_ITEM}
     return Purpose.IDLE if is_idle else Purpose.WORKING
 
 
