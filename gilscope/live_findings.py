@@ -81,7 +81,7 @@ class LiveFindings:
         """Returns a report if there may be news. `snapshots` is how many have been taken so far."""
         recording, now = self.sink, time.monotonic()
         if now > self._load_analysis_at:
-            import_module(".analysis.report", __package__)
+            import_module(".analysis.views.text.report", __package__)
         fresh, self._snapshots = snapshots > self._snapshots, snapshots
         if isinstance(recording, _LatestSnapshots):
             if not fresh or not recording.may_hang():

@@ -26,10 +26,14 @@ class Node:
         frozenset()
     )  # threads that the snapshot before this one had, and this one lacks
     links: list[Link] = field(default_factory=list)  # any one of them would end its wait
+    runs_python: bool = field(init=False)
     idle: bool = False
     blocked: bool = False
     stuck: bool = False
     helps: bool = True  # False if it may well wake, but is unlikely to end another thread's wait
+
+    def __post_init__(self) -> None:
+        self.runs_python = any(frame.python for frame in self.frames) if self.frames else self.thread.python
 
     @property
     def age_ns(self) -> int:
@@ -42,10 +46,6 @@ class Node:
     @property
     def is_main(self) -> bool:
         return self.thread.tid == self.process.pid
-
-    @property
-    def runs_python(self) -> bool:
-        return any(frame.python for frame in self.frames) if self.frames else self.thread.python
 
     @property
     def waits_for_gil(self) -> bool:
