@@ -266,3 +266,11 @@ def test_many_threads_that_stall_at_one_place_are_one_finding():
     [finding] = find_all(job.run(), stall_s=2)
     assert (finding.kind, finding.count) == ("stall", 300)
     assert "299 more threads wait there" in finding.notes[-1]
+
+
+def test_a_cycle_with_a_timeout_is_one_stall():
+    job = Job()
+    first, second = job.thread("first"), job.thread("second")
+    job.locks(first, second, timed=True)
+    job.locks(second, first)
+    assert job.kinds(stall_s=2) == ["stall"]

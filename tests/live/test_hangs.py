@@ -119,7 +119,7 @@ def test_a_recording_shows_where_each_lock_was_taken(seen):
 
 @ways
 def test_a_holder_that_never_lets_go_of_the_gil_is_a_hog(seen, way):
-    [finding] = found_in(seen, way, "hog")
+    [finding] = [each for each in found_in(seen, way, "hog") if each["kind"] != "stall"]  # after 5 s
     assert finding["kind"] == "gil-hog"
     assert "hog" in functions(finding).split()
 

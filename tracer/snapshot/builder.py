@@ -312,21 +312,17 @@ def _state(thread: ThreadCopy, wait: Wait | None, finalizing: bool) -> str:
     call = thread.call
     if thread.task.state in "Tt":
         return "stopped"
-    if (
-        call
-        and thread.purpose is not Purpose.WORKING
-        and thread.task.tid != thread.task.pid
-        and not thread.states
-    ):
+    if call and call.number >= 0 and finalizing and not thread.states:
+        # PyThread_hang_thread calls pause(), which on arm64 is a ppoll of nothing.
+        name = CPU.syscall_name(call.number)
+        if name == "pause" or (name == "ppoll" and not any(call.arguments[:3])):
+            return "parked"
+    is_native = not thread.states and thread.task.tid != thread.task.pid
+    if call and is_native and thread.purpose is not Purpose.WORKING:
         return "idle"
     if wait:
         return "idle" if wait.kind is Kind.IDLE else "waiting"
-    if call is None or call.number < 0:
-        return "running"
-    # PyThread_hang_thread calls pause(), which on arm64 is a ppoll of nothing.
-    name = CPU.syscall_name(call.number)
-    paused = name == "pause" or (name == "ppoll" and not any(call.arguments[:3]))
-    return "parked" if finalizing and paused and not thread.states else "syscall"
+    return "running" if call is None or call.number < 0 else "syscall"
 
 
 def _with_id(site: Site) -> Site:

@@ -36,7 +36,10 @@ def find_stalls(graph: Graph, stall_ns: int) -> list[Stall]:
         if node.runs_python and not node.idle and node.age_ns >= stall_ns:
             chain = chain_from(node, following)
             if _is_stall(chain, stall_ns):
-                chains[chain[-1]].append(chain)
+                # In a cycle with a timeout, each thread's chain ends at another. That is still one stall.
+                again = following.get(chain[-1])
+                cycle = chain[chain.index(again) :] if again in chain else chain[-1:]
+                chains[min(cycle, key=lambda each: each.thread.id)].append(chain)
     stalls = []
     for found in chains.values():
         longest = max(
