@@ -274,3 +274,9 @@ def test_a_cycle_with_a_timeout_is_one_stall():
     job.locks(first, second, timed=True)
     job.locks(second, first)
     assert job.kinds(stall_s=2) == ["stall"]
+
+
+def test_a_long_wait_for_a_child_that_has_just_ended_is_no_stall():
+    job = Job()
+    job.needs(job.thread("main"), Resource.CHILD, scope=Scope.OUTSIDE)
+    assert job.kinds(stall_s=2) == []

@@ -30,6 +30,7 @@ class Answer:
     frames: tuple = ()  # functions in its stacks
     words: tuple = ()  # in its summary, notes or advice
     processes: int = 1  # that it involves, at least
+    stall_s: int = 1  # for a recording, which also sees the program load its libraries
 
     def check(self, report, text):
         """The cause is the only error, the verdict tells of it, and the text has its stacks."""
@@ -93,24 +94,24 @@ def check_by_dump(folder, command, answer, **options):
     answer.check(report, text)
 
 
-def record_with_text(folder, command, *flags, **options):
+def record_with_text(folder, command, *flags, stall=STALL, **options):
     """Returns the JSON of a recording, and the Recorded, which has its text."""
     with silent_socket() as stdin:
         recorded = harness.record(
-            folder, *command, flags=(*STALL, "--grace", 1, *flags), stdin=stdin, **options
+            folder, *command, flags=(*stall, "--grace", 1, *flags), stdin=stdin, **options
         )
-    return report_of(recorded), recorded
+    return report_of(recorded, stall), recorded
 
 
-def report_of(recorded):
-    done = harness.run("report", "--json", *STALL, recorded.path)
+def report_of(recorded, stall=STALL):
+    done = harness.run("report", "--json", *stall, recorded.path)
     assert done.stdout, done.stderr + recorded.stderr
     return json.loads(done.stdout)
 
 
 def check_by_record(folder, command, answer, **options):
     flags = "--stop-on", answer.kinds, "--duration", GIVE_UP_S
-    report, recorded = record_with_text(folder, command, *flags, **options)
+    report, recorded = record_with_text(folder, command, *flags, stall=("--stall", answer.stall_s), **options)
     answer.check(report, recorded.stderr)
     assert "because of --stop-on" in " ".join(recorded.stderr.split()), recorded.stderr
 

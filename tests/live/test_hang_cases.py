@@ -56,6 +56,7 @@ ANSWERS = {
             frames=("save_checkpoint",),
             words=("rank 0", "all_reduce", "rank 1", "barrier"),
             processes=2,
+            stall_s=5,
         ),
     ),
     "sqlalchemy_pool_leak": ("libraries", Answer("stall", frames=("get_user",), words=("get_user",))),

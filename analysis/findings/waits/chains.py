@@ -109,6 +109,8 @@ def _is_stall(chain: tuple[Node, ...], stall_ns: int) -> bool:
         return head.state.still_ns >= stall_ns  # one long sleep is deliberate, but a retry loop is not
     if not _has_handed_over(head) or link is None:
         return head.state.state != "stopped"
+    if head is root and link.need and link.need.resource == Resource.CHILD:
+        return False  # the child has just ended or wasn't read, so nothing says that it was stuck
     if head is root:
         return not link.open or not _any_gets_on(members(link.releasers), stall_ns)
     return link.owed if root.idle else root.age_ns >= stall_ns
