@@ -102,7 +102,7 @@ def test_a_duration_ends_the_command_and_its_children_even_if_they_resist(tmp_pa
             os.setsid()
             if os.fork():
                 os._exit(0)
-        print(os.getpid(), flush=True)
+        os.write(1, b"%d\\n" % os.getpid())  # in one piece, since two processes write
         time.sleep(1000)
     """
     flags = "--duration", 1.5, "--grace", 0.5

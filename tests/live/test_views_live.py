@@ -55,7 +55,11 @@ def assert_ranks_are_compared(trace, folder):
 
     assert ranks_with("lock-order-inversion", "cache_lock") == {0, 1}
     assert ranks_with("gil-hog", "decode_batch") == {1}
-    assert re.search("Seen on all 2 ranks.*Seen only on rank 1, of 2 ranks", " ".join(trace.report().split()))
+    # The hog comes first if it cost enough to be the verdict.
+    sections = " ".join(trace.report().split()).replace("WARNING", "ERROR").split("ERROR ")
+    said = {text.split()[0]: re.findall(r"Seen [^.]*", text) for text in sections[1:]}
+    assert said["lock-order-inversion"] == ["Seen on all 2 ranks"]
+    assert said["gil-hog"] == ["Seen only on rank 1, of 2 ranks"]
     drawn = "\n".join(words(trace.plot()))
     trace.export("html", folder / "job.html")
     tracks = Parsed(trace, folder / "job.pftrace").tracks.values()
