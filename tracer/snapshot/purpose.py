@@ -75,7 +75,12 @@ def _is_in_event_loop(waiter: Waiter, shape: StackShape) -> bool:
 
 
 def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource], timed: bool) -> Purpose:
-    if len(shape.outside_standard) > (_SHALLOW_FRAMES if shape.has_user_code else _SHALLOW_PACKAGE_FRAMES):
+    depth = _SHALLOW_FRAMES if shape.has_user_code else _SHALLOW_PACKAGE_FRAMES
+    # A server's supervisor polls its flag to stop, however many frames its command line took to get there.
+    polls_flag = (
+        timed and resources == {Resource.EVENT} and not shape.has_user_code and not shape.in_pool_task
+    )
+    if len(shape.outside_standard) > depth and not polls_flag:
         return Purpose.WORKING
     makers = _makers(shape, resources)
     loop = next((call.place.loop for call in makers if call.place.loop), None)
