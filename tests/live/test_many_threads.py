@@ -121,7 +121,8 @@ def dump_with_cpu_seconds(way, threads, python="debian"):
         text = harness.run("dump", "-p", pid).stdout
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     assert "ERROR deadlock" in text
-    assert f"{threads:,} threads are idle: parked-" in text or f"{threads:,} threads, parked-" in text
+    group = {"event": "threads are idle: parked-", "lock": "threads, parked-"}[way]
+    assert f"{threads:,} {group}" in text
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
