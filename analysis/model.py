@@ -23,6 +23,7 @@ from ..tracefile.levels import Level
 from ..tracefile.recording import Table
 from ..tracefile.records import Coverage, Gap, Header, KillReason, Need, Site
 from ..tracefile.resources import Purpose
+from .wait_model import HolderTime, LoopBlocks, StarvedHolder, WaitPlace
 
 NOBODY = -1  # in an array, where a dataclass has None
 NO_FLAGS = Flag(0)
@@ -36,9 +37,11 @@ class State(IntEnum):
     WAIT_GIL = 2
     HOLD_LOCK = 3
     WAIT_LOCK = 4
-    IDLE = 5  # waiting for a condition, event, queue or join
+    IDLE = 5  # waiting for work; in a trace of format 1, for any condition, event, queue or join
     WORLD_STOPPED = 6  # `thread` has stopped all the others
     GILSTATE = 7  # from PyGILState_Ensure to its Release. These nest, overlap the rest, and have no lock.
+    WAIT_OTHER = 8  # waiting inside its work, for anything but a lock: a queue, a socket, a child, a sleep
+    READY = 9  # it could run, but has no CPU. These overlap holds, and the ends of waits.
 
 
 INTERVAL = np.dtype(
@@ -84,6 +87,8 @@ class RunProcess:
     told_to_end: int | None = None  # when its job was, by a signal or by gilscope
     killed: KillReason = KillReason.NONE
     role: str | None = None
+    throttled_ns: int = 0  # of its cgroup, since it was first watched
+    cpu_limit: float = 0.0  # that cgroup's, in CPUs
     title: str = ""  # what its job calls it, if anything: "rank 1", "DataLoader worker 2"
     pid_label: str = ""  # the rest of its label: "pid 42 on node7"
     is_only_python: bool = False  # so its threads need no word on which process they are in
@@ -120,7 +125,12 @@ class RunThread:
     gilstate_ensures: int | None = None
     gil_wait_ns: int | None = None
     lock_wait_ns: int | None = None
-    idle_ns: int | None = None
+    idle_ns: int | None = None  # as in State.IDLE
+    # These need Header.scheduler. With the three before them, they add up to the time from `start` to `end`.
+    other_wait_ns: int | None = None  # as in State.WAIT_OTHER
+    ready_ns: int | None = None  # without a CPU, and in no wait
+    running_ns: int | None = None
+    unwatched_ns: int | None = None
 
 
 class NamedBy(Enum):
@@ -166,6 +176,7 @@ class Lock:
     wait_histogram: tuple[tuple[int, int], ...] = ()  # (a bin's middle in ns, waits), ascending
     # Each is where a thread waited, and where the holder had taken it or 0. Earlier periods count too.
     contended_sites: frozenset[tuple[int, int]] = frozenset()
+    holder_time: HolderTime | None = None
 
     @property
     def name(self) -> str:
@@ -316,6 +327,7 @@ class LongHold:
     cost_ns: int  # all the waiting during these holds
     waiters: set[int] = field(default_factory=set)
     ongoing: bool = False  # one had not ended when the trace or its thread did
+    asleep_ns: int = 0  # of `cost_ns`, the part in which the holder slept
     more_waiters: bool = False  # the blame was summed, so `waiters` has only some of them
 
 
@@ -391,6 +403,9 @@ class Run:
     long_holds: list[LongHold] = field(default_factory=list)
     blocked_with_gil: list[BlockedWithGil] = field(default_factory=list)
     convoys: list[Convoy] = field(default_factory=list)
+    waits: list[WaitPlace] = field(default_factory=list)  # the greatest first
+    starved_holders: list[StarvedHolder] = field(default_factory=list)
+    loop_blocks: list[LoopBlocks] = field(default_factory=list)
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:

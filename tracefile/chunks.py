@@ -17,7 +17,7 @@ import zstandard
 from ..base.output import writing
 
 MAGIC = b"\x89gilscope\r\n\x1a"
-VERSION = 1
+VERSION = 2
 PREAMBLE = struct.Struct("<12sI")
 MARK = b"\xf7GS\xc1"
 HEAD = struct.Struct("<4s4s8sIQIII")  # mark, type, trace, number, events, losses, size, payload's CRC

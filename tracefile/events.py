@@ -63,7 +63,7 @@ class Type(IntEnum):
     # The thread blocks, until its WOKEN, its ACQUIRE of that lock, or its end. `arg` is the holder's
     # native id, or 0. One request may block several times. For kind FUTEX, the Site may know better.
     WAIT = 3
-    WOKEN = 4
+    WOKEN = 4  # it has a CPU again. `arg` is the id of the Thread that woke it, or 0.
     # `site` is the present stack of the thread with the native id `arg`, which holds `lock`. Taken by
     # a waiter (Python frames only; at most every millisecond) or by a timer (native frames too).
     SAMPLE = 5
@@ -80,6 +80,9 @@ class Type(IntEnum):
     RESUME = 16  # and is taken again; `arg` is 1 if another thread has that mutex just then
     GIL_ENABLED = 17  # an import turned the GIL on; Site.text is the module
     REINIT = 18  # a forked child freed or replaced `lock`, which another thread held at the fork
+    # A timer found the thread on a CPU, at `site`. It does so once in each `arg` nanoseconds of running.
+    RUNNING = 19
+    READY = 20  # for the last `arg` microseconds, the thread could have run but had no CPU
 
 
 class Flag(IntFlag):
@@ -102,6 +105,11 @@ class Flag(IntFlag):
     NO_THREAD_STATE = 1 << 8  # on a TEARDOWN: the thread has no PyThreadState
     FATAL = 1 << 9  # on a SIGNAL: no handler is set, so the process dies of it
     VFORK = 1 << 10  # on a FORK: the child shares the parent's memory
+    NO_FUTEX = 1 << 11  # on a WAIT of kind IDLE: it is in some other system call, or in a page fault
+    # On a WAIT or a RUNNING: the thread has entered or left a contextvars.Context since the last such event
+    # of its own, not counting waits for the GIL. An event loop does so for each callback.
+    NEW_CONTEXT = 1 << 12
+    STOPPED = 1 << 13  # on a READY: a signal, a debugger or the cgroup freezer had stopped it
 
 
 class Teardown(IntEnum):

@@ -46,6 +46,7 @@ class Header:
     kernel: str = ""
     machine: str = ""
     version: str = ""  # gilscope's
+    scheduler: bool = False  # its events have every sleep, who ended it, and when a thread had no CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +69,8 @@ class Process:
     told_to_end: int | None = None  # when its job was told to end; End.reason says why
     killed: KillReason = KillReason.NONE
     role: str | None = None  # what its job has it for: "renderer", "DataLoader worker"
+    throttled_ns: int = 0  # for how long its cgroup has been throttled since it was first watched
+    cpu_limit: float = 0.0  # how many CPUs that cgroup may use
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +102,27 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
+class Releaser:
+    """A thread or a process that could end a wait."""
+
+    pid: int
+    tid: int = 0  # 0 for any of the process's threads
+    likely: bool = True  # False for one that merely could, as a process that holds both ends of a pipe
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """One thing that would end a thread's wait, where that is no lock with a known holder."""
+
+    resource: Resource
+    name: str = ""  # as a sentence has it: "pipe 4711", "/run/index.lock", "a queue.Queue"
+    scope: Scope = Scope.OUTSIDE
+    releasers: tuple[Releaser, ...] = ()
+    inferred: bool = False  # who could end it was worked out, and not read from the kernel or the object
+    accepted: bool = False  # it is a connection that came in through a listening socket
+
+
+@dataclass(frozen=True, slots=True)
 class Site:
     """A stack, with Python and native frames merged, innermost first."""
 
@@ -109,6 +133,8 @@ class Site:
     variable: str | None = None  # the Python lock taken here, such as "logging._lock" or "Handler.lock"
     text: str | None = None  # a thrown type, or an imported module
     sections: tuple[int, ...] = ()  # indexes of the frames that opened the critical sections in force
+    need: Need | None = None  # for a recorded wait that is for no lock, what it is for. It has no releasers.
+    purpose: Purpose | None = None  # for a recorded wait, why the thread waits
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,27 +188,6 @@ class Wait:
     inferred: bool = False  # the holder was worked out from stacks, not read from the lock or seen
     timed: bool = False  # it has a timeout. Never set for the GIL, whose waiters only poll.
     since: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Releaser:
-    """A thread or a process that could end a wait."""
-
-    pid: int
-    tid: int = 0  # 0 for any of the process's threads
-    likely: bool = True  # False for one that merely could, as a process that holds both ends of a pipe
-
-
-@dataclass(frozen=True, slots=True)
-class Need:
-    """One thing that would end a thread's wait, where that is no lock with a known holder."""
-
-    resource: Resource
-    name: str = ""  # as a sentence has it: "pipe 4711", "/run/index.lock", "a queue.Queue"
-    scope: Scope = Scope.OUTSIDE
-    releasers: tuple[Releaser, ...] = ()
-    inferred: bool = False  # who could end it was worked out, and not read from the kernel or the object
-    accepted: bool = False  # it is a connection that came in through a listening socket
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ class RareEvents:
         self.snapshots = [snapshot for own in recent.values() for snapshot in own[-_SNAPSHOTS_KEPT:]]
 
     def add(self, step: Step) -> None:
-        rare = step.events[(step.events.type >= int(Type.FORK)) & (step.events.type <= int(max(Type)))]
+        rare = step.events[(step.events.type >= int(Type.FORK)) & (step.events.type <= int(Type.REINIT))]
         if len(rare):
             self._add_events(rare, step)
         self.snapshots += [self._snapshot(snapshot) for snapshot in step.snapshots]

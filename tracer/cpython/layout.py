@@ -23,6 +23,7 @@ class Layout:
     cframe_frame: int  # on 3.11 and 3.12
     tstate_thread_id: int
     tstate_section: int  # free-threaded only
+    tstate_context_version: int  # context_ver, which counts each entry to and exit from a Context
 
     frame_previous: int
     frame_code: int

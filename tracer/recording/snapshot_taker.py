@@ -36,12 +36,12 @@ from .notes import NoteReader
 from .stack_reader import StackReader
 from .tree import Tree
 
+_ABOUT_NO_WAIT = Type.SAMPLE, Type.RUNNING, Type.READY  # these events neither begin a wait nor end one
 _LONG_WAIT_NS = 100_000_000
 _PAUSE_NS = 300_000_000  # between snapshots of one process
 _LAST_PAUSE_NS = 100_000_000  # between the two at the end: many switch intervals
 _REST_FACTOR = 4  # after a snapshot, none for so many times its cost
 _LOOK_DELAY_NS = 1_000_000_000
-_SAMPLING_NS = 1_000_000_000
 _SLICE_NS = 20_000_000
 _LAST_SNAPSHOTS_NS = 350_000_000
 # The last snapshots get this much work however slow the host is: a piece is one stage of reading one thread.
@@ -81,7 +81,7 @@ class SnapshotTaker:
         self._states: dict[Image, _ProcessState] = {}
         self._job = JobView(self._members)
         self._watch = HangWatch()
-        self._resting_until = self._gil_hogged_at = 0
+        self._resting_until = 0
         self._due: deque[Image] = deque()
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
         self._cost = 0  # its CPU time in earlier slices
@@ -117,10 +117,7 @@ class SnapshotTaker:
 
     def see(self, raw: Table) -> None:
         """Follows who is waiting, from each thread's last event."""
-        samples = raw["type"] == Type.SAMPLE
-        if (raw["flags"][samples] & Flag.TIMED_OUT).any():
-            self._gil_hogged_at = time.monotonic_ns()
-        own = np.flatnonzero(~samples)[::-1]
+        own = np.flatnonzero(~np.isin(raw["type"], _ABOUT_NO_WAIT))[::-1]
         tids = raw["tid"][own]
         own = own[np.append(True, tids[1:] != tids[:-1])[: len(own)]]
         for event in raw[own[np.unique(raw["tid"][own], return_index=True)[1]]]:
@@ -131,7 +128,8 @@ class SnapshotTaker:
                 else:
                     waits.pop(tid, None)
                 asleep = self._state(image).asleep_with_gil
-                if event["type"] == Type.WAIT and event["flags"] & Flag.HOLDS_GIL:
+                flags = event["flags"] & (Flag.HOLDS_GIL | Flag.NO_FUTEX)
+                if event["type"] == Type.WAIT and flags == Flag.HOLDS_GIL:
                     asleep[tid] = int(event["time"])
                 else:
                     asleep.pop(tid, None)
@@ -139,7 +137,6 @@ class SnapshotTaker:
     def schedule(self, seen_until: int) -> None:
         """Decides which processes are due for a snapshot, which `work` then takes."""
         now = time.monotonic_ns()
-        self._source.sample_gil_holders(now - self._gil_hogged_at < _SAMPLING_NS)
         self._watch.failures += sum(bool(image.record.exit) for image in self._states)
         self._states = {image: state for image, state in self._states.items() if image.alive}
         due = []
