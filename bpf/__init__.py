@@ -28,16 +28,17 @@ build.py        Compiles the objects for libbpf.
 
   What the programs run:
 uprobes.h       Sends each uprobe's hit to its handler.
-syscalls.h      Picks out the system calls that matter.
-processes.h     Follows fork, exec, mmap and exit.
-interrupts.h    Handles signals and the sampling timer.
+scheduler.h     Follows sleeps, wake-ups and preemption.
+timer.h         Samples the threads that run.
+processes.h     Follows fork, exec and exit.
+signals.h       Handles signals.
 queries.h       Answers the recorder's questions about namespaces and registers.
 
   Handlers, which plan a step:
 gil.h           The GIL, finalization and critical sections.
 locks.h         glibc's mutexes, condition waits and read-write locks.
 pylocks.h       Python's locks and semaphores.
-waits.h         Futex waits.
+waits.h         Sleeps, and the lock that a futex wait is for.
 
   Steps:
 plan.h          What a handler can ask for.
@@ -46,6 +47,7 @@ holds.h         The identity of locks, and held sets.
 orders.h        When an order is sent.
 sites.h         How a site is worked out.
 stacks.h        How a stack is captured.
+descriptors.h   What sorts of file a captured wait is for.
 events.h        The context of a hit, and how an event is sent.
 
   What they all rest on:

@@ -7,22 +7,26 @@
 
 /*
  * Each REG_ is the index of a word in struct pt_regs. A system call's first three arguments are in the same
- * registers as a function's. The BPF stack is small, so the probe on a system call copies only the first
+ * registers as a function's. The BPF stack is small, so the probe on a sleep copies only the first
  * SYSCALL_REGS_WORDS words. A capture copies CAPTURED_REGS_WORDS.
  */
 #if defined(GILSCOPE_x86_64)
 enum { REG_ARG0 = 14, REG_ARG1 = 13, REG_ARG2 = 12, REG_ARG3 = 11, REG_RESULT = 10 };
 enum { REG_IP = 16, REG_SP = 19, REG_BP = 4 };
-enum { REG_SYSCALL_NUMBER = 15, REG_SYSCALL_ARG3 = 7, REG_SYSCALL_ARG5 = 8 };
+enum { REG_SYSCALL_NUMBER = 15, REG_SYSCALL_ARG3 = 7, REG_SYSCALL_ARG4 = 9 };
 enum { SYSCALL_REGS_WORDS = 20, CAPTURED_REGS_WORDS = 21 };
-enum { SYS_MMAP = 9, SYS_SIGACTION = 13, SYS_EXIT = 60, SYS_GETTID = 186, SYS_FUTEX = 202, SYS_OPENAT = 257 };
+enum { SYS_WRITE = 1, SYS_WRITEV = 20, SYS_CONNECT = 42, SYS_SENDTO = 44, SYS_SENDMSG = 46 };
+enum { SYS_POLL = 7, SYS_PPOLL = 271, SYS_SELECT = 23, SYS_PSELECT = 270 };
+enum { SYS_EXIT = 60, SYS_FUTEX = 202, SYS_CLOCK_NANOSLEEP = 230 };
 enum { SYS_PAUSE = 34 };
 #elif defined(GILSCOPE_aarch64)
 enum { REG_ARG0 = 0, REG_ARG1 = 1, REG_ARG2 = 2, REG_ARG3 = 3, REG_RESULT = 0 };
 enum { REG_IP = 32, REG_SP = 31, REG_BP = 29, REG_LINK = 30 };
-enum { REG_SYSCALL_NUMBER = 35, REG_SYSCALL_ARG3 = 3, REG_SYSCALL_ARG5 = 5 };
-enum { SYSCALL_REGS_WORDS = 6, CAPTURED_REGS_WORDS = 34 };
-enum { SYS_MMAP = 222, SYS_SIGACTION = 134, SYS_EXIT = 93, SYS_GETTID = 178, SYS_FUTEX = 98, SYS_OPENAT = 56 };
+enum { REG_SYSCALL_NUMBER = 35, REG_SYSCALL_ARG3 = 3, REG_SYSCALL_ARG4 = 4 };
+enum { SYSCALL_REGS_WORDS = 5, CAPTURED_REGS_WORDS = 34 };
+enum { SYS_WRITE = 64, SYS_WRITEV = 66, SYS_CONNECT = 203, SYS_SENDTO = 206, SYS_SENDMSG = 211 };
+enum { SYS_POLL = 73, SYS_PPOLL = 73, SYS_SELECT = 72, SYS_PSELECT = 72 };
+enum { SYS_EXIT = 93, SYS_FUTEX = 98, SYS_CLOCK_NANOSLEEP = 115 };
 enum { SYS_PAUSE = 73 }; /* arm64 has no pause call, so glibc calls ppoll with nothing to poll. */
 #else
 #error "gilscope knows x86_64 and aarch64"

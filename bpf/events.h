@@ -61,3 +61,10 @@ static __always_inline void emit_event(struct hit *hit, u32 type, u32 kind, u64 
 {
 	emit_event_for(hit, hit->thread->tid, type, kind, lock, 0, 0, flags | gil_flag(hit->thread));
 }
+
+/* Sends a READY event for the last `length` nanoseconds. */
+static __always_inline void emit_ready(struct hit *hit, u64 length, u32 flags)
+{
+	length /= 1000;
+	emit_event_for(hit, hit->thread->tid, TYPE_READY, KIND_NONE, 0, 0, length >> 32 ? -1U : length, flags);
+}

@@ -8,11 +8,12 @@
  */
 #include "gilscope.h"
 #include "helpers.h"
-#include "interrupts.h"
 #include "maps.h"
 #include "processes.h"
 #include "queries.h"
-#include "syscalls.h"
+#include "scheduler.h"
+#include "signals.h"
+#include "timer.h"
 #include "uprobes.h"
 
 #ifdef GILSCOPE_BCC
@@ -189,8 +190,8 @@ static __always_inline long output_order(void *order, u64 size)
 
 /* The programs. At a raw tracepoint, `ctx` holds the tracepoint's arguments. BCC knows an iterator by its name. */
 SEC("uprobe") int on_uprobe(u64 *ctx) { return handle_uprobe(ctx); }
-SEC("raw_tp") int on_sys_enter(u64 *ctx) { return handle_sys_enter(ctx[0], ctx[1]); }
-SEC("raw_tp") int on_sys_exit(u64 *ctx) { return handle_sys_exit(ctx[0], ctx[1]); }
+SEC("raw_tp") int on_sched_switch(u64 *ctx) { return handle_switch(ctx[0], ctx[1], ctx[2]); }
+SEC("raw_tp") int on_sched_waking(u64 *ctx) { return handle_waking(ctx, ctx[0]); }
 SEC("raw_tp") int on_signal_deliver(u64 *ctx) { return handle_signal(ctx[0], ctx[2]); }
 SEC("raw_tp") int on_signal_generate(u64 *ctx) { return handle_signal_sent(ctx[0], ctx[2], ctx[4]); }
 SEC("raw_tp") int on_sched_process_fork(u64 *ctx) { return handle_fork(ctx[0], ctx[1]); }

@@ -23,8 +23,13 @@
 #define SMALL_TABLE_BYTES 1024 /* A line table is sent in a record of one of these two sizes. */
 #define LARGE_TABLE_BYTES 65536
 #define FRAME_COPY_WORDS 16 /* room for the start of a Python frame; a power of two */
+#define CALL_ARGUMENTS 5 /* of a system call, that are kept */
+#define FILE_LISTENS 65536 /* a bit for a socket that listens */
+#define TIMER_PERIOD_NS 10300000 /* between two samples on one CPU; out of step with the switch interval */
+#define MIN_READY_NS 100000 /* A shorter time without a CPU makes no event. */
+#define UNKNOWN_WAKER 4294967295 /* in place of a tid: a task outside the recorder's PID namespace */
 
-/* How much is traced: futex waits only, the GIL too, or every lock too. */
+/* How much is traced: waits only, the GIL too, or every lock too. */
 enum level { LEVEL_WAITS = 1, LEVEL_GIL = 2, LEVEL_LOCKS = 3 };
 
 /* What an event says. tracefile/events.py explains this enum, `flag` and `teardown`. */
@@ -32,7 +37,7 @@ enum type {
 	TYPE_ACQUIRE = 1, TYPE_RELEASE = 2, TYPE_WAIT = 3, TYPE_WOKEN = 4, TYPE_SAMPLE = 5, TYPE_ENSURE = 6,
 	TYPE_ENSURE_RELEASE = 7, TYPE_THREAD_START = 8, TYPE_THREAD_EXIT = 9, TYPE_FORK = 10,
 	TYPE_FINALIZE = 11, TYPE_TEARDOWN = 12, TYPE_SIGNAL = 13, TYPE_THROW = 14, TYPE_SUSPEND = 15,
-	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17,
+	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17, TYPE_RUNNING = 19, TYPE_READY = 20,
 };
 
 /* What sort of lock an event is about. tracefile/kinds.py has the traits of each kind. */
@@ -45,7 +50,7 @@ enum kind {
 enum flag {
 	FLAG_HOLDS_GIL = 1, FLAG_PENDING = 2, FLAG_SHARED = 4, FLAG_TRY = 8, FLAG_CONDITION = 16,
 	FLAG_SIGNAL = 32, FLAG_TIMED_OUT = 64, FLAG_PROVEN = 128, FLAG_NO_THREAD_STATE = 256, FLAG_FATAL = 512,
-	FLAG_VFORK = 1024,
+	FLAG_VFORK = 1024, FLAG_NO_FUTEX = 2048, FLAG_NEW_CONTEXT = 4096, FLAG_STOPPED = 8192,
 };
 
 enum teardown {
@@ -55,7 +60,7 @@ enum teardown {
 /* Which function a uprobe is on. tracer/sources/ebpf/sites/ops.py explains this enum and `hint`. */
 enum op {
 	OP_RESULT = 1, OP_THREAD_EXIT = 2, OP_THROW = 3, OP_STOP_WORLD = 4, OP_START_WORLD = 5,
-	OP_WARN_FORMAT = 6,
+	OP_WARN_FORMAT = 6, OP_SIGACTION = 7, OP_NATIVE_ID = 8,
 	OP_COND_SIGNAL = 10, OP_ENSURE = 11, OP_ENSURE_RELEASE = 12, OP_SUSPEND = 13, OP_RESUME = 14,
 	OP_MUTEX_LOCK = 20, OP_MUTEX_UNLOCK = 21, OP_MUTEX_TRY = 22, OP_COND_WAIT = 23, OP_INIT = 24,
 	OP_DESTROY = 25, OP_RW_READ = 26, OP_RW_WRITE = 27, OP_RW_TRY_READ = 28, OP_RW_TRY_WRITE = 29,
@@ -79,7 +84,10 @@ struct cookie {
 
 /* ---- The `events` ring ---- */
 
-/* One thing that a thread did. tracefile/events.py says what the fields mean for each type. */
+/*
+ * One thing that a thread did. tracefile/events.py says what the fields mean for each type. Here the `arg` of a
+ * WOKEN is still the waker's tid.
+ */
 struct event {
 	s64 time;
 	u64 lock; /* the lock's address, with the low 16 bits of its birth above it */
@@ -123,7 +131,7 @@ enum what {
 	WHAT_MAPPING = 7, WHAT_CAPTURE = 8, WHAT_PAGE = 9, WHAT_CODE = 10, WHAT_TABLE = 11,
 };
 
-/* News of a process, a thread or an executable mapping. */
+/* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */
 struct note {
 	u32 what;
 	u32 image;
@@ -193,8 +201,11 @@ struct capture {
 	u64 registers[MAX_REGISTERS]; /* struct pt_regs, if `sp` is not 0 */
 	u64 sections[MAX_SECTIONS]; /* the open critical sections, innermost first, then zeros */
 	u32 ns_tid; /* the thread whose stack this is */
-	u32 futex_op; /* For a WAIT, this and `futex_value` are the arguments of the futex call. */
-	u32 futex_value;
+	s32 call; /* For a WAIT: the number of its system call, or -1 for a page fault. */
+	u64 arguments[CALL_ARGUMENTS]; /* those of that call */
+	u32 files; /* bit N is set if one of its descriptors has the file type N in st_mode; also FILE_LISTENS */
+	u32 flags; /* the event's */
+	u32 is_main; /* 1 if this is the first thread of its process */
 	u16 depth; /* how many of `frames` are set */
 	u8 type;
 	u8 kind;
@@ -229,6 +240,7 @@ struct layout {
 	s32 cframe_frame;
 	s32 tstate_thread_id;
 	s32 tstate_section;
+	s32 tstate_context_version;
 	s32 frame_previous;
 	s32 frame_code;
 	s32 frame_instruction;
@@ -304,6 +316,8 @@ struct target {
 	s64 next_sample; /* the earliest time at which a waiter may sample the GIL's holder again */
 	s64 starved; /* when a waiter last found that a GIL had not moved for two switch intervals */
 	u64 starved_gil; /* the address of that GIL */
+	s64 next_native_capture; /* the earliest time at which the timer may capture a thread without Python */
+	u64 sampled_stacks; /* how many stacks the timer has captured */
 };
 
 /* The key of the `locks` map. */
@@ -347,8 +361,8 @@ struct step {
 	u64 outer_code; /* that frame's code object */
 	u64 frame[FRAME_COPY_WORDS]; /* a copy of the Python frame that is being read */
 	u32 arg; /* the event's `arg`; a capture reuses it as working space */
-	u32 futex_op;
-	u32 futex_value;
+	s32 call; /* at a sleep, the number of the system call */
+	u64 arguments[CALL_ARGUMENTS];
 	u32 ns_tid; /* the thread whose stack is captured */
 	u32 actions; /* bits of `enum action` in plan.h */
 	u32 type;
@@ -361,13 +375,16 @@ struct thread {
 	u32 ns_tid;
 	u32 image;
 	u64 pointer; /* the thread pointer */
-	u64 opened_path; /* the path given to the last openat */
-	u64 map_length; /* of the executable mmap that is under way, or 0 */
-	u64 map_offset;
+	s64 ready_since; /* when it was preempted or stopped, until it has a CPU again; else 0 */
+	s64 woken_at; /* when it was last woken, likewise */
+	s64 last_on_cpu; /* when it last got a CPU, or the timer found it on one */
 	u64 futex_lock; /* the lock of the futex wait that is under way, or 0 */
 	u64 switch_number; /* the GIL's count of switches at this thread's last poll */
 	u64 postponed_site; /* the last site whose capture was put off for a sample */
-	u32 futex_kind;
+	u32 wait_kind; /* the kind of the wait that is under way, if that needs a WOKEN; else 0 */
+	u32 waker; /* the tid of the thread that last woke it; 0 for a timer, a device or the network */
+	u32 ready_flags; /* those of its next READY */
+	u32 context_version; /* its thread state's context_ver at its last WAIT or RUNNING */
 	u32 polls; /* how many polls in a row found that the GIL had not changed hands */
 	u32 hits; /* uprobe hits that are not yet in its process's total */
 	u32 steps; /* counts its steps, to time the reading of its name */
@@ -418,6 +435,18 @@ struct settings {
 	u32 task_signal;
 	u32 task_exit_code;
 	u32 task_mm;
+	u32 task_state;
+	u32 task_flags;
+	u32 task_tid;
+	u32 task_files;
+	u32 files_table;
+	u32 table_size;
+	u32 table_files;
+	u32 file_inode;
+	u32 file_private;
+	u32 inode_mode;
+	u32 socket_sock;
+	u32 sock_state;
 	u32 signal_live;
 	u32 signal_group_exit_code;
 	u32 pid_level;

@@ -21,6 +21,7 @@ enum action {
 	DO_CAPTURE = 128, /* Send the Python frames. */
 	DO_NATIVE_STACK = 256, /* Send the registers and the native stack with them. */
 	DO_NAME = 512, /* Only read the thread's name, if that is due. */
+	DO_CONTEXT = 1024, /* Say in the event whether the thread has changed its Context. It needs DO_SITE. */
 };
 
 /* Plans the step of this hit, in place of any earlier plan. The caller may adjust the step that is returned. */

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Follows processes through fork, exec, mmap and exit without stopping them, and sends a note about each. */
+/* Follows processes through fork, exec and exit without stopping them, and sends a note about each. */
 #pragma once
 
 #include "cpu.h"
@@ -23,14 +23,14 @@ static __always_inline u32 new_image_id(s64 now, u32 pid)
 	return mix_hash(now, pid) | IMAGE_FROM_PROBES;
 }
 
-/* Returns a note about `task` for the caller to complete and submit, or 0 if the ring is full. */
-static __always_inline struct note *start_note(struct hit *hit, u32 what, u32 image, u64 task)
+/* Sends a note about `task`. `wakeup` is a BPF_RB_ flag that says whether to wake the recorder. */
+static __always_inline void send_note(struct hit *hit, u32 what, u32 image, u64 task, u32 arg, u64 wakeup)
 {
 	struct note *note = reserve_note();
 
 	if (!note) {
 		count_loss(hit->settings, CAUSE_RING, hit->now);
-		return 0;
+		return;
 	}
 	note->what = what;
 	note->image = image;
@@ -38,18 +38,8 @@ static __always_inline struct note *start_note(struct hit *hit, u32 what, u32 im
 	note->pid = visible_pid(hit->settings, task);
 	note->tid = visible_id(hit->settings, task);
 	note->ns_tid = native_id(hit->settings, task);
-	bpf_get_current_comm(note->name, sizeof(note->name));
-	return note;
-}
-
-/* Sends a note about `task`. `wakeup` is a BPF_RB_ flag that says whether to wake the recorder. */
-static __always_inline void send_note(struct hit *hit, u32 what, u32 image, u64 task, u32 arg, u64 wakeup)
-{
-	struct note *note = start_note(hit, what, image, task);
-
-	if (!note)
-		return;
 	note->arg = arg;
+	bpf_get_current_comm(note->name, sizeof(note->name));
 	bpf_ringbuf_submit(note, wakeup);
 }
 
@@ -163,25 +153,4 @@ static __always_inline int handle_exit(u64 task)
 	delete_process(&pid);
 	delete_target(&image);
 	return 0;
-}
-
-/*
- * Sends a note about an executable mmap that has returned `address`. The loader opens a library and then maps
- * it, so the note has the last path that was opened. That serves even if the process is gone when it is read.
- */
-static __always_inline void note_mapping(struct hit *hit, s64 address)
-{
-	struct thread *thread = hit->thread;
-	struct note *note;
-
-	hit->now = bpf_ktime_get_ns();
-	note = address < 0 ? 0 : start_note(hit, WHAT_MAPPING, thread->image, bpf_get_current_task());
-	if (note) {
-		note->address = address;
-		note->length = thread->map_length;
-		note->offset = thread->map_offset;
-		bpf_probe_read_user_str(note->path, sizeof(note->path), thread->opened_path);
-		bpf_ringbuf_submit(note, BPF_RB_FORCE_WAKEUP);
-	}
-	thread->map_length = 0;
 }

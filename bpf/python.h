@@ -72,6 +72,16 @@ static __always_inline u32 native_id_of(struct target *target, u64 tstate)
 	return read_u32(read_u64(tstate + target->layout.tstate_thread_id) + target->tid_offset);
 }
 
+/* Returns FLAG_NEW_CONTEXT if the thread has entered or left a contextvars.Context since it last asked, or 0. */
+static __always_inline u32 context_flag(struct hit *hit, u64 tstate)
+{
+	u32 before = hit->thread->context_version;
+
+	if (tstate)
+		hit->thread->context_version = read_u32(tstate + hit->target->layout.tstate_context_version);
+	return sign_bit(-(u64)(before ^ hit->thread->context_version)) * FLAG_NEW_CONTEXT;
+}
+
 /* Returns the address of a thread state's innermost Python frame, or 0. */
 static __always_inline u64 top_frame(struct layout *layout, u64 tstate)
 {

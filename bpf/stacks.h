@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu.h"
+#include "descriptors.h"
 #include "events.h"
 #include "gilscope.h"
 #include "hash.h"
@@ -134,7 +135,7 @@ static __always_inline u64 stack_page_budget(struct step *step)
 {
 	u64 used = query_captures(BPF_RB_AVAIL_DATA), quarter = query_captures(BPF_RB_RING_SIZE) / 4;
 
-	if (step->type != TYPE_ACQUIRE || step->request.kind == KIND_GIL || used < quarter)
+	if ((step->type != TYPE_ACQUIRE && step->type != TYPE_RUNNING) || step->request.kind == KIND_GIL || used < quarter)
 		return MAX_PAGES;
 	return used < 3 * quarter ? SHORT_STACK_PAGES : 0;
 }
@@ -235,6 +236,17 @@ static __always_inline void walk_frames(struct hit *hit, struct step *step, stru
 	barrier();
 }
 
+/* Fills in the system call of a WAIT's capture. */
+static __always_inline void describe_call(struct hit *hit, struct step *step, struct capture *capture)
+{
+	capture->call = step->call;
+	__builtin_memcpy(capture->arguments, step->arguments, sizeof(step->arguments));
+	capture->flags = step->request.flags;
+	capture->is_main = hit->thread->tid == hit->thread->pid;
+	barrier();
+	describe_files(hit->settings, capture);
+}
+
 /* Fills in what a capture says besides its stack: the event, the critical sections and any text. */
 static __always_inline void describe_step(struct layout *layout, struct step *step, struct capture *capture)
 {
@@ -248,8 +260,6 @@ static __always_inline void describe_step(struct layout *layout, struct step *st
 	capture->type = step->type;
 	capture->kind = step->request.kind;
 	capture->ns_tid = step->ns_tid;
-	capture->futex_op = step->futex_op;
-	capture->futex_value = step->futex_value;
 	capture->text.width = 0;
 	barrier();
 	if (step->type == TYPE_GIL_ENABLED) {
@@ -260,8 +270,11 @@ static __always_inline void describe_step(struct layout *layout, struct step *st
 	}
 }
 
-/* Sends the stack of step->tstate. The site is marked as seen only once the ring has all of it. */
-static __always_inline void send_capture(struct hit *hit, struct step *step)
+/*
+ * Sends the stack of step->tstate. The site is marked as seen only once the ring has all of it. `asleep` is as in
+ * run_step().
+ */
+static __always_inline void send_capture(struct hit *hit, struct step *step, const int asleep)
 {
 	struct layout *layout = &hit->target->layout;
 	struct capture *capture;
@@ -287,12 +300,14 @@ static __always_inline void send_capture(struct hit *hit, struct step *step)
 		capture->sp = step->sp;
 		bpf_probe_read_kernel(capture->registers, WORD_BYTES * CAPTURED_REGS_WORDS,
 				      bpf_task_pt_regs(bpf_get_current_task_btf()));
-	} else if (step->request.site) {
+	} else if (step->request.site && step->type == TYPE_SAMPLE) {
 		/* Another thread's frames may have changed since they were hashed, so use the hash of those read. */
 		step->request.site = step->hash | 1;
 	}
 	capture->site = step->request.site;
 	describe_step(layout, step, capture);
+	if (asleep)
+		describe_call(hit, step, capture);
 	capture->thread_name.width = 0;
 	barrier();
 	name = step->outer_frame ? thread_name(layout, step->outer_frame, step->outer_code) : 0;

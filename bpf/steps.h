@@ -29,14 +29,13 @@
 #define FIRST_FRAME_WAIT_STEPS 64 /* For this long, the first read waits until the thread has a Python frame. */
 
 /*
- * Sets the hit's time and empties its step. If this is the thread's first hit in a window, or no window is
+ * Empties the step of a hit whose time is set. If this is the thread's first hit in a window, or no window is
  * open, it also forgets what the thread held and asked for, since no probe has been following that.
  */
 static __always_inline void begin_step(struct hit *hit)
 {
 	struct thread *thread = hit->thread;
 
-	hit->now = bpf_ktime_get_ns();
 	thread->step.actions = 0;
 	if (thread->window == hit->target->window && thread->window)
 		return;
@@ -108,8 +107,8 @@ static __always_inline void read_name_when_due(struct hit *hit, struct step *ste
 	step->actions = step->tstate ? DO_CAPTURE : 0;
 }
 
-/* Does what the handler has planned. Programs that never sample pass 0 for `may_sample`, to leave that code out. */
-static __always_inline void run_step(struct hit *hit, const int may_sample)
+/* Does what the handler has planned. Only the program for sleeps sets `asleep`, so the others lack its code. */
+static __always_inline void run_step(struct hit *hit, const int asleep)
 {
 	struct thread *thread = hit->thread;
 	struct step *step = &thread->step;
@@ -121,10 +120,12 @@ static __always_inline void run_step(struct hit *hit, const int may_sample)
 	if (step->actions & DO_SITE) {
 		request->site = site_of(hit, step);
 		if (!lookup_seen(&request->site) && needs_own_stack(hit, step) &&
-		    !(may_sample && postpone_own_capture(hit, step)))
+		    !(asleep && postpone_own_capture(hit, step)))
 			step->actions |= DO_CAPTURE | DO_NATIVE_STACK;
 	}
 	barrier();
+	if (asleep && step->actions & DO_CONTEXT)
+		request->flags |= context_flag(hit, step->tstate);
 	if (step->actions & DO_ORDER)
 		send_order(hit, request);
 	barrier();
@@ -138,15 +139,15 @@ static __always_inline void run_step(struct hit *hit, const int may_sample)
 	barrier();
 	if (step->actions & DO_CAPTURE)
 		step->actions &= ~DO_SAMPLE; /* A hit makes only one capture. */
-	else if (may_sample && step->actions & DO_SAMPLE)
+	else if (asleep && step->actions & DO_SAMPLE)
 		sample_holder(hit, step);
 	else
 		read_name_when_due(hit, step);
 	barrier();
 	if (step->actions & DO_CAPTURE)
-		send_capture(hit, step);
+		send_capture(hit, step, asleep);
 	barrier();
-	if (may_sample && step->actions & DO_SAMPLE)
+	if (asleep && step->actions & DO_SAMPLE)
 		emit_event_for(hit, thread->tid, TYPE_SAMPLE, KIND_GIL, thread->last_gil, request->site, step->ns_tid,
 			       thread->polls > 1 ? FLAG_TIMED_OUT : 0);
 }

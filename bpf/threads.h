@@ -8,6 +8,8 @@
 #include "maps.h"
 #include "memory.h"
 
+#define TASK_IS_EXITING 4 /* the kernel's PF_EXITING */
+
 /* The kernel's struct upid: a task's id in one PID namespace. */
 struct id_in_namespace {
 	u32 id;
@@ -48,6 +50,12 @@ static __always_inline u32 native_id(struct settings *settings, u64 task)
 	return id_at_level(settings, pid, read_kernel_u32(pid + settings->pid_level)).id;
 }
 
+/* Returns any task's id in the recorder's PID namespace. */
+static __always_inline u32 task_tid(struct settings *settings, u64 task)
+{
+	return settings->ns_level ? visible_id(settings, task) : read_kernel_u32(task + settings->task_tid);
+}
+
 /* Returns the current thread's id in the recorder's PID namespace. */
 static __always_inline u32 current_tid(struct settings *settings)
 {
@@ -60,14 +68,17 @@ static __always_inline u32 current_pid(struct settings *settings)
 	return settings->ns_level ? visible_pid(settings, bpf_get_current_task()) : bpf_get_current_pid_tgid() >> 32;
 }
 
-/* Adds the current thread to the `threads` map. Returns 0 if we don't follow its process, or the map is full. */
-static __always_inline struct thread *add_thread(struct settings *settings, u32 tid)
+/*
+ * Adds the current thread to the `threads` map. Returns 0 if we don't follow its process, if the map is full, or
+ * if the task has any of the `excluded` flags.
+ */
+static __always_inline struct thread *add_thread(struct settings *settings, u32 tid, const u32 excluded)
 {
 	u32 pid = current_pid(settings);
 	struct process *process = lookup_process(&pid);
 	struct thread *thread;
 
-	if (!process)
+	if (!process || (excluded && read_kernel_u32(bpf_get_current_task() + settings->task_flags) & excluded))
 		return 0;
 	update_thread(&tid, &settings->blank);
 	thread = lookup_thread(&tid);
@@ -93,7 +104,20 @@ static __always_inline int load_thread(struct hit *hit)
 	tid = current_tid(hit->settings);
 	hit->thread = lookup_thread(&tid);
 	if (!hit->thread)
-		hit->thread = add_thread(hit->settings, tid);
+		hit->thread = add_thread(hit->settings, tid, 0);
+	return hit->thread != 0;
+}
+
+/* Sets hit->thread, given hit->settings. A thread runs on for a while after its exit, and must not come back. */
+static __always_inline int load_living_thread(struct hit *hit)
+{
+	u32 tid = current_tid(hit->settings);
+
+	if (!tid)
+		return 0;
+	hit->thread = lookup_thread(&tid);
+	if (!hit->thread)
+		hit->thread = add_thread(hit->settings, tid, TASK_IS_EXITING);
 	return hit->thread != 0;
 }
 

@@ -17,6 +17,7 @@
 #include "threads.h"
 
 #define HITS_PER_FLUSH 32
+#define NEW_THREAD_STEPS 8 /* A thread that has made fewer steps than this is still starting. */
 #define TYPE_INFO_NAME_OFFSET 8 /* The name in a std::type_info follows its vtable pointer. */
 
 /* Counts a hit for the overhead limit. The process's total is shared, so each thread adds to it in batches. */
@@ -169,6 +170,15 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		return on_critical_section(hit, TYPE_RESUME, first);
 	case OP_WARN_FORMAT:
 		return on_warning(hit, registers[REG_ARG2], registers[REG_ARG3]);
+	case OP_SIGACTION: /* Finalization restores the signal handlers early on. */
+		check_finalizing(hit);
+		return;
+	case OP_NATIVE_ID:
+		/* A new Thread asks for it at once, and may never wait or let go of the GIL. */
+		thread->step.actions = DO_NAME;
+		/* On 3.15, the thread's base frame makes an earlier step read the name too soon. */
+		if (thread->steps < NEW_THREAD_STEPS)
+			thread->next_name_step = 0;
 	}
 }
 
@@ -193,6 +203,7 @@ static __always_inline int handle_uprobe(u64 *registers)
 	/* Ignore the probes of a window that has closed, of the image before an exec, or of a vfork's parent. */
 	if (cookie.fields.token != hit.target->window && cookie.fields.token != hit.target->attachment)
 		return 0;
+	hit.now = bpf_ktime_get_ns();
 	begin_step(&hit);
 	barrier();
 	finish_relock(&hit);

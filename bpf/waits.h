@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Turns futex waits into WAIT and WOKEN events, and works out which lock each wait is for. */
+/* Turns sleeps into WAIT and WOKEN events, and works out which lock each futex wait is for. */
 #pragma once
 
 #include "events.h"
@@ -17,7 +17,6 @@
 
 enum { FUTEX_OP_WAIT = 0, FUTEX_OP_LOCK_PI = 6, FUTEX_OP_WAIT_BITSET = 9, FUTEX_OP_LOCK_PI2 = 13 };
 #define FUTEX_OP_MASK 127
-#define RESULT_TIMED_OUT -110 /* -ETIMEDOUT */
 
 /* Memory is taken for a pthread_mutex_t only if its fields are within these limits. */
 #define MAX_MUTEX_USERS 4096
@@ -57,7 +56,7 @@ static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed
 		thread->waits_for_gil = 1;
 	} else {
 		thread->futex_lock = gil;
-		thread->futex_kind = KIND_GIL;
+		thread->wait_kind = KIND_GIL;
 	}
 }
 
@@ -82,13 +81,13 @@ static __always_inline void wait_for_lock(struct hit *hit, u64 address, int time
 	struct thread *thread = hit->thread;
 	struct hold *wanted = &thread->wanted;
 	struct step *step = plan_step(hit, TYPE_WAIT, KIND_FUTEX, address, timed ? FLAG_TRY : 0,
-				      DO_SITE | DO_DEEP_SITE | DO_EMIT);
+				      DO_SITE | DO_DEEP_SITE | DO_CONTEXT | DO_EMIT);
 	struct hold *request = &step->request;
 	struct lock *lock = known_lock(hit, address);
 	struct mutex_state mutex;
 
 	request->lock = tagged_address(address, lock);
-	if (address - thread->cond < COND_BYTES && (step->futex_op & FUTEX_OP_MASK) == FUTEX_OP_WAIT_BITSET) {
+	if (address - thread->cond < COND_BYTES && (step->arguments[1] & FUTEX_OP_MASK) == FUTEX_OP_WAIT_BITSET) {
 		request->lock = thread->cond;
 		request->kind = KIND_IDLE;
 		/* The wake-up was not for this thread, so it never asked for its mutex. */
@@ -108,22 +107,32 @@ static __always_inline void wait_for_lock(struct hit *hit, u64 address, int time
 	}
 	barrier();
 	/* Any of glibc's locks waits on this value, but only a mutex has an owner. So check that it looks like one. */
-	if (step->futex_value == MUTEX_CONTENDED && !bpf_probe_read_user(&mutex, sizeof(mutex), address) &&
+	if ((u32)step->arguments[2] == MUTEX_CONTENDED && !bpf_probe_read_user(&mutex, sizeof(mutex), address) &&
 	    mutex.users - 1 < MAX_MUTEX_USERS && mutex.kind < MUTEX_KIND_LIMIT && mutex.owner < TID_LIMIT)
 		step->arg = mutex.owner;
 	thread->futex_lock = request->lock;
-	thread->futex_kind = request->kind;
+	thread->wait_kind = request->kind;
 }
 
-/* Sends the WOKEN event that ends a futex wait. */
-static __always_inline void futex_returned(struct hit *hit, s64 result)
+/* Plans the step for a sleep in anything but a futex. Its stack will tell what it is for. */
+static __always_inline void wait_in_call(struct hit *hit)
+{
+	plan_step(hit, TYPE_WAIT, KIND_IDLE, 0, FLAG_NO_FUTEX, DO_SITE | DO_DEEP_SITE | DO_CONTEXT | DO_EMIT);
+	hit->thread->wait_kind = KIND_IDLE;
+}
+
+/* Sends the WOKEN event that ends a wait. A futex wait with a timeout that no thread woke has timed out. */
+static __always_inline void end_wait(struct hit *hit)
 {
 	struct thread *thread = hit->thread;
+	int timed_out = thread->futex_lock && thread->step.arguments[3] && !thread->waker;
 
-	hit->now = bpf_ktime_get_ns();
-	emit_event(hit, TYPE_WOKEN, thread->futex_kind, thread->futex_lock,
-		   result == RESULT_TIMED_OUT ? FLAG_TIMED_OUT : 0);
-	if (thread->cond == thread->futex_lock && load_target(hit) && thread->window == hit->target->window)
-		start_relock(hit);
-	thread->futex_lock = 0;
+	emit_event_for(hit, thread->tid, TYPE_WOKEN, thread->wait_kind, thread->futex_lock, 0, thread->waker,
+		       gil_flag(thread) | (timed_out ? FLAG_TIMED_OUT : 0));
+	if (thread->cond && thread->cond == thread->futex_lock) {
+		hit->target = lookup_target(&thread->image);
+		if (hit->target && thread->window == hit->target->window)
+			start_relock(hit);
+	}
+	thread->futex_lock = thread->wait_kind = 0;
 }

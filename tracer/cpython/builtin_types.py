@@ -54,6 +54,10 @@ class BuiltinTypes:
             raise self._code.refusal(f"it has {len(found)} definitions of the type {name}")
         return found[0]
 
+    def functions_named(self, name: str) -> list[int]:
+        """Returns the addresses of the C functions that modules or types have under this name."""
+        return [entry for at in self._pointers_to(name) if self._code.starts_piece(entry := self._word(at + 8))]
+
     def _pointers_to(self, name: str) -> Iterator[int]:
         binary, text, strings = self._code.binary, name.encode() + b"\0", []
         section = binary.section(".rodata")

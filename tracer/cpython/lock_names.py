@@ -22,6 +22,7 @@ _MAX_CACHED_FILES = 64
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _TEXT = re.compile(r"""#.*|"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?""")
 _CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:acquire|acquire_lock|__enter__)\(")
+_WAITING_CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:get|wait|wait_for|result|acquire)\(")
 _WITH = re.compile(r"\s*with\b\s*\(?(.*?)\)?\s*:")
 _ITEM = re.compile(rf"\s*({_DOTTED})(?:\s+as\s+\w+)?\s*")
 _BLOCK = re.compile(r"(\s*)(class|def|async def)\s+(\w+)")
@@ -77,6 +78,17 @@ class LockNamer:
             expression = self._expression(source.lines[number - 1], number, frame)
             return expression and source.qualify(expression, number)
         return None
+
+    def receiver(self, frame: PythonFrame, space: AddressSpace) -> str | None:
+        """Returns the name of the queue, event or the like that a frame's line waits on, if it shows just one."""
+        number = frame.code and line_of(frame.code, frame.instruction, self._minor)
+        source = frame.code and self._source(frame.code.file, space)
+        if not source or not number or number > len(source.lines):
+            return None
+        line = _TEXT.sub("?", source.lines[number - 1][:_MAX_LINE_CHARS])
+        names = {*_WAITING_CALL.findall(line)} or {*_candidates(line).values()}
+        name = names.pop() if len(names) == 1 else None
+        return name and source.qualify(name, number).removeprefix(source.prefix)
 
     def _expression(self, line: str, number: int, frame: PythonFrame) -> str | None:
         if len(line) > _MAX_LINE_CHARS:

@@ -95,6 +95,9 @@ class EventReader:
         events["thread"] = self._thread_ids(raw["image"], raw["tid"])
         for index in np.flatnonzero(raw["type"] == Type.FORK):
             events["arg"][index] = self._image(raw["arg"][index]).record.id
+        woken = np.flatnonzero((raw["type"] == Type.WOKEN) & (raw["arg"] != 0))
+        wakers, which = np.unique(raw["arg"][woken], return_inverse=True)
+        events["arg"][woken] = np.array([self._tree.thread_id(tid) for tid in wakers.tolist()])[which]
         for event in raw[raw["type"] == Type.THREAD_EXIT]:
             self._ended_threads.append((int(event["time"]), self._image(event["image"]), int(event["tid"])))
         self._name_locks(raw)

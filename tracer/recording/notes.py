@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
+from ...base.errors import TargetError
 from ..process import procfs
 from ..sources import abi
 from ..sources.source import Source
@@ -13,7 +15,6 @@ from .image import Image
 from .prober import Prober, describe
 from .tree import Tree
 
-_Note = abi.struct("note")
 _WHAT = {value: name for name, value in abi.CONSTANTS.items() if name.startswith("WHAT_")}
 
 
@@ -21,19 +22,20 @@ class NoteReader:
     def __init__(self, source: Source, tree: Tree, prober: Prober) -> None:
         self.read_until = 0  # every note up to this time has been read
         self._source, self._tree, self._prober = source, tree, prober
-        self._ring = source.ring("notes")
-        self.fd = self._ring.fd  # is readable when a note wants a quick answer
+        self._notes = source.notes()
+        self.fd = self._notes.fd  # is readable when a note wants a quick answer
         self._to_inspect: set[Image] = set()
 
     def read(self) -> None:
         self.read_until = time.monotonic_ns()
-        for raw in self._ring.drain():
-            note = _Note.from_buffer_copy(raw)
+        for note in self._notes.drain():
             what = _WHAT[note.what]
             if what in ("WHAT_FORK", "WHAT_VFORK"):
                 self._forked(note, shares_memory=what == "WHAT_VFORK")
             elif what == "WHAT_EXEC":
                 self._execed(note)
+            elif what == "WHAT_MAPPING":
+                self._mapped(note)
             elif image := self._tree.images.get(note.image):
                 self._changed(image, what, note)
         # Only now, since most children have gone on to exec or exit within the same batch.
@@ -102,16 +104,30 @@ class NoteReader:
                 image.add_gap(image.probes.main_thread_exited(note.time), note.time)
         elif what == "WHAT_EXIT":
             self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
-        else:
-            self._mapped(image, note)
 
-    def _mapped(self, image: Image, note: Any) -> None:
+    def _mapped(self, note: Any) -> None:
+        if not note.pid:
+            self._read_all_mappings(note.time)
+        if not (image := self._tree.living.get(note.pid)):
+            return
         path = os.fsdecode(note.path)
         module = image.space.add_mapping(note.time, note.address, note.length, note.offset, path)
         if not image.probes:
             self._to_inspect.add(image)
         elif module:
             self._prober.add_library(image, module.binary, note.time)
+
+    def _read_all_mappings(self, when: int) -> None:
+        """Makes up for lost notes of mappings, from /proc."""
+        for image in self._tree.living.values():
+            if not image.probes:
+                image.has_all_mappings = False
+                self._to_inspect.add(image)
+                continue
+            with suppress(TargetError):
+                image.space.refresh(when)
+            for module in image.space.modules:
+                self._prober.add_library(image, module.binary, when)
 
 
 def _name(note: Any) -> str:

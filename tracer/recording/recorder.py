@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import select
 import threading
@@ -119,6 +120,7 @@ class Recorder:
         self.header = procfs.new_header(
             options.level, max_overhead=options.overhead_limit, throws=options.throws, engine=source.engine
         )
+        self.header = dataclasses.replace(self.header, scheduler=True)
         sink = self._make_sink(self.header)
         tree = self._tree = Tree(source, sink)
         self._prober = Prober(source, self._launch.loading if self._launch else ())
@@ -295,7 +297,6 @@ class Recorder:
         if not self._stopping.is_set():
             self._stopping.set()
             self._drainer.join()
-            self._source.sample_gil_holders(False)
             self._prober.stop(list(self._tree.living.values()), time.monotonic_ns())
 
     def _reap(self, launch: Launch) -> None:

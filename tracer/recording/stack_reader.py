@@ -11,16 +11,17 @@ from typing import Any
 
 import zstandard
 
-from ...tracefile.events import Type
+from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink
 from ...tracefile.records import Gap
 from ..binary.cpu import CPU
 from ..cpython.frames import Code, PythonFrame
+from ..snapshot.recorded_waits import RecordedCall, describe_wait
 from ..sources import abi
 from ..sources.source import Source
 from ..stacks.capture import Capture
-from ..stacks.merge import resolve
+from ..stacks.merge import name_unwound, native_frames
 from .notes import NoteReader
 from .tree import Tree
 
@@ -28,6 +29,7 @@ _Capture, _Code = abi.struct("capture"), abi.struct("code")
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}  # by the width of a character
 _BLOB = struct.Struct("=IIQq")
 _FRAME = struct.Struct("=QQiI")
+_FILE_TYPE_SHIFT = 12  # in st_mode
 _FRAMES_AT = _Capture.frames.offset
 _PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
 _MAX_QUEUED_BYTES = 24 << 20  # beyond that a stack is dropped, and is sent again when it recurs
@@ -53,6 +55,19 @@ def _python_text(raw: Any) -> str | None:
     if raw.width not in _ENCODINGS:
         return None
     return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")
+
+
+def _call(head: Any) -> RecordedCall:
+    """Returns the system call in a WAIT's `struct capture`."""
+    name = CPU.syscall_name(head.call) if head.call >= 0 else ""
+    return RecordedCall(
+        name="" if name == "futex" and head.flags & Flag.NO_FUTEX else name,
+        arguments=tuple(head.arguments),
+        file_types=frozenset(bit << _FILE_TYPE_SHIFT for bit in range(16) if head.files >> bit & 1),
+        listens=bool(head.files & abi.CONSTANTS["FILE_LISTENS"]),
+        is_main=bool(head.is_main),
+        holds_gil=bool(head.flags & Flag.HOLDS_GIL),
+    )
 
 
 class StackReader:
@@ -118,11 +133,11 @@ class StackReader:
         head = _Capture.from_buffer_copy(raw)
         stack = b"".join(self._pages.pop((head.site, head.time), ()))
         # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
-        routine = head.site and head.type == Type.ACQUIRE and head.kind != Kind.GIL
+        routine = head.site and head.type in (Type.ACQUIRE, Type.RUNNING) and head.kind != Kind.GIL
         if self._queued - self._dequeued > (_MAX_QUEUED_BYTES if routine else 2 * _MAX_QUEUED_BYTES):
             self._source.forget_site(head.site)
             return
-        if routine and len(self._queue) > _FLOOD_STACKS:
+        if routine and head.type == Type.ACQUIRE and len(self._queue) > _FLOOD_STACKS:
             stack = stack[:_SHORT_STACK_BYTES]
             head.depth, head.cut = min(head.depth, _SHORT_FRAMES), head.cut or head.depth > _SHORT_FRAMES
         record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
@@ -179,6 +194,7 @@ class StackReader:
         if not head.site:
             return
         waits = head.type == Type.WAIT
+        on_futex = waits and not head.flags & Flag.NO_FUTEX
         capture = Capture(
             site=head.site,
             time=head.time,
@@ -192,12 +208,15 @@ class StackReader:
                 for key, address, instruction, entry in frames
             ],
             cut=bool(head.cut),
-            futex_op=head.futex_op if waits else None,
-            futex_value=head.futex_value if waits else 0,
+            futex_op=head.arguments[1] & 0xFFFFFFFF if on_futex else None,
+            futex_value=head.arguments[2] & 0xFFFFFFFF if on_futex else 0,
             sections=tuple(filter(None, head.sections)),
             text=_python_text(head.text),
         )
-        site = resolve(capture, image.space, image.interpreter)
+        natives, cut = native_frames(capture, image.space)
+        site = name_unwound(capture, natives, cut, image.space, image.interpreter)
+        if waits and image.interpreter:
+            site = describe_wait(site, capture, natives, _call(head), image.space, image.interpreter)
         if site.primitive == Kind.IDLE:
             self.idle_sites.add(site.id)
             keys.add(site.id)

@@ -19,7 +19,7 @@ class Tree:
         self.images: dict[int, Image] = {}  # by key; ended ones stay until their records are drained
         self.living: dict[int, Image] = {}  # by pid
         self._source, self._sink = source, sink
-        self._process_ids, self._thread_ids = itertools.count(), itertools.count()
+        self._process_ids, self._thread_ids = itertools.count(), itertools.count(1)
 
     def adopt(self, pid: int, parent: Image | None = None) -> bool:
         """Follows a process that already runs. Returns False if it is gone, or a fork has brought it in."""
@@ -56,6 +56,13 @@ class Tree:
                 key, Process(next(self._process_ids), 0, "unknown", now, end=now), LiveAddressSpace(0), None
             )
         return self.images[key]
+
+    def thread_id(self, tid: int) -> int:
+        """Returns the id of a followed thread that lives or has just ended, or 0."""
+        for image in reversed(self.images.values()):
+            if tid in image.threads or tid == image.pid:
+                return image.thread(tid).id
+        return 0
 
     def _add(self, key: int, record: Process, space: LiveAddressSpace, start_ticks: int | None) -> Image:
         image = self.images[key] = Image(

@@ -5,14 +5,16 @@ Only shapes count: what the wait is for, how deep in the thread it is made, and 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from ...tracefile.kinds import Kind
 from ...tracefile.records import Need
 from ...tracefile.resources import Purpose, Resource, Scope
-from ..binary.cpu import CPU
 from ..cpython.loops import Loop
 from ..stacks.native_primitives import looks_like_lock
+from .resources.calls import call_of
 from .resources.waiter import Waiter
 from .stack_shape import Author, Call, StackShape, shape_of
 
@@ -21,41 +23,76 @@ _SHALLOW_FRAMES = 4
 _SHALLOW_PACKAGE_FRAMES = 6  # if none of them is the user's
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaitFacts:
+    """What is known of a wait, from a snapshot or from a recorded stack."""
+
+    needs: Sequence[Need]
+    lock: Kind | None  # what it is, if it sleeps on a futex
+    is_surely_lock: bool  # and not a signal: it has a holder, or has the value of a contended mutex
+    call: str  # the name of its system call
+    first_argument: int
+    timed: bool
+    holds_gil: bool
+    is_main: bool  # it is the interpreter's first thread
+    shape: Callable[[], StackShape] | None  # None if it has no Python frames
+
+
 def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil: bool) -> Purpose:
-    """Returns why a thread waits. One that runs, or sleeps with the GIL, is working."""
-    thread, lock = waiter.thread, waiter.lock
-    resources = {need.resource for need in needs}
-    if holds_gil or not (needs or lock):
-        return Purpose.WORKING
-    if Resource.CLIENT in resources or resources == {Resource.SIGNAL}:
-        return Purpose.IDLE
+    """Returns why a thread of a snapshot waits."""
+    thread, lock, (call, arguments) = waiter.thread, waiter.lock, call_of(waiter.thread)
     if waiter.process.runtime is None:
+        return Purpose.IDLE if _serves(needs) else Purpose.WORKING
+    is_futex_lock = lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value)
+    return judge_purpose(
+        WaitFacts(
+            needs=needs,
+            lock=lock.kind if lock else None,
+            is_surely_lock=bool(is_futex_lock or (lock and not needs and lock.holder is not None)),
+            call=call,
+            first_argument=arguments[0] if arguments else 0,
+            timed=timed,
+            holds_gil=holds_gil,
+            is_main=thread.task.tid == thread.task.pid and bool(thread.states),
+            shape=partial(shape_of, waiter) if thread.capture.frames else None,
+        )
+    )
+
+
+def judge_purpose(wait: WaitFacts) -> Purpose:
+    """Returns why a thread waits. One that runs, or sleeps with the GIL, is working."""
+    needs, resources = wait.needs, {need.resource for need in wait.needs}
+    if wait.holds_gil or not (needs or wait.lock):
         return Purpose.WORKING
-    if not needs and lock and (lock.holder is not None or not _may_be_signal(lock.kind)):
-        return Purpose.WORKING
-    if lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value):
+    if _serves(needs):
+        return Purpose.IDLE
+    if wait.is_surely_lock or (not needs and wait.lock and not _may_be_signal(wait.lock)):
         return Purpose.WORKING
     brings_work = all(resource.traits.brings_work for resource in resources)
-    if not thread.capture.frames:
+    if wait.shape is None:
         # A main thread without frames is starting or ending the interpreter.
-        is_main = thread.task.tid == thread.task.pid and bool(thread.states)
         only_sleeps = resources == {Resource.TIME}  # which no new work can end
-        return Purpose.IDLE if brings_work and not is_main and not only_sleeps else Purpose.WORKING
-    shape = shape_of(waiter)
-    if _is_in_event_loop(waiter, shape) or any(map(_is_terminal, needs)):
+        return Purpose.IDLE if brings_work and not wait.is_main and not only_sleeps else Purpose.WORKING
+    shape = wait.shape()
+    if _is_in_event_loop(wait, shape) or any(map(_is_terminal, needs)):
         return Purpose.IDLE
     if not brings_work or Resource.SPIN in resources:
         return Purpose.WORKING
-    if _reads_next_request(shape, needs) or _reads_input(waiter, needs):
+    if _reads_next_request(shape, needs) or _reads_input(wait):
         return Purpose.IDLE
-    return _of_python_wait(waiter, shape, resources, timed)
+    return _of_python_wait(wait, shape, resources)
 
 
-def _reads_input(waiter: Waiter, needs: Sequence[Need]) -> bool:
+def _serves(needs: Sequence[Need]) -> bool:
+    """Whether a wait is for a client, or for nothing but a signal."""
+    resources = {need.resource for need in needs}
+    return Resource.CLIENT in resources or resources == {Resource.SIGNAL}
+
+
+def _reads_input(wait: WaitFacts) -> bool:
     """Whether a thread reads its standard input, which someone outside the job writes."""
-    call = waiter.thread.call
-    reads_stdin = call is not None and CPU.syscall_name(call.number) == "read" and call.arguments[0] == 0
-    return reads_stdin and all(need.scope is Scope.OUTSIDE for need in needs)
+    reads_stdin = (wait.call, wait.first_argument) == ("read", 0)
+    return reads_stdin and all(need.scope is Scope.OUTSIDE for need in wait.needs)
 
 
 def _may_be_signal(kind: Kind) -> bool:
@@ -66,15 +103,15 @@ def _is_terminal(need: Need) -> bool:
     return need.resource is Resource.OTHER and "terminal" in need.name
 
 
-def _is_in_event_loop(waiter: Waiter, shape: StackShape) -> bool:
+def _is_in_event_loop(wait: WaitFacts, shape: StackShape) -> bool:
     """Whether a thread sleeps in asyncio's selector, or in the epoll of a loop that is native code."""
-    call = waiter.thread.call
     if shape.innermost_module == "selectors.py":
         return bool(shape.calls) and shape.calls[0].module.startswith("asyncio/")
-    return call is not None and CPU.syscall_name(call.number).startswith(("epoll", "io_uring"))
+    return wait.call.startswith(("epoll", "io_uring"))
 
 
-def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource], timed: bool) -> Purpose:
+def _of_python_wait(wait: WaitFacts, shape: StackShape, resources: set[Resource]) -> Purpose:
+    timed = wait.timed
     depth = _SHALLOW_FRAMES if shape.has_user_code else _SHALLOW_PACKAGE_FRAMES
     # A server's supervisor polls its flag to stop, however many frames its command line took to get there.
     polls_flag = (
@@ -84,7 +121,7 @@ def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource],
         return Purpose.WORKING
     makers = _makers(shape, resources)
     loop = next((call.place.loop for call in makers if call.place.loop), None)
-    on_lock = not resources and waiter.lock is not None and waiter.lock.kind is not Kind.IDLE
+    on_lock = not resources and wait.lock not in (None, Kind.IDLE)
     if on_lock and makers and makers[0].place.enters_with:
         return Purpose.WORKING  # nobody waits for a signal with a `with` statement
     if loop and is_retry(loop, resources) and (shape.has_user_code or shape.in_pool_task):
@@ -96,8 +133,7 @@ def _of_python_wait(waiter: Waiter, shape: StackShape, resources: set[Resource],
     no_source = bool(makers) and not makers[0].place.has_source
     is_idle = not shape.has_user_code or no_source or resources == {Resource.EVENT}
     # A thread that has yet to call anything, and takes an item from a queue, has no work to be in.
-    is_main = waiter.thread.task.tid == waiter.thread.task.pid
-    at_top = len(shape.outside_standard) == 1 and not loop and not is_main
+    at_top = len(shape.outside_standard) == 1 and not loop and not wait.is_main
     is_idle |= at_top and resources == {Resource.QUEUE_ITEM}
     return Purpose.IDLE if is_idle else Purpose.WORKING
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 from itertools import dropwhile
@@ -12,6 +13,7 @@ from weakref import WeakKeyDictionary
 from ..cpython.frames import PythonFrame
 from ..cpython.interpreter import Interpreter
 from ..cpython.loops import Place, SourceShapes
+from ..process.space import AddressSpace
 from .resources.waiter import Waiter
 
 _MAX_FRAMES = 64  # from the innermost. A stack so deep is no idle loop's.
@@ -78,22 +80,22 @@ def shape_of(waiter: Waiter) -> StackShape:
     """Returns the shape of a thread's Python stack."""
     process, frames = waiter.process, waiter.thread.capture.frames[:_MAX_FRAMES]
     key = StackShape, *((frame.code, frame.instruction) for frame in frames)
-    return process.once(key, lambda: StackShape(_calls(waiter, frames)))
+    if (runtime := process.runtime) is None:
+        return StackShape([])
+    return process.once(key, lambda: read_shape(frames, process.view.space, runtime.interpreter))
 
 
-def _calls(waiter: Waiter, frames: list[PythonFrame]) -> list[Call]:
-    if (runtime := waiter.process.runtime) is None:
-        return []
-    sources = _sources.setdefault(runtime.interpreter, SourceShapes(runtime.interpreter.version[1]))
-    space = waiter.process.view.space
+def read_shape(frames: Sequence[PythonFrame], space: AddressSpace, interpreter: Interpreter) -> StackShape:
+    """Returns the shape of these frames, from their source files."""
+    sources = _sources.setdefault(interpreter, SourceShapes(interpreter.version[1]))
     calls = [
         Call(depth, *_origin(code.file), code.name.rpartition(".")[2], sources.place(frame, space))
-        for depth, frame in enumerate(frames)
+        for depth, frame in enumerate(frames[:_MAX_FRAMES])
         if (code := frame.code)
     ]
     # multiprocessing starts its helpers, and the children that it spawns, with a line of `python -c`.
     is_helper = len(calls) > 1 and calls[-2].module.startswith("multiprocessing/")
-    return calls[:-1] if is_helper and not calls[-1].place.has_source else calls
+    return StackShape(calls[:-1] if is_helper and not calls[-1].place.has_source else calls)
 
 
 @lru_cache(maxsize=4096)

@@ -13,13 +13,11 @@ from ..binary.elf import Binary
 from ..cpython.interpreter import Interpreter
 from ..process.space import AddressSpace
 
-RingName = Literal["events", "orders", "notes", "captures"]
+RingName = Literal["events", "orders", "captures"]
 
 
 class Ring(Protocol):
     """A queue of the records that bpf/gilscope.h defines. Only one thread at a time may drain it."""
-
-    fd: int  # is readable when a record wants a quick answer
 
     def backlog(self) -> int:
         """Returns how many bytes wait to be read."""
@@ -29,6 +27,15 @@ class Ring(Protocol):
 
     def drain_fixed(self, record: np.dtype[Any]) -> Table:
         """Returns all the records that are ready, in a ring where they all have one type."""
+
+
+class Notes(Protocol):
+    """The news of processes, threads and mappings."""
+
+    fd: int  # is readable when a note wants a quick answer
+
+    def drain(self) -> Iterable[Any]:
+        """Returns each new `struct note`, in order of time. A mapping without a pid says that some were lost."""
 
 
 class Subject(NamedTuple):
@@ -78,6 +85,9 @@ class Source(Protocol):
     def ring(self, name: RingName) -> Ring:
         """Opens one of the rings. Each is opened once."""
 
+    def notes(self) -> Notes:
+        """Opens the notes, once."""
+
     def new_losses(self) -> Iterable[Gap]:
         """Returns a Gap for each cause of loss since the last call."""
 
@@ -104,9 +114,6 @@ class Source(Protocol):
 
     def registers(self, pid: int) -> Mapping[int, bytes]:
         """Returns, by tid, the `struct pt_regs` of those threads for which it can tell."""
-
-    def sample_gil_holders(self, on: bool) -> None:
-        """Turns on or off the sampling of native stacks in threads that hog the GIL."""
 
     def limit_overhead(self) -> bool:
         """Opens and closes windows. While it returns True, it wants a call every few milliseconds."""

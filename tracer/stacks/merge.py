@@ -40,7 +40,13 @@ _lock_namers: WeakKeyDictionary[Interpreter, LockNamer] = WeakKeyDictionary()
 
 def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | None) -> Site:
     """Unwinds and names a capture, and returns it as a Site."""
-    natives, cut = native_frames(capture, space)
+    return name_unwound(capture, *native_frames(capture, space), space, interpreter)
+
+
+def name_unwound(
+    capture: Capture, natives: list[NativeFrame], cut: bool, space: AddressSpace, interpreter: Interpreter | None
+) -> Site:
+    """Returns the Site of a capture, given what `native_frames` made of it."""
     takes_gil = capture.type is Type.TEARDOWN or (capture.type, capture.kind) == (Type.ACQUIRE, Kind.GIL)
     if takes_gil and natives and _GIL_PROBE.search(describe(natives[0], Owner.SYSTEM, False).function):
         natives = natives[1:]
@@ -89,8 +95,7 @@ def merge(
 
     variable = None
     if interpreter and (primitive or capture.kind).traits.threading_object:
-        namer = _lock_namers.setdefault(interpreter, LockNamer(interpreter.version[1]))
-        variable = namer.name(capture.frames, space)
+        variable = lock_namer(interpreter).name(capture.frames, space)
     return Site(
         id=capture.site,
         frames=tuple(frames),
@@ -100,6 +105,11 @@ def merge(
         text=demangle_type(capture.text) if capture.text and capture.type is Type.THROW else capture.text,
         sections=tuple(section_frames[section] for section in capture.sections if section in section_frames),
     )
+
+
+def lock_namer(interpreter: Interpreter) -> LockNamer:
+    """Returns the one LockNamer of an interpreter."""
+    return _lock_namers.setdefault(interpreter, LockNamer(interpreter.version[1]))
 
 
 def _runs(frames: Sequence[PythonFrame], interpreter: Interpreter) -> list[tuple[int, list[Frame]]]:

@@ -10,9 +10,9 @@ from ...binary.cpu import CPU
 from ..threads import ThreadCopy
 from .waiter import Waiter
 
-_SLEEPS = ("nanosleep", "clock_nanosleep")
-_SIGNAL_WAITS = ("pause", "rt_sigsuspend", "rt_sigtimedwait")
-_DISK_CALLS = ("fsync", "fdatasync", "msync", "getdents64", "stat", "lstat", "fstat", "newfstatat", "statx")
+SLEEPS = ("nanosleep", "clock_nanosleep")
+SIGNAL_WAITS = ("pause", "rt_sigsuspend", "rt_sigtimedwait")
+DISK_CALLS = ("fsync", "fdatasync", "msync", "getdents64", "stat", "lstat", "fstat", "newfstatat", "statx")
 # The kernel goes on with this call after a stop interrupted a sleep, a timed futex wait or a poll.
 _RESUMED = "restart_syscall"
 # Which argument is the timeout: a number that is negative for none, or a pointer that is null for none.
@@ -36,12 +36,16 @@ def as_int(argument: int) -> int:
 
 def is_timed(thread: ThreadCopy) -> bool:
     """Whether the thread's system call has a timeout. One that is set on a socket can't be seen."""
-    name, arguments = call_of(thread)
+    return has_timeout(*call_of(thread))
+
+
+def has_timeout(name: str, arguments: tuple[int, ...]) -> bool:
+    """Whether the system call with this name and these arguments has a timeout."""
     if name in _TIMEOUT_NUMBER:
         return as_int(arguments[_TIMEOUT_NUMBER[name]]) >= 0
     if name in _TIMEOUT_POINTER:
         return arguments[_TIMEOUT_POINTER[name]] != 0
-    return name in _SLEEPS or name == _RESUMED
+    return name in SLEEPS or name == _RESUMED
 
 
 def sleep_need(thread: ThreadCopy) -> Need:
@@ -60,11 +64,11 @@ def find(waiter: Waiter) -> list[Need] | None:
     name, _ = call_of(waiter.thread)
     if name in ("", "futex"):
         return None
-    if name in _SLEEPS:
+    if name in SLEEPS:
         return [Need(Resource.TIME)]
-    if name in _SIGNAL_WAITS:
+    if name in SIGNAL_WAITS:
         return [Need(Resource.SIGNAL)]
-    if name in _DISK_CALLS:
+    if name in DISK_CALLS:
         return [Need(Resource.OTHER, "a disk")]
     if name == _RESUMED:
         return [Need(Resource.OTHER, "a sleep or a poll that was stopped and resumed")]

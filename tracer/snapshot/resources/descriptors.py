@@ -21,8 +21,8 @@ from .waiter import Surroundings, Waiter, printable
 MAX_NEEDS = 64  # of one thread. One more need stands for the rest.
 
 # The calls whose first argument is the descriptor that they wait on.
-_READS = ("read", "readv", "pread64", "recvfrom", "recvmsg", "recvmmsg", "accept", "accept4")
-_WRITES = ("write", "writev", "pwrite64", "sendto", "sendmsg", "sendmmsg", "sendfile", "connect")
+READS = ("read", "readv", "pread64", "recvfrom", "recvmsg", "recvmmsg", "accept", "accept4")
+WRITES = ("write", "writev", "pwrite64", "sendto", "sendmsg", "sendmmsg", "sendfile", "connect")
 _TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
 _UNKNOWN = Need(Resource.OTHER, "a file descriptor")
 
@@ -30,8 +30,8 @@ _UNKNOWN = Need(Resource.OTHER, "a file descriptor")
 def find(waiter: Waiter) -> list[Need] | None:
     """Knows the threads that read, write or poll."""
     name, arguments = call_of(waiter.thread)
-    if name in _READS or name in _WRITES:
-        watch = Watch(as_int(arguments[0]), reading=name in _READS, writing=name in _WRITES)
+    if name in READS or name in WRITES:
+        watch = Watch(as_int(arguments[0]), reading=name in READS, writing=name in WRITES)
         return [_need(waiter, watch, polled=False)]
     if (unread := watches_of(waiter)) is None:
         return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need
 from ....tracefile.resources import Resource, Scope
 from ...stacks.native_primitives import callers, named_primitive
 from ...stacks.primitives import FUTEX_PRIVATE, is_in, libc_function
+from ...stacks.unwind import NativeFrame
 from .waiter import Waiter
 
 _LIBC_NOUNS = {"pthread_cond": "condition", "pthread_barrier": "barrier", "sem_": "semaphore"}
@@ -20,13 +23,16 @@ def find(waiter: Waiter) -> list[Need] | None:
     frames = callers(thread.top)
     if runtime and frames and is_in(frames[0], runtime.interpreter):
         return None  # it is a Python object's
-    known = next(filter(None, map(libc_function, thread.top)), None)
-    noun = next((noun for start, noun in _LIBC_NOUNS.items() if known and known.name.startswith(start)), None)
-    if primitive := named_primitive(thread.top):
-        noun = primitive.noun
-    name = f"a {noun or 'lock or signal'}"
-    if frames and frames[0].module:
-        name += f" in {frames[0].module.binary.name}"
     # Another process may wake a futex that isn't private.
     private = (thread.capture.futex_op or 0) & FUTEX_PRIVATE
-    return [Need(Resource.NATIVE, name, Scope.THREADS if private else Scope.OUTSIDE)]
+    return [Need(Resource.NATIVE, name_of(thread.top), Scope.THREADS if private else Scope.OUTSIDE)]
+
+
+def name_of(top: Sequence[NativeFrame]) -> str:
+    """Returns what the innermost frames of a stack sleep on, as in "a condition in libgomp.so.1"."""
+    known = next(filter(None, map(libc_function, top)), None)
+    noun = next((noun for start, noun in _LIBC_NOUNS.items() if known and known.name.startswith(start)), None)
+    if primitive := named_primitive(top):
+        noun = primitive.noun
+    name, frames = f"a {noun or 'lock or signal'}", callers(top)
+    return f"{name} in {frames[0].module.binary.name}" if frames and frames[0].module else name

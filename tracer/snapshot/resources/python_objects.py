@@ -5,13 +5,13 @@ They all sleep on a bare Lock, so only the waiter's frames tell them apart.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need
 from ....tracefile.resources import Resource, Scope
-from ...cpython.frames import is_function
+from ...cpython.frames import PythonFrame, is_function
 from ...stacks.primitives import in_simple_queue
 from .waiter import Waiter
 
@@ -79,18 +79,35 @@ def _read(waiter: Waiter) -> ObjectWait | None:
     references, thread = waiter.process.references, waiter.thread
     if in_simple_queue(thread.top, references.runtime.interpreter):
         return ObjectWait(_SIMPLE_QUEUE)
-    frames = [(frame, frame.code) for frame in thread.capture.frames if frame.code][:_MAX_DEPTH_FRAMES]
-    if not frames or not is_function(frames[0][1], "threading.py", "wait"):
-        return None
-    library, found = frames[0][1].file.removesuffix("threading.py"), None
-    for frame, code in frames:
-        file = code.file.removeprefix(library)
-        classes = _FUNCTIONS.get((file, code.name.rpartition(".")[2]))
-        if classes is None and file != "threading.py":
-            break
-        receiver = references.local(frame, "self") if classes else 0
+    found = None
+    for frame, _, classes in _waiting_frames(thread.capture.frames):
+        receiver = references.local(frame, "self")
         types = references.runtime.objects.type_names(receiver) if receiver else []
-        for name, need in (classes or {}).items():
+        for name, need in classes.items():
             if name is None or name in types:
                 found = ObjectWait(need, receiver)
     return found
+
+
+def need_in_frames(frames: Sequence[PythonFrame], is_in_simple_queue: bool) -> Need | None:
+    """Returns the need of a wait whose objects can't be read any more. Its frames' depths tell the classes."""
+    found = _SIMPLE_QUEUE if is_in_simple_queue else None
+    for _, depth, classes in _waiting_frames(frames):
+        needs = list(classes.values())
+        # Event.wait calls Condition.wait, and Barrier.wait reaches it through two more frames.
+        found = needs[min(depth, len(needs) - 1)] if "Condition" in classes else needs[0]
+    return found
+
+
+def _waiting_frames(frames: Sequence[PythonFrame]) -> Iterator[tuple[PythonFrame, int, dict[str | None, Need]]]:
+    """Yields each of the innermost frames that _FUNCTIONS has, with its depth and its entry."""
+    inner = [(frame, frame.code) for frame in frames if frame.code][:_MAX_DEPTH_FRAMES]
+    if not inner or not is_function(inner[0][1], "threading.py", "wait"):
+        return
+    library = inner[0][1].file.removesuffix("threading.py")
+    for depth, (frame, code) in enumerate(inner):
+        file = code.file.removeprefix(library)
+        if classes := _FUNCTIONS.get((file, code.name.rpartition(".")[2])):
+            yield frame, depth, classes
+        elif file != "threading.py":
+            return

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import fcntl
-import os
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from ....base.errors import HostError
@@ -27,14 +25,23 @@ _OFFSETS = {
     "task_signal": "task_struct.signal",
     "task_exit_code": "task_struct.exit_code",
     "task_mm": "task_struct.mm",
+    "task_state": "task_struct.__state",
+    "task_flags": "task_struct.flags",
+    "task_tid": "task_struct.pid",
+    "task_files": "task_struct.files",
+    "files_table": "files_struct.fdt",
+    "table_size": "fdtable.max_fds",
+    "table_files": "fdtable.fd",
+    "file_inode": "file.f_inode",
+    "file_private": "file.private_data",
+    "inode_mode": "inode.i_mode",
+    "socket_sock": "socket.sk",
+    "sock_state": "sock_common.skc_state",
     "signal_live": "signal_struct.live",
     "signal_group_exit_code": "signal_struct.group_exit_code",
     "pid_level": "pid.level",
     "pid_numbers": "pid.numbers",
 }
-_PERF_TYPE_SOFTWARE = 1  # and its config 0 is the CPU clock
-_PERF_ENABLE, _PERF_DISABLE = 0x2400, 0x2401
-_TIMER_PERIOD_NS = 10_300_000  # out of step with the switch interval
 
 
 class Kernel(ExitStack):
@@ -59,8 +66,6 @@ class Kernel(ExitStack):
         self._locks = self._map("locks", "lock")
         self.losses = self._map("losses", "loss")
         self._settings_map = self._map("settings", "settings")
-        self._timers: list[int] = []
-        self._timing = False
         try:
             self._configure(offsets.result())
         except BaseException:
@@ -95,20 +100,6 @@ class Kernel(ExitStack):
     def acknowledge(self, cause: int, count: int) -> None:
         self._settings.acknowledged[cause] = count
         self._settings_map.put(0, self._settings)
-
-    def set_timer(self, on: bool) -> None:
-        """Starts or stops the timer that samples stacks. It interrupts every CPU."""
-        if on == self._timing:
-            return
-        self._timing = on
-        for cpu in range(0 if self._timers else os.cpu_count() or 1):
-            with suppress(OSError):  # offline; without it, blame has Python frames alone
-                event = syscalls.open_perf_event(_PERF_TYPE_SOFTWARE, -1, cpu, period=_TIMER_PERIOD_NS)
-                self.callback(os.close, event)
-                self.callback(os.close, syscalls.attach_to_perf_event(self.programs["on_timer"], event))
-                self._timers.append(event)
-        for event in self._timers:
-            fcntl.ioctl(event, _PERF_ENABLE if on else _PERF_DISABLE)
 
     def registers(self, pid: int) -> dict[int, bytes]:
         """Returns the pt_regs with which each thread last entered the kernel, by tid."""

@@ -27,7 +27,7 @@ _BATCH_RECORDS = 64  # the kernel gets their space back together
 _LIBC = ctypes.PyDLL(None)  # its calls keep the GIL, which could take milliseconds to get back
 
 
-class _Fence:
+class Fence:
     """Keeps one thread's earlier reads and writes before its later ones.
 
     libc exports no fence, and libatomic is often not installed. But pthread_spin_unlock is a store-release
@@ -59,7 +59,7 @@ class BpfRing:
         self._consumer = memoryview(self._consumer_page).cast("Q")
         self._producer = memoryview(self._pages).cast("Q")
         self._lengths = memoryview(self._pages).cast("I")
-        self._fence = _Fence()
+        self._fence = Fence()
 
     def backlog(self) -> int:
         return self._producer[0] - self._consumer[0]

@@ -15,8 +15,10 @@ from ...process import procfs, spare_descriptors
 from .. import abi
 from ..source import RingName, Subject
 from . import host
+from .cpu_events import CpuEvents
 from .engines.base import EVENT_TRACEPOINTS, JOB_TRACEPOINTS
 from .kernel import Kernel
+from .notes import NoteMerger
 from .overhead import OverheadLimiter, hit_cost_ns
 from .probing import EbpfProbes
 from .ring import BpfRing
@@ -49,6 +51,7 @@ class EbpfSource:
             kernel = self._kernel = stack.enter_context(Kernel(options.engine, configured_sizes()))
             self._uprobes = Uprobes(kernel, helper)
             stack.callback(self._uprobes.detach, kernel.attach_tracepoints(JOB_TRACEPOINTS))
+            self._cpus = stack.enter_context(closing(CpuEvents(kernel.programs["on_timer"])))
             self._event_links = kernel.attach_tracepoints(EVENT_TRACEPOINTS)
             stack.callback(self.stop_events)
             percent = options.overhead_limit
@@ -58,6 +61,9 @@ class EbpfSource:
 
     def ring(self, name: RingName) -> BpfRing:
         return self._kernel.ring(name)
+
+    def notes(self) -> NoteMerger:
+        return self._stack.enter_context(closing(NoteMerger(self._kernel.ring("notes"), self._cpus)))
 
     def new_losses(self) -> Iterator[Gap]:
         for cause, words in _CAUSES.items():
@@ -109,16 +115,13 @@ class EbpfSource:
     def registers(self, pid: int) -> dict[int, bytes]:
         return self._kernel.registers(pid)
 
-    def sample_gil_holders(self, on: bool) -> None:
-        self._kernel.set_timer(on)
-
     def limit_overhead(self) -> bool:
         return self._limiter.settle(time.monotonic_ns())
 
     def stop_events(self) -> None:
         links, self._event_links = self._event_links, []
         self._uprobes.detach(links)
-        self._kernel.set_timer(False)
+        self._cpus.stop()
 
     def close(self) -> None:
         self._stack.close()

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import os
 import struct
+import time
 from typing import Any
 
 from ...binary.cpu import CPU
@@ -23,6 +24,7 @@ KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2,
 
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTR_BYTES = 112
+_PERF_SAMPLE_TIME = 4
 
 
 def _call(name: str, *arguments: Any) -> int:
@@ -120,11 +122,13 @@ def has_uprobe_multi() -> bool:
 
 
 def open_perf_event(
-    kind: int, pid: int, cpu: int, *, period: int = 0, path: str = "", offset: int = 0
+    kind: int, pid: int, cpu: int, *, period: int = 0, flags: int = 0, path: str = "", offset: int = 0
 ) -> int:
+    """Opens a perf event. `flags` are the bit fields of perf_event_attr. Any record has its time and wakes us."""
     text = ctypes.create_string_buffer(os.fsencode(path))
     address = ctypes.addressof(text) if path else 0
-    fields = struct.pack("=IIQQ16xQ8xQQ", kind, _PERF_ATTR_BYTES, 0, period, 0, address, offset)
+    head = kind, _PERF_ATTR_BYTES, 0, period, _PERF_SAMPLE_TIME * bool(flags)
+    fields = struct.pack("=IIQQQ8xQI4xQQ20xi", *head, flags, bool(flags), address, offset, time.CLOCK_MONOTONIC)
     attributes = ctypes.create_string_buffer(fields, _PERF_ATTR_BYTES)
     numbers = map(ctypes.c_long, (pid, cpu, -1, _PERF_FLAG_FD_CLOEXEC))
     return _call("perf_event_open", attributes, *numbers)

@@ -10,7 +10,7 @@ from ..sizes import SIZES
 
 # The job's tracepoints keep the map of processes true, which is all that it takes to signal and end a job.
 JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")
-EVENT_TRACEPOINTS = ("signal_deliver", "sys_exit", "sys_enter")
+EVENT_TRACEPOINTS = ("signal_deliver", "sched_waking", "sched_switch")
 TRACEPOINTS = (*JOB_TRACEPOINTS, *EVENT_TRACEPOINTS)
 PROGRAMS = {
     "on_uprobe": syscalls.KPROBE_PROGRAM,

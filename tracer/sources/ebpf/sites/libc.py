@@ -42,7 +42,8 @@ def find(code: Disassembly, level: Level) -> list[Probe]:
     # Before 2.34, libc's functions of these names only forward to libpthread's.
     if code.binary.exported("pthread_create") is None:
         return []
-    functions = [ProbedFunction(code.required("pthread_exit"), Op.THREAD_EXIT)]
+    always = {"pthread_exit": Op.THREAD_EXIT, "sigaction": Op.SIGACTION}
+    functions = [ProbedFunction(code.required(name), op) for name, op in always.items()]
     if level is Level.GIL:
         functions.append(ProbedFunction(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
     if level is not Level.LOCKS:

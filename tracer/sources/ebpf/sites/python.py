@@ -36,7 +36,8 @@ def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Prob
     """Returns the probes that the interpreter's binary needs at this level."""
     free_threaded, layout = interpreter.free_threaded, interpreter.layout
     exported = {}
-    functions: list[ProbedFunction] = []
+    tables = BuiltinTypes(code)
+    functions = [ProbedFunction(entry, Op.NATIVE_ID) for entry in tables.functions_named("get_native_id")]
     if free_threaded:
         exported["PyErr_WarnFormat"] = Op.WARN_FORMAT
         functions += [
@@ -48,7 +49,6 @@ def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Prob
         exported |= {"_PyCriticalSection_SuspendAll": Op.SUSPEND, "_PyCriticalSection_Resume": Op.RESUME}
     functions += [ProbedFunction(code.required(name), op) for name, op in exported.items()]
     if level >= Level.LOCKS:
-        tables = BuiltinTypes(code)
         functions += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
         # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
         dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC

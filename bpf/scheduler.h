@@ -1,0 +1,181 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Follows threads on and off the CPUs: every sleep, who ended it, and the time in which a thread was ready
+ * but had no CPU. These programs run for every task on the host, so each first leaves out the others.
+ */
+#pragma once
+
+#include "cpu.h"
+#include "events.h"
+#include "gil.h"
+#include "gilscope.h"
+#include "helpers.h"
+#include "maps.h"
+#include "memory.h"
+#include "plan.h"
+#include "stacks.h"
+#include "steps.h"
+#include "threads.h"
+#include "waits.h"
+
+/* The bits of a task's state. With none of them set, it is ready to run. */
+enum { STATE_UNINTERRUPTIBLE = 2, STATE_STOPPED = 4, STATE_TRACED = 8 };
+
+#define NOT_IN_CALL -1 /* the system call number of a thread that an interrupt or a fault took into the kernel */
+#define KERNEL_STACK_BYTES 16384 /* No task's kernel stack is smaller, or is used deeper. */
+
+/* Returns the number of the system call that the thread with these saved registers is in. */
+static __always_inline s32 call_number(u64 registers)
+{
+	return read_kernel_u32(registers + WORD_BYTES * REG_SYSCALL_NUMBER);
+}
+
+/* Returns whether a futex call with this second argument waits. The others may sleep too, in a page fault. */
+static __always_inline int is_futex_wait(u32 op)
+{
+	op &= FUTEX_OP_MASK;
+	return op == FUTEX_OP_WAIT || op == FUTEX_OP_WAIT_BITSET || op == FUTEX_OP_LOCK_PI || op == FUTEX_OP_LOCK_PI2;
+}
+
+/* Returns whether a call is pause(), with which the interpreter parks a thread for good. */
+static __always_inline int is_pause(struct step *step)
+{
+#if defined(GILSCOPE_aarch64)
+	if (step->arguments[1] || step->arguments[2]) /* A ppoll with descriptors or a timeout is no pause. */
+		return 0;
+#endif
+	return step->call == SYS_PAUSE;
+}
+
+/* Copies the current thread's system call, and where it made it, into a step. */
+static __always_inline void read_call(struct step *step)
+{
+	u64 registers = bpf_task_pt_regs(bpf_get_current_task_btf()), saved[SYSCALL_REGS_WORDS];
+
+	bpf_probe_read_kernel(saved, sizeof(saved), registers);
+	step->arguments[0] = saved[REG_ARG0];
+	step->arguments[1] = saved[REG_ARG1];
+	step->arguments[2] = saved[REG_ARG2];
+	step->arguments[3] = saved[REG_SYSCALL_ARG3];
+	step->arguments[4] = saved[REG_SYSCALL_ARG4];
+#if defined(GILSCOPE_x86_64)
+	step->call = saved[REG_SYSCALL_NUMBER];
+	step->ip = saved[REG_IP];
+	step->sp = saved[REG_SP];
+	step->bp = saved[REG_BP];
+#else
+	step->call = call_number(registers);
+	set_step_position(step, registers);
+#endif
+}
+
+/*
+ * Handles the current thread's going to sleep. No other probe of this thread can be under way, since none
+ * sleeps, so its step is free.
+ */
+static __always_inline void fall_asleep(struct hit *hit, u32 state)
+{
+	struct thread *thread = hit->thread;
+	struct step *step = &thread->step;
+
+	read_call(step);
+	/* The cgroup freezer puts a running thread into a plain sleep. */
+	if (step->call == NOT_IN_CALL && !(state & STATE_UNINTERRUPTIBLE)) {
+		thread->ready_since = hit->now;
+		thread->ready_flags = FLAG_STOPPED;
+		return;
+	}
+	begin_step(hit);
+	barrier();
+	if (step->call == SYS_FUTEX && is_futex_wait(step->arguments[1]) && !(state & STATE_UNINTERRUPTIBLE)) {
+		if (inside_gil(hit, step->arguments[0]))
+			wait_for_gil(hit, step->arguments[0], step->arguments[3] != 0);
+		else
+			wait_for_lock(hit, parked_on(hit, step->arguments[0]), step->arguments[3] != 0);
+	} else if (is_pause(step) && check_finalizing(hit)) {
+		plan_teardown(hit, TEARDOWN_PARKED);
+	} else if (!thread->waits_for_gil) {
+		wait_in_call(hit);
+	}
+	run_step(hit, 1);
+}
+
+/* Sends the events of a thread that gets a CPU. It is not the current thread yet, so its memory can't be read. */
+static __always_inline void resume(struct hit *hit)
+{
+	struct thread *thread = hit->thread;
+	s64 since = thread->ready_since ?: thread->woken_at;
+
+	if (since && hit->now - since >= MIN_READY_NS)
+		emit_ready(hit, hit->now - since, thread->ready_flags);
+	if (thread->wait_kind)
+		end_wait(hit);
+	thread->ready_since = thread->woken_at = thread->ready_flags = 0;
+	thread->last_on_cpu = hit->now;
+}
+
+/* Runs at each context switch. `previous` is the current task, and `next` takes its place. */
+static __always_inline int handle_switch(u8 preempted, u64 previous, u64 next)
+{
+	struct hit hit = { .settings = get_settings() };
+	u32 state, tid;
+
+	if (!hit.settings)
+		return 0;
+	tid = task_tid(hit.settings, next);
+	hit.thread = tid ? lookup_thread(&tid) : 0;
+	if (hit.thread && hit.thread->pointer) { /* It is set once the thread is known to belong to a target. */
+		hit.now = bpf_ktime_get_ns();
+		resume(&hit);
+	}
+	barrier();
+	if (!load_living_thread(&hit) || !load_target(&hit))
+		return 0;
+	hit.now = hit.now ?: bpf_ktime_get_ns();
+	state = preempted ? 0 : read_kernel_u32(previous + hit.settings->task_state);
+	if (state && !(state & (STATE_STOPPED | STATE_TRACED))) {
+		fall_asleep(&hit, state);
+	} else {
+		hit.thread->ready_since = hit.now;
+		hit.thread->ready_flags = state ? FLAG_STOPPED : 0;
+	}
+	return 0;
+}
+
+/*
+ * Returns whether the current task itself causes a wake-up, and not an interrupt that happened to land on it.
+ *
+ * An interrupt has a stack of its own, or finds the task in no system call. What a task sends to a local
+ * socket is delivered on that stack too, before its call returns.
+ */
+static __always_inline int current_task_wakes(struct thread *sleeper, void *context)
+{
+	u64 registers = bpf_task_pt_regs(bpf_get_current_task_btf());
+	s32 call = call_number(registers);
+	int on_own_stack = registers - (u64)context < KERNEL_STACK_BYTES;
+
+	if (sleeper->futex_lock || sleeper->waits_for_gil)
+		return on_own_stack && (call == SYS_FUTEX || call == SYS_EXIT);
+	if (on_own_stack)
+		return call != NOT_IN_CALL;
+	return sleeper->step.call != SYS_CLOCK_NANOSLEEP &&
+	       (call == SYS_WRITE || call == SYS_WRITEV || call == SYS_SENDTO || call == SYS_SENDMSG || call == SYS_CONNECT);
+}
+
+/* Runs at each wake-up, in the context that causes it. It may come before the sleeper's own switch has ended. */
+static __always_inline int handle_waking(void *context, u64 task)
+{
+	struct settings *settings = get_settings();
+	struct thread *thread;
+	u32 tid;
+
+	if (!settings)
+		return 0;
+	tid = task_tid(settings, task);
+	thread = lookup_thread(&tid);
+	if (!thread)
+		return 0;
+	thread->woken_at = bpf_ktime_get_ns();
+	thread->waker = current_task_wakes(thread, context) ? current_tid(settings) ?: UNKNOWN_WAKER : 0;
+	return 0;
+}
