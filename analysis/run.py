@@ -124,6 +124,9 @@ def _length(recording: Recording) -> int:
 def _sorted(run: Run) -> Run:
     label_processes(run.processes)
     run.blame.sort(key=lambda row: -row.wait_ns)
+    run.waits.sort(key=lambda row: -row.total_ns)
+    run.starved_holders.sort(key=lambda row: -row.cost_ns)
+    run.loop_blocks.sort(key=lambda row: -row.total_ns)
     run.rare_events.sort(key=lambda event: event.time)
     run.snapshots.sort(key=lambda snapshot: snapshot.time)
     run.long_holds.sort(key=lambda row: -row.cost_ns)

@@ -191,6 +191,17 @@ def _native_name(frame: Frame) -> str:
     return f"the lambda at {location(frame)}" if is_lambda else function(frame)
 
 
+def own_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Returns the frames of a stack without those that a forked worker has from its parent."""
+
+    def starts_worker(frame: Frame) -> bool:
+        return frame.function.endswith("_bootstrap") and (frame.file or "").endswith(
+            "multiprocessing/process.py"
+        )
+
+    return list(takewhile(lambda frame: not starts_worker(frame), frames))
+
+
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame that a user can change: their own if there is one, or else a package's."""
     own = (frame for frame in frames if is_users(frame) and not in_threading(frame) and not in_import(frame))
@@ -265,6 +276,17 @@ def callee(frames: Sequence[Frame]) -> Frame | None:
     if first is None or not is_trampoline(first):
         return first
     return next((frame for frame in called if not is_trampoline(frame) and not is_plumbing(frame)), None)
+
+
+def call_made(frames: Sequence[Frame]) -> str | None:
+    """Returns the library function that the user's own code called, as in "json.dumps", if that is Python."""
+    python = [frame for frame in frames if frame.python]
+    called = [*takewhile(lambda frame: not is_users(frame), python)]
+    root = _IMPORT_ROOT.match(called[-1].file or "") if 0 < len(called) < len(python) else None
+    if root is None:
+        return None
+    module = root.string[root.end() :].removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return f"{module}.{called[-1].function}"
 
 
 def _plumbing_entries(frames: Sequence[Frame]) -> list[int]:

@@ -88,6 +88,13 @@ class Trace:
 
         return tables.blame(self._report.run)
 
+    @cached_property
+    def waits(self) -> DataFrame:
+        """A table of the places where threads or tasks waited, for anything, with the longest total first."""
+        from .analysis.views.exports import tables
+
+        return tables.waits(self._report.run)
+
     def plot(
         self, start: float | None = None, end: float | None = None, threads: Sequence[str] | None = None
     ) -> Figure:

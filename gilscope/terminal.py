@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import sys
 import termios
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from .tracer.process import procfs
+
+_ARROW = re.compile(r"\x1b[\[O]([AB])")
 
 
 def terminal_size() -> tuple[int, int]:
@@ -52,7 +55,10 @@ def restoring_modes(is_needed: Callable[[], bool]) -> Iterator[None]:
 
 @contextmanager
 def single_keys() -> Iterator[Callable[[], str]]:
-    """Yields a function that returns what was typed since its last call, without blocking."""
+    """Yields a function that returns what was typed since its last call, without blocking.
+
+    The up and down arrows come as "k" and "j".
+    """
     if not (sys.stdin and sys.stdin.isatty()):
         yield lambda: ""
         return
@@ -66,7 +72,9 @@ def single_keys() -> Iterator[Callable[[], str]]:
     def typed() -> str:
         with suppress(OSError):  # the terminal has hung up
             if select.select([fd], [], [], 0)[0]:
-                return os.read(fd, 64).decode(errors="ignore")
+                return _ARROW.sub(
+                    lambda key: "k" if key[1] == "A" else "j", os.read(fd, 64).decode(errors="ignore")
+                )
         return ""
 
     termios.tcsetattr(fd, termios.TCSANOW, mode)

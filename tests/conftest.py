@@ -1,6 +1,7 @@
 """Gives the marks of pyproject.toml their effect."""
 
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,13 @@ def pytest_addoption(parser):
     # An option, and not `-m`, so that it can be combined with the user's own `-m`.
     about = "run only the tests that are marked `alone`, or only the others"
     parser.addoption("--part", choices=("alone", "parallel"), help=about)
+
+
+def pytest_configure():
+    # A shell starts a background command with these ignored, and the programs that tests signal would inherit that.
+    for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGQUIT, signal.SIG_DFL)):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,6 +12,7 @@ import numpy as np
 
 ADDRESS_BITS = 48
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
+IO_EVENTS = "I/O events"  # the name of the Need in the Site of a wait in epoll
 
 EVENT = np.dtype(
     [

@@ -14,6 +14,7 @@ crashes.py      Decides which processes crashed.
 lock_order/     The graph of lock orders, its cycles, and how severe each is.
 merge.py        Makes one finding of all those that have the same id.
 standstill.py   Says which processes ended at a standstill.
+waiting.py      Weighs and words the places where threads waited.
 gil_limit.py    Decides whether the GIL is what limits a process.
 suppress.py     Reads the files of --suppress.
 selection.py    Decides what --fail-on and --stop-on match.

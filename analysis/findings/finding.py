@@ -57,6 +57,7 @@ class Finding:
     cost_ns: int | None = None  # how long other threads waited because of it
     lock_ids: tuple[int, ...] = ()  # the Run's locks behind `locks`
     job_state: JobState | None = None  # what it shows that the job is; None if it is about what could happen
+    limited_by: str = "the GIL"  # completes "The job is held up by", where `job_state` is "limited"
     proven: bool | None = None  # for a hang: False if it rests on inference
 
     @property

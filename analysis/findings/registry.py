@@ -27,10 +27,13 @@ _MODULES = (
     "fork_with_lock_held",
     "exit_blocked",
     "stall",
+    "event_loop_blocked",
+    "pool_starved",
     "critical_section_suspended",
     "blocked_holding_gil",
     "gil_hog",
     "gil_convoy",
+    "cpu_starved",
     "gil_reenabled",
 )
 

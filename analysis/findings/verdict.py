@@ -12,6 +12,7 @@ from ..naming import process_phrase
 from ..words import counted, duration, listed, percent
 from .finding import Finding, JobState
 from .gil_limit import limited_by_gil
+from .waiting import explain, limiting_waits
 from .waits.chains import chain_from
 from .waits.moments import Moments
 from .waits.wording import clause
@@ -22,6 +23,8 @@ _OPENINGS: dict[JobState, str] = {
     "stalled": "The job has stalled",
 }
 _LIMITING_SHARE = 0.5  # of the time, that one finding must have cost
+_STARVED_SHARE = 0.75  # of the time in which threads could have run
+_MIN_STARVED_NS = 2_000_000_000
 _WORTH_TELLING_NS = 150_000_000  # of a wait that is under way
 
 
@@ -38,11 +41,8 @@ def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
             return Verdict(state, f"{opening}. {_answer(finding)}")
     if reason := _why_unknown(run):
         return Verdict("unknown", f"Too little was seen to say: {reason}.")
-    waited = [finding for finding in findings if finding.job_state == "limited"]
-    limited = [process for process in run.processes if limited_by_gil(process) == "yes"]
-    enough_ns = _LIMITING_SHARE * (run.duration_ns - run.start)
-    if limited or any(f.cost_ns is None or f.cost_ns >= enough_ns for f in waited):  # a dump has no costs
-        return Verdict("limited", " ".join([_gil_limit(run, limited), *map(_answer, waited[:1])]))
+    if limit := _limit(run, findings):
+        return Verdict("limited", limit)
     serious = [finding for finding in findings if finding.severity != "info"]
     more = _answer(serious[0]) if serious else _under_way(run, moments)
     return Verdict(
@@ -60,9 +60,40 @@ def _answer(finding: Finding) -> str:
     return f"{finding.summary} That is in {listed(places, 3)}."
 
 
+def _limit(run: Run, findings: Sequence[Finding]) -> str:
+    """Says what the job mostly waits for, or returns "" if nothing holds it up."""
+    waited = [finding for finding in findings if finding.job_state == "limited"]
+    enough_ns = _LIMITING_SHARE * (run.duration_ns - run.start)
+    costly = [f for f in waited if f.cost_ns is None or f.cost_ns >= enough_ns]  # a dump has no costs
+    on_gil = [finding for finding in waited if finding.limited_by == "the GIL"]
+    if other := next(
+        (finding for finding in costly if finding not in on_gil and finding.severity != "info"), None
+    ):
+        return f"The job is held up by {other.limited_by}. {_answer(other)}"
+    limited = [process for process in run.processes if limited_by_gil(process) == "yes"]
+    # The GIL of a process that others wait for says less than their waits do.
+    if (waits := limiting_waits(run)) and run.processes[waits.main.process] not in limited:
+        return f"The job mostly waits. {explain(run, waits)}"
+    if costly and not (limited and on_gil):
+        return f"The job is held up by {costly[0].limited_by}. {_answer(costly[0])}"
+    return " ".join([_gil_limit(run, limited), *map(_answer, on_gil[:1])]) if limited else _cpu_limit(run)
+
+
+def _cpu_limit(run: Run) -> str:
+    ready_ns = sum(thread.ready_ns or 0 for thread in run.threads)
+    wanted_ns = ready_ns + sum(thread.running_ns or 0 for thread in run.threads)
+    enough_ns = max(
+        _MIN_STARVED_NS, _LIMITING_SHARE * (run.duration_ns - run.start), _STARVED_SHARE * wanted_ns
+    )
+    if ready_ns < enough_ns:
+        return ""
+    return (
+        f"The job is held up by a lack of CPUs. Its threads had none for {percent(ready_ns / wanted_ns)} of the time "
+        "in which they could have run."
+    )
+
+
 def _gil_limit(run: Run, limited: Sequence[RunProcess]) -> str:
-    if not limited:
-        return "The job is held up by the GIL."
     worst = max(limited, key=lambda process: process.gil_contention or 0)
     where = f" in {process_phrase(worst)}" if sum(bool(p.python) for p in run.processes) > 1 else ""
     return (

@@ -9,6 +9,11 @@ overlap.py         Finds where waits and holds meet in time.
 readers.py         Shares a wait among the readers that held a lock together.
 large_blame.py     Sums the blame when so many threads queue that its table would be too large.
 estimates.py       Estimates the stacks of GIL holds that were too short to be sampled.
+history.py         Remembers what each thread did lately: it waited, had no CPU, or ran at some stack.
+instants.py        Picks moments that stand for a lot of waiting.
+wait_places.py     Sums every wait by its stack, and follows who woke whom.
+holder_states.py   Splits the waiting for a lock by what its holder did meanwhile.
+loop_blocks.py     Finds the callbacks that keep an event loop from running.
 stalls.py          Finds long holds of the GIL, sleeps with it held, and convoys.
 rare_events.py     Keeps forks, throws and the like, the snapshots, and what is left open.
 unseen_holds.py    Keeps the holds that began before the watching did, which the lock order lacks.

@@ -7,10 +7,13 @@ from ..timeline.renumbering import Renumbering
 from ..timeline.stream import Step, Timeline
 from ..timeline.stretches import kept_from
 from .blame import Blamer
+from .history import History
+from .loop_blocks import LoopWatch
 from .rare_events import RareEvents
 from .stalls import Stalls
 from .totals import Totals
 from .unseen_holds import UnseenHolds
+from .wait_places import WaitPlaces
 
 
 class Analysis:
@@ -20,8 +23,11 @@ class Analysis:
         self.recording = recording
         self.timeline = Timeline(recording)
         self.totals = Totals(self.timeline)
-        self.stalls = Stalls(self.timeline)
-        self.blamer = Blamer(self.timeline, self.stalls)
+        self.history = History(self.timeline)
+        self.stalls = Stalls(self.timeline, self.history)
+        self.blamer = Blamer(self.timeline, self.stalls, self.history)
+        self.wait_places = WaitPlaces(self.timeline, self.history)
+        self.loop_watch = LoopWatch(self.timeline, self.history)
         self.rare_events = RareEvents(self.timeline)
         self.unseen_holds = UnseenHolds(self.timeline)
         self.begin_period(kept_from(recording))
@@ -40,22 +46,31 @@ class Analysis:
 
     def begin_period(self, start: int) -> None:
         """Starts the figures afresh. What a finding may still need is kept."""
-        for part in self.totals, self.stalls, self.blamer:
+        for part in self.totals, self.stalls, self.blamer, self.wait_places:
             part.begin_period(start)
-        self.rare_events.begin_period()
+        for other in self.rare_events, self.history, self.loop_watch:
+            other.begin_period()
 
     def renumber(self, new: Renumbering) -> None:
         """Translates all that lasts from one period to the next, and that keeps what it names in memory."""
         for part in self.timeline, self.stalls, self.blamer, self.rare_events, self.unseen_holds.holds:
             part.renumber(new)
+        self.loop_watch.renumber(new)
 
     def _add(self, step: Step, include_open: bool) -> None:
-        self.totals.add(step, include_open)
+        for part in self.totals, self.history, self.wait_places, self.loop_watch:
+            part.add(step, include_open)
         self.blamer.add(step, self.stalls.add(step, include_open), include_open)
         self.rare_events.add(step)
         self.unseen_holds.add(step)
 
     def _group_locks(self) -> None:
         new_locks = self.timeline.group_locks(self.blamer.busy_locks)
-        for part in self.totals, self.blamer.tally, self.unseen_holds:
+        for part in (
+            self.totals,
+            self.blamer.tally,
+            self.blamer.holder_states.tally,
+            self.wait_places,
+            self.unseen_holds,
+        ):
             part.move(new_locks)

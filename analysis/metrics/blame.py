@@ -41,6 +41,8 @@ from .blame_tables import (
     Sightings,
     UnsettledWaits,
 )
+from .history import History
+from .holder_states import HolderStates
 from .overlap import (
     FEW_SPANS,
     GroupedSpans,
@@ -62,7 +64,8 @@ _MANY_WAITERS = 256  # for each holder. Past this many, it is faster to sum hold
 class Blamer:
     """Sums the blame in `tally`, and keeps the waits, holds and sightings that are not settled yet."""
 
-    def __init__(self, timeline: Timeline, stalls: Stalls) -> None:
+    def __init__(self, timeline: Timeline, stalls: Stalls, history: History) -> None:
+        self.holder_states = HolderStates(history)
         self._timeline, self._locks, self._stalls = timeline, timeline.locks, stalls
         self._waits = UnsettledWaits.empty()
         self._holds = SpansWithSites.empty()
@@ -73,6 +76,7 @@ class Blamer:
 
     def begin_period(self, start: int) -> None:
         self.tally = Tally(BlameSums)
+        self.holder_states.begin_period()
         self._too_large = False  # the blame is known to be too large to be kept pair by pair
         self._checked_rows = 0
         self._start = start
@@ -134,12 +138,15 @@ class Blamer:
 
     def _unsettled(self, pieces: WaitPieces) -> UnsettledWaits:
         """Returns the part of each wait that is still to be blamed. An idle wait has none."""
+        # Whoever ends a wait for a lock has held it, at least last.
+        process = self._timeline.numbering.process_of
+        waker = np.where(process[pieces.waker] == process[pieces.thread], pieces.waker, NOBODY)
         waits = UnsettledWaits(
             lock=pieces.lock,
             thread=pieces.thread,
             start=pieces.start,
             end=pieces.end,
-            named_holder=pieces.named_holder,
+            named_holder=np.where(pieces.named_holder == NOBODY, waker, pieces.named_holder),
         )
         waits = waits[~self._locks.signal[pieces.lock]]
         waits.start = np.maximum(np.maximum(waits.start, self._start), self._settled[waits.thread])
@@ -192,7 +199,8 @@ class Blamer:
             # The site of a wait, or of taking the GIL back, holds for a stretch: it is put at both ends.
             sited = holding[events.thread] & (events.site != 0) & (events.type != int(Type.SAMPLE))
             returns = sited & (away_since >= 0)
-            woken = step.waits[holding[step.waits.thread] & (step.waits.site != 0)]
+            woken = step.waits + step.sleeps
+            woken = woken[holding[woken.thread] & (woken.site != 0)]
             seen = Sightings.joined(
                 seen,
                 _sightings(events[sited], events.time[sited], sampled=False),
@@ -216,6 +224,8 @@ class Blamer:
         self._blame_holders(waits, parts)
 
         free, unseen = self._between(holds, np.flatnonzero(wanted), now)
+        if self._timeline.recording.header.scheduler:
+            self.holder_states.add(waits, parts, free)
         none, handoff = np.zeros(len(waits), np.int64), np.full(len(waits), HANDOFF)
         value = time_in(free, waits)
         self.tally.add(

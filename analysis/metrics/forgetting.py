@@ -40,6 +40,7 @@ def forget(analysis: Analysis, recording: RecentRecording) -> None:
     in_dead_process = dead_processes[numbering.process_of]
     timeline.drop(ended_threads, in_dead_process)
     analysis.stalls.drop(ended_threads)
+    analysis.loop_watch.drop(ended_threads)
     analysis.blamer.drop(in_dead_process)
     analysis.rare_events.drop(ended_threads, dead_processes, process_ids)
     _thin_orders(analysis, recording)

@@ -16,9 +16,11 @@ from ..timeline.rows import tuples
 from ..timeline.stream import Step, Timeline
 from ..timeline.tables import FORCED, POLLED, ThreadSpans, WaitPieces
 from .blame_tables import BlamedParts
+from .history import History
 from .rare_events import optional
 
 _OPEN_EPISODES = 256  # for each holder. Older ones are summed: no wait that is still to come overlaps them.
+_TIMER_SLACK_NS = 500_000  # a waiter's timeout may come so much later than the switch interval
 _THREADING_OBJECT = trait_array(lambda traits: traits.threading_object)
 
 
@@ -31,6 +33,7 @@ class _Episode:
     cost: Counter[int] = field(default_factory=Counter)  # by the holder's site
     waited: Counter[int] = field(default_factory=Counter)  # by waiter
     time: int = NEVER_NS  # when the first waiter began to be kept by it
+    asleep_ns: int = 0  # of its cost, the part in which the holder slept
 
     def renumbered(self, new: Renumbering) -> _Episode:
         cost = Counter({new.site(site): value for site, value in self.cost.items()})
@@ -41,8 +44,8 @@ class _Episode:
 class Stalls:
     """Sums the stalls of a period in the model's dataclasses, with the timeline's numbers and times."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline, self._locks = timeline, timeline.locks
+    def __init__(self, timeline: Timeline, history: History) -> None:
+        self._timeline, self._locks, self._history = timeline, timeline.locks, history
         self._interval = np.empty(0, np.int64)  # the switch interval, by process
         self._last_hold = ThreadSpans.empty()  # of the GIL, for each thread that has held it
         self._last_poll = ThreadSpans.empty()  # its last GIL wait that timed out
@@ -126,15 +129,22 @@ class Stalls:
         return result
 
     def add_long_holds(self, blamed: BlamedParts) -> None:
-        """Takes the parts of waits that are blamed on long holds. NOBODY stands for unlisted waiters."""
+        """Takes the parts of waits that are blamed on long holds. NOBODY stands for unlisted waiters.
+
+        Time in which the holder had no CPU is not its fault, and is left out.
+        """
         number, first = number_distinct(
             blamed.lock, blamed.thread, blamed.since, blamed.until, blamed.waiter, blamed.site
         )
-        values = sums(number, blamed.end - blamed.start, len(first))
+        without_cpu = self._history.ready_within(blamed.thread, blamed.start, blamed.end)
+        own = (blamed.end - blamed.start - without_cpu - self._asked_late(blamed)).clip(0)
+        waiting = self._history.waiting_within(blamed.thread, blamed.start, blamed.end)
+        values, asleep = (sums(number, each, len(first)) for each in (own, np.minimum(waiting, own)))
         order = np.argsort(blamed.since[first], kind="stable")
         rows = blamed[first[order]]
-        for lock, thread, since, until, waiter, site, start, value in tuples(
-            rows.lock, rows.thread, rows.since, rows.until, rows.waiter, rows.site, rows.start, values[order]
+        columns = rows.lock, rows.thread, rows.since, rows.until, rows.waiter, rows.site, rows.start
+        for lock, thread, since, until, waiter, site, start, value, asleep_ns in tuples(
+            *columns, values[order], asleep[order]
         ):
             episodes = self._episodes.setdefault((lock, thread), [])
             episode = next((e for e in reversed(episodes) if e.since < until and since < e.until), None)
@@ -146,6 +156,16 @@ class Stalls:
             episode.time = min(episode.time, start)
             episode.cost[site] += value
             episode.waited[waiter] += value
+            episode.asleep_ns += asleep_ns
+
+    def _asked_late(self, blamed: BlamedParts) -> Array:
+        """Returns how much of each part passed before its waiter had a CPU to ask the holder to let go."""
+        number, first = number_distinct(blamed.thread, blamed.since, blamed.waiter)
+        due = blamed.start[first][number] + self._interval_by_lock[blamed.lock] + _TIMER_SLACK_NS
+        waiter = self._history.at(blamed.waiter, due)
+        asked = np.where(waiter.ready_ns > 0, waiter.ready_since + waiter.ready_ns, due)
+        result: Array = (np.minimum(asked, blamed.end) - np.maximum(due, blamed.start)).clip(0)
+        return result
 
     def long_holds(self, step: Step, merged_sites: Array) -> list[LongHold]:
         """Returns the long holds of a period that has ended. Call it only once for each."""
@@ -180,6 +200,7 @@ class Stalls:
             cost_ns=cost.total(),
             waiters=set(waited),
             ongoing=ongoing,
+            asleep_ns=episode.asleep_ns,
             more_waiters=unlisted,
         )
         self._count(holds)
@@ -193,6 +214,7 @@ class Stalls:
         if row is not holds:
             row.count += holds.count
             row.cost_ns += holds.cost_ns
+            row.asleep_ns += holds.asleep_ns
             row.waiters |= holds.waiters
             row.ongoing |= holds.ongoing
             row.more_waiters |= holds.more_waiters

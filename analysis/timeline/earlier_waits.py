@@ -14,7 +14,8 @@ from ...tracefile.idle import kind_of_wait
 from ...tracefile.kinds import Kind
 from ...tracefile.levels import Level
 from ...tracefile.recording import Recording
-from ...tracefile.records import Snapshot, ThreadState, Wait
+from ...tracefile.records import Need, Snapshot, ThreadState, Wait
+from ...tracefile.resources import Purpose, Resource
 from .arrays import NEVER_NS, Array, among, has, number_distinct
 from .locks import LockTable
 from .numbering import Numbering
@@ -22,6 +23,8 @@ from .renumbering import Renumbering
 from .rows import tuples
 from .stretches import Stretches
 from .tables import ASSUMED, Events, WaitPieces
+
+_SLEEP = Wait(0, Kind.IDLE)
 
 
 def kind_in_snapshot(wait: Wait, state: ThreadState, recording: Recording) -> Kind:
@@ -51,15 +54,33 @@ class EarlierWaits:
         for snapshot in snapshots:
             time = snapshot.time - self._numbering.recording.header.start
             for state in snapshot.threads:
-                thread, wait = self._numbering.threads.get(state.thread), state.waits_for
+                thread, wait = self._numbering.threads.get(state.thread), self._wait_in(state)
                 if thread is not None and (earlier := self._waits.get(thread)):
                     if not wait or wait.lock != earlier.wait.lock:
                         earlier.gone = True
                     elif not earlier.gone:
                         earlier.last_seen = time
+                        if not earlier.state.site and earlier.state.switches == state.switches:
+                            earlier.state = state  # which may have a stack
                 elif thread is not None and wait and snapshot.process not in self._seen_processes:
                     self._waits[thread] = _EarlierWait(state, wait, time, time)
             self._seen_processes.add(snapshot.process)
+
+    def _wait_in(self, state: ThreadState) -> Wait | None:
+        """Returns a thread's wait. One that is for no lock counts only if the trace has all the others too."""
+        sleeps = state.state in ("idle", "syscall") and self._numbering.recording.header.scheduler
+        return state.waits_for or (_SLEEP if sleeps else None)
+
+    def need(self, thread: int) -> Need | None:
+        """Returns the most telling need of a thread's assumed wait."""
+        needs = self._waits[thread].state.needs
+        return max(
+            needs, key=lambda need: (need.resource is Resource.CLIENT, bool(need.resource)), default=None
+        )
+
+    def is_working(self, thread: int) -> bool:
+        """Returns whether a thread's assumed wait is in the middle of its work."""
+        return self._waits[thread].state.purpose is Purpose.WORKING
 
     def drop(self, threads: Array) -> None:
         """Forgets the threads in this mask."""
@@ -89,22 +110,30 @@ class EarlierWaits:
         for thread, earlier in asleep.items():
             time, type, lock = firsts.get(thread, (NEVER_NS, 0, 0))
             if not earlier.lock and (row := self._wait(thread, earlier, stretches, before, now, time, type)):
-                made.append(row)
+                made.append((*row, Type.WAIT))
             if time != NEVER_NS:
                 ends_it = type in (Type.WOKEN, Type.THREAD_EXIT) or (type, lock) == (
                     Type.ACQUIRE,
                     earlier.lock,
                 )
+                # The timer finds a thread soon after it has woken, so its first event is a close bound.
+                if (
+                    earlier.lock
+                    and not ends_it
+                    and (type in (Type.RUNNING, Type.READY) or earlier.wait is _SLEEP)
+                ):
+                    made.append((time, thread, earlier.lock, 0, Kind.IDLE, 0, 0, Type.WOKEN))
+                    ends_it = True
                 earlier.woke = NEVER_NS if ends_it else time
         if not made:
             return events
-        times, threads, locks, sites, kinds, flags, holders = zip(*made, strict=True)
+        times, threads, locks, sites, kinds, flags, holders, types = zip(*made, strict=True)
         waits = Events(
             time=np.array(times, events.time.dtype),
             thread=np.array(threads, events.thread.dtype),
             lock=np.array(locks, events.lock.dtype),
             site=np.array(sites, events.site.dtype),
-            type=np.full(len(made), Type.WAIT, events.type.dtype),
+            type=np.array(types, events.type.dtype),
             kind=np.array(kinds, events.kind.dtype),
             flags=np.array(flags, events.flags.dtype),
             arg=np.array(holders, events.arg.dtype),
@@ -136,9 +165,10 @@ class EarlierWaits:
             return None
         kind = kind_in_snapshot(wait, earlier.state, self._numbering.recording)
         earlier.lock = self._table.pin(process, wait.lock, kind, now)
+        self._table.columns.signal[earlier.lock] |= wait is _SLEEP
         site = self._numbering.site(earlier.state.site)
         self._table.note_sites(self._table.columns.waited_at, np.array([earlier.lock]), np.array([site]))
-        flags = ASSUMED | wait.timed * int(Flag.TRY)
+        flags = ASSUMED | wait.timed * int(Flag.TRY) | (wait is _SLEEP) * int(Flag.NO_FUTEX)
         flags |= any(hold.kind == Kind.GIL for hold in earlier.state.holds) * int(Flag.HOLDS_GIL)
         return min(start, time), thread, earlier.lock, site, kind, flags, wait.holder or 0
 

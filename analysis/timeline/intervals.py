@@ -11,12 +11,12 @@ from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ..model import INTERVAL, NOBODY, State
-from .arrays import Array, repeats, search, stable_order
+from .arrays import Array, has, repeats, search, stable_order
 from .gilstate import GilStatePairer
 from .renumbering import Renumbering
 from .rows import Rows
 from .stream import Step, Timeline, rebatched
-from .tables import SpansWithSites
+from .tables import ASSUMED, SpansWithSites, WaitPieces
 
 # These give the state of a hold and of a wait, by the kind of lock.
 _HOLDING, _WAITING = np.full(256, State.HOLD_LOCK, np.uint8), np.full(256, State.WAIT_LOCK, np.uint8)
@@ -28,6 +28,7 @@ _HOLDING[Kind.WORLD] = State.WORLD_STOPPED
 class _Intervals(SpansWithSites):
     is_wait: Array
     holder: Array  # of a wait, or else NOBODY
+    assumed: Array
 
 
 @dataclass(kw_only=True)
@@ -56,6 +57,9 @@ def replay(
         if len(spans := spans[(spans.end >= max(start, kept_from)) & (spans.start <= end)]):
             spans.start = np.maximum(spans.start, kept_from)
             yield _table(spans, ids, State.GILSTATE, NOBODY, NOBODY)
+        ready = _without_cpu(step, kept_from)
+        if len(ready := ready[(ready.end >= max(start, kept_from)) & (ready.start <= end)]):
+            yield _table(ready, ids, State.READY, NOBODY, NOBODY)
         samples = _with_samples(samples, timeline, step)
         uncontended = step.uncontended[(step.uncontended.end >= start) & (step.uncontended.start <= end)]
         uncontended.site = timeline.numbering.number_sites(uncontended.site)
@@ -73,11 +77,18 @@ def replay(
                 rows, np.flatnonzero(~rows.is_wait & (kind == int(Kind.GIL))), samples, merged_sites
             )
             state = np.where(rows.is_wait, _WAITING.take(kind), _HOLDING.take(kind))
-            state[signal], rows.holder = State.IDLE, np.where(signal, NOBODY, rows.holder)
+            idle = timeline.waits_for_work(own, rows.thread, rows.site, rows.assumed)
+            state[signal] = np.where(idle | ~timeline.locks.signal[own], State.IDLE, State.WAIT_OTHER)[signal]
+            rows.holder = np.where(signal, NOBODY, rows.holder)
             shown = rows.is_wait | ~signal
             rows = rows[shown]
             yield _table(rows, ids, state[shown], ids.locks[rows.lock], ids.threads[rows.holder])
-        starts = step.open_holds.start, step.open_waits.since, gilstates.unfinished.time
+        starts = (
+            step.open_holds.start,
+            step.open_waits.since,
+            step.open_sleeps.since,
+            gilstates.unfinished.time,
+        )
         if step.now > end and all((times > end).all() for times in starts):
             return
         if timeline.lock_table.needs_grouping:
@@ -94,13 +105,25 @@ def _steps(timeline: Timeline, until: int) -> Iterator[tuple[Step, bool]]:
 def _holds_and_waits(step: Step, uncontended: SpansWithSites, include_open: bool) -> _Intervals:
     """Returns a row for each hold, and one for each whole request."""
     holds = step.holds + step.open_holds if include_open else step.holds
-    pieces = step.waits + step.open_waits if include_open else step.waits
+    pieces = WaitPieces.joined(step.waits, step.sleeps, *(step.open_waits, step.open_sleeps) * include_open)
     waits = SpansWithSites.of(pieces)
     waits.start = pieces.since
     spans = SpansWithSites.joined(holds, uncontended, waits[pieces.last])
     hold_count = len(holds) + len(uncontended)
     holder = np.append(np.full(hold_count, NOBODY), pieces.holder[pieces.last])
-    return _Intervals(**vars(spans), is_wait=np.arange(len(spans)) >= hold_count, holder=holder)
+    assumed = np.append(np.zeros(hold_count, bool), has(pieces.flags[pieces.last], ASSUMED))
+    return _Intervals(
+        **vars(spans), is_wait=np.arange(len(spans)) >= hold_count, holder=holder, assumed=assumed
+    )
+
+
+def _without_cpu(step: Step, earliest: int) -> SpansWithSites:
+    """Returns the spans of a step's READY events."""
+    events = step.events[step.events.type == int(Type.READY)]
+    start, none = events.time - events.arg.astype(np.int64) * 1000, np.zeros(len(events), np.int64)
+    return SpansWithSites(
+        lock=none, thread=events.thread, start=start.clip(earliest), end=events.time, site=none
+    )
 
 
 def _with_samples(earlier: _Samples, timeline: Timeline, step: Step) -> _Samples:

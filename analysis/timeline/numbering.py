@@ -9,6 +9,7 @@ import numpy as np
 
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording
+from ...tracefile.resources import Purpose
 from ..model import NOBODY
 from .arrays import NEVER_NS, Array, number_distinct
 from .renumbering import Lookup, Renumbering
@@ -116,6 +117,14 @@ class Numbering:
         number, first = number_distinct(ids)
         sites = [self.recording.sites.get(site) for site in ids[first].tolist()]
         return np.array([site.primitive if site else Kind.NONE for site in sites], np.uint8)[number]
+
+    def are_working(self, sites: Array) -> Array:
+        """Returns whether the stack of each site, by its number, shows a wait in the middle of work."""
+        (number, first), ids = number_distinct(sites), list(self.sites)
+        stacks = (self.recording.sites.get(ids[site]) for site in sites[first].tolist())
+        return np.array([stack is not None and stack.purpose is Purpose.WORKING for stack in stacks], bool)[
+            number
+        ]
 
     def note_start(self, thread: int, time: int) -> None:
         self.started_at[thread] = time

@@ -48,8 +48,10 @@ class Step:
     uncontended: SpansWithSites  # holds that are not in `holds`. Their `site` is the recording's id.
     holds: Holds  # those that ended
     open_holds: Holds
-    waits: WaitPieces  # those that ended
+    waits: WaitPieces  # those on a futex that ended
     open_waits: WaitPieces
+    sleeps: WaitPieces  # those in any other call that ended
+    open_sleeps: WaitPieces
     snapshots: list[records.Snapshot]
 
 
@@ -76,6 +78,12 @@ def _columns(batch: Table) -> Events:
         for name, column in columns.items():
             column[start : start + _BLOCK_EVENTS] = block[name]
     return Events(**columns)
+
+
+def _futexes_apart(waits: WaitPieces) -> tuple[WaitPieces, WaitPieces]:
+    """Returns the waits on futexes, and the others."""
+    is_other = has(waits.flags, Flag.NO_FUTEX)
+    return waits[~is_other], waits[is_other]
 
 
 class Timeline:
@@ -127,6 +135,7 @@ class Timeline:
         waits, open_waits = self._waits.step(all_events, calls, self.stretches, now)
         waits = self._earlier_waits.confirmed(waits, ended=True)
         open_waits = self._earlier_waits.confirmed(open_waits, ended=False)
+        (waits, sleeps), (open_waits, open_sleeps) = _futexes_apart(waits), _futexes_apart(open_waits)
         np.add.at(self.locks.rough_wait_ns, waits.lock, waits.end - waits.start)
         due = now + self.recording.header.start
         snapshots = [snapshot for snapshot in self._snapshots if snapshot.time <= due]
@@ -140,8 +149,24 @@ class Timeline:
             open_holds=open_holds,
             waits=waits,
             open_waits=open_waits,
+            sleeps=sleeps,
+            open_sleeps=open_sleeps,
             snapshots=snapshots,
         )
+
+    def waits_for_work(self, lock: Array, thread: Array, site: Array, assumed: Array) -> Array:
+        """Returns whether each wait is idle. A wait for a lock never is, and any other is if nothing says."""
+        result: Array = self.locks.signal[lock]
+        if self.recording.header.scheduler:
+            is_working = self.numbering.are_working(site)
+            rows = np.flatnonzero(assumed)
+            is_working[rows] = [self._earlier_waits.is_working(each) for each in thread[rows].tolist()]
+            result &= ~is_working
+        return result
+
+    def assumed_need(self, thread: int) -> records.Need | None:
+        """Returns what a thread was waiting for when the watching began, if that is no lock."""
+        return self._earlier_waits.need(thread)
 
     def group_locks(self, busy: list[Array]) -> Array:
         """Groups the locks that neither the timeline nor `busy` needs, and returns each lock's new number."""

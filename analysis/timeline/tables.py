@@ -42,11 +42,15 @@ class EventsWithSites(BareEvents):
 
 
 @dataclass(kw_only=True)
-class Events(EventsWithSites):
+class EventsWithArgs(BareEvents):
+    arg: Array
+
+
+@dataclass(kw_only=True)
+class Events(EventsWithSites, EventsWithArgs):
     """Events, with all the columns of tracefile's EVENT."""
 
     kind: Array
-    arg: Array
 
 
 @dataclass(kw_only=True)
@@ -110,6 +114,7 @@ class WaitPieces(SpansWithSites):
     holder_site: Array
     last: Array  # whether the piece ends its request
     blocked: Array  # whether its thread never woke from it
+    waker: Array  # the thread that woke it last, or NOBODY
 
 
 @dataclass(kw_only=True)

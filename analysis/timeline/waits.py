@@ -12,12 +12,13 @@ import numpy as np
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.levels import Level
+from ..model import NOBODY
 from .arrays import NEVER_NS, Array, among, following, has, repeats, stable_order
 from .numbering import Numbering
 from .renumbering import Renumbering
 from .rows import Rows
 from .stretches import HOLD_LEVEL, Stretches
-from .tables import CONTINUED, FORCED, POLLED, BareEvents, Events, WaitEvents, WaitPieces
+from .tables import CONTINUED, FORCED, POLLED, Events, EventsWithArgs, WaitEvents, WaitPieces
 
 # A thread that blocks again on the same lock within this time is still making the same request.
 RETRY_NS = 1_000_000
@@ -29,6 +30,7 @@ class _Endings(Rows):
 
     time: Array
     woken: Array
+    waker: Array  # the recording's id of the thread that woke it, or 0
     timed_out: Array
     blocked: Array  # the thread never woke
     joins: Array  # the thread's next sleep is part of the same request
@@ -39,7 +41,7 @@ class WaitJoiner:
     def __init__(self, numbering: Numbering) -> None:
         self._numbering = numbering
         self.unfinished = WaitEvents.empty()
-        self._woken = BareEvents.empty()  # the WOKENs of the unfinished WAITs
+        self._woken = EventsWithArgs.empty()  # the WOKENs of the unfinished WAITs
 
     def step(
         self, events: Events, waits: WaitEvents, stretches: Stretches, now: int
@@ -85,17 +87,21 @@ class WaitJoiner:
             holder_site=heads.holder_site,
             last=~endings.joins[final],
             blocked=endings.blocked[final],
+            waker=np.where(
+                endings.waker[final], self._numbering.number_threads(endings.waker[final]), NOBODY
+            ),
         )
 
         undecided = endings.undecided[final]
         self.unfinished = heads[undecided]
         woken = np.flatnonzero(endings.undecided & ~endings.blocked)
-        self._woken = BareEvents(
+        self._woken = EventsWithArgs(
             time=endings.time[woken],
             thread=calls.thread[woken],
             lock=calls.lock[woken],
             type=np.full(len(woken), Type.WOKEN, np.uint8),
             flags=endings.timed_out[woken] * int(Flag.TIMED_OUT),
+            arg=endings.waker[woken],
         )
         return pieces[~undecided], pieces[undecided]
 
@@ -116,14 +122,14 @@ class WaitJoiner:
         asking = np.zeros(len(self._numbering.threads), bool)
         asking[calls.thread] = True
         wanted = among(events.type, Type.WAIT, Type.WOKEN, Type.ACQUIRE, Type.THREAD_START, Type.THREAD_EXIT)
-        rows = BareEvents.joined(
-            self.unfinished, self._woken, BareEvents.of(events)[wanted & asking[events.thread]]
+        rows = EventsWithArgs.joined(
+            self.unfinished, self._woken, EventsWithArgs.of(events)[wanted & asking[events.thread]]
         )
         order = stable_order(rows.thread)
         at = np.flatnonzero(rows.type[order] == int(Type.WAIT))
         calls = calls[stable_order(calls.thread)]
 
-        def later(steps: int) -> BareEvents:
+        def later(steps: int) -> EventsWithArgs:
             """Returns the thread's event so many steps on. If it has none yet, the type is 0."""
             found = rows[order.take(at + steps, mode="clip")]
             absent = (at + steps >= len(rows)) | (found.thread != calls.thread)
@@ -161,6 +167,12 @@ class WaitJoiner:
         end = np.minimum(np.maximum(end, calls.time), last)
         calls.time, calls.since = np.minimum(calls.time, last), np.minimum(calls.since, last)
         endings = _Endings(
-            time=end, woken=woken, timed_out=timed_out, blocked=blocked, joins=joins, undecided=undecided
+            time=end,
+            woken=woken,
+            waker=ending.arg * woken,
+            timed_out=timed_out,
+            blocked=blocked,
+            joins=joins,
+            undecided=undecided,
         )
         return calls[limit >= 0], endings[limit >= 0]

@@ -17,6 +17,7 @@ from ..findings.waits.graph import Node
 from ..findings.waits.links import is_join
 from ..model import Run, RunProcess, RunThread, RunThreadState
 from ..report import Report
+from ..wait_model import Ender, WaitPlace
 from .pauses import pauses
 
 SCHEMA = 1
@@ -65,8 +66,10 @@ def to_json(report: Report) -> Json:
             | _fields(
                 lock, "acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns hold_ns signal"
             )
+            | {"holder_time": lock.holder_time and asdict(lock.holder_time)}
             for lock in run.locks
         ],
+        "waits": [_wait(run, place, stack) for place in run.waits],
         "blame": [
             {
                 "process": run.locks[b.lock].process,
@@ -148,10 +151,34 @@ def finding_json(finding: Finding) -> Json:
     }
 
 
+def _wait(run: Run, place: WaitPlace, stack: Callable[[int], list[Json]]) -> Json:
+    def who(row: WaitPlace | Ender) -> Json:
+        return {
+            "process": row.process,
+            "threads": [run.threads[id].name for id in row.threads],
+            "tasks": [*row.tasks],
+        }
+
+    return (
+        who(place)
+        | _fields(place, "on for_work count total_ns max_ns sampled")
+        | {
+            "resource": place.resource.name.lower() if place.resource is not None else None,
+            "lock_id": place.lock,
+            "stack": stack(place.site),
+            "ended_by": [
+                who(ender) | _fields(ender, "total_ns asleep") | {"stack": stack(ender.site)}
+                for ender in place.ended_by
+            ],
+        }
+    )
+
+
 def _process(process: RunProcess) -> Json:
     return _fields(
         process,
-        "id pid host rank python free_threaded exit name role parent problem gil_utilization gil_contention",
+        "id pid host rank python free_threaded exit name role parent problem gil_utilization gil_contention "
+        "throttled_ns",
     ) | {
         "told_to_end_ns": process.told_to_end,
         "killed": process.killed.name.lower() if process.killed else None,
@@ -168,7 +195,8 @@ def _thread(
     wait = state.waits_for if state and state.state != "idle" else None
     return _fields(
         thread,
-        "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns idle_ns",
+        "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns idle_ns "
+        "other_wait_ns ready_ns running_ns unwatched_ns",
     ) | {
         "state": state.state if state else None,
         "syscall": state.syscall if state else None,

@@ -13,11 +13,12 @@ from ..analysis.findings.verdict import Verdict
 from ..analysis.model import Run, RunProcess, RunThread
 from ..analysis.naming import thread_title
 from ..analysis.report import from_run
-from ..analysis.views.sections import figures, verdict, watched
+from ..analysis.views.sections import figures, verdict, waits, watched
 from ..analysis.views.text.findings import STYLES
 from ..analysis.views.text.terminal_writer import TerminalWriter
 from ..analysis.words import clip, counted, percent
 from ..tracefile.levels import Level
+from .top_places import PlaceList
 
 _MAX_FINDINGS = 100
 _MAX_VERDICT_LINES = 3
@@ -25,6 +26,8 @@ _SORT_COLUMNS: dict[str, Callable[[RunThread], int]] = {
     "GIL wait": lambda thread: thread.gil_wait_ns or 0,
     "GIL hold": lambda thread: thread.gil_hold_ns or 0,
     "lock wait": lambda thread: thread.lock_wait_ns or 0,
+    "other wait": lambda thread: thread.other_wait_ns or 0,
+    "no CPU": lambda thread: thread.ready_ns or 0,
 }
 _MAX_PLAIN_ROWS = 20  # of each table, where the output is no terminal
 _FULLY_COVERED_SHARE = 0.98  # a figure from less of the time than this is marked with "~"
@@ -47,6 +50,7 @@ class TopScreen:
     lost: int = 0
     sort: int = 0
     paused: bool = False
+    places: PlaceList = field(default_factory=PlaceList)
     findings: dict[str, tuple[Run, Finding]] = field(default_factory=dict)  # by id, the newest last
 
     def update(self, run: Run, lost: int) -> list[Finding]:
@@ -54,6 +58,7 @@ class TopScreen:
         report = from_run(run)
         if not self.paused:
             self.run, self.verdict, self.lost = run, report.verdict, lost
+            self.places.update(run)
         new = []
         for finding in report.findings:
             known = self.findings.get(finding.id)
@@ -72,11 +77,18 @@ class TopScreen:
             self.sort = (self.sort + 1) % len(_SORT_COLUMNS)
         elif key in ("p", " "):
             self.paused = not self.paused
+        else:
+            self.places.press(key)
 
     def render(self, console: Console) -> Text:
         head, threads, rest = _Lines(console), _Lines(console), _Lines(console)
         self._write_status(head)
-        head.line(("s sort   p pause   q quit, and print the findings in full", "dim"))
+        head.line(
+            (
+                "↑↓ choose a wait   Enter open it   s sort   p pause   q quit, and print the findings in full",
+                "dim",
+            )
+        )
         newest = [finding for _, finding in reversed(self.findings.values())]
         for finding in sorted(newest, key=lambda finding: -finding.rank)[:3]:
             is_told = self._stuck() and self.verdict and finding.summary in self.verdict.summary
@@ -84,9 +96,12 @@ class TopScreen:
             head.line((f"{finding.severity} {finding.kind}", STYLES[finding.severity]), " ", summary)
         if len(newest) > 3:
             head.line((f"and {counted(len(newest) - 3, 'more finding')}", "dim"))
-        if self.run:
+        if self.places.is_open:
+            self.places.write_open(threads)
+        elif self.run:
             free = console.height - len(head.lines) - 1
-            _write_contention(rest, self.run, max(3, free // 4))
+            self.places.write(rest, max(2, free // 6))
+            _write_contention(rest, self.run, max(3, free // 6))
             self._write_threads(threads, self.run, max(3, free - len(rest.lines) - 3))
         text = Text("\n").join([*head.lines, Text(), *threads.lines, Text(), *rest.lines])
         text.no_wrap, text.overflow = True, "ellipsis"
@@ -97,6 +112,8 @@ class TopScreen:
         self._write_status(page)
         if self.run:
             self._write_threads(page, self.run, _MAX_PLAIN_ROWS)
+            page.gap()
+            waits.write_places(page, self.run)
             _write_contention(page, self.run, _MAX_PLAIN_ROWS)
         page.gap()
         page.print()
@@ -113,7 +130,7 @@ class TopScreen:
         page.line(
             ("gilscope top", "bold"), f"  {run.duration_ns / 1e9:.1f} s  ", paused, watched.subject(run)
         )
-        if self.verdict and self._stuck():
+        if self.verdict and (self._stuck() or self.verdict.state == "limited"):
             opening, rest = verdict.split(self.verdict)
             style = STYLES["error" if self.verdict.state == "hung" else "warning"]
             page.prose(clip(rest, _MAX_VERDICT_LINES * page.width), "bold", indent=0, lead=(opening, style))
@@ -163,7 +180,7 @@ def _row(run: Run, thread: RunThread) -> list[str]:
     return [
         *(clip(thread_title(process, thread.name, thread.tid), 40), str(process.pid), str(thread.tid)),
         *(share(thread.gil_wait_ns), share(thread.gil_hold_ns, Level.GIL, rough)),
-        *(share(thread.lock_wait_ns), share(thread.idle_ns)),
+        *map(share, (thread.lock_wait_ns, thread.other_wait_ns, thread.ready_ns, thread.idle_ns)),
         "-" if takes is None or not seconds else f"{rough}{takes / seconds:,.0f}",
     ]
 

@@ -56,7 +56,9 @@ class BuiltinTypes:
 
     def functions_named(self, name: str) -> list[int]:
         """Returns the addresses of the C functions that modules or types have under this name."""
-        return [entry for at in self._pointers_to(name) if self._code.starts_piece(entry := self._word(at + 8))]
+        return [
+            entry for at in self._pointers_to(name) if self._code.starts_piece(entry := self._word(at + 8))
+        ]
 
     def _pointers_to(self, name: str) -> Iterator[int]:
         binary, text, strings = self._code.binary, name.encode() + b"\0", []

@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ...base.errors import GilscopeError
@@ -36,6 +37,7 @@ class Image:
     by_native_id: dict[int, int] = field(default_factory=dict)
     named_locks: set[int] = field(default_factory=set)
     exits: int = 0  # of threads
+    throttled_before: dict[Path, int] = field(default_factory=dict)  # by cgroup, when it was first read
 
     @property
     def pid(self) -> int:

@@ -28,6 +28,7 @@ from .own_process import RECORDING_SETTINGS
 from .prober import Prober, write_coverage
 from .snapshot_taker import SnapshotTaker
 from .stack_reader import StackReader
+from .throttling import note_throttling
 from .tree import Tree
 
 _DRAIN_EVERY_NS = 20_000_000
@@ -218,6 +219,7 @@ class Recorder:
             self._notes.add_the_unknown()
         for image in self._tree.living.values():
             write_coverage(image, self._events.written_until)
+        note_throttling(image for image in self._tree.living.values() if image.probes)
         # A stack that is still to be named needs its process and thread. On a busy host there is always one.
         before = max(self._stacks.oldest(now), now - _LONGEST_LINGER_NS) - _LINGER_NS
         self._tree.forget_ended(before)

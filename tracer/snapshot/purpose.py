@@ -43,7 +43,9 @@ def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil:
     thread, lock, (call, arguments) = waiter.thread, waiter.lock, call_of(waiter.thread)
     if waiter.process.runtime is None:
         return Purpose.IDLE if _serves(needs) else Purpose.WORKING
-    is_futex_lock = lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value)
+    is_futex_lock = (
+        lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value)
+    )
     return judge_purpose(
         WaitFacts(
             needs=needs,

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...tracefile.events import IO_EVENTS
 from ...tracefile.idle import kind_of_wait
 from ...tracefile.kinds import Kind
 from ...tracefile.records import Need, Site
@@ -28,13 +29,14 @@ from .stack_shape import StackShape, read_shape
 _JOIN = Need(Resource.CHILD, "a thread to end")
 _DISK = Need(Resource.OTHER, "a disk")
 _PAGE_FAULT = Need(Resource.OTHER, "a page of memory")
+_SIGNAL_LOCK = "a lock that is used as a signal"
 _JOINING_FUNCTIONS = {"join", "_wait_for_tstate_lock", "_shutdown"}  # of threading.py
 _POLLS, _SELECTS = ("poll", "ppoll"), ("select", "pselect6")
 _BY_CALL = {
     **dict.fromkeys(calls.SLEEPS, Need(Resource.TIME, "a sleep to end")),
     **dict.fromkeys(calls.SIGNAL_WAITS, Need(Resource.SIGNAL, "a signal")),
     **dict.fromkeys(calls.DISK_CALLS, _DISK),
-    **dict.fromkeys(EPOLLS, Need(Resource.OTHER, "I/O events")),
+    **dict.fromkeys(EPOLLS, Need(Resource.OTHER, IO_EVENTS)),
     **dict.fromkeys(("accept", "accept4"), Need(Resource.CLIENT, "a client")),
     **dict.fromkeys(("wait4", "waitid"), Need(Resource.CHILD, "a child process to end")),
     **dict.fromkeys(("vfork", "clone"), Need(Resource.CHILD, "a child process to start")),
@@ -119,7 +121,9 @@ def _of_call(call: RecordedCall) -> Need:
 def _of_futex(capture: Capture, top: Sequence[NativeFrame], interpreter: Interpreter) -> Need:
     """Returns the need of a wait on a futex that is no lock, or whose holder can't be read."""
     in_libc = next(filter(None, map(libc_function, top)), None)
-    if _JOINING_FUNCTIONS.intersection(in_threading(capture.frames)[:1]) or (in_libc and "join" in in_libc.name):
+    if _JOINING_FUNCTIONS.intersection(in_threading(capture.frames)[:1]) or (
+        in_libc and "join" in in_libc.name
+    ):
         return _JOIN
     if need := python_objects.need_in_frames(capture.frames, in_simple_queue(top, interpreter)):
         return replace(need, name=_OBJECT_GOALS.get(need.resource, "{}").format(need.name))
@@ -128,7 +132,9 @@ def _of_futex(capture: Capture, top: Sequence[NativeFrame], interpreter: Interpr
         return Need(Resource.SHARED_SIGNAL, "a multiprocessing lock or semaphore")
     if frames and is_in(frames[0], interpreter):
         is_shared = not (capture.futex_op or 0) & FUTEX_PRIVATE  # where that module is built in
-        return Need(Resource.SHARED_SIGNAL, "a semaphore") if is_shared else Need(Resource.EVENT, "a signal")
+        return (
+            Need(Resource.SHARED_SIGNAL, "a semaphore") if is_shared else Need(Resource.EVENT, _SIGNAL_LOCK)
+        )
     return Need(Resource.NATIVE, native.name_of(top))
 
 

@@ -44,7 +44,11 @@ def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | No
 
 
 def name_unwound(
-    capture: Capture, natives: list[NativeFrame], cut: bool, space: AddressSpace, interpreter: Interpreter | None
+    capture: Capture,
+    natives: list[NativeFrame],
+    cut: bool,
+    space: AddressSpace,
+    interpreter: Interpreter | None,
 ) -> Site:
     """Returns the Site of a capture, given what `native_frames` made of it."""
     takes_gil = capture.type is Type.TEARDOWN or (capture.type, capture.kind) == (Type.ACQUIRE, Kind.GIL)

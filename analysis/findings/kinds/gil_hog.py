@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ....tracefile.records import Frame, Owner
 from ... import stacks
-from ...model import BlockedWithGil, LongHold, Run, RunProcess, RunSnapshot
+from ...model import BlockedWithGil, LongHold, Run, RunGilState, RunProcess, RunSnapshot
 from ...naming import lock_phrase
 from ...words import counted, duration, listed
 from ..describe import evidence, place, python_identity
@@ -16,7 +16,7 @@ from ..finding import Finding, make_id
 
 KIND = "gil-hog"
 MIN_SWITCH_INTERVALS = 10
-MIN_HOLD_NS = 50_000_000  # a busy machine keeps a holder off the CPU for less than this
+MIN_HOLD_NS = 50_000_000  # of running or sleeping: time without a CPU is not counted
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
@@ -41,6 +41,13 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         for finding in _from_snapshots(run, snapshots, stuck):
             if traced_until.get(finding.threads[0], -1) < (finding.time or 0):
                 yield finding
+
+
+def _place(run: Run, site: int) -> str:
+    """Returns where a holder was, by the call that the user's own code made."""
+    frames = run.sites[site].frames
+    called, caller = stacks.call_made(frames), stacks.user_frame(frames)
+    return f"{called}, called from {stacks.label(caller)}" if called and caller else place(run, site)
 
 
 def _threshold_ns(process: RunProcess) -> int:
@@ -69,9 +76,8 @@ def _from_events(run: Run, hold: LongHold) -> Finding:
     waiters = listed([*names[:2], "others"] if hold.more_waiters else names, 3)
     length = ("up to " if hold.count > 1 else "") + duration(hold.longest_ns)
     often = f", {counted(hold.count, 'time')}" if hold.count > 1 else ""
-    summary = (
-        f"{thread.name} kept {waiters} waiting for the GIL for {length}{often}, in {place(run, hold.site)}"
-    )
+    summary = f"{thread.name} kept {waiters} waiting for the GIL for {length}{often}, in {_place(run, hold.site)}"
+    summary += ", where it mostly slept" * (2 * hold.asleep_ns > hold.cost_ns)
     summary += ", and had not let go at the end." if hold.ongoing else "."
     return _finding(run, hold.thread, hold.lock, hold.site, summary, hold.time, hold.count, hold.cost_ns)
 
@@ -95,16 +101,24 @@ def _from_snapshots(run: Run, snapshots: Sequence[RunSnapshot], explained: set[i
         state = max(states, key=lambda state: bool(state.site), default=None)
         if not times or times[-1] - times[0] < _threshold_ns(run.process_of(gil.holder)):
             continue
-        if state is None or state.state == "stopped":
+        if state is None or state.state == "stopped" or _had_no_cpu(run, snapshots, gil):
             continue
         wait = state.waits_for
         doing = f" while it waits for {lock_phrase(run.locks[wait.lock])}" if wait and not wait.idle else ""
         names = listed(sorted({run.threads[waiter].name for waiter in waiters}), 3)
         summary = (
-            f"{run.threads[gil.holder].name} keeps the GIL{doing} in {place(run, state.site)}, and has kept "
+            f"{run.threads[gil.holder].name} keeps the GIL{doing} in {_place(run, state.site)}, and has kept "
             f"{names} waiting for at least {duration(times[-1] - times[0])}."
         )
         yield _finding(run, gil.holder, gil.lock, state.site, summary, times[0], 1, None)
+
+
+def _had_no_cpu(run: Run, snapshots: Sequence[RunSnapshot], gil: RunGilState) -> bool:
+    """Returns whether a holder that is ready to run has used too little CPU time to be at fault."""
+    states = [s.states[gil.holder] for s in snapshots if gil in s.gils and gil.holder in s.states]
+    used_ns = states[-1].cpu_time - states[0].cpu_time
+    is_measured = all(state.state == "running" and state.cpu_time for state in states)
+    return is_measured and used_ns < _threshold_ns(run.processes[snapshots[-1].process])
 
 
 def _finding(
@@ -137,17 +151,22 @@ def _advice(frames: Sequence[Frame]) -> str:
         )
     if inner and not inner[0].python and stacks.in_ctypes(inner[0]):
         return "Release the GIL around this call. With ctypes, load the library as a CDLL, not a PyDLL."
+    called = stacks.callee(frames)
+    if made := stacks.call_made(frames) if called else None:
+        return (
+            f"Python changes threads only between bytecodes, and {made} makes one long call into C. Give it "
+            "less at a time, or move it to another process (ProcessPoolExecutor)."
+        )
     if inner and not inner[0].python:
-        called = stacks.callee(frames)
         return (
             f"Give {stacks.to_change([called] if called else frames)} less at a time, or call it in "
             "another process. If it is your own code, release the GIL around the part that touches no "
             "Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`)."
         )
+    what = "makes one long call into C" if called else "did not get to its next one, though no C call was seen"
     return (
-        f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} makes one long call "
-        "into C. Give it less at a time, or move it to another process (ProcessPoolExecutor). A shorter "
-        "switch interval won't help."
+        f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} {what}. Give it less at "
+        "a time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."
     )
 
 

@@ -39,6 +39,8 @@ def add_processes(run: Run, period: Period) -> None:
                 told_to_end=record.told_to_end and record.told_to_end + period.record_shift_ns,
                 killed=record.killed,
                 role=record.role,
+                throttled_ns=record.throttled_ns,
+                cpu_limit=record.cpu_limit,
                 covered_ns={level: stretches.covered(number, level, period.start, now) for level in Level},
             )
         )

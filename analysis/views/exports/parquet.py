@@ -43,6 +43,7 @@ def write(report: Report, folder: Path) -> None:
         "threads": tables.threads,
         "locks": tables.locks,
         "blame": tables.blame,
+        "waits": tables.waits,
         "findings": lambda run: tables.findings(run, report.findings),
     }
     with Transaction() as files:

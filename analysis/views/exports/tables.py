@@ -14,6 +14,7 @@ from ....tracefile.levels import Level
 from ... import stacks
 from ...findings.finding import Finding
 from ...model import INTERVAL, Run, State
+from ...wait_model import WaitPlace
 from ...words import safe
 
 MAX_INTERVAL_EVENTS = 20_000_000  # about half as many rows, which take 3 GB while they are sorted
@@ -43,6 +44,15 @@ COLUMNS = {
         **dict.fromkeys(("gil_acquisitions", "gil_hold_ns", "gil_wait_ns", "gilstate_ensures"), _MAYBE),
         **dict.fromkeys(("lock_wait_ns", "idle_ns"), _MAYBE),
         **dict.fromkeys(("watched_ns", "gil_watched_ns"), _INT),
+        **dict.fromkeys(("other_wait_ns", "ready_ns", "running_ns", "unwatched_ns"), _MAYBE),
+    },
+    "waits": {
+        **_WHERE,
+        **dict.fromkeys(("threads", "tasks", "on"), _TEXT),
+        **dict.fromkeys(("for_work", "sampled"), "bool"),
+        **dict.fromkeys(("count", "total_ns", "max_ns"), _INT),
+        **dict.fromkeys(("place", "stack", "ended_by", "ended_by_place"), _TEXT),
+        "ended_by_ns": _MAYBE,
     },
     "locks": {
         **_WHERE,
@@ -85,6 +95,10 @@ def _place(run: Run, site: int) -> str | None:
     return stacks.place(run.sites[site].frames) if run.sites[site].frames else None
 
 
+def _stack(run: Run, site: int) -> str | None:
+    return "; ".join(map(stacks.label, run.sites[site].frames)) or None
+
+
 def threads(run: Run) -> pd.DataFrame:
     return _frame(
         "threads",
@@ -101,8 +115,33 @@ def threads(run: Run) -> pd.DataFrame:
                     t.idle_ns,
                 ),
                 *(run.processes[t.process].covered_ns[level] for level in (Level.WAITS, Level.GIL)),
+                *(t.other_wait_ns, t.ready_ns, t.running_ns, t.unwatched_ns),
             )
             for t in run.threads
+        ),
+    )
+
+
+def waits(run: Run) -> pd.DataFrame:
+    def names(threads: Iterable[int]) -> str:
+        return ", ".join(dict.fromkeys(run.threads[thread].name for thread in threads))
+
+    def ended_by(place: WaitPlace) -> tuple[object, ...]:
+        main = next(iter(place.ended_by), None)
+        if main is None:
+            return None, None, None
+        return ", ".join(main.tasks) or names(main.threads), _place(run, main.site), main.total_ns
+
+    return _frame(
+        "waits",
+        (
+            (
+                *_where(run, row.process),
+                *(names(row.threads), ", ".join(row.tasks), row.on, row.for_work, row.sampled),
+                *(row.count, row.total_ns, row.max_ns, _place(run, row.site), _stack(run, row.site)),
+                *ended_by(row),
+            )
+            for row in run.waits
         ),
     )
 
@@ -127,7 +166,7 @@ def blame(run: Run) -> pd.DataFrame:
 
     @cache
     def stack(site: int) -> tuple[str | None, str | None]:
-        return _place(run, site), "; ".join(map(stacks.label, run.sites[site].frames)) or None
+        return _place(run, site), _stack(run, site)
 
     return _frame(
         "blame",

@@ -10,7 +10,7 @@ from ...findings import Evidence
 from ...model import Basis, Run
 from ...report import Report
 from ...words import duration
-from ..sections import figures
+from ..sections import figures, waits
 from ..sections.ending import write_ending
 from ..sections.threads import write_threads
 from ..sections.writer import Part
@@ -70,11 +70,14 @@ def state_sections(report: Report, shown: Sequence[Evidence]) -> list[Markup]:
 
 
 def figure_sections(run: Run) -> list[Markup]:
-    blame, rest = HtmlWriter(), HtmlWriter()
+    places, blame, rest = HtmlWriter(), HtmlWriter(), HtmlWriter()
+    waits.write_places(places, run)
+    waits.write_thread_times(places, run)
     figures.write_blame(blame, run)
     for write in (figures.write_gil, figures.write_locks, figures.write_throws, figures.write_pauses):
         write(rest, run)
     return [
+        tag("section", *places.parts, id="waits"),
         tag("section", *blame.parts, *_blamed_stacks(run), id="blame"),
         tag("section", *rest.parts),
     ]

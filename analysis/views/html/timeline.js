@@ -1,4 +1,4 @@
-// The timeline of the HTML report. Names come from the traced program, so they latestEnds the page only
+// The timeline of the HTML report. Names come from the traced program, so they reach the page only
 // through textContent and fillText. timeline_data.py makes `data`, and ../lanes/ defines the terms.
 // A spot is a place on a lane: { lane, index, time }, where `index` is that of an interval, or -1.
 "use strict";
@@ -10,10 +10,10 @@ const NAMES_PX = 200;
 const AXIS_PX = 44;
 const ROW_PX = data.lanes.length > 40 ? 16 : 28;
 const SHORTEST_VIEW_NS = 1000;
-const { HOLD_GIL, WAIT_GIL, HOLD_LOCK, WAIT_LOCK, IDLE, WORLD_STOPPED, GILSTATE } = data.codes;
+const { HOLD_GIL, WAIT_GIL, HOLD_LOCK, WAIT_LOCK, WAIT_OTHER, IDLE, READY, WORLD_STOPPED, GILSTATE } = data.codes;
 const STATE_SLOTS = Math.max(...Object.values(data.codes)) + 1;
-const BODY = [WAIT_LOCK, WAIT_GIL, IDLE, HOLD_GIL];
-const STRIP = [WORLD_STOPPED, GILSTATE, HOLD_LOCK];
+const BODY = [WAIT_LOCK, WAIT_GIL, WAIT_OTHER, IDLE, HOLD_GIL];
+const STRIP = [WORLD_STOPPED, READY, GILSTATE, HOLD_LOCK];
 const TOTAL_NS = data.end - data.origin;
 const view = { start: data.origin, end: data.end };
 let selected = null;
@@ -167,7 +167,7 @@ function drawLane(pen, lane, top) {
     const left = Math.max(NAMES_PX, toX(lane.starts[i]));
     const room = Math.min(NAMES_PX + alive.length, toX(lane.ends[i])) - left;
     const look = data.states[lane.states[i]];
-    if (!isWait(lane.states[i])) continue;
+    if (!isWait(lane.states[i]) && lane.states[i] !== WAIT_OTHER) continue;
     if (room > 90 && left >= written) {
       pen.fillStyle = look.text_color;
       pen.fillText(fit(pen, activity(lane, i), room - 8), left + 4, top + (ROW_PX > 20 ? 9 : 7));
@@ -303,7 +303,7 @@ function pan(share) {
 
 function activity(lane, index) {
   const [state, lock] = [lane.states[index], data.locks[lane.locks[index]]];
-  if (state === WORLD_STOPPED) return data.pauses[lane.sites[index]] ?? data.states[state].label;
+  if (state === WORLD_STOPPED || state === WAIT_OTHER) return data.activities[lane.sites[index]] ?? data.states[state].label;
   if (state === HOLD_LOCK && lock) return `holds ${lock}`;
   return state === WAIT_LOCK && lock ? `waits for ${lock}` : data.states[state].label;
 }

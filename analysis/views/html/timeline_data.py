@@ -56,7 +56,9 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     names = distinct_names(run)
     processes = dict.fromkeys(thread.process for thread in lanes)
     windows = {level: watched(run, level) for level in (Level.WAITS, Level.GIL)}
-    pauses = set(kept["site"][kept["state"] == State.WORLD_STOPPED].tolist())
+    by_site = set(
+        kept[np.isin(kept["state"], (State.WORLD_STOPPED, State.WAIT_OTHER))][["state", "site"]].tolist()
+    )
     data = {
         "origin": first_watched(run),
         "end": run.duration_ns,
@@ -75,7 +77,9 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
             for number, thread in enumerate(lanes)
         ],
         "locks": {lock: _name(run.locks[lock].name) for lock in locks[:MAX_LOCK_NAMES]},
-        "pauses": {site: _name(legend.activity(run, State.WORLD_STOPPED, NOBODY, site)) for site in pauses},
+        "activities": {
+            site: _name(legend.activity(run, State(code), NOBODY, site)) for code, site in by_site if site
+        },
         "usualStacks": {",".join(map(str, key)): found for key, found in usual.items()},
         "stacks": stacks,
         "lines": list(lines),

@@ -30,17 +30,19 @@ STATES = {
     State.HOLD_LOCK: Look("holds a lock", "#44aa99"),
     State.WORLD_STOPPED: Look("stops the world", "#000000", "#ffffff"),
     State.GILSTATE: Look("inside PyGILState_Ensure", "#cc79a7"),
+    State.WAIT_OTHER: Look("waits inside its work", "#d55e00", "#ffffff"),
+    State.READY: Look("has no CPU", "#ddcc22"),
     State.IDLE: Look("idle", "#d4d4d4"),
 }
-OFF_GIL = Look("runs or sleeps without the GIL", "#cde7f7")
+OFF_GIL = Look("is without the GIL", "#cde7f7")
 UNWATCHED = Look("not waiting; holds not watched", "#f6f0d8")
 LOST = Look("events lost", "#b3261e")
 UNSEEN = Look("not fully watched", FAINT_COLOR)
 
 WAITS = (State.WAIT_GIL, State.WAIT_LOCK)
 # A lane's body, from the top down. The other states go with any of these, so they get a strip below.
-BODY = (State.WAIT_LOCK, State.WAIT_GIL, State.IDLE, State.HOLD_GIL)
-STRIP = (State.WORLD_STOPPED, State.GILSTATE, State.HOLD_LOCK)
+BODY = (State.WAIT_LOCK, State.WAIT_GIL, State.WAIT_OTHER, State.IDLE, State.HOLD_GIL)
+STRIP = (State.WORLD_STOPPED, State.READY, State.GILSTATE, State.HOLD_LOCK)
 LONG_WAIT_NS = 10_000_000  # a wait this long is never drawn fainter than a pixel
 
 
@@ -50,4 +52,5 @@ def activity(run: Run, state: State, lock: int, site: int) -> str:
         return f"stops the world: {cause(run.sites[site])}"
     if state in (State.WAIT_LOCK, State.HOLD_LOCK):
         return f"{'holds' if state == State.HOLD_LOCK else 'waits for'} {run.locks[lock].name}"
-    return STATES[state].label
+    need = run.sites[site].need if state == State.WAIT_OTHER else None
+    return f"waits for {need.name}" if need else STATES[state].label

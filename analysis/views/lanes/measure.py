@@ -141,7 +141,7 @@ class Measures:
         waits, pauses = LongestIntervals(2000), LongestIntervals(200)
         for batch in run.intervals(start, end):
             own = lane_bins.add(batch)
-            waits.add(own[np.isin(own["state"], WAITS)])
+            waits.add(own[np.isin(own["state"], (*WAITS, State.WAIT_OTHER))])
             self.totals.add(batch[~_holds(batch, minor)])
             stops = batch[(row_of[batch["thread"]] >= 0) & (batch["state"] == State.WORLD_STOPPED)]
             stopped.add(row_of[stops["thread"]], stops["start"], stops["end"])

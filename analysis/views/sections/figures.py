@@ -14,6 +14,7 @@ from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunTh
 from ...naming import lock_phrase, own_name, python_processes, thread_title
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
+from .waits import holders_sentence
 from .watched import several_processes
 from .writer import SectionWriter
 
@@ -179,6 +180,9 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
         )
     if rest := everything - sum(time for _, time in shown):
         writer.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
+    worst = max((lock for lock in run.locks if not lock.signal), key=lambda lock: lock.wait_ns)
+    if sentence := holders_sentence(worst):
+        writer.prose(sentence)
     if any(blame.summed for blame in run.blame):
         writer.prose(
             "There were too many waiters and holders to list each pair, so the holders and stacks that cost "

@@ -12,7 +12,7 @@ from ...findings import SEVERITIES, Finding
 from ...model import Run
 from ...report import Report
 from ...words import counted, listed
-from ..sections import figures, verdict, watched
+from ..sections import figures, verdict, waits, watched
 from ..sections.ending import write_ending
 from ..sections.threads import write_threads
 from .findings import STYLES, write_finding, write_findings
@@ -33,7 +33,10 @@ def print_report(report: Report, out: IO[str] | Console, *, full_stacks: bool = 
     write_threads(writer, report, write_findings(writer, report))
     has_tables = full_stacks or not verdict.ends_stuck(report)
     if has_tables:
+        waits.write_places(writer, run)
+        waits.write_thread_times(writer, run)
         figures.write_gil(writer, run)
+    if has_tables and (full_stacks or not waits.locks_are_negligible(run)):
         figures.write_locks(writer, run)
         figures.write_blame(writer, run)
     figures.write_throws(writer, run)

@@ -99,7 +99,9 @@ def need_in_frames(frames: Sequence[PythonFrame], is_in_simple_queue: bool) -> N
     return found
 
 
-def _waiting_frames(frames: Sequence[PythonFrame]) -> Iterator[tuple[PythonFrame, int, dict[str | None, Need]]]:
+def _waiting_frames(
+    frames: Sequence[PythonFrame],
+) -> Iterator[tuple[PythonFrame, int, dict[str | None, Need]]]:
     """Yields each of the innermost frames that _FUNCTIONS has, with its depth and its entry."""
     inner = [(frame, frame.code) for frame in frames if frame.code][:_MAX_DEPTH_FRAMES]
     if not inner or not is_function(inner[0][1], "threading.py", "wait"):

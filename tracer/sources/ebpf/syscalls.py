@@ -128,7 +128,9 @@ def open_perf_event(
     text = ctypes.create_string_buffer(os.fsencode(path))
     address = ctypes.addressof(text) if path else 0
     head = kind, _PERF_ATTR_BYTES, 0, period, _PERF_SAMPLE_TIME * bool(flags)
-    fields = struct.pack("=IIQQQ8xQI4xQQ20xi", *head, flags, bool(flags), address, offset, time.CLOCK_MONOTONIC)
+    fields = struct.pack(
+        "=IIQQQ8xQI4xQQ20xi", *head, flags, bool(flags), address, offset, time.CLOCK_MONOTONIC
+    )
     attributes = ctypes.create_string_buffer(fields, _PERF_ATTR_BYTES)
     numbers = map(ctypes.c_long, (pid, cpu, -1, _PERF_FLAG_FD_CLOEXEC))
     return _call("perf_event_open", attributes, *numbers)
