@@ -45,6 +45,7 @@ _LANDMARK = re.compile(
     r"take_gil|PyGILState_(Ensure|Release)|Py_FinalizeEx|gc_collect_main|(__)?pthread_exit|exit|abort"
     r"|std::terminate|dlopen"
 )
+_COMPREHENSION = re.compile(r"<(genexpr|(list|set|dict)comp)>$")
 _THREAD_STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
 
 
@@ -200,6 +201,18 @@ def own_frames(frames: Sequence[Frame]) -> list[Frame]:
         )
 
     return list(takewhile(lambda frame: not starts_worker(frame), frames))
+
+
+def own_frame(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the function that a user can change, of a thread's own. A comprehension is part of its function."""
+    own = own_frames(frames)
+    frame = user_frame(own)
+    while frame and _COMPREHENSION.search(frame.function):
+        own = own[own.index(frame) + 1 :]
+        if (outer := user_frame(own)) is None or outer.file != frame.file:
+            break
+        frame = outer
+    return frame
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:

@@ -17,6 +17,8 @@ from gilscope.tracefile.reader import open_trace
 HERE = Path(__file__).resolve().parent
 BIN = Path(sys.executable).parent
 GILSCOPE = BIN / "gilscope"
+# Without these, glibc's trimming of the heap moves an untraced run of train by a third.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": "1073741824", "MALLOC_MMAP_THRESHOLD_": "33554432"}
 
 
 class Failed(Exception):
@@ -42,6 +44,7 @@ WORKLOADS = {
         Workload("echo", "pyenv-3.11", 1),
         Workload("web", "pyenv-3.11", 2),
         Workload("spin", "pyenv-3.11", 2),
+        Workload("neighbour", "pyenv-3.11", 1),
     )
 }
 
@@ -63,9 +66,12 @@ class ForkServer(contextlib.AbstractContextManager):
             source = workload.script.with_suffix(".c")
             subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-pthread", "-o", library, source], check=True)
             self._arguments = [str(library)]
+        if workload.name == "neighbour":
+            self._bystander = scratch / "bystander"
+            subprocess.run(["gcc", "-O2", "-o", self._bystander, HERE / "workloads/bystander.c"], check=True)
         command = [python, HERE / "fork_server.py", workload.imports, workload.script]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP)
 
     def __exit__(self, *exception):
         os.killpg(self._process.pid, signal.SIGKILL)
@@ -87,6 +93,9 @@ class ForkServer(contextlib.AbstractContextManager):
             raise Failed(f"the workload {first}")
         if self._workload.name == "web":
             timing = _load(int(first), max(1, round(self._size)))
+            self._send("")
+        elif self._workload.name == "neighbour":
+            timing = Timing(float(subprocess.run(self._bystander, check=True, capture_output=True).stdout))
             self._send("")
         else:
             timing = Timing(float(first))

@@ -1,5 +1,6 @@
 """How much each level of gilscope, and each peer, slows a workload down."""
 
+import random
 import re
 import statistics
 import subprocess
@@ -87,7 +88,7 @@ def _alone(workload, python, scale, prefix):
 
 # Name: (label, how to time one run, the workloads on which it runs by default).
 ROWS = {
-    "waits": ("`--level waits`", partial(_gilscope, "waits", 0), "train echo web"),
+    "waits": ("`--level waits`", partial(_gilscope, "waits", 0), "train echo web neighbour"),
     "gil": ("`--level gil`", partial(_gilscope, "gil", 0), "train echo web"),
     "locks": ("`--level locks`", partial(_gilscope, "locks", 0), "train echo web"),
     "limited": ("`--level locks --max-overhead 10`", partial(_gilscope, "locks", 10), "train echo web spin"),
@@ -104,9 +105,15 @@ def _pair(row, workload, python, forks, scale, scratch):
             raise Failed("only train and echo run under Helgrind")
         helgrind = ["valgrind", "--tool=helgrind", f"--log-file={scratch}/helgrind.log"]
         return _alone(workload, python, scale, []), _alone(workload, python, scale, helgrind)
+    runs = [partial(_untraced_run, forks, scale), partial(ROWS[row][1], forks, scale, scratch)]
+    timings = {run: run() for run in random.sample(runs, 2)}
+    return [timings[run] for run in runs]
+
+
+def _untraced_run(forks, scale):
     forks.fork(scale)
     forks.start()
-    return forks.finish(), ROWS[row][1](forks, scale, scratch)
+    return forks.finish()
 
 
 def _slowdown(pairs):
@@ -155,7 +162,7 @@ def run(options, scratch):
             cells["untraced", name] = _untraced(plain)
 
     print(
-        f"Slowdown: the median (and range) of {options.pairs} alternating pairs. A lost event fails a cell.\n"
+        f"Slowdown: the median (and range) of {options.pairs} pairs in random order. A lost event fails a cell.\n"
     )
     labels = {"untraced": "untraced", **{row: ROWS[row][0] for row in rows}}
     print_table(

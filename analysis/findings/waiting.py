@@ -102,7 +102,7 @@ def inside_work(run: Run) -> list[WaitPlace]:
 
 def own_frame(run: Run, site: int) -> Frame | None:
     """Returns the innermost frame of a site that a user can change."""
-    return stacks.user_frame(stacks.own_frames(run.sites[site].frames))
+    return stacks.own_frame(run.sites[site].frames)
 
 
 def where(run: Run, site: int) -> str:

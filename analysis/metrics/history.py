@@ -10,7 +10,7 @@ import numpy as np
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ..model import NOBODY
-from ..timeline.arrays import NEVER_NS, Array, has, search, time_order
+from ..timeline.arrays import NEVER_NS, Array, has, repeats, search, time_order
 from ..timeline.rows import Rows
 from ..timeline.stream import Step, Timeline
 from ..timeline.tables import Spans, WaitPieces
@@ -19,6 +19,7 @@ from .overlap import time_in
 MAX_KEPT_ROWS = 1 << 15  # of each table, from earlier steps
 _MIN_KEPT_NS = 1_000_000  # A shorter wait is forgotten after its own step.
 _MAX_SAMPLE_DISTANCE_NS = 100_000_000  # A sample that is further away says nothing of a moment.
+_POLL_GAP_NS = 1_000_000
 _SILENCE_NS = 25_000_000  # A thread that runs is sampled more than twice in this time.
 
 
@@ -35,6 +36,7 @@ class _Past(Rows):
 class _Waits(_Past):
     site: Array
     waker: Array
+    woken_at: Array
 
 
 @dataclass(kw_only=True)
@@ -55,7 +57,8 @@ class Moments(Rows):
     """What some threads were doing, each at one time."""
 
     waiting: Array
-    waker: Array  # who ended that wait, or NOBODY
+    waker: Array  # who ended that wait, or NOBODY. A wait that times out and begins again counts as one.
+    woken_at: Array
     site: Array  # of the wait, or else of the nearest sample; 0 if there is none
     ready_ns: Array  # the length of the time without a CPU that it was in, or 0
     ready_since: Array
@@ -81,7 +84,7 @@ class History:
         ended, ongoing = step.waits + step.sleeps, step.open_waits + step.open_sleeps
         earlier = _latest(self._ended[self._ended.end - self._ended.start >= _MIN_KEPT_NS])
         self._ended = earlier + self._with_wakers(ended)
-        self._waits = _by_thread(self._ended + self._with_wakers(ongoing))
+        self._waits = _polls_joined(_by_thread(self._ended + self._with_wakers(ongoing)))
         ready = step.events[step.events.type == int(Type.READY)]
         start = ready.time - ready.arg.astype(np.int64) * 1000
         fresh = _Ready(
@@ -96,14 +99,12 @@ class History:
         self._samples = _by_thread(_latest(self._samples) + sampled)
 
     def _with_wakers(self, waits: WaitPieces) -> _Waits:
-        return _Waits(
-            thread=waits.thread, start=waits.start, end=waits.end, site=waits.site, waker=self.wakers(waits)
-        )
-
-    def wakers(self, waits: WaitPieces) -> Array:
-        """Returns who ended each wait. A GIL's waiter mostly wakes by itself, so there it may be the holder."""
+        # A GIL's waiter mostly wakes by itself, so there the holder stands in.
         is_gil = self._timeline.locks.kind[waits.lock] == int(Kind.GIL)
-        return np.where(is_gil & (waits.waker == NOBODY), waits.holder, waits.waker)
+        waker = np.where(is_gil & (waits.waker == NOBODY), waits.holder, waits.waker)
+        return _Waits(
+            thread=waits.thread, start=waits.start, end=waits.end, site=waits.site, waker=waker, woken_at=waits.end
+        )
 
     def _note_events(self, step: Step) -> None:
         count = len(self._timeline.numbering.threads) - len(self._last_event)
@@ -135,6 +136,7 @@ class History:
         return Moments(
             waiting=waiting,
             waker=np.where(waiting, wait.waker, NOBODY),
+            woken_at=wait.woken_at,
             site=np.where(waiting, wait.site, self._nearest_sample(thread, time)),
             ready_ns=is_ready * (ready.end - ready.start),
             ready_since=ready.start,
@@ -158,6 +160,16 @@ def _latest(rows: _Table) -> _Table:
 
 def _by_thread(rows: _Table) -> _Table:
     return rows[time_order(rows.thread, rows.start)]
+
+
+def _polls_joined(waits: _Waits) -> _Waits:
+    """Gives a wait that nobody ended the waker of the next, if that began at once and at the same place."""
+    goes_on = np.zeros(len(waits), bool)
+    goes_on[:-1] = repeats(waits.thread, waits.site)[1:] & (waits.start[1:] - waits.end[:-1] < _POLL_GAP_NS)
+    ends = np.flatnonzero(~goes_on | (waits.waker != NOBODY))
+    last = np.repeat(ends, np.diff(ends, prepend=-1))
+    waits.waker, waits.woken_at = waits.waker[last], waits.end[last]
+    return waits
 
 
 def _around(rows: _Table, thread: Array, time: Array) -> tuple[_Table, Array]:

@@ -105,21 +105,20 @@ class WaitPlaces:
             self._add_cpu_times(step)
 
     def _add_enders(self, waits: WaitPieces, start: Array) -> None:
-        wakers = self._history.wakers(waits)
-        waits, start, wakers = waits[wakers != NOBODY], start[wakers != NOBODY], wakers[wakers != NOBODY]
         picked = pick_instants(number_distinct(waits.lock, waits.site)[0], start, waits.end)
-        waits, ender = waits[picked.row], wakers[picked.row]
-        first = number_distinct(picked.row)[1]
+        own = self._history.at(waits.thread[picked.row], picked.time)
+        picked, own = picked[own.waker != NOBODY], own[own.waker != NOBODY]
+        waits, ender, until = waits[picked.row], own.waker, own.woken_at
+        first = number_distinct(waits.thread, until)[1]
         lock, site, one = waits.lock[first], waits.site[first], np.ones(len(first), np.int64)
-        self.wakers.add(
-            WakerSums(lock=lock, site=site, thread=waits.thread[first], waker=ender[first], value=one)
-        )
+        self.wakers.add(WakerSums(lock=lock, site=site, thread=waits.thread[first], waker=ender[first], value=one))
         doing = self._history.at(ender, picked.time)
         for _ in range(_MAX_HOPS):
-            goes_on = (doing.waker != NOBODY) & (doing.waker != waits.thread)
+            # Only a wake-up that came before the one it led to can be its cause.
+            goes_on = (doing.waker != NOBODY) & (doing.waker != waits.thread) & (doing.woken_at <= until)
             if not goes_on.any():
                 break
-            ender = np.where(goes_on, doing.waker, ender)
+            ender, until = np.where(goes_on, doing.waker, ender), np.where(goes_on, doing.woken_at, until)
             doing = self._history.at(ender, picked.time)
         self.enders.add(
             EnderSums(

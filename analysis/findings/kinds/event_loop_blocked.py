@@ -36,7 +36,7 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
         how = f"{waited} for {percent(asleep)} of that time, and computed for the rest"
     length = duration(blocks.longest_ns)
     often = f"up to {length}, {counted(blocks.count, 'time')}" if blocks.count > 1 else length
-    frame = stacks.user_frame(site.frames)
+    frame = stacks.own_frame(site.frames)
     code = stacks.label(frame) if frame else "the callback"
     if asleep < 0.5:
         advice = (

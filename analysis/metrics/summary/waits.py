@@ -41,7 +41,7 @@ def add_waits(run: Run, period: Period) -> None:
 
     @cache
     def line_of(site: int) -> Hashable:
-        frame = stacks.user_frame(stacks.own_frames(run.sites[site].frames))
+        frame = stacks.own_frame(run.sites[site].frames)
         return frame and (frame.function, frame.file, frame.line)
 
     columns = rows.lock, rows.thread, rows.site, rows.assumed, rows.count, rows.total_ns, rows.max_ns
@@ -102,7 +102,7 @@ def _add_enders(run: Run, period: Period, by_stack: dict[tuple[int, int], _Sums]
 
     @cache
     def function_of(site: int) -> Hashable:
-        frame = stacks.user_frame(stacks.own_frames(run.sites[site].frames))
+        frame = stacks.own_frame(run.sites[site].frames)
         return frame and (frame.function, frame.file)
 
     for lock, site, ender, at, asleep, value in tuples(
