@@ -46,6 +46,7 @@ _LANDMARK = re.compile(
     r"|std::terminate|dlopen"
 )
 _COMPREHENSION = re.compile(r"<(genexpr|(list|set|dict)comp)>$")
+_EVENT_LOOP = re.compile(r"/asyncio/(events|runners)\.py$")
 _THREAD_STARTERS = frozenset({"_bootstrap", "_bootstrap_inner", "run"})
 
 
@@ -213,6 +214,11 @@ def own_frame(frames: Sequence[Frame]) -> Frame | None:
             break
         frame = outer
     return frame
+
+
+def callback_frame(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the function that a user can change, of those that an event loop's callback runs."""
+    return own_frame([*takewhile(lambda frame: not _EVENT_LOOP.search(frame.file or ""), frames)] or frames)
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:

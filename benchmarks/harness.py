@@ -71,7 +71,9 @@ class ForkServer(contextlib.AbstractContextManager):
             subprocess.run(["gcc", "-O2", "-o", self._bystander, HERE / "workloads/bystander.c"], check=True)
         command = [python, HERE / "fork_server.py", workload.imports, workload.script]
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP)
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP
+        )
 
     def __exit__(self, *exception):
         os.killpg(self._process.pid, signal.SIGKILL)

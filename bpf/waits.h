@@ -128,7 +128,7 @@ static __always_inline void end_wait(struct hit *hit)
 	int timed_out = thread->futex_lock && thread->step.arguments[3] && !thread->waker;
 
 	emit_event_for(hit, thread->tid, TYPE_WOKEN, thread->wait_kind, thread->futex_lock, 0, thread->waker,
-		       gil_flag(thread) | (timed_out ? FLAG_TIMED_OUT : 0));
+		       gil_flag(thread) | (timed_out ? FLAG_TIMED_OUT : 0) | (thread->futex_lock ? 0 : FLAG_NO_FUTEX));
 	if (thread->cond && thread->cond == thread->futex_lock) {
 		hit->target = lookup_target(&thread->image);
 		if (hit->target && thread->window == hit->target->window)

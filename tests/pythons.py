@@ -42,6 +42,10 @@ _VENV = {
     "polars-1.40": ("pyenv-3.12", ["polars==1.40.1", "pyarrow==23.0.1", "pandas==2.2.3", "numpy==2.1.3"]),
     "sklearn-1.5": ("pyenv-3.11", ["scikit-learn==1.5.2", "numpy==2.2.6", "aiosqlite==0.22.1"]),
     "libraries": ("pyenv-3.12", _LIBRARIES),
+    "servers": (
+        "pyenv-3.12",
+        ["fastapi==0.168.4", "uvicorn==0.58.0", "uvloop==0.24.0", "sqlalchemy==2.1.10"],
+    ),
 }
 NAMES = ["debian", *_PYENV, *_CONDA, *_VENV]
 

@@ -69,7 +69,7 @@ def test_the_public_names_stay():
     assert " ".join(gilscope.__all__) == "Evidence Finding Frame GilscopeError Trace dump load record"
     members = " ".join(name for name in dir(gilscope.Trace) if not name.startswith("_"))
     assert members == (
-        "blame complete export findings intervals locks lost_events plot report threads to_dict verdict"
+        "blame complete export findings intervals locks lost_events plot report threads to_dict verdict waits"
     )
     parameters = {
         gilscope.load: "paths",
@@ -102,7 +102,7 @@ def test_the_kinds_and_severities_of_findings_stay():
     assert set(SEVERITIES) == {"info", "warning", "error"}
     kinds = """deadlock lock-order-inversion teardown-gil-use crash fork-with-lock-held
         critical-section-suspended blocked-holding-gil gil-hog gil-convoy gil-reenabled
-        fork-lost-threads process-died exit-blocked stall"""
+        fork-lost-threads process-died exit-blocked stall event-loop-blocked pool-starved cpu-starved"""
     assert set(KINDS) == set(kinds.split())
 
 

@@ -106,7 +106,7 @@ class Flag(IntFlag):
     NO_THREAD_STATE = 1 << 8  # on a TEARDOWN: the thread has no PyThreadState
     FATAL = 1 << 9  # on a SIGNAL: no handler is set, so the process dies of it
     VFORK = 1 << 10  # on a FORK: the child shares the parent's memory
-    NO_FUTEX = 1 << 11  # on a WAIT of kind IDLE: it is in some other system call, or in a page fault
+    NO_FUTEX = 1 << 11  # on a WAIT or a WOKEN of kind IDLE: it is in another call, or in a page fault
     # On a WAIT or a RUNNING: the thread has entered or left a contextvars.Context since the last such event
     # of its own, not counting waits for the GIL. An event loop does so for each callback.
     NEW_CONTEXT = 1 << 12

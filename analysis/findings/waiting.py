@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -113,9 +113,10 @@ def where(run: Run, site: int) -> str:
 
 def who(run: Run, threads: Iterable[int], tasks: Iterable[str] = ()) -> tuple[str, bool]:
     """Returns the names of some threads, or of their tasks, and whether there are several."""
-    titles = (thread_phrase(run, run.threads[id]) for id in threads)
-    names = list(dict.fromkeys(tasks)) or list(dict.fromkeys(titles))
-    return listed(names, 3), len(names) > 1
+    titles = Counter(thread_phrase(run, run.threads[id]) for id in dict.fromkeys(threads))
+    alike = [f"{count:,} threads named {title}" if count > 1 else title for title, count in titles.items()]
+    names = list(dict.fromkeys(tasks))
+    return listed(names or alike, 3), (len(names) or titles.total()) > 1
 
 
 def meanwhile(run: Run, enders: Sequence[Ender]) -> str:

@@ -70,6 +70,7 @@ class History:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
+        self._has_timer = False  # a host may refuse it
         self.begin_period()
 
     def begin_period(self) -> None:
@@ -103,19 +104,25 @@ class History:
         is_gil = self._timeline.locks.kind[waits.lock] == int(Kind.GIL)
         waker = np.where(is_gil & (waits.waker == NOBODY), waits.holder, waits.waker)
         return _Waits(
-            thread=waits.thread, start=waits.start, end=waits.end, site=waits.site, waker=waker, woken_at=waits.end
+            thread=waits.thread,
+            start=waits.start,
+            end=waits.end,
+            site=waits.site,
+            waker=waker,
+            woken_at=waits.end,
         )
 
     def _note_events(self, step: Step) -> None:
         count = len(self._timeline.numbering.threads) - len(self._last_event)
         self._last_event = np.pad(self._last_event, (0, count), constant_values=NEVER_NS)
         self._last_event[step.events.thread] = step.events.time
+        self._has_timer = self._has_timer or bool((step.events.type == int(Type.RUNNING)).any())
 
     def _silent(self, now: int, waiting: Array) -> _Ready:
         """Returns the threads that neither wait nor run. Their READY comes only when they get a CPU."""
         numbering, stretches = self._timeline.numbering, self._timeline.stretches
         end = np.minimum(np.minimum(numbering.exited_at, stretches.watched_until[numbering.process_of]), now)
-        is_silent = self._last_event < end - _SILENCE_NS
+        is_silent = (self._last_event < end - _SILENCE_NS) & self._has_timer
         is_silent[waiting] = False
         thread = np.flatnonzero(is_silent)
         stopped = np.zeros(len(thread), bool)

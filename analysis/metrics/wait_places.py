@@ -46,8 +46,9 @@ class PlaceSums(Rows):
 
 @dataclass(kw_only=True)
 class EnderSums(LockSums):
-    """For how many nanoseconds the waits at `site` were for `ender`, which was at `ender_site`."""
+    """For how many nanoseconds a process's waits at `site` were for `ender`, which was at `ender_site`."""
 
+    process: Array
     site: Array
     ender: Array
     ender_site: Array
@@ -111,7 +112,9 @@ class WaitPlaces:
         waits, ender, until = waits[picked.row], own.waker, own.woken_at
         first = number_distinct(waits.thread, until)[1]
         lock, site, one = waits.lock[first], waits.site[first], np.ones(len(first), np.int64)
-        self.wakers.add(WakerSums(lock=lock, site=site, thread=waits.thread[first], waker=ender[first], value=one))
+        self.wakers.add(
+            WakerSums(lock=lock, site=site, thread=waits.thread[first], waker=ender[first], value=one)
+        )
         doing = self._history.at(ender, picked.time)
         for _ in range(_MAX_HOPS):
             # Only a wake-up that came before the one it led to can be its cause.
@@ -123,6 +126,7 @@ class WaitPlaces:
         self.enders.add(
             EnderSums(
                 lock=waits.lock,
+                process=self._timeline.numbering.process_of[waits.thread],
                 site=waits.site,
                 ender=ender,
                 ender_site=doing.site,

@@ -40,7 +40,8 @@ class _EarlierWait:
     first_seen: int
     last_seen: int  # in the same wait
     gone: bool = False  # a later snapshot shows it elsewhere
-    lock: int = 0  # once its WAIT is made
+    is_made: bool = False  # its WAIT has been added
+    lock: int = 0  # that WAIT's
     woke: int | None = None  # its first event; NEVER_NS if that ended this very wait
 
 
@@ -95,7 +96,7 @@ class EarlierWaits:
     @property
     def may_add_waits(self) -> bool:
         """Whether a WAIT may yet be added."""
-        return any(earlier.woke is None and not earlier.lock for earlier in self._waits.values())
+        return any(earlier.woke is None and not earlier.is_made for earlier in self._waits.values())
 
     def put_before(self, events: Events, stretches: Stretches, before: int, now: int) -> Events:
         """Returns `events`, after a WAIT for each waiting thread that made no event until its snapshot."""
@@ -109,7 +110,9 @@ class EarlierWaits:
         made = []
         for thread, earlier in asleep.items():
             time, type, lock = firsts.get(thread, (NEVER_NS, 0, 0))
-            if not earlier.lock and (row := self._wait(thread, earlier, stretches, before, now, time, type)):
+            if not earlier.is_made and (
+                row := self._wait(thread, earlier, stretches, before, now, time, type)
+            ):
                 made.append((*row, Type.WAIT))
             if time != NEVER_NS:
                 ends_it = type in (Type.WOKEN, Type.THREAD_EXIT) or (type, lock) == (
@@ -118,7 +121,7 @@ class EarlierWaits:
                 )
                 # The timer finds a thread soon after it has woken, so its first event is a close bound.
                 if (
-                    earlier.lock
+                    earlier.is_made
                     and not ends_it
                     and (type in (Type.RUNNING, Type.READY) or earlier.wait is _SLEEP)
                 ):
@@ -164,8 +167,8 @@ class EarlierWaits:
         if start > now:
             return None
         kind = kind_in_snapshot(wait, earlier.state, self._numbering.recording)
-        earlier.lock = self._table.pin(process, wait.lock, kind, now)
-        self._table.columns.signal[earlier.lock] |= wait is _SLEEP
+        earlier.is_made = True
+        earlier.lock = 0 if wait is _SLEEP else self._table.pin(process, wait.lock, kind, now)
         site = self._numbering.site(earlier.state.site)
         self._table.note_sites(self._table.columns.waited_at, np.array([earlier.lock]), np.array([site]))
         flags = ASSUMED | wait.timed * int(Flag.TRY) | (wait is _SLEEP) * int(Flag.NO_FUTEX)

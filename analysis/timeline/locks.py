@@ -85,6 +85,7 @@ class LockTable:
 
     def __init__(self) -> None:
         self.columns = LockColumns.blank(1)
+        self.columns.signal[0] = True  # a wait for no lock has no holder
         self._numbers: dict[int, int] = {}  # by identity
         self._groups: dict[_GroupKey, int] = {}
         self._free = np.empty(0, np.int64)
@@ -240,7 +241,7 @@ class LockTable:
             other._numbers.get(identity) or other._groups.get(key, 0)
             for identity, key in zip(identities, tuples(*self._group_keys(numbers)), strict=True)
         ]
-        return np.array(found, np.int64)[distinct]
+        return (np.array(found, np.int64) * (numbers != 0))[distinct]
 
     def _group_keys(self, numbers: Array) -> tuple[Array, Array, Array, Array]:
         """Returns the columns in which the members of a group are equal."""

@@ -221,10 +221,11 @@ class Timeline:
         unsure = waits[_STACK_MATTERS.take(kind[waits])]
         evidence = kind[unsure], self.numbering.primitives(events.site[unsure])
         idle_waits, kind[unsure] = unsure[_IS_IDLE[evidence]], _KIND_OF_WAIT[evidence]
-        idle = kind == int(Kind.IDLE)
+        on_futex = ~has(events.flags, Flag.NO_FUTEX)
+        idle = (kind == int(Kind.IDLE)) & on_futex
         # A WOKEN has no site to say what its futex is, and it needs no lock.
         needed = ((key != 0) & ~((events.type == int(Type.WOKEN)) & (kind == int(Kind.FUTEX)))) | idle
-        needed[waits] = True
+        needed[waits] = on_futex[waits]
         key[idle] = 0
         process = self.numbering.process_of.take(events.thread)
         if needed.any():  # the other events borrow a lock, which is faster than leaving them out

@@ -29,6 +29,7 @@ _SORT_COLUMNS: dict[str, Callable[[RunThread], int]] = {
     "other wait": lambda thread: thread.other_wait_ns or 0,
     "no CPU": lambda thread: thread.ready_ns or 0,
 }
+_WIDTH_FOR_IDS = 92  # a narrower screen has no room for each thread's pid and tid
 _MAX_PLAIN_ROWS = 20  # of each table, where the output is no terminal
 _FULLY_COVERED_SHARE = 0.98  # a figure from less of the time than this is marked with "~"
 
@@ -85,7 +86,7 @@ class TopScreen:
         self._write_status(head)
         head.line(
             (
-                "↑↓ choose a wait   Enter open it   s sort   p pause   q quit, and print the findings in full",
+                "↑↓ Enter open a wait   s sort   p pause   q quit, and print the findings",
                 "dim",
             )
         )
@@ -155,7 +156,10 @@ class TopScreen:
             "idle",
             "takes/s",
         ]
-        page.table(head, [_row(run, thread) for thread in threads[:cut]])
+        rows = [head, *(_row(run, thread) for thread in threads[:cut])]
+        if page.width < _WIDTH_FOR_IDS:
+            rows = [[row[0], *row[3:]] for row in rows]
+        page.table(rows[0], rows[1:])
         if threads[cut:]:
             page.line((f"… and {counted(len(threads) - cut, 'more thread')}", "dim"), indent=2)
 

@@ -18,6 +18,7 @@ from gilscope.tracefile.recording import Recording
 from gilscope.tracefile.records import Coverage, End, Frame, Header, LockName, Process, Site, Thread
 
 US, MS, S = 10**3, 10**6, 10**9
+TICK_NS = 10 * MS
 
 
 class Lock(NamedTuple):
@@ -43,8 +44,10 @@ def frame(text):
 class History:
     """Starts with process 1. The Recording's clock starts at 0, so records may be added as they are."""
 
-    def __init__(self, level=Level.LOCKS, host="host", wall_start=1_700_000_000 * S, **process):
-        self.header = Header(host, 0, wall_start, level)
+    def __init__(
+        self, level=Level.LOCKS, host="host", wall_start=1_700_000_000 * S, scheduler=False, **process
+    ):
+        self.header = Header(host, 0, wall_start, level, scheduler=scheduler)
         self.records, self.events, self.orders, self.processes = [], [], [], []
         self._threads = self._sites = self._locks = 0
         self.process(**process)
@@ -91,10 +94,30 @@ class History:
         if end is not None:
             self.event(Type.RELEASE, end, thread, lock, flags=flags & ~Flag.PENDING)
 
-    def wait(self, thread, lock, start, end=None, site=0, holder=None, flags=0, timed_out=False):
+    def wait(self, thread, lock, start, end=None, site=0, holder=None, flags=0, timed_out=False, waker=0):
         self.event(Type.WAIT, start, thread, lock, site, self.tid(holder) if holder else 0, flags)
         if end is not None:
-            self.event(Type.WOKEN, end, thread, lock, flags=Flag.TIMED_OUT if timed_out else 0)
+            self.event(
+                Type.WOKEN,
+                end,
+                thread,
+                lock,
+                arg=waker,
+                flags=timed_out * Flag.TIMED_OUT | flags & Flag.NO_FUTEX,
+            )
+
+    def sleep(self, thread, start, end=None, site=0, waker=0, flags=0):
+        """A wait in a call that is no futex."""
+        self.wait(thread, Lock(0, Kind.IDLE), start, end, site, flags=flags | Flag.NO_FUTEX, waker=waker)
+
+    def compute(self, thread, start, end, site=0, flags=0):
+        """The timer's samples of a thread that runs. Only the first has the flags."""
+        for time in range(start + TICK_NS // 2, end, TICK_NS):
+            self.event(Type.RUNNING, time, thread, site=site, arg=TICK_NS, flags=flags)
+            flags = 0
+
+    def ready(self, thread, start, end, flags=0):
+        self.event(Type.READY, end, thread, arg=(end - start) // US, flags=flags)
 
     def sample(self, time, holder, site, lock=GIL, by=None):
         self.event(Type.SAMPLE, time, by or holder, lock, site, self.tid(holder))

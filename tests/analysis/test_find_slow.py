@@ -16,7 +16,8 @@ def hog(length, **process):
     h.wait(beat, GIL, 0, length, holder=main)
     h.hold(beat, GIL, length, length + MS)
     decoder = Frame("raw_decode", "/usr/lib/python3.11/json/decoder.py", 353, python=True)
-    h.sample(5 * MS, main, h.site(decoder, "load_json app.py:7"), by=beat)
+    loads = Frame("loads", "/usr/lib/python3.11/json/__init__.py", 346, python=True)
+    h.sample(5 * MS, main, h.site(decoder, loads, "load_json app.py:7"), by=beat)
     return h
 
 
@@ -24,7 +25,7 @@ def test_a_long_hold_is_a_hog_that_names_the_users_function_and_its_cost():
     [finding] = find_all(hog(700 * MS).run())
     assert (finding.kind, finding.cost_ns) == ("gil-hog", 700 * MS)
     assert finding.summary == (
-        "main kept heartbeat waiting for the GIL for 700 ms, in raw_decode, called from load_json (app.py:7)."
+        "main kept heartbeat waiting for the GIL for 700 ms, in json.loads, called from load_json (app.py:7)."
     )
     assert find_all(hog(30 * MS).run()) == []
 

@@ -26,7 +26,7 @@ from tests.live.harness import (
 from tests.pythons import python_for
 from tests.vm.debian import container_root
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]  # the first one installs a Debian root
 
 UNSHARE = "unshare", "--pid", "--fork", "--kill-child", "--mount"
 

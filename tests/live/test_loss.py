@@ -9,7 +9,9 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gilscope.tracefile.events import Type
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracer.process import procfs
 
@@ -37,6 +39,7 @@ pytestmark = pytest.mark.live
 
 OBEDIENT = PROGRAMS / "obedient.py"
 FULLY = "--max-overhead", 0
+BY_THE_CLOCK = Type.RUNNING, Type.READY
 
 
 def sized(**sizes):
@@ -134,7 +137,10 @@ def test_a_ring_overflow_is_counted_exactly_shown_and_makes_fail_on_fail(tmp_pat
         rest(target.pid)
     lost = lossy.json["lost_events"]
     assert lost > 4000
-    assert open_trace(lossy.path).event_count + lost == open_trace(whole.path).event_count
+    # Each recorder has a timer and a clock of its own, so only the other events are the same in both.
+    kept, true = (np.concatenate([*open_trace(each.path).events()])["type"] for each in (lossy, whole))
+    missing = np.isin(true, BY_THE_CLOCK, invert=True).sum() - np.isin(kept, BY_THE_CLOCK, invert=True).sum()
+    assert 0 <= lost - missing <= np.isin(true, BY_THE_CLOCK).sum() + 1 < 100
     assert (whole.json["lost_events"], causes(lossy)) == (0, {"the ring buffer overflowed"})
     assert (lossy.status, lossy.findings()) == (1, [])
     assert f"{lost:,} events lost" in lossy.stderr

@@ -180,7 +180,7 @@ def test_a_sigquit_that_was_passed_on_is_no_crash(tmp_path):
         read_until(recorded.process.stdout, "\n")
         recorded.process.send_signal(signal.SIGQUIT)
     assert (recorded.status, recorded.findings()) == (131, [])
-    assert "died of SIGQUIT" in prose(recorded)
+    assert "was killed by SIGQUIT" in prose(recorded)
 
 
 def test_signals_that_gilscope_was_started_to_ignore(tmp_path):

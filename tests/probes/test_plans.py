@@ -37,8 +37,8 @@ def test_the_gils_signal_is_probed_at_level_gil_only():
         [probe for m in interpreter.libc.modules for probe in plan.libc_probes(m.binary, interpreter, level)]
         for level in Level
     )
-    assert ops(waits) == {Op.THREAD_EXIT}
-    assert ops(gil) == {Op.THREAD_EXIT, Op.COND_SIGNAL}
+    assert ops(waits) == {Op.THREAD_EXIT, Op.SIGACTION}
+    assert ops(gil) == {Op.THREAD_EXIT, Op.SIGACTION, Op.COND_SIGNAL}
     assert set(gil) - set(locks) == {probe for probe in gil if probe.op is Op.COND_SIGNAL}
 
 
@@ -59,7 +59,7 @@ def test_each_level_adds_its_ops_to_the_interpreter(name):
     interpreter = interpreter_of(python_for(name))
     waits, gil, locks = (plan.python_probes(interpreter, level) for level in Level)
     free = interpreter.free_threaded
-    assert ops(waits) == ({Op.STOP_WORLD, Op.START_WORLD, Op.WARN_FORMAT} if free else set())
+    assert ops(waits) == {Op.NATIVE_ID} | ({Op.STOP_WORLD, Op.START_WORLD, Op.WARN_FORMAT} if free else set())
     assert ops(gil) - ops(waits) == {Op.ENSURE, Op.ENSURE_RELEASE} | (
         {Op.SUSPEND, Op.RESUME} if free else set()
     )

@@ -68,6 +68,9 @@ def test_a_missing_process_is_an_error(pid):
 
 
 def test_a_tree_without_python_is_an_error():
+    with running("sh", "-c", "echo ready") as ended, pytest.raises(TargetError, match="has ended"):
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)
+        dump([ended.pid])
     with running("sh", "-c", "echo ready; cat") as shell, pytest.raises(TargetError, match="runs no Python"):
         dump([shell.pid])
 

@@ -144,12 +144,12 @@ def test_every_death_is_told_with_whose_signal_it_was():
     recording = h.recording(6 * S)
     recording.add(End(6 * S, "duration"))
     assert list(ending.sentences(build([recording]).run)) == [
-        "At 1.00 s, worker (pid 200) died of SIGKILL, which gilscope did not send.",
+        "At 1.00 s, worker (pid 200) was killed by SIGKILL, which gilscope did not send.",
         "At 2.00 s, sh (pid 300) exited with status 2.",
         "From 3.00 s on, job (pid 800), job (pid 900) and 48 more exited with status 1.",
         "At 5.00 s, gilscope told the job to end, because of --duration. 1.00 s later, python app.py "
-        "(pid 100) died of SIGTERM, which gilscope sent.",
-        "At 6.00 s, faulty (pid 700) died of SIGSEGV, which gilscope did not send.",
+        "(pid 100) was killed by SIGTERM, which gilscope sent.",
+        "At 6.00 s, faulty (pid 700) was killed by SIGSEGV, which gilscope did not send.",
         "gilscope killed stubborn (pid 600) with SIGKILL, when the time of --grace was up.",
     ]
 

@@ -34,6 +34,7 @@ def test_the_public_names_are_pinned_and_no_module_hides_one():
     # Importing a submodule binds its name in the package, over a function of that name.
     assert not {module.name for module in pkgutil.iter_modules(gilscope.__path__)} & set(gilscope.__all__)
     members = "blame complete export findings intervals locks lost_events plot report threads to_dict verdict"
+    members += " waits"
     assert [name for name in dir(gilscope.Trace) if not name.startswith("_")] == members.split()
 
 

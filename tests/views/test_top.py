@@ -33,7 +33,7 @@ def first_thread(text):
 def test_threads_are_sorted_by_the_chosen_column():
     view = TopScreen()
     view.update(scenes.contended().run(1000 * MS), 0)
-    assert re.search(r"worker +100 +1002 +20% +19% +20% +0% +3\n", screen(view))
+    assert re.search(r"worker +100 +1002 +20% +19% +20% +- +- +0% +3\n", screen(view))
     assert first_thread(screen(view)) == "worker"
     view.press("s")
     assert first_thread(screen(view)) == "MainThread"
@@ -107,7 +107,11 @@ def test_top_shows_the_hog_and_obeys_its_keys(tmux, hog):
     assert "hog kept ticker from the GIL" in text
     tmux("resize-window", "-x", "80", "-y", "24")
     tmux.until(r"(?m)^gilscope top[^\n]*\n.*gil-hog[^\n]*…\n.*takes/s")
-    tmux("send-keys", "s")
+    tmux("send-keys", "Down", "Up", "Enter")
+    tmux.until(
+        r"in tick .*for the GIL +Enter closes it.*tick +views_hog.py.*Meanwhile hog ran.*crunch +views"
+    )
+    tmux("send-keys", "Enter", "s")
     tmux.until(r"\[GIL hold\].*takes/s\n +hog")
     tmux("send-keys", "p")
     tmux.until("PAUSED")

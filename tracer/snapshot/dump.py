@@ -159,6 +159,8 @@ def _find_targets(
             )
     if any(target.interpreter for target in targets.values()):
         return list(targets.values())
+    if not problems and not any(map(procfs.is_running, roots)):
+        raise TargetError(f"{_named(roots)} has ended.", "Use `gilscope record` to see how a job ends.")
     raise (
         problems[0]
         if problems

@@ -13,7 +13,6 @@ from ...words import counted, duration, percent
 from ..describe import evidence, python_identity
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
-from ..waiting import where
 
 KIND = "event-loop-blocked"
 _MOSTLY = 0.9
@@ -36,8 +35,8 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
         how = f"{waited} for {percent(asleep)} of that time, and computed for the rest"
     length = duration(blocks.longest_ns)
     often = f"up to {length}, {counted(blocks.count, 'time')}" if blocks.count > 1 else length
-    frame = stacks.own_frame(site.frames)
-    code = stacks.label(frame) if frame else "the callback"
+    frame = stacks.callback_frame(site.frames)
+    code = stacks.label(frame) if frame else "a callback"
     if asleep < 0.5:
         advice = (
             f"Move the work of {code} to a process pool (loop.run_in_executor), or await between its parts."
@@ -52,7 +51,7 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
         job_state="limited",
         limited_by="its event loop",
         summary=f"The event loop of {thread_phrase(run, thread)} was blocked for {often}{',' * (blocks.count > 1)}"
-        f"{where(run, blocks.site)}, which {how}.",
+        f" in {code}, which {how}.",
         advice=advice,
         evidence=(evidence(run, thread.id, "kept the loop from running", blocks.site, blocks.time),),
         notes=("Time spent computing is estimated from samples.",) * (asleep < _MOSTLY),

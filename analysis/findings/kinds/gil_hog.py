@@ -76,7 +76,9 @@ def _from_events(run: Run, hold: LongHold) -> Finding:
     waiters = listed([*names[:2], "others"] if hold.more_waiters else names, 3)
     length = ("up to " if hold.count > 1 else "") + duration(hold.longest_ns)
     often = f", {counted(hold.count, 'time')}" if hold.count > 1 else ""
-    summary = f"{thread.name} kept {waiters} waiting for the GIL for {length}{often}, in {_place(run, hold.site)}"
+    summary = (
+        f"{thread.name} kept {waiters} waiting for the GIL for {length}{often}, in {_place(run, hold.site)}"
+    )
     summary += ", where it mostly slept" * (2 * hold.asleep_ns > hold.cost_ns)
     summary += ", and had not let go at the end." if hold.ongoing else "."
     return _finding(run, hold.thread, hold.lock, hold.site, summary, hold.time, hold.count, hold.cost_ns)
@@ -163,7 +165,9 @@ def _advice(frames: Sequence[Frame]) -> str:
             "another process. If it is your own code, release the GIL around the part that touches no "
             "Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`)."
         )
-    what = "makes one long call into C" if called else "did not get to its next one, though no C call was seen"
+    what = (
+        "makes one long call into C" if called else "did not get to its next one, though no C call was seen"
+    )
     return (
         f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} {what}. Give it less at "
         "a time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."

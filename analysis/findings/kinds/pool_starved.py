@@ -23,7 +23,7 @@ MIN_SHARE = 0.25  # of the time in which the waiters had work
 MIN_TOTAL_NS = 500_000_000
 _MIN_WAITS = 2
 _MAX_HOLDERS = 3
-_STEADY_WAKES = 3  # A thread that has been woken so often, always by one that it never wakes, is a consumer.
+_FEW_WAITS = 2  # A thread that serves one request ends before it could be seen to take turns.
 _POOLS = (Resource.QUEUE_ITEM, Resource.CONDITION)
 
 
@@ -49,19 +49,26 @@ def _pool_of(run: Run, place: WaitPlace) -> Hashable:
 
 def _is_passed_around(waits: Waits) -> bool:
     """Returns whether most waits were ended by other waiters, and not along a chain of producers."""
-    woken, waiters = (
-        sum((Counter(place.woken) for place in waits.places), Counter[tuple[int, int]]()),
-        set(waits.threads),
-    )
-    wakers: dict[int, set[int]] = defaultdict(set)
-    for waiter, waker in woken:
-        wakers[waiter].add(waker)
+    wakers: dict[int, Counter[int]] = defaultdict(Counter)
+    for place in waits.places:
+        for (waiter, waker), count in place.woken.items():
+            wakers[waiter][waker] += count
+    in_turns, waiters = _taking_turns(wakers), set(waits.threads)
     among_peers = sum(
         count
-        for (waiter, waker), count in woken.items()
-        if waker in waiters and (count < _STEADY_WAKES or len(wakers[waiter]) > 1 or (waker, waiter) in woken)
+        for waiter, own in wakers.items()
+        for waker, count in own.items()
+        if waker in in_turns or (waker in waiters and own.total() <= _FEW_WAITS)
     )
-    return 2 * among_peers > woken.total()
+    return 2 * among_peers > sum(own.total() for own in wakers.values())
+
+
+def _taking_turns(wakers: dict[int, Counter[int]]) -> set[int]:
+    """Returns the threads that lie on a cycle of wake-ups, or behind one."""
+    left = set(wakers)
+    while sources := {thread for thread in left if left.isdisjoint(wakers[thread])}:
+        left -= sources
+    return left
 
 
 def _finding(run: Run, waits: Waits) -> Finding:

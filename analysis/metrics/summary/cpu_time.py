@@ -85,7 +85,7 @@ def _add_loop_blocks(run: Run, period: Period) -> None:
     for callback in period.analysis.loop_watch.blocks:
         by_function: dict[Hashable, Counter[int]] = defaultdict(Counter)
         for (site, _), value in callback.spent.items():
-            frame = stacks.own_frame(run.sites[ids.site(site)].frames)
+            frame = stacks.callback_frame(run.sites[ids.site(site)].frames)
             by_function[frame and (frame.function, frame.file)][ids.site(site)] += value
         function, sites = max(by_function.items(), key=lambda item: item[1].total())
         thread, length = ids.thread(callback.thread), callback.spent.total()

@@ -10,7 +10,7 @@ from functools import cache
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need
 from ... import stacks
-from ...model import Run
+from ...model import Lock, Run
 from ...naming import lock_phrase
 from ...timeline.rows import tuples
 from ...wait_model import Ender, WaitPlace
@@ -29,7 +29,9 @@ class _Sums:
     place: WaitPlace
     threads: Counter[int] = field(default_factory=Counter)
     sites: Counter[int] = field(default_factory=Counter)
-    enders: dict[tuple[int, bool, Hashable], Counter[tuple[int, int]]] = field(default_factory=lambda: defaultdict(Counter))
+    enders: dict[tuple[int, bool, Hashable], Counter[tuple[int, int]]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
 
 
 def add_waits(run: Run, period: Period) -> None:
@@ -37,7 +39,7 @@ def add_waits(run: Run, period: Period) -> None:
     rows = counted.places
     for_work = period.timeline.waits_for_work(rows.lock, rows.thread, rows.site, rows.assumed)
     places: dict[Hashable, _Sums] = {}
-    by_stack: dict[tuple[int, int], _Sums] = {}  # by the timeline's lock and site
+    by_stack: dict[tuple[int, int, int], _Sums] = {}  # by process, and by the timeline's lock and site
 
     @cache
     def line_of(site: int) -> Hashable:
@@ -48,23 +50,19 @@ def add_waits(run: Run, period: Period) -> None:
     for lock, thread, site, assumed, count, total_ns, max_ns, first, last, is_idle in tuples(
         *columns, rows.first + ids.shift_ns, rows.last + ids.shift_ns, for_work
     ):
-        own, stack = run.locks[ids.lock(lock)], ids.site(site)
+        process, stack = run.threads[ids.thread(thread)].process, ids.site(site)
+        own = run.locks[ids.lock(lock)] if lock else None
         need = period.timeline.assumed_need(thread) if assumed else run.sites[stack].need
-        on = (
-            _goal(need, bool(assumed))
-            if own.signal and need
-            else _SOME_SIGNAL
-            if own.kind == Kind.IDLE
-            else lock_phrase(own)
-        )
-        if (key := (own.process, on, is_idle, line_of(stack))) not in places:
+        need = None if own and not own.signal else need
+        on = _goal(own, need, is_from_snapshot=bool(assumed))
+        if (key := (process, on, is_idle, line_of(stack))) not in places:
             places[key] = _Sums(
                 WaitPlace(
-                    process=own.process,
+                    process=process,
                     threads=(),
                     on=on,
-                    resource=need.resource if need and own.signal else None,
-                    lock=None if own.signal else own.id,
+                    resource=need.resource if need else None,
+                    lock=own.id if own and not own.signal else None,
                     for_work=is_idle,
                     count=0,
                     total_ns=0,
@@ -74,7 +72,7 @@ def add_waits(run: Run, period: Period) -> None:
                     site=0,
                 )
             )
-        sums = by_stack[lock, site] = places[key]
+        sums = by_stack[process, lock, site] = places[key]
         _count(sums.place, count, total_ns, max_ns, first, last)
         sums.threads[ids.thread(thread)] += total_ns
         sums.sites[stack] += total_ns
@@ -82,8 +80,13 @@ def add_waits(run: Run, period: Period) -> None:
     run.waits += _at_most(sorted(map(_finish, places.values()), key=lambda place: -place.total_ns))
 
 
-def _goal(need: Need, is_from_snapshot: bool) -> str:
-    return need.resource.traits.goal.format(need.name) if is_from_snapshot else need.name
+def _goal(lock: Lock | None, need: Need | None, *, is_from_snapshot: bool) -> str:
+    """Returns what a wait is for, to complete "waits for"."""
+    if need:
+        return need.resource.traits.goal.format(need.name) if is_from_snapshot else need.name
+    if lock is None:
+        return "something, since before the recording" if is_from_snapshot else "a system call"
+    return _SOME_SIGNAL if lock.kind == Kind.IDLE else lock_phrase(lock)
 
 
 def _count(place: WaitPlace, count: int, total_ns: int, max_ns: int, first: int, last: int) -> None:
@@ -95,7 +98,7 @@ def _count(place: WaitPlace, count: int, total_ns: int, max_ns: int, first: int,
     place.first, place.last = min(place.first, first), max(place.last, last)
 
 
-def _add_enders(run: Run, period: Period, by_stack: dict[tuple[int, int], _Sums]) -> None:
+def _add_enders(run: Run, period: Period, by_stack: dict[tuple[int, int, int], _Sums]) -> None:
     """Sums who was waited for by their process and by the function of their own code that they were in."""
     ids, counted = period.ids, period.analysis.wait_places
     rows, wakers = counted.enders.rows(), counted.wakers.rows()
@@ -105,19 +108,16 @@ def _add_enders(run: Run, period: Period, by_stack: dict[tuple[int, int], _Sums]
         frame = stacks.own_frame(run.sites[site].frames)
         return frame and (frame.function, frame.file)
 
-    for lock, site, ender, at, asleep, value in tuples(
-        rows.lock,
-        rows.site,
-        ids.threads[rows.ender],
-        ids.sites[rows.ender_site],
-        rows.asleep != 0,
-        rows.value,
+    waiters = ids.processes[rows.process], rows.lock, rows.site
+    for process, lock, site, ender, at, asleep, value in tuples(
+        *waiters, ids.threads[rows.ender], ids.sites[rows.ender_site], rows.asleep != 0, rows.value
     ):
-        by_stack[lock, site].enders[run.threads[ender].process, asleep, function_of(at)][ender, at] += value
+        enders = by_stack[process, lock, site].enders
+        enders[run.threads[ender].process, asleep, function_of(at)][ender, at] += value
     for lock, site, thread, waker, count in tuples(
         wakers.lock, wakers.site, ids.threads[wakers.thread], ids.threads[wakers.waker], wakers.value
     ):
-        woken = by_stack[lock, site].place.woken
+        woken = by_stack[run.threads[thread].process, lock, site].place.woken
         woken[thread, waker] = woken.get((thread, waker), 0) + count
 
 

@@ -303,7 +303,8 @@ function pan(share) {
 
 function activity(lane, index) {
   const [state, lock] = [lane.states[index], data.locks[lane.locks[index]]];
-  if (state === WORLD_STOPPED || state === WAIT_OTHER) return data.activities[lane.sites[index]] ?? data.states[state].label;
+  const bySite = state === WORLD_STOPPED || state === WAIT_OTHER;
+  if (bySite) return data.activities[lane.sites[index]] ?? data.states[state].label;
   if (state === HOLD_LOCK && lock) return `holds ${lock}`;
   return state === WAIT_LOCK && lock ? `waits for ${lock}` : data.states[state].label;
 }
@@ -455,9 +456,10 @@ canvas.onkeydown = (event) => {
   if (!event.ctrlKey && !event.metaKey) keys[event.key]?.();
 };
 const processes = Object.values(data.processes);
+const occurs = (state) => data.lanes.some((lane) => lane.states.includes(state));
 const absent = new Set([
   ...["LOST", "UNSEEN"].filter((gapType) => !processes.some((p) => p[gapType].length)).map((gapType) => data.looks[gapType]),
-  Object.keys(data.pauses).length ? null : data.states[WORLD_STOPPED],
+  ...[WORLD_STOPPED, WAIT_OTHER, READY].map((state) => (occurs(state) ? null : data.states[state])),
   data.lanes.some((lane) => lane.states.includes(GILSTATE) || lane.averages) ? null : data.states[GILSTATE],
 ]);
 for (const look of [...Object.values(data.states), ...Object.values(data.looks)]) {

@@ -180,6 +180,7 @@ class LanePainter:
             cause = activity(self._run, State.WORLD_STOPPED, NOBODY, pause["site"])
             words = f"▾ {duration(pause['end'] - pause['start'])}, {cause}"
             x, room = self._x(pause["start"]) - 4, min(text_width(words, 7.5) + 8, 640)
+            x = max(x, min(taken[process][0][1] + 1, self._x(pause["end"]) - 4))  # clear of the title
             if x + room > WIDTH_PX - LEFT_PX:
                 words, x = f"{words[2:]} ▾", x + 8 - room
             if (process, cause) not in labelled and all(x + room < a or x > b for a, b in taken[process]):

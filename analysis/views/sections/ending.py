@@ -82,7 +82,7 @@ def _how_ended(run: Run, process: RunProcess) -> str:
     if status >= 0:
         return f"exited with status {status}"
     name = signal_name(-status)
-    return f"died of {name}, {_sender(run, process, name)}"
+    return f"was killed by {name}, {_sender(run, process, name)}"
 
 
 def _sender(run: Run, process: RunProcess, name: str) -> str:

@@ -9,12 +9,12 @@ import fcntl
 import mmap
 import os
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from ....base.errors import HostError
 from .. import abi
 from . import syscalls
 from .ring import Fence
@@ -24,6 +24,7 @@ _SOFTWARE = 1  # a type of perf event, whose config 0 is the CPU clock
 _FLAGS = sum(1 << bit for bit in (0, 8, 9, 14, 18, 24, 25))
 _ENABLE, _DISABLE, _SET_BPF = 0x2400, 0x2401, 0x40042408
 _RING_BYTES = 1 << 18  # enough for about 2,000 libraries between two readings
+_READ_MAPPINGS_EVERY_NS = 200_000_000  # from /proc, where there are no perf events
 _HEAD_WORD, _TAIL_WORD = 128, 129  # data_head and data_tail, in the ring's first page
 _HEADER = struct.Struct("=IHH")  # a record's type, flags and size. Its last eight bytes are its time.
 _MAPPING = struct.Struct("=8xI4xQQQ")  # the pid, address, length and offset. The path follows.
@@ -55,16 +56,15 @@ class CpuEvents:
         self.fds: list[int] = []
         self._rings: list[mmap.mmap] = []
         self._fence = Fence()
-        with ExitStack() as stack:
+        self.refusal: str | None = None  # why there are none
+        self._next_reading = 0
+        self._stack = ExitStack()
+        try:
             for cpu in _online_cpus():
-                try:
-                    self._open(cpu, timer_program, stack)
-                except OSError as error:
-                    raise HostError(
-                        f"The kernel refused a perf event on CPU {cpu}: {error.strerror}.",
-                        "Allow perf_event_open, or raise the limits on open files and locked memory.",
-                    ) from None
-            self._stack = stack.pop_all()
+                self._open(cpu, timer_program, self._stack)
+        except OSError as error:  # some distributions allow them only with CAP_SYS_ADMIN
+            self.close()
+            self.fds, self._rings, self.refusal = [], [], error.strerror
 
     def _open(self, cpu: int, timer_program: int, stack: ExitStack) -> None:
         period = abi.CONSTANTS["TIMER_PERIOD_NS"]
@@ -77,6 +77,9 @@ class CpuEvents:
 
     def drain(self) -> Iterator[Mapped | ExecBegan]:
         """Yields the new records of all processes on the host, CPU by CPU."""
+        if self.refusal and (now := time.monotonic_ns()) >= self._next_reading:
+            self._next_reading = now + _READ_MAPPINGS_EVERY_NS
+            yield Mapped(now)
         for ring in self._rings:
             data, at = self._take(ring), 0
             while at < len(data):

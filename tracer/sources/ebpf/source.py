@@ -46,6 +46,7 @@ class EbpfSource:
         self._options = options
         self._keys = itertools.count(1)
         self._known_losses = dict.fromkeys(_CAUSES, (0, 0))  # the count, and the time of the last
+        self._told_refusal = False
         with ExitStack() as stack:
             helper = stack.enter_context(closing(UprobeHelper()))
             kernel = self._kernel = stack.enter_context(Kernel(options.engine, configured_sizes()))
@@ -66,6 +67,10 @@ class EbpfSource:
         return self._stack.enter_context(closing(NoteMerger(self._kernel.ring("notes"), self._cpus)))
 
     def new_losses(self) -> Iterator[Gap]:
+        if self._cpus.refusal and not self._told_refusal:
+            self._told_refusal, now = True, time.monotonic_ns()
+            cause = f"the kernel refused perf events ({self._cpus.refusal}), so no running thread was sampled"
+            yield Gap(None, cause, now, now)
         for cause, words in _CAUSES.items():
             loss = self._kernel.losses.get(cause)
             known, known_end = self._known_losses[cause]
