@@ -70,11 +70,6 @@ for _ in range(int(sys.argv[3]) - 1 if sys.argv[3:] else 0):
         os._exit(0)
     os.read(reader, 1)
 
-for _ in range(
-    4 * (way == "lock")
-):  # From 3.14, code that is still cold makes its calls through other C frames.
-    (warming := threading.Thread(target=on_lock, args=(0,))).start()
-    warming.join()
 held.acquire()
 for number in range(count):
     if number == count * 3 // 4 and not os.environ.get("HEALTHY"):
