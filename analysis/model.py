@@ -21,7 +21,7 @@ from ..tracefile.events import ORDER, Flag, Type
 from ..tracefile.kinds import Kind
 from ..tracefile.levels import Level
 from ..tracefile.recording import Table
-from ..tracefile.records import Coverage, Gap, Header, KillReason, Need, Site
+from ..tracefile.records import Coverage, Gap, Header, KillReason, Need, Site, TaskSnapshot
 from ..tracefile.resources import Purpose
 from .wait_model import HolderTime, LoopBlocks, StarvedHolder, WaitPlace
 
@@ -400,6 +400,7 @@ class Run:
     # By thread, the (start, end) of holds that began before the watching did, so that `orders` lacks them.
     unseen_holds: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     snapshots: list[RunSnapshot] = field(default_factory=list)  # in order of time
+    task_snapshots: list[TaskSnapshot] = field(default_factory=list)  # each process's in order of time
     long_holds: list[LongHold] = field(default_factory=list)
     blocked_with_gil: list[BlockedWithGil] = field(default_factory=list)
     convoys: list[Convoy] = field(default_factory=list)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from .tracefile.progress import unmoved_threads
 from .tracefile.recent import RecentRecording
 from .tracefile.recording import Recording
-from .tracefile.records import Header, Record, Site, Snapshot, ThreadState
+from .tracefile.records import Header, Record, Site, Snapshot, TaskWaits, ThreadState
 from .tracefile.resources import Purpose, Resource
+from .tracefile.task_graph import find_cycles
 
 if TYPE_CHECKING:
     from .analysis.findings.selection import Selection
@@ -33,11 +34,16 @@ class _LatestSnapshots(RecentRecording):
         elif isinstance(record, Site) and len(self.sites) >= _MAX_SITES:
             del self.sites[next(iter(self.sites))]
         super().add(record)
+        if isinstance(record, TaskWaits):
+            self.task_waits.clear()
         if self.forgetting_is_due:
             self.forget(*self.ended())
 
     def may_hang(self) -> bool:
         """Returns whether a wait lasted from one snapshot to the next. This spares running the analysis."""
+        of_tasks = {snapshot.process: snapshot for snapshot in self.task_snapshots}
+        if any(find_cycles(snapshot.tasks) for snapshot in of_tasks.values()):
+            return True
         latest: dict[int, Snapshot] = {}
         lasting = []
         for snapshot in self.snapshots:

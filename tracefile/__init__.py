@@ -22,6 +22,7 @@ levels.py           The levels of a recording.
 events.py           The columns of events and of the lock order.
 records.py          The records.
 progress.py         Which threads have not moved between two snapshots.
+task_graph.py       The rule for which asyncio tasks wait for each other for good.
 idle.py             The rule for what a wait is for, and whether it is idle.
 holds.py            The rule by which takes and releases pair up into holds.
 

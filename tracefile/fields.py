@@ -15,7 +15,7 @@ from types import UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from .chunks import RECORDS, SITES, Malformed, Payload, TooLarge, pack
-from .records import Coverage, Frame, Gap, Process, Record, Site
+from .records import Coverage, Frame, Gap, Process, Record, Site, TaskWaits
 
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
@@ -29,6 +29,7 @@ _SIGNED = range(-(1 << 63), 1 << 63)
 _RANGES = {
     **dict.fromkeys(("time", "start", "end", "since", "kept_from", "told_to_end"), TIMES),
     **dict.fromkeys(("wall_start", "switch_interval", "asleep_ns", "still_ns", "throttled_ns"), TIMES),
+    **dict.fromkeys(("waited_ns", "total_ns", "max_ns", "count", "left_out"), TIMES),
     **dict.fromkeys(("id", "process", "parent", "thread", "pid", "tid", "ns_tid"), IDS),
     **dict.fromkeys(("Site.id", "site", "lock", "address", "offset", "switch_number"), _UNSIGNED),
     "lost": range(1 << 48),
@@ -97,7 +98,7 @@ def read_record(entry: object) -> Record | None:
             record: Record = from_json(_RECORDS[name], data)
         case _:
             raise Malformed("a record has no name")
-    if isinstance(record, Coverage | Gap) and record.end < record.start:
+    if isinstance(record, Coverage | Gap | TaskWaits) and record.end < record.start:
         raise Malformed(f"a {name} ends before it starts")
     if isinstance(record, Process) and record.parent == record.id:
         raise Malformed("a Process is its own parent")

@@ -12,12 +12,13 @@ from .arrays import Column, last_of_each
 from .events import Type
 from .levels import Level
 from .recording import Recording, Table
-from .records import Coverage, Header, Process, Record, Site, Thread
+from .records import Coverage, Header, Process, Record, Site, TaskSnapshot, TaskWaits, Thread, sites_of_tasks
 
 LINGER_NS = 5_000_000_000  # Records trail events, so what has ended is remembered for this long.
 FORGET_EVERY_NS = 1_000_000_000
 _KEPT_EXITS = 64  # The threads that ended last stay, to show that the process has had others.
 _KEPT_DEATHS = 8  # The processes that were killed last stay, since others may yet wait for them.
+_KEPT_TASK_SNAPSHOTS = 3  # of each process
 _MAX_LOST_SITES = 1 << 16  # sites that events have named, and whose stacks have not come
 _MAX_SPARE_SITES = 1024  # stacks that no event has used, as those of snapshots
 
@@ -44,6 +45,12 @@ class RecentRecording(Recording):
                 self.sites.pop(record.id, None)  # so that it counts as new
             case Coverage():
                 self.now = max(self.now, record.end)
+            case TaskWaits():
+                self._used_sites[record.process] |= sites_of_tasks(record)
+            case TaskSnapshot():
+                own = [each for each in self.task_snapshots if each.process == record.process]
+                if len(own) >= _KEPT_TASK_SNAPSHOTS:
+                    self.task_snapshots.remove(own[0])
         super().add(record)
 
     def add_events(self, events: Table) -> None:
@@ -93,6 +100,7 @@ class RecentRecording(Recording):
         self._forgotten_thread = max([self._forgotten_thread, *threads])
         living = self.processes = {id: each for id, each in self.processes.items() if id not in processes}
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.process in living]
+        self.task_snapshots = [each for each in self.task_snapshots if each.process in living]
         states = [state for snapshot in self.snapshots for state in snapshot.threads]
         threads = threads - {state.thread for state in states}
         self.threads = {id: each for id, each in self.threads.items() if id not in threads}
@@ -107,7 +115,8 @@ class RecentRecording(Recording):
         gaps = [gap for gap in self.gaps if gap.process is None or gap.process in living]
         losses = {gap.process: gap for gap in gaps if gap.lost}
         self.gaps = [gap for gap in gaps if gap.end >= before or gap is losses.get(gap.process)]
-        self._forget_sites({*needed_sites, *(state.site for state in states)})
+        of_tasks = (site for each in self.task_snapshots for site in sites_of_tasks(each))
+        self._forget_sites({*needed_sites, *of_tasks, *(state.site for state in states)})
 
     def _forget_sites(self, needed: set[int]) -> None:
         """Drops unused stacks. The kernel sends each once, so a used one goes only with its process."""

@@ -9,7 +9,20 @@ import numpy as np
 import numpy.typing as npt
 
 from .events import ORDER
-from .records import Coverage, End, Gap, Header, LockName, Process, Record, Site, Snapshot, Thread
+from .records import (
+    Coverage,
+    End,
+    Gap,
+    Header,
+    LockName,
+    Process,
+    Record,
+    Site,
+    Snapshot,
+    TaskSnapshot,
+    TaskWaits,
+    Thread,
+)
 
 Table = npt.NDArray[np.void]
 _ORDER_BATCH_ROWS = 1 << 16
@@ -56,6 +69,8 @@ class Recording:
         self.coverage: dict[tuple[int, int, int], Coverage] = {}
         self.gaps: list[Gap] = []
         self.snapshots: list[Snapshot] = []
+        self.task_snapshots: list[TaskSnapshot] = []
+        self.task_waits: list[TaskWaits] = []
         self.end: End | None = None
         self.kept_from: int | None = None  # as in End, but known without one too
         self.warnings: list[str] = []  # damage that a reader met
@@ -83,6 +98,10 @@ class Recording:
                 self.gaps.append(record)
             case Snapshot():
                 self.snapshots.append(record)
+            case TaskSnapshot():
+                self.task_snapshots.append(record)
+            case TaskWaits():
+                self.task_waits.append(record)
             case End():
                 self.end = record
 

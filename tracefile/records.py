@@ -233,6 +233,75 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
+class TaskState:
+    """An asyncio task, or several that are at one place and wait for the same."""
+
+    id: int  # within its TaskSnapshot
+    thread: int  # that runs its event loop
+    names: tuple[str, ...]  # of the first few
+    count: int = 1
+    site: int = 0  # its await chain
+    resource: Resource | None = None  # what it waits for; None if it runs or is ready to
+    on: str = ""  # the name of that: "cache_lock, an asyncio.Lock"
+    releasers: tuple[int, ...] = ()  # the tasks that hold it, or whose end it is
+    any_releaser: bool = False  # one of them is enough
+    open: bool = False  # something other than they could end the wait
+    inferred: bool = False  # that only they could was worked out, and not read
+    timed: bool = False  # a timer will end the wait. That is only looked into where tasks form a cycle.
+    running: bool = False
+    for_work: bool = False  # it has nothing to do
+    still_ns: int = 0  # for so long every reading found it at this point, with a future at one address
+    waited_ns: int = 0  # this very wait has lasted so long, at least. For a slot, nobody got one meanwhile.
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSnapshot:
+    """The tasks of a process's running event loops, read one after another while it ran on."""
+
+    process: int
+    time: int
+    tasks: tuple[TaskState, ...] = ()
+    left_out: int = 0  # there were too many, and at least so many were not read
+
+
+@dataclass(frozen=True, slots=True)
+class TaskHolder:
+    """Tasks that held what others waited for, and where they were meanwhile."""
+
+    thread: int
+    names: tuple[str, ...]  # of the first few
+    site: int
+    total_ns: int  # their share of that waiting
+    asleep: bool = False  # they waited for a timer or a socket
+
+
+@dataclass(frozen=True, slots=True)
+class TaskWait:
+    """The waiting that samples found at one await chain."""
+
+    thread: int
+    names: tuple[str, ...]  # of the first few tasks
+    site: int
+    resource: Resource
+    on: str  # as in TaskState
+    total_ns: int
+    max_ns: int  # with the part of that wait that earlier records have
+    count: int = 0  # of the waits that no earlier sample had seen
+    for_work: bool = False
+    holders: tuple[TaskHolder, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TaskWaits:
+    """The sums of the samples that were taken of one process's tasks in a span of time."""
+
+    process: int
+    start: int
+    end: int
+    waits: tuple[TaskWait, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class End:
     """The last record of a trace that was not cut short."""
 
@@ -241,4 +310,11 @@ class End:
     kept_from: int | None = None  # under --keep-last, events before this were dropped
 
 
-Record = Process | Thread | Site | LockName | Coverage | Gap | Snapshot | End
+Record = Process | Thread | Site | LockName | Coverage | Gap | Snapshot | TaskSnapshot | TaskWaits | End
+
+
+def sites_of_tasks(record: TaskSnapshot | TaskWaits) -> set[int]:
+    """Returns the ids of the Sites that a record of tasks refers to."""
+    if isinstance(record, TaskSnapshot):
+        return {task.site for task in record.tasks}
+    return {site for wait in record.waits for site in (wait.site, *(each.site for each in wait.holders))}

@@ -38,6 +38,9 @@ class Resource(IntEnum):
     CONDITION = 21  # also a threading.Semaphore or a Barrier
     WORLD_STOP = 22  # without a GIL: the other threads to stop
     WORLD_START = 23  # and the thread that stopped them to let them go on
+    TASK_LOCK = 24  # an asyncio.Lock
+    SLOT = 25  # one of a pool's places, which its holder gives back: of an asyncio.Semaphore, say
+    TASK = 26  # the end of one or several asyncio tasks
 
     @property
     def traits(self) -> ResourceTraits:
@@ -68,6 +71,7 @@ class ResourceTraits:
     goal: str  # completes "waits for ...". {} stands for the name of the thing.
     brings_work: bool = False  # an idle thread may wait on it for its next task
     owed: bool = False  # its releaser has taken or promised it, so the wait is meant to be short
+    held_by_task: bool = False  # an asyncio task takes it, and is to give it back
 
 
 TRAITS = {
@@ -95,4 +99,7 @@ TRAITS = {
     Resource.CONDITION: ResourceTraits(goal="{}", brings_work=True),
     Resource.WORLD_STOP: ResourceTraits(goal="all other threads to stop", owed=True),
     Resource.WORLD_START: ResourceTraits(goal="the end of a stop-the-world pause", owed=True),
+    Resource.TASK_LOCK: ResourceTraits(goal="{}", owed=True, held_by_task=True),
+    Resource.SLOT: ResourceTraits(goal="a slot of {}", owed=True, held_by_task=True),
+    Resource.TASK: ResourceTraits(goal="the end of {}"),
 }

@@ -22,7 +22,18 @@ from .kinds import Kind
 from .levels import Level
 from .orders import MAX_ORDERS
 from .recording import Table
-from .records import Coverage, Gap, LockName, Process, Record, Snapshot, Thread
+from .records import (
+    Coverage,
+    Gap,
+    LockName,
+    Process,
+    Record,
+    Snapshot,
+    TaskSnapshot,
+    TaskWaits,
+    Thread,
+    sites_of_tasks,
+)
 from .retained_sites import RetainedSites
 
 MAX_OPEN_EVENTS = 1 << 16
@@ -47,6 +58,7 @@ class RetainedState:
         self._dropped: dict[str, Gap] = {}
         # A deadlock is a cycle that two snapshots agree on.
         self._snapshots: dict[int, deque[Snapshot]] = defaultdict(lambda: deque(maxlen=2))
+        self._task_snapshots: dict[int, TaskSnapshot] = {}  # the latest, by process
         self._last_dropped = -1  # the highest id of a thread that was dropped
         self._open: Table = np.empty(0, EVENT)
         self._orders: Table = np.empty(0, ORDER)
@@ -80,6 +92,11 @@ class RetainedState:
                     self._snapshots[record.process].append(record)
                     self.sites.note_use(record.process, _sites_of(record))
                     self.now = max(self.now, record.time)
+                case TaskSnapshot():
+                    self._task_snapshots[record.process] = record
+                    self.sites.note_use(record.process, sites_of_tasks(record))
+                case TaskWaits():
+                    self.sites.note_use(record.process, sites_of_tasks(record))
 
     def add_events(self, events: Table) -> None:
         self.now = max(self.now, int(events["time"][-1]))
@@ -112,6 +129,7 @@ class RetainedState:
         self._windows = {key: window for key, window in self._windows.items() if window.process in live}
         for process in self._snapshots.keys() - live:
             del self._snapshots[process]
+        self._task_snapshots = {id: each for id, each in self._task_snapshots.items() if id in live}
         snapshots = [snapshot for pair in self._snapshots.values() for snapshot in pair]
         self._trim_sites(live)
         self._trim_threads(live, snapshots, previous_cut)
@@ -122,7 +140,7 @@ class RetainedState:
         yield from fields.pack_records([*named, *self._gaps, *self._dropped.values()])
         yield from columns.pack_events(self._open, retained=True)
         yield from columns.pack_orders(self._orders)
-        yield from fields.pack_records([*self._windows.values(), *snapshots])
+        yield from fields.pack_records([*self._windows.values(), *snapshots, *self._task_snapshots.values()])
 
     def _note_gap(self, what: str, until: int) -> None:
         until = max(until, self._dropped[what].end if what in self._dropped else 0)

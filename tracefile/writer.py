@@ -163,8 +163,9 @@ def save(recording: Recording, path: StrPath, *, overwrite: bool = False) -> Non
         writer.add_orders(recording.orders())
         for window in recording.coverage.values():
             writer.add(window)
-        for snapshot in recording.snapshots:
-            writer.add(snapshot)
+        for records in (recording.snapshots, recording.task_snapshots, recording.task_waits):
+            for each in records:
+                writer.add(each)
         if recording.end and recording.complete:
             writer.close(recording.end)
         else:

@@ -11,6 +11,8 @@ frames.py          The records of a copied frame and its code.
 code_tables.py     A code object's tables of lines and exception handlers.
 locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
 semaphores.py      Finds and reads multiprocessing's locks and semaphores.
+tasks.py           Finds asyncio's tasks, and the chain of coroutines that each is in.
+task_layouts.py    The offsets that this needs, in each version.
 lock_names.py      Names a lock by the source line that takes it.
 loops.py           Finds the loop around a source line, and tells what shape it has.
 fingerprint.py     Hashes the values in a frame, to tell two visits to one instruction apart.

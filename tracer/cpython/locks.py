@@ -106,9 +106,7 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
     """
     layout, objects = runtime.layout, runtime.objects
     for frame in frames:
-        if not (depth := _depth_in_use(runtime, frame)):
-            continue
-        slots = _values(runtime, frame, depth)
+        slots = kept_values(runtime, frame)
         for slot, following in zip(slots, [*slots[1:], 0], strict=False):
             kind = objects.type_name(slot)
             if kind == _BOUND:
@@ -121,6 +119,11 @@ def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[in
                 lock = _as_lock(runtime, receiver)
                 if lock and lock.kind is not Kind.PY_THREAD:
                     yield lock.address
+
+
+def kept_values(runtime: Runtime, frame: PythonFrame) -> list[int]:
+    """Returns what the blocks around a frame's instruction keep on its value stack."""
+    return _values(runtime, frame, _depth_in_use(runtime, frame))
 
 
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:

@@ -41,6 +41,10 @@ class LimitedMemory(Memory):
         self._memory = memory
         self._left = read_limit
 
+    def renew(self, memory: Memory, read_limit: int) -> None:
+        """Reads on from the same process's memory, opened anew, and with a fresh limit."""
+        self._memory, self._left = memory, read_limit
+
     def read_upto(self, address: int, size: int) -> bytes:
         self._left -= size + _COST_OF_READ_BYTES
         return self._memory.read_upto(address, size) if self._left >= 0 else b""
@@ -63,7 +67,10 @@ class Objects:
 
     def type_names(self, address: int) -> list[str]:
         """Returns the tp_name of the object there, and those of its type's bases."""
-        kind = self._type(address)
+        return self.names_of_type(self._type(address))
+
+    def names_of_type(self, kind: int) -> list[str]:
+        """Returns the tp_name of the type at an address, and those of its bases."""
         if kind not in self._names_with_bases:
             names = self._names_with_bases[kind] = []
             base = kind

@@ -22,6 +22,7 @@ _MAX_SEARCHED_OBJECTS = 3000
 _MAX_SEARCH_DEPTH = 4
 _MAX_SEARCHED_ITEMS = 32  # of each container: a long one holds data
 _DEQUE_BLOCK_ITEMS = 64  # they lie between a block's two links
+_REMOVED_HASH = (1 << 64) - 1  # marks the place of a set's former member
 _LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 16, 1 << 56
 _NOT_SEARCHED = {"", "str", "int", "float", "bytes", "NoneType", "type", "module", "function", "code"}
 
@@ -54,9 +55,18 @@ class References:
         if code not in self._local_names:
             names = self.items(self._pointer(code + self._layout.code_local_names), _MAX_LOCALS)
             self._local_names[code] = [self.text(each) for each in names]
-        if name not in self._local_names[code]:
+            if self._layout.frame_values != ABSENT:
+                # To 3.10, cells have slots of their own, and co_freevars and co_cellvars follow co_varnames.
+                for offset in (16, 8):
+                    names = self.items(
+                        self._pointer(code + self._layout.code_local_names + offset), _MAX_LOCALS
+                    )
+                    self._local_names[code] += map(self.text, names)
+        known = self._local_names[code]
+        if name not in known:
             return 0
-        slot = frame.address + self._layout.frame_locals + 8 * self._local_names[code].index(name)
+        index = len(known) - 1 - known[::-1].index(name)  # an argument may have moved to a cell
+        slot = frame.address + self._layout.frame_locals + 8 * index
         return self._unwrapped(self._pointer(slot))
 
     def locals(self, frame: PythonFrame) -> list[int]:
@@ -135,6 +145,37 @@ class References:
             with suppress(Unreadable):
                 return [value for _, value in self._objects.items(address)[:limit]]
         return ()
+
+    def members(self, address: int, limit: int = MAX_ITEMS) -> Sequence[int]:
+        """Returns the first members of a set, or else what `items` does."""
+        if not self.is_a(address, "set", "frozenset"):
+            return self.items(address, limit)
+        body = address + self._layout.var_size  # two counts, the mask, and the table of keys and hashes
+        table = self._array(self._pointer(body + 24), 2 * min(self._pointer(body + 16) + 1, 8 * limit))
+        pairs = zip(table[::2], table[1::2], strict=False)
+        return [key for key, digest in pairs if key and digest != _REMOVED_HASH][:limit]
+
+    def departures(self, queue: int) -> int:
+        """Returns a number that changes when an item leaves a deque, and not when one is appended."""
+        body = self._array(queue + self._layout.var_size, 6)  # its length first, its count of changes last
+        return body[-1] - body[0] if body else 0
+
+    def variable(self, frame: PythonFrame, dotted: str) -> int:
+        """Returns the value that a name such as "self.lock" has in a frame."""
+        head, *path = dotted.split(".")
+        if not (value := self.local(frame, head)):
+            value = self._in_namespace(self._pointer(frame.address + self._layout.frame_globals), head)
+        for name in path:
+            if self.is_a(value, "module"):
+                value = self._in_namespace(self._pointer(value + self._layout.module_dict), name)
+            else:
+                value = self.attribute(value, name)
+        return value
+
+    def _in_namespace(self, namespace: int, name: str) -> int:
+        with suppress(Unreadable):
+            return self._objects.look_up(self._objects.items(namespace), name)
+        return 0
 
     def _deque_items(self, body: int, count: int) -> list[int]:
         """Returns just the slots that are in use. The others still point to where past items were."""

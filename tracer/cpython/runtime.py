@@ -109,9 +109,10 @@ class Runtime:
 
     @cached_property
     def _states(self) -> list[int]:
-        return _read_until_steady(self._walk_states)
+        return _read_until_steady(self.walk_states)
 
-    def _walk_states(self) -> list[int]:
+    def walk_states(self) -> list[int]:
+        """Reads the addresses of the thread states anew."""
         layout = self.layout
         lists = (
             self._chain(at + layout.interp_threads, layout.tstate_next, _MAX_THREADS)
@@ -211,18 +212,18 @@ class Runtime:
                     start = max(address - _READ_BELOW_BYTES, address & -mmap.PAGESIZE)
                     block = self.memory.read(start, address + size - start)
                 at = address - start
-                found[address] = self._frame(address, block, at)
+                found[address] = self.parse_frame(address, block, at)
                 (address,) = _word(block, at + layout.frame_previous)
         return list(found.values()), bool(address)
 
     @cached_property
     def _frame_size(self) -> int:
-        """How many bytes of a frame `_frame` reads, even if a damaged binary gave the offsets."""
+        """How many bytes of a frame `parse_frame` reads, even if a damaged binary gave the offsets."""
         layout = self.layout
         words = layout.frame_previous, layout.frame_code, layout.frame_instruction
         return max(max(words) + 8, layout.frame_tlbc + 4, layout.frame_owner + 1, layout.frame_is_entry + 1)
 
-    def _frame(self, address: int, block: bytes, at: int) -> PythonFrame:
+    def parse_frame(self, address: int, block: bytes, at: int) -> PythonFrame:
         """Parses the frame that lies at `address`, and at offset `at` in the block."""
         layout = self.layout
         if layout.frame_owner != ABSENT and block[at + layout.frame_owner] >= _OWNED_BY_C:

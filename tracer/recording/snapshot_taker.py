@@ -34,6 +34,7 @@ from .hang_watch import HangWatch
 from .image import Image
 from .notes import NoteReader
 from .stack_reader import StackReader
+from .task_sampler import TaskSampler
 from .tree import Tree
 
 _ABOUT_NO_WAIT = Type.SAMPLE, Type.RUNNING, Type.READY  # these events neither begin a wait nor end one
@@ -76,11 +77,12 @@ class SnapshotTaker:
     def __init__(
         self, source: Source, tree: Tree, notes: NoteReader, stacks: StackReader, sink: Sink
     ) -> None:
-        self.snapshots = 0
+        self._taken = 0
         self._source, self._tree, self._notes, self._stacks, self._sink = source, tree, notes, stacks, sink
         self._states: dict[Image, _ProcessState] = {}
         self._job = JobView(self._members)
         self._watch = HangWatch()
+        self._tasks = TaskSampler(tree, self._target, sink)
         self._resting_until = 0
         self._due: deque[Image] = deque()
         self._taking: Generator[None] | None = None  # the rest of the snapshot that is under way
@@ -90,6 +92,16 @@ class SnapshotTaker:
         self._in_round = False  # a look asked for it, and its process's symbols have been read before
         self._deadline: int | None = None  # of the last snapshots
         self._pieces = 0  # of work on the last snapshots
+
+    @property
+    def snapshots(self) -> int:
+        """How many have been written, of threads or of tasks."""
+        return self._taken + self._tasks.snapshots
+
+    @property
+    def next_sample(self) -> int:
+        """The time at which `work` should be called to sample asyncio's tasks, even if it isn't `busy`."""
+        return self._tasks.next_sample
 
     def adopt(self, image: Image) -> None:
         """Asks for a first snapshot of a process that was running before we came, and may be stuck."""
@@ -178,6 +190,7 @@ class SnapshotTaker:
 
     def work(self) -> None:
         """Goes on with the snapshots that are due, for one slice of time."""
+        self._tasks.work()
         end = time.monotonic_ns() + _SLICE_NS
         while self.busy and time.monotonic_ns() < end:
             if self._taking is None and self._look_is_due():
@@ -217,7 +230,7 @@ class SnapshotTaker:
 
     def _rest(self) -> None:
         # The first ones are expensive for reading symbols, which is not to be held against the next.
-        cost = min(self._cost, _PAUSE_NS // _REST_FACTOR) if self.snapshots < 3 else self._cost
+        cost = min(self._cost, _PAUSE_NS // _REST_FACTOR) if self._taken < 3 else self._cost
         if self._in_round:  # a round is read as one moment, so its rests come afterwards
             self._watch.next_look += _REST_FACTOR * cost
         elif not self._hurried:
@@ -230,6 +243,7 @@ class SnapshotTaker:
         """Takes a snapshot of each process, and a second where a hang needs confirming, as time allows."""
         if self._taking:
             self._taking.close()  # what it has read is kept, and used again
+        self._tasks.take_last()
         self._taking, self._deadline, self._pieces = None, time.monotonic_ns() + _LAST_SNAPSHOTS_NS, 0
         images = self._readable()
         images.sort(
@@ -294,7 +308,7 @@ class SnapshotTaker:
         if state.named:
             yield from builder.name_stacks(self._affordable_stacks(image, builder))
         if taken := builder.finish(self._sink):
-            self.snapshots += 1
+            self._taken += 1
             self._learn(image, taken)
 
     def _read(self, image: Image, builder: SnapshotBuilder) -> Generator[None]:

@@ -10,6 +10,7 @@ motion.py         Says of each thread why it waits, and for how long it has got 
 stack_shape.py    Describes a Python stack: whose frames it has, and in what loops.
 purpose.py        Tells a wait for work from a wait in the middle of work.
 stillness.py      Follows a thread that runs or wakes, and stays at one point.
+tasks/            Finds out what asyncio's tasks wait for, and who holds that.
 dump.py           Finds the live processes for `gilscope dump`, and takes rounds of snapshots of them.
 
 A *tid* is a thread's id as gilscope sees it. Its *native id* (`ns_tid`) is the one that its own process

@@ -255,7 +255,7 @@ class SnapshotBuilder:
         if key not in self._shared_sites:
             placed = thread.unwound.placed_at(start)
             site = merging.merge(capture, placed, cut, primitive, target.view.space, target.interpreter)
-            self._shared_sites[key] = _with_id(replace(site, variable=variable or site.variable))
+            self._shared_sites[key] = with_id(replace(site, variable=variable or site.variable))
         return self._shared_sites[key]
 
     def snapshot(self) -> Snapshot:
@@ -325,7 +325,7 @@ def _state(thread: ThreadCopy, wait: Wait | None, finalizing: bool) -> str:
     return "running" if call is None or call.number < 0 else "syscall"
 
 
-def _with_id(site: Site) -> Site:
+def with_id(site: Site) -> Site:
     """Returns the site with a hash of its contents as its id."""
     text = "".join([ascii(replace(site, frames=())), *map(_frame_text, site.frames)])
     digest = hashlib.blake2b(text.encode(), digest_size=8).digest()

@@ -20,6 +20,7 @@ from ..process.live_space import LiveAddressSpace
 from .builder import SnapshotBuilder, SnapshotResult, SnapshotTarget, take_snapshot
 from .motion import Stay
 from .resources.waiter import JobView
+from .tasks.dumping import TaskDump
 
 # A wait counts as stuck once it is seen unchanged twice. This is many switch intervals.
 INTERVAL_NS = 200_000_000
@@ -38,9 +39,11 @@ def dump(
     recording = Recording(procfs.new_header(None))
     with ExitStack() as stack:
         targets = _find_targets(roots, read_registers, recording, stack)
+        tasks = TaskDump(targets)
         latest = _take_two_rounds(targets, recording)
         if not any(map(_has_lock_cycle, latest.values())) and _stays_put(targets, latest, int(stall * 1e9)):
             _take_two_rounds(targets, recording)
+        tasks.write((taken.snapshot for taken in latest.values()), recording, int(stall * 1e9))
     if not any(recording.processes[snapshot.process].python for snapshot in recording.snapshots):
         raise TargetError(
             f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."

@@ -1,4 +1,4 @@
-"""deadlock: threads, of one process or several, wait without a timeout for what only they could give."""
+"""deadlock: threads or tasks wait without a timeout for what only they could give."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...model import Run
 from ...words import listed
 from ..detector import Context, Detector
 from ..finding import Finding
-from ..waits import lock_deadlocks, other_deadlocks
+from ..waits import lock_deadlocks, other_deadlocks, task_findings
 from ..waits.hangs import Hang, Shape
 from ..waits.wording import goal, victims_note, who
 
@@ -35,6 +35,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         victims = [*others, *hang.graph.stuck_behind([*hang.nodes, *others])]
         notes = *_certainty(run, hang), *finding.notes, *victims_note(run, victims)
         yield replace(finding, notes=notes, job_state="hung", proven=hang.is_proven)
+    yield from task_findings.deadlocks(run, KIND)
 
 
 def _certainty(run: Run, hang: Hang) -> Iterator[str]:

@@ -14,6 +14,7 @@ from ...naming import process_phrase
 from ...words import counted, duration, listed
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
+from ..waits import task_findings
 from ..waits.chains import Stall, find_stalls, main_link
 from ..waits.graph import Node
 from ..waits.links import NATIVE, libraries, waiting_libraries
@@ -59,6 +60,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         rest = (node for stall in group if stall is not longest for node in (stall.chain[0], *stall.others))
         stall = replace(longest, others=(*longest.others, *rest))
         yield replace(_chain(run, stall, ended=context.moments.went_on(stall.chain[0])), count=len(group))
+    yield from task_findings.stalls(run, KIND, context.stall_ns, explained)
 
 
 def _age(stall: Stall) -> int:

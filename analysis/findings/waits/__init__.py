@@ -7,6 +7,7 @@ hangs.py     Finds the causes among the threads that can't go on.
 chains.py    Follows a long wait to its root.
 wording.py   Puts threads and their waits into words.
              lock_deadlocks.py and other_deadlocks.py word deadlocks.
+tasks.py     Puts asyncio's tasks into words. task_findings.py finds their deadlocks and stalls.
 
 A *node* is one thread at one moment, and a *link* is one thing that it waits for, with its *releasers*: those
 who could end that wait. A thread is *blocked* if only a releaser can wake it, and *stuck* if none of its

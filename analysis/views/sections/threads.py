@@ -17,6 +17,7 @@ from ...model import Run, Waiting
 from ...naming import lock_phrase, process_phrase, thread_ids, thread_title
 from ...report import Report
 from ...words import counted, duration, listed
+from .tasks import write_tasks
 from .verdict import LASTING_NS
 from .writer import SectionWriter
 
@@ -37,8 +38,13 @@ _RELEASERS = {
 
 
 def write_threads(writer: SectionWriter, report: Report, shown: Iterable[Evidence] = ()) -> None:
-    """Writes the threads that are stuck or at work, and sums the rest. Those in `shown` are left out."""
-    run, everyone = report.run, report.threads_to_list()
+    """Writes the threads and tasks that are stuck or at work, and sums the rest. It leaves out `shown`."""
+    everyone, shown = report.threads_to_list(), list(shown)
+    _write_threads(writer, report.run, everyone, shown)
+    write_tasks(writer, report.run, {node.process.id for node in everyone}, shown)
+
+
+def _write_threads(writer: SectionWriter, run: Run, everyone: list[Node], shown: list[Evidence]) -> None:
     above = {(item.thread_id, item.stack) for item in shown}
     threads_above = {thread for thread, _ in above}
     nodes = [

@@ -1,0 +1,263 @@
+"""Finds the tasks of a process's running event loops, and the chain of coroutines that each is in.
+
+asyncio registers every task, whatever its loop: in a WeakSet, or from 3.14 in a list for each thread. A
+suspended coroutine has what it awaits on top of its value stack. No method raises.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ..process.memory import Unreadable
+from ..process.space import AddressSpace
+from .frames import PythonFrame, is_function
+from .layout import ABSENT
+from .objects import int32, word
+from .references import References
+from .task_layouts import TaskLayout, task_layout_for, task_list_offsets
+
+MAX_TASKS = 12_000  # that are read
+_MAX_COUNTED_TASKS = 100_000
+_MAX_CHAIN_FRAMES = 128
+_MAX_FRAMES = 150_000  # of all tasks together
+_TRIES = 3  # at a list that changes while it is walked
+_READ_BYTES = 384  # mostly enough for a coroutine with its variables and its value stack
+_TYPE_DICT_OFFSET = 32  # from tp_base to tp_dictoffset
+_C_TASK, _C_FUTURE = "_asyncio.Task", "_asyncio.Future"
+_GENERATORS = frozenset({"coroutine", "generator", "async_generator"})
+# Each of these has the generator that it drives as its first field.
+_WRAPPERS = frozenset(
+    {"async_generator_asend", "async_generator_athrow", "coroutine_wrapper", "anext_awaitable"}
+)
+_three_words = struct.Struct("<3Q").unpack_from
+
+
+@dataclass(frozen=True, slots=True)
+class Registry:
+    """Where a process keeps its tasks. That stays the same for as long as it runs."""
+
+    layout: TaskLayout
+    weak_set: int  # the set inside asyncio's WeakSet
+    lists: tuple[int, int] | None  # as from task_list_offsets
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Task:
+    """One task that has not ended. Objects are given by their addresses."""
+
+    address: int
+    name: int
+    loop: int
+    thread: int  # a native id
+    future: int  # that it awaits; 0 if it runs or is ready to
+    frames: list[PythonFrame] = field(default_factory=list)  # innermost first
+    whole: bool = False  # the frames lead all the way to `future`
+    running: bool = False
+
+
+def find_registry(references: References, space: AddressSpace) -> Registry | None:
+    """Returns None if the process has not imported asyncio, or if its tasks have an unknown layout."""
+    runtime = references.runtime
+    if not (task_type := references.global_variable("_asyncio", "Task")):
+        return None
+    # tp_basicsize comes after tp_name.
+    layout = task_layout_for(runtime.interpreter, runtime.pointer(task_type + runtime.layout.type_name + 8))
+    name = "_scheduled_tasks" if runtime.interpreter.version >= (3, 12) else "_all_tasks"
+    weak_set = references.attribute(references.global_variable("asyncio.tasks", name), "data")
+    if layout is None or not weak_set:
+        return None
+    if layout.task_node == ABSENT:
+        return Registry(layout, weak_set, None)
+    lists = task_list_offsets(space, layout)
+    return Registry(layout, weak_set, lists) if lists else None
+
+
+class TaskReader:
+    """Reads a process's tasks once."""
+
+    def __init__(self, references: References, registry: Registry, states: list[int]) -> None:
+        """`states` are the addresses of its thread states."""
+        self.references, self._registry, self._states = references, registry, states
+        self._runtime = runtime = references.runtime
+        self._layout, self._own, self._read = runtime.layout, registry.layout, runtime.memory.read_upto
+        self._names_of_type = runtime.objects.names_of_type
+        self._minor = runtime.interpreter.version[1]
+        self._threads: dict[int, tuple[int, int] | None] = {}  # by loop: a native id and a thread state
+        self._running: dict[int, list[PythonFrame]] = {}  # by thread state
+        self._variable_counts: dict[int, int] = {}  # by the address of the code
+        self.tasks: list[Task] = []
+        self.left_out = 0
+        self.missed_some = False  # tasks were left out, or changed too fast to be read
+
+    def read(self) -> Iterator[None]:
+        """Fills `tasks`, and yields after each."""
+        frames = 0
+        for address in self._addresses():
+            has_room = len(self.tasks) < MAX_TASKS and frames < _MAX_FRAMES
+            if task := self._task(address, with_frames=has_room):
+                if has_room:
+                    self.tasks.append(task)
+                    frames += len(task.frames)
+                else:
+                    self.left_out, self.missed_some = self.left_out + 1, True
+            yield
+
+    def _addresses(self) -> Iterator[int]:
+        if lists := self._registry.lists:
+            heads = [each + lists[0] for each in self._runtime.interpreters[-1:]]
+            heads += [state + lists[1] for state in self._states]
+            yield from dict.fromkeys(task for head in heads for task in self._listed(head))
+        for reference in self.references.members(self._registry.weak_set, _MAX_COUNTED_TASKS):
+            yield self._runtime.pointer(reference + self._layout.var_size)
+
+    def _listed(self, head: int) -> list[int]:
+        """Returns the tasks in a circular list. A task that ends under the reader leads nowhere."""
+        nodes: dict[int, None] = {}
+        for _ in range(_TRIES):
+            node, seen = self._runtime.pointer(head), set()
+            while node and node != head and node not in seen and len(nodes) < _MAX_COUNTED_TASKS:
+                seen.add(node)
+                nodes[node] = None
+                node = self._runtime.pointer(node)
+            if node == head or not seen or len(nodes) >= _MAX_COUNTED_TASKS:
+                break
+        else:
+            self.missed_some = True
+        return [node - self._own.task_node for node in nodes]
+
+    def _task(self, address: int, *, with_frames: bool) -> Task | None:
+        own, raw = self._own, self._read(address, self._own.task_size)
+        types = self._names_of_type(word(raw, self._layout.object_type))
+        if _C_TASK in types and len(raw) == own.task_size and not int32(raw, own.future_state):
+            loop, (future, coroutine, name) = (
+                word(raw, self._layout.var_size),
+                _three_words(raw, own.task_waiter),
+            )
+        elif _C_TASK not in types and "Task" in types and self.is_pending(address):  # one written in Python
+            names = "_loop", "_fut_waiter", "_coro", "_name"
+            loop, future, coroutine, name = (self.references.attribute(address, each) for each in names)
+            future = 0 if self.references.is_a(future, "NoneType") else future
+        else:
+            return None
+        if loop not in self._threads:
+            self._threads[loop] = self._thread_of(loop)
+        if (thread := self._threads[loop]) is None:
+            return None
+        task = Task(address=address, name=name, loop=loop, thread=thread[0], future=future)
+        if with_frames:
+            task.frames, task.whole = self.chain(coroutine)
+            if not future:
+                self._take_running_frames(task, thread[1])
+            elif not self.is_pending(future):
+                task.future = 0
+        return task
+
+    def _thread_of(self, loop: int) -> tuple[int, int] | None:
+        """Returns the thread that runs a loop. A loop that is written in C has its pthread_t as a field."""
+        references, runtime = self.references, self._runtime
+        pthreads = references.words_in(loop)
+        if references.is_a(loop, "BaseEventLoop"):
+            pthreads = ()
+            with suppress(Unreadable):
+                pthreads = (runtime.objects.unsigned(references.attribute(loop, "_thread_id")),)
+        for state in reversed(self._states) if pthreads else ():
+            pthread = runtime.pointer(state + self._layout.tstate_thread_id)
+            if pthread in pthreads and (native := runtime.native_id(pthread)):
+                return native, state
+        return None
+
+    def _take_running_frames(self, task: Task, state: int) -> None:
+        """Gives a task the frames of its thread, if that is running it."""
+        if state not in self._running:
+            self._running[state] = [frame for frame in self._runtime.frames(state)[0] if frame.code]
+        frames = self._running[state]
+        for index, frame in enumerate(frames if task.frames else ()):
+            if frame.address == task.frames[-1].address:
+                task.frames, task.running = frames[: index + 1], True
+                return
+
+    def chain(self, awaitable: int) -> tuple[list[PythonFrame], bool]:
+        """Returns the frames of an await chain, innermost first, and whether they lead to a future."""
+        frames: list[PythonFrame] = []
+        kind = ""
+        for _ in range(_MAX_CHAIN_FRAMES):
+            raw = self._read(awaitable, _READ_BYTES)
+            types = self._names_of_type(word(raw, self._layout.object_type))
+            kind = types[0] if types else ""
+            if kind in _WRAPPERS:
+                awaitable = word(raw, self._layout.var_size)
+            elif kind in _GENERATORS and (found := self._frame_of(awaitable, raw)):
+                frame, awaitable = found
+                frames.append(frame)
+            else:
+                break
+        if frames and is_function(frames[-1].code, "asyncio/futures.py", "__await__"):
+            return frames[-2::-1], True
+        return frames[::-1], kind == "_asyncio.FutureIter"
+
+    def _frame_of(self, generator: int, raw: bytes) -> tuple[PythonFrame, int] | None:
+        """Returns a generator's frame, and the object on top of its value stack."""
+        layout, own, minor = self._layout, self._own, self._minor
+        if minor < 11:
+            address, at = word(raw, own.generator_frame), 0
+            raw = self._read(address, layout.frame_locals + _READ_BYTES)
+        else:
+            address, at = generator + own.generator_frame, own.generator_frame
+        if (
+            len(raw) < at + layout.frame_locals
+            or not (frame := self._runtime.parse_frame(address, raw, at)).code
+        ):
+            return None
+        if minor < 10 or minor > 13:
+            top = word(raw, at + own.frame_top)
+        else:
+            base = word(raw, layout.frame_values) if minor == 10 else address + layout.frame_locals
+            top = base + 8 * int32(raw, at + own.frame_top)
+        slot = top - (16 if minor >= 15 else 8)  # from 3.15, an index lies above the awaited object
+        if slot < self._stack_start(frame, raw, at):
+            return frame, 0
+        offset = slot - address + at
+        return frame, (word(raw, offset) if offset + 8 <= len(raw) else self._runtime.pointer(slot)) & ~1
+
+    def _stack_start(self, frame: PythonFrame, raw: bytes, at: int) -> int:
+        """Returns the address of a frame's value stack, which follows its variables."""
+        layout = self._layout
+        if layout.frame_values != ABSENT:
+            return word(raw, layout.frame_values)
+        code = word(raw, at + layout.frame_code) & ~3
+        if code not in self._variable_counts:
+            self._variable_counts[code] = int32(self._read(code + layout.code_locals_count, 4), 0)
+        return frame.address + layout.frame_locals + 8 * self._variable_counts[code]
+
+    def is_pending(self, future: int) -> bool:
+        """Returns whether a future or a task has yet to end."""
+        raw = self._read(future, self._own.future_state + 4)
+        if _C_FUTURE in self._names_of_type(word(raw, self._layout.object_type)):
+            return not int32(raw, self._own.future_state)
+        return self.references.text(self.references.attribute(future, "_state")) not in (
+            "FINISHED",
+            "CANCELLED",
+        )
+
+    def gathered(self, future: int) -> int:
+        """Returns the list of futures that `gather` made this one for."""
+        references, pointer = self.references, self._runtime.pointer
+        if children := references.attribute(future, "_children"):
+            return children
+        # On 3.11 and 3.12 a future has its dict as a field, unlike an ordinary instance.
+        offset = pointer(
+            pointer(future + self._layout.object_type) + self._layout.type_base + _TYPE_DICT_OFFSET
+        )
+        with suppress(Unreadable):
+            objects = self._runtime.objects
+            return objects.look_up(objects.items(pointer(future + offset)), "_children")
+        return 0
+
+    def name(self, task: Task) -> str:
+        """Returns a task's name. From 3.12 that is only its number, until the program asks for it."""
+        with suppress(Unreadable):
+            return self.references.text(task.name) or f"Task-{self._runtime.objects.unsigned(task.name)}"
+        return "Task"

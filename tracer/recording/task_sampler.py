@@ -1,0 +1,227 @@
+"""Samples asyncio's tasks during a recording, with at most a fiftieth of a core for all processes.
+
+The waits that the samples find are summed, and written as TaskWaits. A TaskSnapshot is written only when a
+deadlock forms or ends, when a wait is longer than any before it at that place, and at the end.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...tracefile.recording import Sink
+from ...tracefile.records import TaskHolder, TaskWait, TaskWaits
+from ...tracefile.resources import Resource
+from ...tracefile.task_graph import MIN_INFERRED_STILL_NS, MIN_STILL_NS, find_cycles
+from ..snapshot import SnapshotTarget
+from ..snapshot.tasks.waits import Waiter
+from ..snapshot.tasks.watcher import MAX_NAMES, TaskWatcher
+from .image import Image
+from .tree import Tree
+
+_PAUSES_NS = 40_000_000, 90_000_000  # a pause is random, so that samples keep no step with the program
+_IDLE_PAUSE_NS = 200_000_000  # for a process without tasks
+_COST_FACTOR = 50
+_SAVINGS_NS = 2_500_000_000  # the allowance of so much time may be spent at once
+_SLICE_NS = 10_000_000
+_LAST_READINGS_NS = 200_000_000
+_WRITE_EVERY_NS = 500_000_000
+_WRITE_IDLE_EVERY_NS = 5_000_000_000  # if all the waiting was for work
+_MIN_LONG_WAIT_NS = 500_000_000
+_GROWTH = 1.2  # a long wait is written again when it has grown by this factor
+_MAX_HOLDERS = 8  # places of holders, in one TaskWait
+_OUTSIDE = (Resource.TIME, Resource.SOCKET_DATA, Resource.SOCKET_ROOM)
+
+
+class _Place(NamedTuple):
+    thread: int
+    site: int
+    resource: Resource
+    on: str
+    for_work: bool
+
+
+@dataclass(slots=True)
+class _Sum:
+    count: int = 0
+    total_ns: int = 0
+    max_ns: int = 0
+    names: dict[str, None] = field(default_factory=dict)
+    holders: dict[tuple[int, int, bool], _Sum] = field(default_factory=dict)  # by thread, site and `asleep`
+
+    def add(self, name: str, ns: int) -> None:
+        self.total_ns += ns
+        if len(self.names) < MAX_NAMES:
+            self.names[name] = None
+
+
+class _Sampled:
+    """One process, with the sums that are yet to be written."""
+
+    def __init__(self, target: SnapshotTarget, sink: Sink) -> None:
+        self.watcher, self._process, self._sink = TaskWatcher(target), target.process, sink
+        self.snapshots = 0
+        self._sums: dict[_Place, _Sum] = defaultdict(_Sum)
+        self._written_until = self._sampled_until = self._last_ended = 0
+        self._sent_sites: set[int] = set()
+        self._longest_ns: dict[int, int] = {}  # the longest wait that was written, by site
+        self._stuck: Hashable = frozenset()
+        self._has_deadlock = False
+        self._counted: tuple[list[Waiter], list[tuple[_Place, list[Waiter]]]] = [], []
+
+    def sample(self) -> Generator[None]:
+        watcher = self.watcher
+        yield from watcher.read()
+        if watcher.started <= self._sampled_until:
+            return  # the process could not be read
+        span_ns = watcher.started - self._sampled_until if self._sampled_until else 0
+        self._written_until = self._written_until if self._sums else watcher.started - span_ns
+        self._sampled_until = watcher.started
+        if span_ns:
+            self._add(span_ns)
+            self._last_ended = watcher.ended
+        is_busy = any(not place.for_work for place in self._sums)
+        if watcher.started - self._written_until >= (_WRITE_EVERY_NS if is_busy else _WRITE_IDLE_EVERY_NS):
+            self.write_waits()
+        if self._deadlocks_have_changed() | self._has_longer_wait():
+            self.write_snapshot()
+
+    def _site(self, waiter: Waiter) -> int:
+        if (site := self.watcher.site(waiter)) is None:
+            return 0
+        if site.id not in self._sent_sites:
+            self._sent_sites.add(site.id)
+            self._sink.add(site)
+        return site.id
+
+    def _queues(self) -> list[tuple[_Place, list[Waiter]]]:
+        """Returns the tasks that wait on a primitive, by their place and by whom they wait for."""
+        if self._counted[0] is not self.watcher.waiters:  # else no task has moved
+            queues: dict[tuple[_Place, int], list[Waiter]] = defaultdict(list)
+            for each in self.watcher.waiters:
+                if each.primitive and each.resource is not None:
+                    place = _Place(
+                        self.watcher.thread(each), self._site(each), each.resource, each.on, each.for_work
+                    )
+                    queues[place, each.primitive * bool(each.releasers)].append(each)
+            self._counted = self.watcher.waiters, [(place, queue) for (place, _), queue in queues.items()]
+        return self._counted[1]
+
+    def _add(self, span_ns: int) -> None:
+        """Adds the latest reading, which stands for the time since the one before."""
+        watcher = self.watcher
+        for place, queue in self._queues():
+            sums, starts = self._sums[place], [watcher.stays[each.task.address].in_wait for each in queue]
+            sums.count += sum(start > self._last_ended for start in starts)
+            sums.max_ns = max(
+                sums.max_ns, max(watcher.started - min(starts), 0) + min(span_ns, _PAUSES_NS[1])
+            )
+            for waiter in queue:
+                sums.add(waiter.name, span_ns)
+            for holder in (holders := queue[0].releasers):
+                key = watcher.thread(holder), self._site(holder), holder.resource in _OUTSIDE
+                sums.holders.setdefault(key, _Sum()).add(holder.name, span_ns * len(queue) // len(holders))
+
+    def write_waits(self) -> None:
+        waits = []
+        for place, sums in self._sums.items():
+            greatest = sorted(sums.holders.items(), key=lambda item: -item[1].total_ns)[:_MAX_HOLDERS]
+            holders = (
+                TaskHolder(thread, tuple(each.names), site, each.total_ns, asleep)
+                for (thread, site, asleep), each in greatest
+            )
+            waits.append(
+                TaskWait(
+                    **place._asdict(),
+                    names=tuple(sums.names),
+                    total_ns=sums.total_ns,
+                    max_ns=sums.max_ns,
+                    count=sums.count,
+                    holders=tuple(holders),
+                )
+            )
+        if waits:
+            self._sink.add(TaskWaits(self._process, self._written_until, self._sampled_until, tuple(waits)))
+        self._sums.clear()
+
+    def _deadlocks_have_changed(self) -> bool:
+        watcher = self.watcher
+        ages = ((watcher.still_ns(each), each) for each in watcher.stuck)
+        stuck = frozenset(
+            (self._site(each), ns >= MIN_INFERRED_STILL_NS) for ns, each in ages if ns >= MIN_STILL_NS
+        )
+        before, self._stuck = self._stuck, stuck
+        if stuck == before:
+            return False
+        had_deadlock, self._has_deadlock = self._has_deadlock, bool(find_cycles(watcher.snapshot()[0].tasks))
+        return had_deadlock or self._has_deadlock
+
+    def _has_longer_wait(self) -> bool:
+        news = Counter[int]()
+        for place, queue in self._queues():
+            if place.resource.traits.held_by_task and not place.for_work:
+                waited_ns = max(map(self.watcher.waited_ns, queue))
+                if waited_ns >= max(_MIN_LONG_WAIT_NS, _GROWTH * self._longest_ns.get(place.site, 0)):
+                    news[place.site] = max(news[place.site], waited_ns)
+        self._longest_ns |= news
+        return bool(news)
+
+    def write_snapshot(self) -> None:
+        self.watcher.write_snapshot(self._sink)
+        self.snapshots += 1
+
+
+class TaskSampler:
+    """Call `work` whenever `next_sample` has come, and `take_last` at the end."""
+
+    def __init__(self, tree: Tree, target: Callable[[Image], SnapshotTarget], sink: Sink) -> None:
+        self._tree, self._target, self._sink = tree, target, sink
+        self.next_sample = 0
+        self.snapshots = 0
+        self._processes: dict[Image, _Sampled] = {}
+        self._round: Generator[None] | None = None  # the rest of the one that is under way
+        self._paid_until = 0  # the time by which the work so far will have been earned
+
+    def work(self) -> None:
+        """Goes on with a round of samples if one is due, for one slice of time."""
+        now, cpu_ns = time.monotonic_ns(), time.thread_time_ns()
+        if now < self.next_sample:
+            return
+        if self._round is None:
+            self._round, self._paid_until = self._sample_all(), max(self._paid_until, now - _SAVINGS_NS)
+        is_paused = any(time.monotonic_ns() >= now + _SLICE_NS for _ in self._round)
+        self._paid_until += _COST_FACTOR * (time.thread_time_ns() - cpu_ns)
+        if not is_paused:
+            has_tasks = any(each.watcher.uses_asyncio for each in self._processes.values())
+            pause_ns = random.randrange(*_PAUSES_NS) if has_tasks else _IDLE_PAUSE_NS
+            self._round, self.next_sample = None, max(now + pause_ns, self._paid_until)
+
+    def _sample_all(self) -> Generator[None]:
+        for image in [image for image in self._processes if not image.alive]:
+            self._processes.pop(image).write_waits()
+        for image in [image for image in self._tree.living.values() if image.probes and image.interpreter]:
+            if image not in self._processes:
+                self._processes[image] = _Sampled(self._target(image), self._sink)
+            sampled = self._processes[image]
+            before = sampled.snapshots
+            if image.alive:
+                yield from sampled.sample()
+            self.snapshots += sampled.snapshots - before
+            yield
+
+    def take_last(self) -> None:
+        """Writes what is left, and each process's tasks as they are now or, if time is short, last were."""
+        if self._round:
+            self._round.close()
+        self._round, deadline = None, time.monotonic_ns() + _LAST_READINGS_NS
+        last_round = self._sample_all()
+        any(time.monotonic_ns() >= deadline for _ in last_round)
+        last_round.close()
+        for image, sampled in self._processes.items():
+            sampled.write_waits()
+            if image.alive and sampled.watcher.waiters:
+                sampled.write_snapshot()

@@ -1,0 +1,13 @@
+"""Finds out what asyncio's tasks wait for, and who could end each wait. docs/hangs.md gives the rules.
+
+watcher.py    Reads one process's tasks again and again, and knows for how long each has waited.
+dumping.py    Reads them for `gilscope dump`.
+waits.py      Tells from a task's frames what it waits for, and whether it is idle.
+holders.py    Finds the tasks that hold a lock or a slot, which asyncio doesn't record.
+timeouts.py   Finds the timers that would break a cycle of tasks.
+source.py     Reads from a function's source what it takes, and is to give back.
+summing.py    Puts together the tasks that are alike.
+
+A *reading* is one pass over a process's tasks. A task's *await chain* is its stack: its coroutine, the one
+that this awaits, and so on. A *primitive* is an asyncio lock, semaphore, queue, condition or event.
+"""

@@ -1,0 +1,107 @@
+"""Reads from a function's source what it takes, and is to give back.
+
+The source is the target's, so it is only matched, never parsed, and only identifiers come out of it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from ...cpython.code_tables import line_of
+from ...cpython.frames import Code, PythonFrame
+from ...cpython.lock_names import read_source
+from ...cpython.loops import place_in
+from ...process.space import AddressSpace
+
+_MAX_CACHED_FILES = 16
+_MAX_CACHED_PLACES = 4096
+_MAX_SEARCHED_LINES = 200  # on each side
+_MAX_LINE_CHARS = 400
+_MAX_NAMES = 8
+_DOTTED = r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_NAME = re.compile(rf"({_DOTTED}?)(?:\.(?:acquire|get|put|join|wait|wait_for)\(|(?![\w.(]))")
+_ACQUIRE = re.compile(rf"({_DOTTED})\.acquire\(")
+_GET = re.compile(rf"(\w+) = await .*?({_DOTTED})\.get\(")
+_KEYWORDS = frozenset({"async", "await", "with", "as", "return", "if", "not", "while"})
+
+
+class AwaitSource(NamedTuple):
+    """What the source shows around the line at which a frame awaits."""
+
+    names: tuple[str, ...] = ()  # the dotted names on the line
+    holds: tuple[str, ...] = ()  # what the function takes above the line, and gives back below it
+    borrows: bool = False  # the line takes something that the function gives back
+    in_endless_loop: bool = False  # and the loop sends no request before the line
+
+
+class Sources:
+    """Reads the source files of one process, and remembers what it found in them."""
+
+    def __init__(self, space: AddressSpace, minor: int) -> None:
+        self._minor = minor
+        self._lines = lru_cache(_MAX_CACHED_FILES)(partial(_read_lines, space))
+        self._places: dict[tuple[Code | None, int], AwaitSource] = {}
+
+    def at(self, frame: PythonFrame) -> AwaitSource:
+        if (key := frame[:2]) not in self._places:
+            if len(self._places) >= _MAX_CACHED_PLACES:
+                self._places.clear()
+            self._places[key] = self._read(*key)
+        return self._places[key]
+
+    def _read(self, code: Code | None, instruction: int) -> AwaitSource:
+        if code is None:
+            return AwaitSource()
+        source, number = self._lines(code.file), line_of(code, instruction, self._minor)
+        if number is None or not 0 < code.first_line <= number <= len(source):
+            return AwaitSource()
+        first = max(code.first_line - 1, number - _MAX_SEARCHED_LINES)
+        lines, at = source[first : number + _MAX_SEARCHED_LINES], number - 1 - first
+        end = next((n for n in range(at + 1, len(lines)) if _ends_function(lines[n], lines[0])), len(lines))
+        loans = list(_loans(lines[:end]))
+        loop = place_in(source, number).loop
+        names = (name for name in _NAME.findall(lines[at]) if name not in _KEYWORDS)
+        return AwaitSource(
+            names=tuple(names)[:_MAX_NAMES],
+            holds=tuple(dict.fromkeys(name for name, start, stop in loans if start < at < stop))[:_MAX_NAMES],
+            borrows=any(start == at for _, start, _ in loans),
+            in_endless_loop=loop is not None and loop.endless and not loop.asks_first,
+        )
+
+
+def _read_lines(space: AddressSpace, path: str) -> list[str]:
+    return [line[:_MAX_LINE_CHARS].partition("#")[0] for line in (read_source(path, space) or "").split("\n")]
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _ends_function(line: str, header: str) -> bool:
+    return line.lstrip()[:1] not in ("", ")") and _indent(line) <= _indent(header)
+
+
+def _loans(lines: list[str]) -> Iterator[tuple[str, int, int]]:
+    """Yields each thing that a function takes and gives back, with the indexes of the two lines.
+
+    What is given back only in some branch, as a failed job is put back in its queue, was not borrowed.
+    """
+    for start, line in enumerate(lines):
+        if taken := _ACQUIRE.search(line):
+            name, giving = taken[1], rf"{re.escape(taken[1])}\.release\(\)"
+        elif taken := _GET.search(line):
+            name, giving = taken[2], rf"(await )?{re.escape(taken[2])}\.put(_nowait)?\({taken[1]}\)"
+        else:
+            continue
+        for stop in range(start + 1, len(lines)):
+            if re.fullmatch(giving, lines[stop].strip()):
+                indent = _indent(lines[stop])
+                outer = (
+                    each.strip() for each in reversed(lines[:stop]) if each.strip() and _indent(each) < indent
+                )
+                if indent <= _indent(line) or next(outer, "") == "finally:":
+                    yield name, start, stop
+                break

@@ -1,0 +1,220 @@
+"""Tells from a task's frames what it waits for, and whether it is idle."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from ....tracefile.resources import Resource
+from ...cpython.frames import Code, PythonFrame
+from ...cpython.tasks import MAX_TASKS, Task, TaskReader
+from .source import Sources
+
+
+class _Function(NamedTuple):
+    resource: Resource
+    noun: str = ""
+    waiters: str = ""  # for a primitive, the attribute with its deque of futures
+
+
+_LOCK = _Function(Resource.TASK_LOCK, "an asyncio.Lock", "_waiters")
+_STREAM = _Function(Resource.SOCKET_DATA, "a stream")
+_SOCKET = _Function(Resource.SOCKET_DATA, "a socket")
+_FUTURE = _Function(Resource.FUTURE, "a future")
+# By file and function of asyncio, and then by the class of `self` where that matters.
+_FUNCTIONS: dict[tuple[str, str], dict[str | None, _Function]] = {
+    ("locks.py", "acquire"): {
+        "Lock": _LOCK,
+        "Semaphore": _Function(Resource.SLOT, "an asyncio.Semaphore", "_waiters"),
+    },
+    ("locks.py", "wait"): {
+        "Event": _Function(Resource.EVENT, "an asyncio.Event", "_waiters"),
+        "Condition": _Function(Resource.CONDITION, "an asyncio.Condition", "_waiters"),
+    },
+    ("queues.py", "get"): {"Queue": _Function(Resource.QUEUE_ITEM, "an asyncio.Queue", "_getters")},
+    ("queues.py", "put"): {"Queue": _Function(Resource.QUEUE_ROOM, "an asyncio.Queue", "_putters")},
+    ("tasks.py", "sleep"): {None: _Function(Resource.TIME)},
+    ("streams.py", "_wait_for_data"): {None: _STREAM},
+    ("streams.py", "_drain_helper"): {None: _Function(Resource.SOCKET_ROOM, "a stream")},
+    ("selector_events.py", "sock_recv"): {None: _SOCKET},
+    ("selector_events.py", "sock_recv_into"): {None: _SOCKET},
+    ("selector_events.py", "sock_accept"): {None: _Function(Resource.CLIENT, "a socket")},
+    ("base_events.py", "serve_forever"): {None: _Function(Resource.CLIENT, "its server")},
+    ("base_subprocess.py", "_wait"): {None: _Function(Resource.CHILD, "a subprocess")},
+    ("threads.py", "to_thread"): {None: _Function(Resource.FUTURE, "a call in another thread")},
+}
+_IN_ASYNCIO = re.compile(r".*/asyncio/(\w+\.py)")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_IN_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")
+_MAX_NESTED_GATHERS = 8
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """A task, and what it waits for. The fields that TaskState has too mean the same."""
+
+    task: Task
+    frames: list[PythonFrame]  # the task's. If those are all asyncio's own, its parent's follow.
+    resource: Resource | None = None
+    on: str = ""
+    primitive: int = 0
+    futures: int = 0  # the primitive's deque of them
+    releasers: Sequence[Waiter] = ()  # the waiters for one primitive share the list
+    any_releaser: bool = False
+    open: bool = True
+    inferred: bool = False
+    timed: bool = False
+    for_work: bool = False
+    name: str = ""  # it is read when first needed
+    parents: list[Waiter] = field(default_factory=list)  # that wait for its end
+
+    @property
+    def wants_hold(self) -> bool:
+        """Whether it waits for a lock or a slot."""
+        return self.resource is not None and self.resource.traits.held_by_task
+
+
+@lru_cache(maxsize=4096)
+def asyncio_function(code: Code | None) -> tuple[str, str] | None:
+    """Returns the file and the name of one of asyncio's own functions, or None for any other."""
+    match = code and not _INSTALLED.search(code.file) and _IN_ASYNCIO.fullmatch(code.file)
+    return (match[1], code.name.rpartition(".")[2]) if match and code else None
+
+
+def callers(frames: Iterable[PythonFrame]) -> Iterator[PythonFrame]:
+    """Yields the frames that are not asyncio's own."""
+    return (frame for frame in frames if not asyncio_function(frame.code))
+
+
+@lru_cache(maxsize=4096)
+def _is_users(code: Code | None) -> bool:
+    return code is not None and not _IN_LIBRARY.search(code.file)
+
+
+class WaitFinder:
+    """Works out the waits of one reading."""
+
+    def __init__(self, reader: TaskReader, sources: Sources, names: dict[object, str]) -> None:
+        """`names` remembers what the primitive at each await is called, from one reading to the next."""
+        self._reader, self._references, self._sources, self._names = reader, reader.references, sources, names
+        self.waiters = {task.address: Waiter(task, task.frames) for task in reader.tasks}
+        self._futures: dict[tuple[int, str], int] = {}
+
+    def find(self) -> Iterator[None]:
+        """Fills in the waits, all but their holders and timeouts. It yields after each piece of work."""
+        waiting = [waiter for waiter in self.waiters.values() if waiter.task.future]
+        for waiter in waiting:
+            if not self._find_in_table(waiter) and not self._find_tasks(waiter):
+                waiter.resource, waiter.on, _ = _FUTURE
+            yield
+        for waiter in waiting:
+            # To 3.11, wait_for makes a task of `lock.acquire()`, and only its parent is in the user's code.
+            if waiter.parents and not any(callers(waiter.frames)):
+                waiter.frames = waiter.frames + waiter.parents[0].task.frames
+            self._describe(waiter)
+            yield
+
+    def _find_in_table(self, waiter: Waiter) -> bool:
+        frames, references = waiter.frames, self._references
+        classes = _FUNCTIONS.get(asyncio_function(frames[0].code) or ("", "")) if frames else None
+        if not classes:
+            return False
+        function = classes.get(None)
+        if function is None:
+            primitive = references.local(frames[0], "self")
+            types = references.runtime.objects.type_names(primitive)
+            if (function := next((each for name, each in classes.items() if name in types), None)) is None:
+                return False
+            if (key := (primitive, function.waiters)) not in self._futures:
+                self._futures[key] = references.attribute(*key)
+            waiter.primitive, waiter.futures = primitive, self._futures[key]
+        waiter.resource, waiter.on, _ = function
+        outer = asyncio_function(frames[1].code) if len(frames) > 1 else None
+        if outer == ("queues.py", "join"):
+            waiter.resource, waiter.on = Resource.QUEUE_DONE, "an asyncio.Queue"
+        elif outer == ("tasks.py", "_wait_for_one"):
+            waiter.resource, waiter.on, waiter.primitive = Resource.FUTURE, "one of several tasks", 0
+        return True
+
+    def _find_tasks(self, waiter: Waiter) -> bool:
+        """Returns whether a task waits for the end of others, and if so notes which."""
+        references, frame = self._references, waiter.frames[0] if waiter.frames else None
+        function = asyncio_function(frame.code) if frame else None
+        awaited: Sequence[int] = (waiter.task.future,)
+        if frame and function in (("taskgroups.py", "__aexit__"), ("taskgroups.py", "_aexit")):
+            awaited = references.members(references.variable(frame, "self._tasks"), MAX_TASKS)
+        elif frame and function == ("tasks.py", "_wait"):
+            awaited = references.members(references.local(frame, "fs"), MAX_TASKS)
+            waiter.any_releaser = references.text(references.local(frame, "return_when")) == "FIRST_COMPLETED"
+        elif frame and function == ("tasks.py", "wait_for"):
+            awaited = (references.local(frame, "fut"),)
+        if frame and function in (("tasks.py", "_wait"), ("tasks.py", "wait_for")):
+            waiter.timed = not references.is_a(references.local(frame, "timeout"), "NoneType")
+        found = [self.waiters.get(address) for address in dict.fromkeys(self._flattened(awaited))]
+        if not (tasks := [each for each in found if each]):
+            return False
+        waiter.resource, waiter.releasers = Resource.TASK, tasks
+        waiter.open = not waiter.task.whole or (waiter.any_releaser and len(tasks) < len(found))
+        for each in tasks:
+            each.parents.append(waiter)
+        return True
+
+    def _flattened(self, futures: Iterable[int], depth: int = 0) -> Iterator[int]:
+        """Yields the futures, with each that `gather` has made replaced by those that it stands for."""
+        for future in futures:
+            if future in self.waiters or not self._references.is_a(future, "_GatheringFuture"):
+                yield future
+            elif depth < _MAX_NESTED_GATHERS:
+                yield from self._flattened(self._references.items(self._reader.gathered(future)), depth + 1)
+
+    def _describe(self, waiter: Waiter) -> None:
+        """Names the primitive, tells a pool from a queue of work, and says whether the task is idle."""
+        assert waiter.resource is not None
+        caller = next(callers(waiter.frames), None)
+        if waiter.primitive and caller:
+            if name := self._name(waiter, caller):
+                waiter.on = f"{name}, {waiter.on}"
+            if waiter.resource is Resource.QUEUE_ITEM and self._sources.at(caller).borrows:
+                waiter.resource = Resource.SLOT
+        if waiter.resource in (Resource.TIME, Resource.CLIENT):
+            waiter.for_work = waiter.resource is Resource.CLIENT or self._rests(waiter.frames)
+        elif waiter.resource.traits.brings_work or waiter.resource is Resource.FUTURE:
+            waiter.for_work = self._rests(waiter.frames)
+
+    def _name(self, waiter: Waiter, caller: PythonFrame) -> str:
+        """Returns the name on the caller's line whose value is the primitive."""
+        if (key := caller[:2]) not in self._names:
+            references = self._references
+            inner = waiter.frames[: waiter.frames.index(caller)]
+            objects = {references.local(frame, "self") for frame in inner} - {0}  # a Condition wraps a Lock
+            names = self._sources.at(caller).names
+            name = next((each for each in names if references.variable(caller, each) in objects), "")
+            head, dot, rest = name.partition(".")
+            if head == "self":
+                owner = references.runtime.objects.type_name(references.local(caller, head))
+                name = owner + dot + rest if owner.isidentifier() else name
+            if not name:  # the task may have moved on while it was read
+                return ""
+            self._names[key] = name
+        return self._names[key]
+
+    def may_be_signal(self, waiter: Waiter) -> bool:
+        """Returns whether a task acquires a lock or a semaphore only to be woken, and never to release it."""
+        caller = next(callers(waiter.frames), None)
+        enters = any(
+            asyncio_function(frame.code) == ("locks.py", "__aenter__") for frame in waiter.frames[:2]
+        )
+        return bool(caller and not enters and not self._sources.at(caller).borrows) and self._rests(
+            waiter.frames
+        )
+
+    def _rests(self, frames: Sequence[PythonFrame]) -> bool:
+        """Returns whether an await chain has the shape of a task that waits for work."""
+        outer = list(callers(frames))
+        own = next((frame for frame in outer if _is_users(frame.code)), None)
+        if own is None or len(outer) == 1:
+            return True
+        return self._sources.at(own).in_endless_loop

@@ -1,0 +1,252 @@
+"""Reads one process's tasks again and again, and knows for how long each has waited."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Hashable, Iterator
+from dataclasses import dataclass
+
+from ....tracefile.recording import Sink
+from ....tracefile.records import Frame, Site, TaskSnapshot, TaskState
+from ....tracefile.resources import Resource
+from ....tracefile.task_graph import MIN_INFERRED_STILL_NS, MIN_STILL_NS
+from ...cpython.code_tables import line_of
+from ...cpython.references import References
+from ...cpython.runtime import Runtime
+from ...cpython.tasks import Registry, TaskReader, find_registry
+from ...process.memory import Memory, Unreadable
+from ..builder import SnapshotTarget, with_id
+from .holders import Blocks, find_holders
+from .source import Sources
+from .summing import group_alike
+from .timeouts import find_timeouts, stuck_among
+from .waits import Waiter, WaitFinder
+
+MAX_NAMES = 3  # of tasks, in one record
+_READ_LIMIT_BYTES = 192 << 20  # of one reading
+_REMEMBER_NS = 5_000_000_000  # types and code objects are remembered by address, and addresses get reused
+_MAX_SITES = 2048  # await chains of one process. Further ones have no stack.
+_MAX_GROUPS = 4096  # in a snapshot
+
+
+@dataclass(slots=True)
+class Stay:
+    """Since when a task has been seen where it is. Each time is the end of a reading."""
+
+    point: Hashable  # its future, and the address and the instruction of each frame
+    at_point: int
+    in_wait: int  # in this very wait. A loop's next wait often gets all the same addresses.
+    unserved: int  # with nobody leaving the primitive's queue
+    position: int = 0  # in that queue
+    departures: int = 0  # from it
+
+
+class TaskWatcher:
+    """Run `read` to its end, and then look at `waiters` or call `snapshot`."""
+
+    def __init__(self, target: SnapshotTarget) -> None:
+        assert target.interpreter is not None
+        self._target, self._interpreter = target, target.interpreter
+        self._sources = Sources(target.view.space, target.interpreter.version[1])
+        self._references: References | None = None
+        self._forget_at = 0
+        self._registry: Registry | None = None
+        self._searched: object = None  # what the process had loaded when the registry was last sought
+        self._versions: list[int] | None = None  # of the thread states, before the latest reading
+        self._own_loops: set[int] | None = set() if target.view.is_forked() else None
+        self._names: dict[object, str] = {}
+        self._thread_ids: dict[int, int] = {}  # by native id
+        self._sites: dict[Hashable, Site] = {}
+        self.waiters: list[Waiter] = []
+        self.stays: dict[int, Stay] = {}  # by the address of the task
+        self.stuck: list[Waiter] = []  # in a cycle or behind one, as far as the latest reading shows
+        self.left_out = 0
+        self.started = self.ended = 0  # the latest reading
+
+    @property
+    def uses_asyncio(self) -> bool:
+        return self._registry is not None
+
+    def read(self) -> Generator[None]:
+        """Reads the tasks anew, and yields after each small piece of work."""
+        try:
+            memory = self._target.view.open_memory()
+        except Unreadable:
+            self.waiters, self.stuck, self._versions = [], [], None
+            return
+        with memory:
+            started = time.monotonic_ns()
+            references = self._open(memory, started)
+            if registry := self._registry or self._seek_registry(references):
+                runtime = references.runtime
+                states = runtime.walk_states()
+                # A loop enters a Context for each step of a task, and the thread state counts that.
+                versions = [runtime.pointer(each + runtime.layout.tstate_context_version) for each in states]
+                if versions != self._versions:
+                    yield from self._read(TaskReader(references, registry, states))
+                    self._versions = None if any(each.task.running for each in self.waiters) else versions
+            self.started, self.ended = started, max(self.ended, started)
+
+    def _open(self, memory: Memory, now: int) -> References:
+        if self._references is None or now >= self._forget_at:
+            self._references = References(Runtime(memory, self._interpreter, _READ_LIMIT_BYTES))
+            self._forget_at = now + _REMEMBER_NS * bool(self._references.runtime.interpreters)
+            self._names = {}
+        self._references.runtime.memory.renew(memory, _READ_LIMIT_BYTES)
+        return self._references
+
+    def _seek_registry(self, references: References) -> Registry | None:
+        """Looks for asyncio, unless the process has imported nothing since the last time."""
+        runtime, space = references.runtime, self._target.view.space
+        modules = [
+            runtime.pointer(each + runtime.layout.interp_modules) for each in runtime.interpreters[-1:]
+        ]
+        loaded = [runtime.pointer(each + runtime.layout.var_size) for each in modules], len(space.modules)
+        if loaded != self._searched:
+            self._searched, self._registry = loaded, find_registry(references, space)
+        return self._registry
+
+    def _read(self, reader: TaskReader) -> Iterator[None]:
+        yield from reader.read()
+        if self._own_loops is not None:
+            # A forked child has a copy of its parent's loop, which stays for good in the task that forked.
+            loops = {task.loop for task in reader.tasks}
+            self._own_loops = loops - ({task.loop for task in reader.tasks if task.running} - self._own_loops)
+            reader.tasks = [task for task in reader.tasks if task.loop in self._own_loops]
+        thread_ids = {native: self._thread_id(native) for native in {task.thread for task in reader.tasks}}
+        reader.tasks = [task for task in reader.tasks if thread_ids[task.thread] is not None]
+        finder, blocks = WaitFinder(reader, self._sources, self._names), Blocks(reader)
+        yield from finder.find()
+        yield from find_holders(finder, reader, blocks, self._sources)
+        waiters = list(finder.waiters.values())
+        if stuck := stuck_among(waiters):
+            yield from find_timeouts(finder.waiters, stuck, reader.references, blocks)
+            stuck = stuck_among(waiters)
+        places = _places_in_queues(reader.references, waiters)
+        for waiter in waiters:
+            waiter.name = reader.name(waiter.task)
+            yield
+        self.waiters, self.stuck, self.left_out = waiters, stuck, reader.left_out
+        self._thread_ids = {native: id for native, id in thread_ids.items() if id is not None}
+        self.ended = time.monotonic_ns()
+        self.stays = {each.task.address: self._stay(each, places) for each in waiters if each.task.future}
+
+    def _stay(self, waiter: Waiter, places: dict[int, tuple[int, int]]) -> Stay:
+        task, now = waiter.task, self.ended
+        point = hash((task.future, waiter.name, *(frame[1:3] for frame in task.frames)))
+        stay = Stay(point, now, now, now, *places.get(task.future, ()))
+        if (before := self.stays.get(task.address)) and before.point == point:
+            stay.at_point = before.at_point
+            if task.future in places and stay.departures == before.departures:
+                stay.in_wait, stay.unserved = before.in_wait, before.unserved
+            elif task.future in places and stay.position < before.position:
+                stay.in_wait = before.in_wait
+        return stay
+
+    def _thread_id(self, native_id: int) -> int | None:
+        """Returns the id of a thread in the trace, or None if it has ended."""
+        if native_id in self._thread_ids:
+            return self._thread_ids[native_id]
+        view = self._target.view
+        found = map(view.thread_status, sorted(view.thread_ids(), key=lambda tid: tid != native_id))
+        status = next((each for each in found if each and each.ns_tid == native_id), None)
+        return self._target.thread_id(status.tid, native_id) if status else None
+
+    def thread(self, waiter: Waiter) -> int:
+        """Returns the id in the trace of the thread that runs a task."""
+        return self._thread_ids[waiter.task.thread]
+
+    def runs_tasks(self, thread: int) -> bool:
+        return thread in self._thread_ids.values()
+
+    def longest_wait_ns(self) -> int:
+        """Returns the longest `waited_ns` of a task that needs a lock or a slot for its work."""
+        return max((self.waited_ns(w) for w in self.waiters if w.wants_hold and not w.for_work), default=0)
+
+    def note_sleep(self, thread: int, since: int, until: int) -> None:
+        """Takes note that a thread did not run between two times, so that its tasks' waits are older."""
+        for waiter in self.waiters:
+            stay = self.stays.get(waiter.task.address)
+            if stay and self.thread(waiter) == thread and stay.unserved <= until <= self.started:
+                stay.at_point, stay.in_wait, stay.unserved = (
+                    min(since, each) for each in (stay.at_point, stay.in_wait, stay.unserved)
+                )
+
+    def still_ns(self, waiter: Waiter) -> int:
+        """Returns what TaskState has by that name."""
+        stay = self.stays.get(waiter.task.address)
+        return max(0, self.started - stay.at_point) if stay else 0
+
+    def waited_ns(self, waiter: Waiter) -> int:
+        """Returns what TaskState has by that name."""
+        stay = self.stays.get(waiter.task.address)
+        if stay is None or not waiter.primitive:
+            return 0
+        return max(0, self.started - (stay.unserved if waiter.resource is Resource.SLOT else stay.in_wait))
+
+    def site(self, waiter: Waiter) -> Site | None:
+        """Returns the Site of a task's await chain."""
+        key = tuple(frame[:2] for frame in waiter.frames)
+        if key not in self._sites and key and len(self._sites) < _MAX_SITES:
+            minor = self._interpreter.version[1]
+            frames = (Frame(c.name, c.file, line_of(c, at, minor), python=True) for c, at in key if c)
+            self._sites[key] = with_id(Site(0, tuple(frames)))
+        return self._sites.get(key)
+
+    def snapshot(self) -> tuple[TaskSnapshot, list[Site]]:
+        """Returns the record of the latest reading, and the Sites that it refers to."""
+        sites = {waiter: self.site(waiter) for waiter in self.waiters}
+
+        def likeness(waiter: Waiter) -> Hashable:
+            site, still_ns = sites[waiter], self.still_ns(waiter) * (waiter in stuck)
+            flags = waiter.any_releaser, waiter.open, waiter.inferred, waiter.timed, waiter.for_work
+            ages = still_ns >= MIN_STILL_NS, still_ns >= MIN_INFERRED_STILL_NS
+            return waiter.task.thread, site and site.id, waiter.resource, waiter.task.running, flags, ages
+
+        stuck = set(self.stuck)
+        groups = group_alike(self.waiters, likeness)
+        groups.sort(key=lambda group: (group[0] not in stuck, not group[0].wants_hold))
+        groups, dropped = groups[:_MAX_GROUPS], groups[_MAX_GROUPS:]
+        ids = {waiter: id for id, group in enumerate(groups) for waiter in group}
+        states = []
+        for id, group in enumerate(groups):
+            group.sort(key=lambda each: (-self.waited_ns(each), len(each.name), each.name))
+            first, site = group[0], sites[group[0]]
+            states.append(
+                TaskState(
+                    id=id,
+                    thread=self.thread(first),
+                    names=tuple(each.name for each in group[:MAX_NAMES]),
+                    count=len(group),
+                    site=site.id if site else 0,
+                    resource=first.resource,
+                    on=first.on,
+                    releasers=tuple(sorted({ids[each] for each in first.releasers if each in ids})),
+                    any_releaser=first.any_releaser,
+                    open=first.open or any(each not in ids for each in first.releasers),
+                    inferred=first.inferred,
+                    timed=first.timed,
+                    running=first.task.running,
+                    for_work=first.for_work,
+                    still_ns=min(map(self.still_ns, group)),
+                    waited_ns=self.waited_ns(first),
+                )
+            )
+        left_out = self.left_out + sum(map(len, dropped))
+        used = {site.id: site for group in groups if (site := sites[group[0]])}
+        return TaskSnapshot(self._target.process, self.started, tuple(states), left_out), list(used.values())
+
+    def write_snapshot(self, sink: Sink) -> None:
+        snapshot, sites = self.snapshot()
+        for site in sites:
+            sink.add(site)
+        sink.add(snapshot)
+
+
+def _places_in_queues(references: References, waiters: list[Waiter]) -> dict[int, tuple[int, int]]:
+    """Returns each future's position in its primitive's queue, and that queue's count of departures."""
+    places = {}
+    for queue in {waiter.futures for waiter in waiters} - {0}:
+        departures = references.departures(queue)
+        places.update({future: (at, departures) for at, future in enumerate(references.items(queue))})
+    return places
