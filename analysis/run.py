@@ -89,6 +89,7 @@ class Live(RecentRecording):
         run = Run([], self.header.wall_start, last.now, self._analysis.totals.start, sites=[Site(0, ())])
         add_to_run(run, self._analysis, last, 0)
         self._analysis.begin_period(last.now)
+        self.task_waits = []
         if self.forgetting_is_due:
             forget(self._analysis, self)
         return _sorted(run)

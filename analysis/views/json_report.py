@@ -18,6 +18,7 @@ from ..findings.waits.links import is_join
 from ..model import Run, RunProcess, RunThread, RunThreadState
 from ..report import Report
 from .pauses import pauses
+from .sections.tasks import task_rows, tasks_left_out
 
 SCHEMA = 1
 _MAX_INDENTED_ROWS = 20_000  # in all tables together
@@ -60,6 +61,8 @@ def to_json(report: Report) -> Json:
         "threads": [
             _thread(run, thread, states.get(thread.id), nodes.get(thread.id), stack) for thread in run.threads
         ],
+        "tasks": task_rows(report, stack),
+        "tasks_left_out": tasks_left_out(report),
         "locks": [
             {"id": lock.id, "process": lock.process, "name": lock.name, "kind": lock.kind.name.lower()}
             | _fields(

@@ -162,7 +162,8 @@ class Recorder:
         while self._launch and self._answers:
             self._launch.answer(self._answers.pop(0))
         busy = self._stacks.backlog or self._snapshots.busy
-        self._poll.poll(1 if busy else max(0, self._next_write - time.monotonic_ns()) / 1e6)
+        due = min(self._next_write, self._snapshots.next_sample)
+        self._poll.poll(1 if busy else max(0, due - time.monotonic_ns()) / 1e6)
         self._notes.read()
         if self._launch and self.job:
             self._inspect_held(self._launch, self.job)

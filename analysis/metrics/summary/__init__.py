@@ -5,6 +5,7 @@ processes.py    Processes and threads, and what was watched of them.
 locks.py        Locks, with their names and figures.
 blame.py        The rows of blame.
 details.py      What only findings read: the lock order, rare events, snapshots and stalls.
+tasks.py        asyncio's tasks: their snapshots, and their sampled waits.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from .details import add_details
 from .locks import add_locks
 from .period import Period
 from .processes import add_coverage, add_processes, add_threads
+from .tasks import add_tasks
 
 
 def add_to_run(run: Run, analysis: Analysis, last: Step, shift_ns: int) -> Period:
     """Adds the period that ended with the step `last`. The recording began `shift_ns` after the Run."""
     period = Period(run, analysis, last, shift_ns)
-    for add in add_processes, add_threads, add_locks, add_blame, add_coverage, add_details:
+    for add in add_processes, add_threads, add_locks, add_blame, add_coverage, add_details, add_tasks:
         add(run, period)
     return period
