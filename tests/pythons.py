@@ -42,7 +42,7 @@ _VENV = {
     "polars-1.40": ("pyenv-3.12", ["polars==1.40.1", "pyarrow==23.0.1", "pandas==2.2.3", "numpy==2.1.3"]),
     "sklearn-1.5": ("pyenv-3.11", ["scikit-learn==1.5.2", "numpy==2.2.6", "aiosqlite==0.22.1"]),
     "libraries": ("pyenv-3.12", _LIBRARIES),
-    "uvloop": ("pyenv-3.12", ["uvloop"]),
+    "uvloop": ("pyenv-3.12", ["uvloop==0.24.0"]),
 }
 NAMES = ["debian", *_PYENV, *_CONDA, *_VENV]
 

@@ -33,6 +33,7 @@ DEADLOCKS = {
     "through_wait": (("child", "through_wait"), True),
     "through_group": (("child", "through_group"), True),
     "through_generators": (("child",), True),
+    "in_sleeping_group": (("await_self",), True),
     "all_slots": (("crawl",), True),
 }
 TWINS = [
@@ -40,7 +41,7 @@ TWINS = [
     *("wait_for_twin", "acquire_in_time_twin", "timeout_twin", "cancel_later_twin", "condition_twin"),
 ]
 HEALTHY = "idle_twin", "busy_lock_twin", "two_locks_twin", "lock_as_signal_twin", "pools", "forked"
-NEED_3_11 = {"through_group", "timeout_twin"}
+NEED_3_11 = {"through_group", "in_sleeping_group", "timeout_twin"}
 
 
 def dumped(*names, python=sys.executable, stall_s=0.5):
@@ -107,7 +108,7 @@ def test_a_timeout_of_none_excuses_nothing_and_a_loop_may_be_in_any_thread():
 def test_healthy_tasks_get_no_finding_and_idle_ones_are_summed():
     report, text = dumped(*HEALTHY, stall_s=0.7)
     assert findings(report) == [], text
-    assert "4 in consume (tasks.py:" in text
+    assert "4 in consume (tasks.py)" in text
     assert len({task["process"] for task in report["tasks"]}) == 1  # the forked child's copies don't count
 
 

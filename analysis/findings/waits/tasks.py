@@ -116,7 +116,7 @@ class TaskWords:
             thread_id=task.thread,
             tid=None if process.title and tid == process.pid else tid,  # or the title would replace its name
             thread=task_names([task]),
-            role="each " * (task.count > 1) + role,
+            role=role if task.count == 1 else f"each {_in_plural(role)}",
             stack=frames,
             time=self.since([task]),
             side=side,
@@ -126,6 +126,11 @@ class TaskWords:
     def since(self, tasks: Iterable[TaskState]) -> int:
         """Returns the time by which all these tasks were where they are."""
         return max(0, self.snapshot.time - min(max(task.still_ns, task.waited_ns) for task in tasks))
+
+
+def _in_plural(action: str) -> str:
+    verb, space, rest = action.partition(" ")
+    return ("are" if verb == "is" else verb.removesuffix("s")) + space + rest
 
 
 def _goal(task: TaskState) -> str:

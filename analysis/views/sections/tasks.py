@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 from ....tracefile.records import TaskState
@@ -12,7 +13,6 @@ from ... import stacks
 from ...findings import Evidence
 from ...findings.waits.tasks import TaskWords, bare_names, final_snapshots, is_held, task_names
 from ...model import Run
-from ...naming import thread_phrase
 from ...report import Report
 from ...words import counted, duration, listed
 from .verdict import LASTING_NS
@@ -87,16 +87,12 @@ def _write_group(writer: SectionWriter, run: Run, words: TaskWords, group: Seque
         sum(task.count for task in group),
         bare_names([first, *(t for t in group if t is not first)]),
     )
-    facts = f"on {thread_phrase(run, run.threads[first.thread])}"
+    facts = f"on {run.threads[first.thread].name}"
     if first.waited_ns >= LASTING_NS:
         facts += f", {'the first ' * (count > 1)}for at least {duration(first.waited_ns)}"
-    subject = (
-        ""
-        if count == 1
-        else "each "
-        if len(group) == 1 and first.resource is not Resource.TASK
-        else "such a task "
-    )
+    # Tasks that await the end of others have their own each, though those are alike.
+    are_same = len({task.releasers for task in group}) == 1 and first.resource is not Resource.TASK
+    subject = "" if count == 1 else "each " if are_same else "the first "
     writer.gap()
     writer.prose(
         f" ({facts}): {subject}{words.doing(first)}",
@@ -112,7 +108,7 @@ def _line(words: TaskWords, tasks: Iterable[TaskState], singular: str, plural: s
     counts = Counter[str]()
     for task in tasks:
         frame = stacks.user_frame(words.frames(task))
-        counts[stacks.label(frame) if frame else "native code"] += task.count
+        counts[stacks.label(replace(frame, line=None)) if frame else "native code"] += task.count
     places = listed((f"{count:,} in {place}" for place, count in counts.most_common()), _MAX_IDLE_PLACES)
     return f"{counted(counts.total(), singular, plural)}: {places}. --full-stacks shows their stacks."
 

@@ -100,6 +100,17 @@ async def through_group():
         group.create_task(child(lock))
 
 
+async def await_self(lock):
+    async with lock, lock:
+        pass
+
+
+async def in_sleeping_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(await_self(asyncio.Lock()))
+        await forever()
+
+
 async def crawl(slots):
     async with slots:
         await asyncio.sleep(0.01)

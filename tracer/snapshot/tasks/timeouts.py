@@ -38,30 +38,32 @@ def stuck_among(waiters: Iterable[Waiter]) -> list[Waiter]:
 def find_timeouts(
     waiters: dict[int, Waiter], stuck: list[Waiter], references: References, blocks: Blocks
 ) -> Iterator[None]:
-    """Sets `timed` of the tasks that a timer will cancel or wake. It yields after each piece of work."""
+    """Sets `timed` of the stuck tasks that a timer will cancel or wake. It yields after each piece of work."""
     loops = {waiter.task.loop for waiter in stuck}
     targets = {each for loop in loops for each in _timer_targets(references, loop)} - {0}
     fields: dict[int, list[int]] = {}  # by manager
-    timed: list[Waiter] = []
+    cancelled: list[Waiter] = []
     for waiter in waiters.values():
         managers = blocks.of(waiter)[0]
         fields.update((manager, references.fields(manager)) for manager in managers if manager not in fields)
         has_timer = any(_is_timer(references, field) for manager in managers for field in fields[manager])
-        task = waiter.task
-        if waiter.timed or has_timer or not targets.isdisjoint((task.address, task.future, waiter.primitive)):
-            waiter.timed = True
-            timed.append(waiter)
+        if has_timer or waiter.task.address in targets:
+            cancelled.append(waiter)
+        elif waiter.timed:  # it is in `wait` or `wait_for`, and only what it awaits is under that timeout
+            cancelled += waiter.releasers
         yield
-    for waiter in timed:
-        groups = references.only(
-            (each for manager in blocks.of(waiter)[0] for each in fields[manager]), "set"
-        )
+    seen = set(cancelled)
+    for waiter in cancelled:
+        own_fields = (each for manager in blocks.of(waiter)[0] for each in fields[manager])
+        groups = references.only(own_fields, "set")
         in_groups = (waiters.get(task) for group in groups for task in references.members(group, MAX_TASKS))
         for child in chain(() if waiter.primitive else waiter.releasers, in_groups):
-            if child and not child.timed:
-                child.timed = True
-                timed.append(child)
+            if child and child not in seen:
+                seen.add(child)
+                cancelled.append(child)
         yield
+    for waiter in stuck:
+        waiter.timed = waiter in seen or waiter.task.future in targets or waiter.primitive in targets
 
 
 def _is_timer(references: References, address: int) -> bool:
