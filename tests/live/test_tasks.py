@@ -1,4 +1,4 @@
-"""asyncio's tasks, on real processes: what a dump shows, their deadlocks and stalls, and their sampled waits."""
+"""asyncio's tasks, on real processes: what a dump shows, deadlocks, stalls and sampled waits."""
 
 import subprocess
 import sys
@@ -14,6 +14,7 @@ from gilscope.analysis.views.json_report import to_json
 from gilscope.analysis.views.text.report import render
 from gilscope.tracefile.reader import open_trace
 from gilscope.tracefile.resources import Resource
+from gilscope.tracefile.task_graph import find_cycles
 from gilscope.tracer.snapshot.dump import dump
 
 from tests.live.harness import CASES, findings, record
@@ -92,9 +93,15 @@ def test_the_same_holds_under_uvloop():
     check_deadlocks_and_twins(python_for("uvloop"), "--uvloop")
 
 
-def test_a_hold_that_only_the_source_shows_is_inferred():
-    report, text = dumped("bare_acquire")
-    assert cycles(report) == {(("child",), False): 1}, text
+@pytest.mark.matrix
+@pytest.mark.parametrize("build", ["pyenv-3.8", "pyenv-3.12"])
+def test_the_same_holds_for_tasks_that_are_written_in_python(build):
+    check_deadlocks_and_twins(python_for(build), "--python-tasks")
+
+
+def test_a_hold_that_no_block_of_the_lock_shows_is_inferred():
+    report, text = dumped("bare_acquire", "wrapped_lock")
+    assert cycles(report) == {(("child",), False): 1, (("__aenter__", "wrapped_lock"), False): 1}, text
     assert "inferred from the tasks' code" in text
 
 
@@ -132,7 +139,7 @@ def test_a_holder_that_keeps_the_loop_from_running_is_named():
 
 
 def test_thousands_of_tasks_are_one_entry_and_those_left_out_are_told():
-    with started(sys.executable, PROGRAM, "multitude") as process:
+    with started(sys.executable, PROGRAM, "crowd") as process:
         began = time.process_time()
         report = build_report([dump([process.pid])])
         assert time.process_time() - began < 3 * SLOWDOWN
@@ -145,6 +152,24 @@ def test_thousands_of_tasks_are_one_entry_and_those_left_out_are_told():
 def test_a_recording_stops_on_a_deadlock_of_tasks(tmp_path):
     answer = Answer("deadlock", ("Task-2", "Task-3"), ("transfer",), ("proven",))
     check_by_record(tmp_path, (sys.executable, CASES / "asyncio_lock_held.py", "hang"), answer)
+
+
+def test_a_cycle_that_is_cancelled_is_taken_back_and_a_pool_is_told_from_a_queue_of_work(tmp_path):
+    names = "cancelled_in_the_end", "pools", "busy_lock_twin"
+    trace = open_trace(record(tmp_path, sys.executable, PROGRAM, *names, flags=("--duration", 2)).path)
+    assert any(find_cycles(snapshot.tasks) for snapshot in trace.task_snapshots)
+    report = build_report([trace], stall_s=1)
+    assert [each.summary for each in report.findings if each.severity != "info"] == []
+    run = report.run
+    rows = {(place(run, row.site), row.resource): row for row in run.waits if row.tasks}
+    assert {key: row.for_work for key, row in rows.items()} == {
+        ("transfer", Resource.TASK_LOCK): False,
+        ("query", Resource.SLOT): False,
+        ("take_turn", Resource.SLOT): False,
+        ("take_turn", Resource.TASK_LOCK): False,
+        ("retry", Resource.QUEUE_ITEM): True,
+    }
+    assert place(run, rows["query", Resource.SLOT].ended_by[0].site) == "query"
 
 
 def place(run, site):
@@ -175,18 +200,13 @@ def test_samples_say_who_waited_for_whom_and_live_periods_count_each_once(tmp_pa
     assert total_ns == sum(each.total_ns for each in run.waits if each.tasks)
 
 
-def test_pools_are_told_from_queues_of_work_in_a_flight_recorder_too(tmp_path):
-    flags = "--duration", 3.5, "--keep-last", 1, "--level", "waits", "--stall", 0.7
-    recorded = record(tmp_path, sys.executable, PROGRAM, "pools", "busy_lock_twin", flags=flags)
-    trace = open_trace(recorded.path)
-    run = analyze([trace])
-    rows = {(place(run, row.site), row.resource): row for row in run.waits if row.tasks}
-    assert {key: row.for_work for key, row in rows.items()} == {
-        ("query", Resource.SLOT): False,
-        ("take_turn", Resource.SLOT): False,
-        ("take_turn", Resource.TASK_LOCK): False,
-        ("retry", Resource.QUEUE_ITEM): True,
-    }
-    assert place(run, rows["query", Resource.SLOT].ended_by[0].site) == "query"
+@pytest.mark.full
+def test_a_flight_recorder_keeps_the_stacks_of_waits_and_of_an_old_deadlock(tmp_path):
+    flags = "--duration", 4, "--keep-last", 1
+    trace = open_trace(record(tmp_path, sys.executable, PROGRAM, "two_locks", flags=flags).path)
+    report = build_report([trace])
     assert trace.kept_from is not None
-    assert [each for each in build_report([trace], stall_s=0.7).findings if each.kind == "stall"] == []
+    assert cycles(to_json(report)) == {(("transfer", "transfer"), True): 1}
+    (row,) = [row for row in report.run.waits if row.tasks]
+    assert place(report.run, row.site) == place(report.run, row.ended_by[0].site) == "transfer"
+    assert row.total_ns < 2 * 3e9

@@ -32,6 +32,7 @@ _GENERATORS = frozenset({"coroutine", "generator", "async_generator"})
 _WRAPPERS = frozenset(
     {"async_generator_asend", "async_generator_athrow", "coroutine_wrapper", "anext_awaitable"}
 )
+_word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
 _three_words = struct.Struct("<3Q").unpack_from
 
 
@@ -49,7 +50,7 @@ class Task:
     """One task that has not ended. Objects are given by their addresses."""
 
     address: int
-    name: int
+    name: str
     loop: int
     thread: int  # a native id
     future: int  # that it awaits; 0 if it runs or is ready to
@@ -88,22 +89,21 @@ class TaskReader:
         self._threads: dict[int, tuple[int, int] | None] = {}  # by loop: a native id and a thread state
         self._running: dict[int, list[PythonFrame]] = {}  # by thread state
         self._variable_counts: dict[int, int] = {}  # by the address of the code
-        self.tasks: list[Task] = []
+        self._kinds: dict[int, str] = {}  # the names of types, by address
         self.left_out = 0
         self.missed_some = False  # tasks were left out, or changed too fast to be read
 
-    def read(self) -> Iterator[None]:
-        """Fills `tasks`, and yields after each."""
-        frames = 0
+    def read(self) -> Iterator[Task | None]:
+        """Yields each task as soon as it is read, since it may soon move on, and None for one left out."""
+        count = frames = 0
         for address in self._addresses():
-            has_room = len(self.tasks) < MAX_TASKS and frames < _MAX_FRAMES
-            if task := self._task(address, with_frames=has_room):
-                if has_room:
-                    self.tasks.append(task)
-                    frames += len(task.frames)
-                else:
-                    self.left_out, self.missed_some = self.left_out + 1, True
-            yield
+            has_room = count < MAX_TASKS and frames < _MAX_FRAMES
+            task = self._task(address, with_frames=has_room)
+            if task and has_room:
+                count, frames = count + 1, frames + len(task.frames)
+            elif task:
+                self.left_out, self.missed_some = self.left_out + 1, True
+            yield task if has_room else None
 
     def _addresses(self) -> Iterator[int]:
         if lists := self._registry.lists:
@@ -146,13 +146,12 @@ class TaskReader:
             self._threads[loop] = self._thread_of(loop)
         if (thread := self._threads[loop]) is None:
             return None
-        task = Task(address=address, name=name, loop=loop, thread=thread[0], future=future)
+        task = Task(address=address, name="", loop=loop, thread=thread[0], future=future)
         if with_frames:
+            task.name = self._name(name)
             task.frames, task.whole = self.chain(coroutine)
             if not future:
                 self._take_running_frames(task, thread[1])
-            elif not self.is_pending(future):
-                task.future = 0
         return task
 
     def _thread_of(self, loop: int) -> tuple[int, int] | None:
@@ -182,16 +181,18 @@ class TaskReader:
     def chain(self, awaitable: int) -> tuple[list[PythonFrame], bool]:
         """Returns the frames of an await chain, innermost first, and whether they lead to a future."""
         frames: list[PythonFrame] = []
-        kind = ""
+        kind, kinds, type_at = "", self._kinds, self._layout.object_type
         for _ in range(_MAX_CHAIN_FRAMES):
             raw = self._read(awaitable, _READ_BYTES)
-            types = self._names_of_type(word(raw, self._layout.object_type))
-            kind = types[0] if types else ""
-            if kind in _WRAPPERS:
-                awaitable = word(raw, self._layout.var_size)
-            elif kind in _GENERATORS and (found := self._frame_of(awaitable, raw)):
+            (address,) = _word(raw, type_at) if len(raw) >= type_at + 8 else (0,)
+            if address not in kinds:
+                kinds[address] = next(iter(self._names_of_type(address)), "")
+            kind = kinds[address]
+            if kind in _GENERATORS and (found := self._frame_of(awaitable, raw)):
                 frame, awaitable = found
                 frames.append(frame)
+            elif kind in _WRAPPERS:
+                awaitable = word(raw, self._layout.var_size)
             else:
                 break
         if frames and is_function(frames[-1].code, "asyncio/futures.py", "__await__"):
@@ -212,22 +213,22 @@ class TaskReader:
         ):
             return None
         if minor < 10 or minor > 13:
-            top = word(raw, at + own.frame_top)
+            top = _word(raw, at + own.frame_top)[0]
         else:
             base = word(raw, layout.frame_values) if minor == 10 else address + layout.frame_locals
-            top = base + 8 * int32(raw, at + own.frame_top)
+            top = base + 8 * _int32(raw, at + own.frame_top)[0]
         slot = top - (16 if minor >= 15 else 8)  # from 3.15, an index lies above the awaited object
         if slot < self._stack_start(frame, raw, at):
             return frame, 0
         offset = slot - address + at
-        return frame, (word(raw, offset) if offset + 8 <= len(raw) else self._runtime.pointer(slot)) & ~1
+        return frame, (_word(raw, offset)[0] if offset + 8 <= len(raw) else self._runtime.pointer(slot)) & ~1
 
     def _stack_start(self, frame: PythonFrame, raw: bytes, at: int) -> int:
         """Returns the address of a frame's value stack, which follows its variables."""
         layout = self._layout
         if layout.frame_values != ABSENT:
             return word(raw, layout.frame_values)
-        code = word(raw, at + layout.frame_code) & ~3
+        code = _word(raw, at + layout.frame_code)[0] & ~3
         if code not in self._variable_counts:
             self._variable_counts[code] = int32(self._read(code + layout.code_locals_count, 4), 0)
         return frame.address + layout.frame_locals + 8 * self._variable_counts[code]
@@ -256,8 +257,9 @@ class TaskReader:
             return objects.look_up(objects.items(pointer(future + offset)), "_children")
         return 0
 
-    def name(self, task: Task) -> str:
+    def _name(self, address: int) -> str:
         """Returns a task's name. From 3.12 that is only its number, until the program asks for it."""
         with suppress(Unreadable):
-            return self.references.text(task.name) or f"Task-{self._runtime.objects.unsigned(task.name)}"
-        return "Task"
+            if self._runtime.objects.type_name(address) == "int":
+                return f"Task-{self._runtime.objects.unsigned(address)}"
+        return self.references.text(address) or "Task"

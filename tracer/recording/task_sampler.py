@@ -24,9 +24,10 @@ from .image import Image
 from .tree import Tree
 
 _PAUSES_NS = 40_000_000, 90_000_000  # a pause is random, so that samples keep no step with the program
-_IDLE_PAUSE_NS = 200_000_000  # for a process without tasks
+# A process without tasks is left alone for a tenth of the time that it has had none, within these bounds.
+_IDLE_PAUSES_NS = 100_000_000, 2_000_000_000
 _COST_FACTOR = 50
-_SAVINGS_NS = 2_500_000_000  # the allowance of so much time may be spent at once
+_SAVINGS_NS = 10_000_000_000  # the allowance of so much time may be spent at once
 _SLICE_NS = 10_000_000
 _LAST_READINGS_NS = 200_000_000
 _WRITE_EVERY_NS = 500_000_000
@@ -64,7 +65,9 @@ class _Sampled:
 
     def __init__(self, target: SnapshotTarget, sink: Sink) -> None:
         self.watcher, self._process, self._sink = TaskWatcher(target), target.process, sink
-        self.snapshots = 0
+        self.snapshots = self.next_sample = 0
+        self._had_tasks_at = time.monotonic_ns()
+        self._written_wait_ns = 0  # the longest in the latest snapshot, while it goes on
         self._sums: dict[_Place, _Sum] = defaultdict(_Sum)
         self._written_until = self._sampled_until = self._last_ended = 0
         self._sent_sites: set[int] = set()
@@ -74,11 +77,18 @@ class _Sampled:
         self._counted: tuple[list[Waiter], list[tuple[_Place, list[Waiter]]]] = [], []
 
     def sample(self) -> Generator[None]:
-        watcher = self.watcher
+        watcher, had_tasks = self.watcher, bool(self.watcher.waiters)
         yield from watcher.read()
+        if watcher.waiters:
+            self._had_tasks_at, self.next_sample = watcher.started, 0
+        else:
+            now = time.monotonic_ns()
+            pause_ns = max(_IDLE_PAUSES_NS[0], (now - self._had_tasks_at) // 10)
+            self.next_sample = now + min(pause_ns, _IDLE_PAUSES_NS[1])
         if watcher.started <= self._sampled_until:
             return  # the process could not be read
         span_ns = watcher.started - self._sampled_until if self._sampled_until else 0
+        span_ns = span_ns if had_tasks else min(span_ns, _PAUSES_NS[0])
         self._written_until = self._written_until if self._sums else watcher.started - span_ns
         self._sampled_until = watcher.started
         if span_ns:
@@ -87,7 +97,7 @@ class _Sampled:
         is_busy = any(not place.for_work for place in self._sums)
         if watcher.started - self._written_until >= (_WRITE_EVERY_NS if is_busy else _WRITE_IDLE_EVERY_NS):
             self.write_waits()
-        if self._deadlocks_have_changed() | self._has_longer_wait():
+        if self._deadlocks_have_changed() | self._long_waits_have_changed():
             self.write_snapshot()
 
     def _site(self, waiter: Waiter) -> int:
@@ -121,10 +131,12 @@ class _Sampled:
                 sums.max_ns, max(watcher.started - min(starts), 0) + min(span_ns, _PAUSES_NS[1])
             )
             for waiter in queue:
-                sums.add(waiter.name, span_ns)
+                sums.add(waiter.task.name, span_ns)
             for holder in (holders := queue[0].releasers):
                 key = watcher.thread(holder), self._site(holder), holder.resource in _OUTSIDE
-                sums.holders.setdefault(key, _Sum()).add(holder.name, span_ns * len(queue) // len(holders))
+                sums.holders.setdefault(key, _Sum()).add(
+                    holder.task.name, span_ns * len(queue) // len(holders)
+                )
 
     def write_waits(self) -> None:
         waits = []
@@ -160,7 +172,8 @@ class _Sampled:
         had_deadlock, self._has_deadlock = self._has_deadlock, bool(find_cycles(watcher.snapshot()[0].tasks))
         return had_deadlock or self._has_deadlock
 
-    def _has_longer_wait(self) -> bool:
+    def _long_waits_have_changed(self) -> bool:
+        """Returns whether a wait is the longest so far at its place, or whether such a one has ended."""
         news = Counter[int]()
         for place, queue in self._queues():
             if place.resource.traits.held_by_task and not place.for_work:
@@ -168,7 +181,10 @@ class _Sampled:
                 if waited_ns >= max(_MIN_LONG_WAIT_NS, _GROWTH * self._longest_ns.get(place.site, 0)):
                     news[place.site] = max(news[place.site], waited_ns)
         self._longest_ns |= news
-        return bool(news)
+        has_ended = self._written_wait_ns > 0 and self.watcher.longest_wait_ns() < self._written_wait_ns
+        if news or has_ended:
+            self._written_wait_ns = max(news.values(), default=0)
+        return bool(news) or has_ended
 
     def write_snapshot(self) -> None:
         self.watcher.write_snapshot(self._sink)
@@ -196,9 +212,10 @@ class TaskSampler:
         is_paused = any(time.monotonic_ns() >= now + _SLICE_NS for _ in self._round)
         self._paid_until += _COST_FACTOR * (time.thread_time_ns() - cpu_ns)
         if not is_paused:
-            has_tasks = any(each.watcher.uses_asyncio for each in self._processes.values())
-            pause_ns = random.randrange(*_PAUSES_NS) if has_tasks else _IDLE_PAUSE_NS
-            self._round, self.next_sample = None, max(now + pause_ns, self._paid_until)
+            # A new process may come before any of the known ones is due.
+            due = min([now + _IDLE_PAUSES_NS[0], *(each.next_sample for each in self._processes.values())])
+            self.next_sample = max(due, now + random.randrange(*_PAUSES_NS), self._paid_until)
+            self._round = None
 
     def _sample_all(self) -> Generator[None]:
         for image in [image for image in self._processes if not image.alive]:
@@ -208,7 +225,7 @@ class TaskSampler:
                 self._processes[image] = _Sampled(self._target(image), self._sink)
             sampled = self._processes[image]
             before = sampled.snapshots
-            if image.alive:
+            if image.alive and time.monotonic_ns() >= sampled.next_sample:
                 yield from sampled.sample()
             self.snapshots += sampled.snapshots - before
             yield
@@ -223,5 +240,5 @@ class TaskSampler:
         last_round.close()
         for image, sampled in self._processes.items():
             sampled.write_waits()
-            if image.alive and sampled.watcher.waiters:
+            if image.alive and (sampled.watcher.waiters or sampled.snapshots):
                 sampled.write_snapshot()

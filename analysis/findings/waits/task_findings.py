@@ -115,14 +115,19 @@ def stalls(run: Run, kind: str, stall_ns: int, explained: Set[int]) -> Iterator[
                 key = snapshot.process, _cause(words, chain)
                 if key not in longest or task.waited_ns > longest[key][1][0].waited_ns:
                     longest[key] = words, chain
-    final = {snapshot.process: snapshot for snapshot in final_snapshots(run)}
     for words, chain in longest.values():
-        head, last = chain[0], final.get(words.snapshot.process)
-        goes_on = last is not None and any(
-            words.identity(task) == words.identity(head) and task.waited_ns >= head.waited_ns
-            for task in last.tasks
-        )
-        yield _stall(words, chain, kind, ended=not goes_on)
+        yield _stall(words, chain, kind, ended=_has_ended(run, words, chain[0]))
+
+
+def _has_ended(run: Run, words: TaskWords, task: TaskState) -> bool:
+    """Returns whether a task was later seen past its wait, before its job was told to end."""
+    process, time = run.processes[words.snapshot.process], words.snapshot.time
+    until = run.duration_ns if process.told_to_end is None else process.told_to_end
+    return process.own_exit == 0 or any(
+        not any(other.site == task.site and other.waited_ns >= task.waited_ns for other in later.tasks)
+        for later in run.task_snapshots
+        if later.process == process.id and time < later.time < until
+    )
 
 
 def _chain(words: TaskWords, task: TaskState) -> list[TaskState]:

@@ -8,7 +8,7 @@ from ....tracefile.records import Frame, TaskSnapshot, TaskState
 from ....tracefile.resources import Resource
 from ....tracefile.task_graph import find_cycles
 from ... import stacks
-from ...model import Run
+from ...model import Run, RunProcess
 from ...naming import process_phrase
 from ...words import listed
 from ..finding import Evidence
@@ -24,7 +24,16 @@ def final_snapshots(run: Run) -> list[TaskSnapshot]:
         is_ending = before is not None and told is not None and snapshot.time >= told
         if not (is_ending and before and find_cycles(before.tasks)) or find_cycles(snapshot.tasks):
             final[snapshot.process] = snapshot
-    return [snapshot for process, snapshot in final.items() if run.processes[process].own_exit != 0]
+    return [
+        snapshot for snapshot in final.values() if _shows_the_end(run.processes[snapshot.process], snapshot)
+    ]
+
+
+def _shows_the_end(process: RunProcess, last: TaskSnapshot) -> bool:
+    """A process that ends by itself gets no last snapshot, so only a deadlock is known to have lasted."""
+    if not process.ended or process.told_to_end is not None:
+        return True
+    return process.exit != 0 and not process.execed and bool(find_cycles(last.tasks))
 
 
 def task_names(tasks: Sequence[TaskState]) -> str:

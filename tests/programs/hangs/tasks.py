@@ -1,4 +1,4 @@
-"""Runs coroutines of this file side by side, for good: tasks.py [--uvloop] NAME...
+"""Runs coroutines of this file side by side, for good: tasks.py [--uvloop] [--python-tasks] NAME...
 
 Each runs as a task with its name. A name that ends in "_twin" is much like a bug, and is none.
 """
@@ -148,6 +148,32 @@ async def bare_acquire():
         lock.release()
 
 
+class Guard:
+    def __init__(self):
+        self.lock = asyncio.Lock()
+
+    async def __aenter__(self):
+        await self.lock.acquire()
+
+    async def __aexit__(self, *_):
+        self.lock.release()
+
+
+async def wrapped_lock():
+    guard = Guard()
+    async with guard:
+        await asyncio.create_task(child(guard))
+
+
+async def cancelled_in_the_end():
+    with contextlib.suppress(asyncio.CancelledError):
+        stuck = asyncio.ensure_future(two_locks())
+        await asyncio.sleep(0.7)
+        stuck.cancel()
+        await stuck
+    await forever()
+
+
 async def lock_as_signal_twin():
     lock = asyncio.Lock()
     while True:
@@ -291,13 +317,9 @@ async def forked():
     await forever()
 
 
-async def crowd(count=10_000):
+async def crowd():
     stop = asyncio.Event()
-    await asyncio.gather(*(stop.wait() for _ in range(count)))
-
-
-async def multitude():
-    await crowd(15_000)
+    await asyncio.gather(*(stop.wait() for _ in range(15_000)))
 
 
 async def main(names):
@@ -312,4 +334,7 @@ if __name__ == "__main__":
         import uvloop
 
         asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    if "--python-tasks" in sys.argv:
+        asyncio.Task = asyncio.tasks.Task = asyncio.tasks._PyTask
+        asyncio.Future = asyncio.futures.Future = asyncio.futures._PyFuture
     asyncio.run(main([name for name in sys.argv[1:] if not name.startswith("--")]))

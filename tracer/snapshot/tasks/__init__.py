@@ -4,6 +4,7 @@ watcher.py    Reads one process's tasks again and again, and knows for how long 
 dumping.py    Reads them for `gilscope dump`.
 waits.py      Tells from a task's frames what it waits for, and whether it is idle.
 holders.py    Finds the tasks that hold a lock or a slot, which asyncio doesn't record.
+blocks.py     Reads which `with` blocks a task is in, and what it has taken.
 timeouts.py   Finds the timers that would break a cycle of tasks.
 source.py     Reads from a function's source what it takes, and is to give back.
 summing.py    Puts together the tasks that are alike.

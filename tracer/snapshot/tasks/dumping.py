@@ -20,7 +20,9 @@ class TaskDump:
     """Takes a first reading when it is made. Call `write` once the threads have been read."""
 
     def __init__(self, targets: Iterable[SnapshotTarget]) -> None:
-        watchers = {target.process: TaskWatcher(target) for target in targets if target.interpreter}
+        watchers = {
+            target.process: TaskWatcher(target, is_thorough=True) for target in targets if target.interpreter
+        }
         _read(watchers.values())
         self._watchers = {process: watcher for process, watcher in watchers.items() if watcher.waiters}
         self._first_ended = time.monotonic_ns()

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ...cpython.code_tables import line_of
 from ...cpython.frames import Code, PythonFrame
 from ...cpython.lock_names import read_source
-from ...cpython.loops import place_in
+from ...cpython.loops import SourceShapes
 from ...process.space import AddressSpace
 
-_MAX_CACHED_FILES = 16
+_MAX_CACHED_FILES = 64
 _MAX_CACHED_PLACES = 4096
 _MAX_SEARCHED_LINES = 200  # on each side
 _MAX_LINE_CHARS = 400
@@ -34,16 +34,20 @@ class AwaitSource(NamedTuple):
     names: tuple[str, ...] = ()  # the dotted names on the line
     holds: tuple[str, ...] = ()  # what the function takes above the line, and gives back below it
     borrows: bool = False  # the line takes something that the function gives back
-    in_endless_loop: bool = False  # and the loop sends no request before the line
 
 
 class Sources:
     """Reads the source files of one process, and remembers what it found in them."""
 
     def __init__(self, space: AddressSpace, minor: int) -> None:
-        self._minor = minor
+        self._space, self._minor, self._shapes = space, minor, SourceShapes(minor)
         self._lines = lru_cache(_MAX_CACHED_FILES)(partial(_read_lines, space))
         self._places: dict[tuple[Code | None, int], AwaitSource] = {}
+
+    def in_endless_loop(self, frame: PythonFrame) -> bool:
+        """Returns whether a frame's line is in an endless loop, which sends no request before that line."""
+        loop = self._shapes.place(frame, self._space).loop
+        return loop is not None and loop.endless and not loop.asks_first
 
     def at(self, frame: PythonFrame) -> AwaitSource:
         if (key := frame[:2]) not in self._places:
@@ -59,21 +63,22 @@ class Sources:
         if number is None or not 0 < code.first_line <= number <= len(source):
             return AwaitSource()
         first = max(code.first_line - 1, number - _MAX_SEARCHED_LINES)
-        lines, at = source[first : number + _MAX_SEARCHED_LINES], number - 1 - first
+        lines = [
+            line[:_MAX_LINE_CHARS].partition("#")[0] for line in source[first : number + _MAX_SEARCHED_LINES]
+        ]
+        at = number - 1 - first
         end = next((n for n in range(at + 1, len(lines)) if _ends_function(lines[n], lines[0])), len(lines))
         loans = list(_loans(lines[:end]))
-        loop = place_in(source, number).loop
         names = (name for name in _NAME.findall(lines[at]) if name not in _KEYWORDS)
         return AwaitSource(
             names=tuple(names)[:_MAX_NAMES],
             holds=tuple(dict.fromkeys(name for name, start, stop in loans if start < at < stop))[:_MAX_NAMES],
             borrows=any(start == at for _, start, _ in loans),
-            in_endless_loop=loop is not None and loop.endless and not loop.asks_first,
         )
 
 
 def _read_lines(space: AddressSpace, path: str) -> list[str]:
-    return [line[:_MAX_LINE_CHARS].partition("#")[0] for line in (read_source(path, space) or "").split("\n")]
+    return (read_source(path, space) or "").split("\n")
 
 
 def _indent(line: str) -> int:
@@ -90,6 +95,8 @@ def _loans(lines: list[str]) -> Iterator[tuple[str, int, int]]:
     What is given back only in some branch, as a failed job is put back in its queue, was not borrowed.
     """
     for start, line in enumerate(lines):
+        if ".acquire(" not in line and ".get(" not in line:
+            continue
         if taken := _ACQUIRE.search(line):
             name, giving = taken[1], rf"{re.escape(taken[1])}\.release\(\)"
         elif taken := _GET.search(line):

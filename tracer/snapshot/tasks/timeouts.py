@@ -12,7 +12,7 @@ from itertools import chain, islice
 from ....tracefile.task_graph import find_stuck
 from ...cpython.references import References
 from ...cpython.tasks import MAX_TASKS
-from .holders import Blocks
+from .blocks import Blocks
 from .waits import Waiter
 
 _MAX_TIMERS = 1000  # of a loop
@@ -38,15 +38,15 @@ def stuck_among(waiters: Iterable[Waiter]) -> list[Waiter]:
 def find_timeouts(
     waiters: dict[int, Waiter], stuck: list[Waiter], references: References, blocks: Blocks
 ) -> Iterator[None]:
-    """Sets `timed` of the stuck tasks that a timer will cancel or wake. It yields after each piece of work."""
+    """Sets `timed` of the stuck tasks that a timer will cancel or wake. It yields after each task."""
     loops = {waiter.task.loop for waiter in stuck}
     targets = {each for loop in loops for each in _timer_targets(references, loop)} - {0}
-    fields: dict[int, list[int]] = {}  # by manager
     cancelled: list[Waiter] = []
     for waiter in waiters.values():
-        managers = blocks.of(waiter)[0]
-        fields.update((manager, references.fields(manager)) for manager in managers if manager not in fields)
-        has_timer = any(_is_timer(references, field) for manager in managers for field in fields[manager])
+        managers = blocks.of(waiter.task).managers
+        has_timer = any(
+            _is_timer(references, field) for manager in managers for field in blocks.fields(manager)
+        )
         if has_timer or waiter.task.address in targets:
             cancelled.append(waiter)
         elif waiter.timed:  # it is in `wait` or `wait_for`, and only what it awaits is under that timeout
@@ -54,7 +54,7 @@ def find_timeouts(
         yield
     seen = set(cancelled)
     for waiter in cancelled:
-        own_fields = (each for manager in blocks.of(waiter)[0] for each in fields[manager])
+        own_fields = (each for manager in blocks.of(waiter.task).managers for each in blocks.fields(manager))
         groups = references.only(own_fields, "set")
         in_groups = (waiters.get(task) for group in groups for task in references.members(group, MAX_TASKS))
         for child in chain(() if waiter.primitive else waiter.releasers, in_groups):

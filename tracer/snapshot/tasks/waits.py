@@ -68,7 +68,6 @@ class Waiter:
     inferred: bool = False
     timed: bool = False
     for_work: bool = False
-    name: str = ""  # it is read when first needed
     parents: list[Waiter] = field(default_factory=list)  # that wait for its end
 
     @property
@@ -100,14 +99,29 @@ class WaitFinder:
     def __init__(self, reader: TaskReader, sources: Sources, names: dict[object, str]) -> None:
         """`names` remembers what the primitive at each await is called, from one reading to the next."""
         self._reader, self._references, self._sources, self._names = reader, reader.references, sources, names
-        self.waiters = {task.address: Waiter(task, task.frames) for task in reader.tasks}
+        self.waiters: dict[int, Waiter] = {}  # by the address of the task
+        self.moving: set[int] = set()  # the primitives that have woken a task which has yet to run
         self._futures: dict[tuple[int, str], int] = {}
+        self._described: set[Waiter] = set()
 
-    def find(self) -> Iterator[None]:
-        """Fills in the waits, all but their holders and timeouts. It yields after each piece of work."""
-        waiting = [waiter for waiter in self.waiters.values() if waiter.task.future]
+    def add(self, task: Task) -> None:
+        """Reads what only the task's own frames can tell, before it moves on."""
+        waiter = self.waiters[task.address] = Waiter(task, task.frames)
+        if task.future and self._find_in_table(waiter) and any(callers(waiter.frames)):
+            self._describe(waiter)
+            self._described.add(waiter)
+
+    def check_still_waits(self, task: Task) -> None:
+        """Makes a task one that is ready to run, if it has been woken."""
+        if task.future and not self._reader.is_pending(task.future):
+            self.moving.add(self.waiters[task.address].primitive)
+            task.future, self.waiters[task.address] = 0, Waiter(task, task.frames)
+
+    def finish(self) -> Iterator[None]:
+        """Fills in the rest, but for holders and timeouts. It yields after each piece of work."""
+        waiting = [each for each in self.waiters.values() if each.task.future and each not in self._described]
         for waiter in waiting:
-            if not self._find_in_table(waiter) and not self._find_tasks(waiter):
+            if waiter.resource is None and not self._find_tasks(waiter):
                 waiter.resource, waiter.on, _ = _FUTURE
             yield
         for waiter in waiting:
@@ -196,8 +210,8 @@ class WaitFinder:
             if head == "self":
                 owner = references.runtime.objects.type_name(references.local(caller, head))
                 name = owner + dot + rest if owner.isidentifier() else name
-            if not name:  # the task may have moved on while it was read
-                return ""
+            if not name and not self._reader.is_pending(waiter.task.future):
+                return ""  # the task moved on while it was read
             self._names[key] = name
         return self._names[key]
 
@@ -217,4 +231,4 @@ class WaitFinder:
         own = next((frame for frame in outer if _is_users(frame.code)), None)
         if own is None or len(outer) == 1:
             return True
-        return self._sources.at(own).in_endless_loop
+        return self._sources.in_endless_loop(own)

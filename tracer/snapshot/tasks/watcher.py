@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Generator, Hashable, Iterator
 from dataclasses import dataclass
 
@@ -16,7 +17,8 @@ from ...cpython.runtime import Runtime
 from ...cpython.tasks import Registry, TaskReader, find_registry
 from ...process.memory import Memory, Unreadable
 from ..builder import SnapshotTarget, with_id
-from .holders import Blocks, find_holders
+from .blocks import Blocks, Misses
+from .holders import find_holders, lack_holders
 from .source import Sources
 from .summing import group_alike
 from .timeouts import find_timeouts, stuck_among
@@ -24,7 +26,7 @@ from .waits import Waiter, WaitFinder
 
 MAX_NAMES = 3  # of tasks, in one record
 _READ_LIMIT_BYTES = 192 << 20  # of one reading
-_REMEMBER_NS = 5_000_000_000  # types and code objects are remembered by address, and addresses get reused
+_REMEMBER_NS = 20_000_000_000  # types and code objects are remembered by address, and addresses get reused
 _MAX_SITES = 2048  # await chains of one process. Further ones have no stack.
 _MAX_GROUPS = 4096  # in a snapshot
 
@@ -44,7 +46,8 @@ class Stay:
 class TaskWatcher:
     """Run `read` to its end, and then look at `waiters` or call `snapshot`."""
 
-    def __init__(self, target: SnapshotTarget) -> None:
+    def __init__(self, target: SnapshotTarget, *, is_thorough: bool = False) -> None:
+        """With `is_thorough`, every reading searches all frames for holders, and looks into any cycle."""
         assert target.interpreter is not None
         self._target, self._interpreter = target, target.interpreter
         self._sources = Sources(target.view.space, target.interpreter.version[1])
@@ -55,6 +58,13 @@ class TaskWatcher:
         self._versions: list[int] | None = None  # of the thread states, before the latest reading
         self._own_loops: set[int] | None = set() if target.view.is_forked() else None
         self._names: dict[object, str] = {}
+        self._misses: Misses = Counter()
+        self._seeks_holders = (
+            True  # some task waited for a lock or a slot, so the next reading will need them
+        )
+        self._is_thorough = is_thorough
+        self._is_in_doubt = False  # the next reading is to be thorough
+        self._is_settled = False  # another reading of unmoved tasks would find nothing new
         self._thread_ids: dict[int, int] = {}  # by native id
         self._sites: dict[Hashable, Site] = {}
         self.waiters: list[Waiter] = []
@@ -62,10 +72,6 @@ class TaskWatcher:
         self.stuck: list[Waiter] = []  # in a cycle or behind one, as far as the latest reading shows
         self.left_out = 0
         self.started = self.ended = 0  # the latest reading
-
-    @property
-    def uses_asyncio(self) -> bool:
-        return self._registry is not None
 
     def read(self) -> Generator[None]:
         """Reads the tasks anew, and yields after each small piece of work."""
@@ -84,14 +90,15 @@ class TaskWatcher:
                 versions = [runtime.pointer(each + runtime.layout.tstate_context_version) for each in states]
                 if versions != self._versions:
                     yield from self._read(TaskReader(references, registry, states))
-                    self._versions = None if any(each.task.running for each in self.waiters) else versions
+                    is_running = any(each.task.running for each in self.waiters)
+                    self._versions = versions if self._is_settled and not is_running else None
             self.started, self.ended = started, max(self.ended, started)
 
     def _open(self, memory: Memory, now: int) -> References:
         if self._references is None or now >= self._forget_at:
             self._references = References(Runtime(memory, self._interpreter, _READ_LIMIT_BYTES))
             self._forget_at = now + _REMEMBER_NS * bool(self._references.runtime.interpreters)
-            self._names = {}
+            self._names, self._misses = {}, Counter()
         self._references.runtime.memory.renew(memory, _READ_LIMIT_BYTES)
         return self._references
 
@@ -107,33 +114,59 @@ class TaskWatcher:
         return self._registry
 
     def _read(self, reader: TaskReader) -> Iterator[None]:
-        yield from reader.read()
+        finder = WaitFinder(reader, self._sources, self._names)
+        blocks = Blocks(
+            reader, self._sources, self._misses, is_thorough=self._is_thorough or self._is_in_doubt
+        )
+        for task in reader.read():
+            if task:
+                finder.add(task)
+                if self._seeks_holders:
+                    blocks.of(task)
+                finder.check_still_waits(task)
+            yield
+        thread_ids = self._keep_own(finder)
+        yield from finder.finish()
+        yield from find_holders(finder, reader, blocks)
+        waiters = list(finder.waiters.values())
+        places = _places_in_queues(reader.references, waiters)
+        stuck = stuck_among(waiters)
+        if stuck and blocks.is_thorough:
+            yield from find_timeouts(finder.waiters, stuck, reader.references, blocks)
+        now = time.monotonic_ns()
+        self.stays = {
+            each.task.address: self._stay(each, places, now) for each in waiters if each.task.future
+        }
+        self.waiters, self.left_out, self.ended, self._thread_ids = waiters, reader.left_out, now, thread_ids
+        self._seeks_holders = any(each.wants_hold for each in waiters)
+        # A quick search may miss a holder, and knows no timeouts. So it only says where to look closer.
+        unheld = {
+            each.primitive for each in waiters if each.wants_hold and not each.releasers and not each.for_work
+        }
+        self._is_in_doubt = bool(stuck) or lack_holders(reader, unheld)
+        self.stuck = stuck_among(waiters) if stuck and blocks.is_thorough else []
+        for waiter in () if blocks.is_thorough else stuck:
+            waiter.open = True
+        self._is_settled = blocks.is_thorough or not self._is_in_doubt
+
+    def _keep_own(self, finder: WaitFinder) -> dict[int, int]:
+        """Drops the tasks that are not this process's to run. Returns the ids of the others' threads."""
+        tasks = [waiter.task for waiter in finder.waiters.values()]
         if self._own_loops is not None:
             # A forked child has a copy of its parent's loop, which stays for good in the task that forked.
-            loops = {task.loop for task in reader.tasks}
-            self._own_loops = loops - ({task.loop for task in reader.tasks if task.running} - self._own_loops)
-            reader.tasks = [task for task in reader.tasks if task.loop in self._own_loops]
-        thread_ids = {native: self._thread_id(native) for native in {task.thread for task in reader.tasks}}
-        reader.tasks = [task for task in reader.tasks if thread_ids[task.thread] is not None]
-        finder, blocks = WaitFinder(reader, self._sources, self._names), Blocks(reader)
-        yield from finder.find()
-        yield from find_holders(finder, reader, blocks, self._sources)
-        waiters = list(finder.waiters.values())
-        if stuck := stuck_among(waiters):
-            yield from find_timeouts(finder.waiters, stuck, reader.references, blocks)
-            stuck = stuck_among(waiters)
-        places = _places_in_queues(reader.references, waiters)
-        for waiter in waiters:
-            waiter.name = reader.name(waiter.task)
-            yield
-        self.waiters, self.stuck, self.left_out = waiters, stuck, reader.left_out
-        self._thread_ids = {native: id for native, id in thread_ids.items() if id is not None}
-        self.ended = time.monotonic_ns()
-        self.stays = {each.task.address: self._stay(each, places) for each in waiters if each.task.future}
+            copies = {task.loop for task in tasks if task.running} - self._own_loops
+            self._own_loops = {task.loop for task in tasks} - copies
+        found = {native: self._thread_id(native) for native in {task.thread for task in tasks}}
+        for task in tasks:
+            if found[task.thread] is None or (
+                self._own_loops is not None and task.loop not in self._own_loops
+            ):
+                del finder.waiters[task.address]
+        return {native: id for native, id in found.items() if id is not None}
 
-    def _stay(self, waiter: Waiter, places: dict[int, tuple[int, int]]) -> Stay:
-        task, now = waiter.task, self.ended
-        point = hash((task.future, waiter.name, *(frame[1:3] for frame in task.frames)))
+    def _stay(self, waiter: Waiter, places: dict[int, tuple[int, int]], now: int) -> Stay:
+        task = waiter.task
+        point = hash((task.future, task.name, *(frame[1:3] for frame in task.frames)))
         stay = Stay(point, now, now, now, *places.get(task.future, ()))
         if (before := self.stays.get(task.address)) and before.point == point:
             stay.at_point = before.at_point
@@ -210,13 +243,13 @@ class TaskWatcher:
         ids = {waiter: id for id, group in enumerate(groups) for waiter in group}
         states = []
         for id, group in enumerate(groups):
-            group.sort(key=lambda each: (-self.waited_ns(each), len(each.name), each.name))
+            group.sort(key=lambda each: (-self.waited_ns(each), len(each.task.name), each.task.name))
             first, site = group[0], sites[group[0]]
             states.append(
                 TaskState(
                     id=id,
                     thread=self.thread(first),
-                    names=tuple(each.name for each in group[:MAX_NAMES]),
+                    names=tuple(each.task.name for each in group[:MAX_NAMES]),
                     count=len(group),
                     site=site.id if site else 0,
                     resource=first.resource,
