@@ -40,6 +40,7 @@ DEADLOCKS = {
 TWINS = [
     *("two_locks_twin", "through_wait_twin", "all_slots_twin", "hidden_slot_twin", "lock_as_signal_twin"),
     *("wait_for_twin", "acquire_in_time_twin", "timeout_twin", "cancel_later_twin", "condition_twin"),
+    "nursery_twin",
 ]
 HEALTHY = "idle_twin", "busy_lock_twin", "two_locks_twin", "lock_as_signal_twin", "pools", "forked"
 NEED_3_11 = {"through_group", "in_sleeping_group", "timeout_twin"}
@@ -99,10 +100,15 @@ def test_the_same_holds_for_tasks_that_are_written_in_python(build):
     check_deadlocks_and_twins(python_for(build), "--python-tasks")
 
 
-def test_a_hold_that_no_block_of_the_lock_shows_is_inferred():
-    report, text = dumped("bare_acquire", "wrapped_lock")
-    assert cycles(report) == {(("child",), False): 1, (("__aenter__", "wrapped_lock"), False): 1}, text
+def test_what_asyncios_own_objects_do_not_show_is_inferred():
+    report, text = dumped("bare_acquire", "wrapped_lock", "through_nursery")
+    assert cycles(report) == {
+        (("child",), False): 1,
+        (("__aenter__", "wrapped_lock"), False): 1,
+        (("__aexit__", "child"), False): 1,
+    }, text
     assert "inferred from the tasks' code" in text
+    assert "task nursling #" in text
 
 
 def test_a_timeout_of_none_excuses_nothing_and_a_loop_may_be_in_any_thread():

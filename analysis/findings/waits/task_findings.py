@@ -69,6 +69,8 @@ def _certainty(tasks: Sequence[TaskState]) -> Iterator[str]:
         )
     if any(task.resource is Resource.TASK_LOCK for task in inferred):
         yield _HOLDER_IS_INFERRED
+    if any(task.resource is Resource.TASK for task in inferred):
+        yield "Which tasks an `async with` block waits for is inferred: its manager has them in a set."
     if any(task.resource is Resource.SLOT for task in inferred):
         yield "That no other task has a slot is inferred: a Semaphore doesn't record who has them."
 

@@ -215,6 +215,38 @@ async def timeout_twin():
         await forever()
 
 
+class Nursery:
+    """A group of tasks with an optional deadline, as another library might make it."""
+
+    def __init__(self, *coroutines, seconds=None):
+        loop = asyncio.get_running_loop()
+        self.children = {asyncio.create_task(each, name="nursling") for each in coroutines}
+        self.timer = seconds and loop.call_later(seconds, self.cancel)
+
+    def cancel(self):
+        for each in self.children:
+            each.cancel()
+
+    async def __aenter__(self):
+        pass
+
+    async def __aexit__(self, *_):
+        all_done = asyncio.get_running_loop().create_future()
+        asyncio.gather(*self.children).add_done_callback(all_done.set_result)
+        await all_done
+
+
+async def through_nursery():
+    lock = asyncio.Lock()
+    async with lock, Nursery(child(lock), forever()):
+        pass
+
+
+async def nursery_twin():
+    async with Nursery(*opposed(), seconds=LONG_S):
+        pass
+
+
 async def no_timeout():
     async with asyncio.timeout(None):
         await Cache().get()

@@ -11,7 +11,7 @@ from ...cpython.frames import Code, PythonFrame
 from ...cpython.locks import kept_values
 from ...cpython.tasks import Task, TaskReader
 from .source import Sources
-from .waits import asyncio_function
+from .waits import asyncio_function, is_leaving_block
 
 _MAX_NESTED_MANAGERS = 4
 _MAX_STACKED_MANAGERS = 64
@@ -70,6 +70,8 @@ class Blocks:
         if not asyncio_function(frame.code):
             for name in self._sources.at(frame).holds:
                 taken.acquired.append(self._primitive(self._references.variable(frame, name)))
+        if is_leaving_block(frame):  # its manager is no longer on the value stack
+            taken.managers.append(self._references.local(frame, "self"))
         if is_suspended and self._runtime.interpreter.version[1] == 12:
             # It points at its yield, whose own handler also keeps a block that is still being entered.
             frame = frame._replace(instruction=frame.instruction + 2)

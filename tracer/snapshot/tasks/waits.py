@@ -83,6 +83,11 @@ def asyncio_function(code: Code | None) -> tuple[str, str] | None:
     return (match[1], code.name.rpartition(".")[2]) if match and code else None
 
 
+def is_leaving_block(frame: PythonFrame) -> bool:
+    """Returns whether a frame is that of a manager's `__aexit__`."""
+    return frame.code is not None and frame.code.name.endswith("__aexit__")
+
+
 def callers(frames: Iterable[PythonFrame]) -> Iterator[PythonFrame]:
     """Yields the frames that are not asyncio's own."""
     return (frame for frame in frames if not asyncio_function(frame.code))
@@ -165,6 +170,14 @@ class WaitFinder:
             waiter.any_releaser = references.text(references.local(frame, "return_when")) == "FIRST_COMPLETED"
         elif frame and function == ("tasks.py", "wait_for"):
             awaited = (references.local(frame, "fut"),)
+        elif frame and is_leaving_block(frame) and waiter.task.future not in self.waiters:
+            # Another library's group of tasks has the same shape: its manager has them in a set.
+            sets = references.only(references.fields(references.local(frame, "self")), "set")
+            members = (each for found in sets for each in references.members(found, MAX_TASKS))
+            if tasks_in_sets := [
+                each for each in members if each in self.waiters and each != waiter.task.address
+            ]:
+                awaited, waiter.inferred = tasks_in_sets, True
         if frame and function in (("tasks.py", "_wait"), ("tasks.py", "wait_for")):
             waiter.timed = not references.is_a(references.local(frame, "timeout"), "NoneType")
         found = [self.waiters.get(address) for address in dict.fromkeys(self._flattened(awaited))]

@@ -241,7 +241,7 @@ class TaskWatcher:
         groups.sort(key=lambda group: (group[0] not in stuck, not group[0].wants_hold))
         groups, dropped = groups[:_MAX_GROUPS], groups[_MAX_GROUPS:]
         ids = {waiter: id for id, group in enumerate(groups) for waiter in group}
-        states = []
+        states, names = [], _distinct_names(self.waiters)
         for id, group in enumerate(groups):
             group.sort(key=lambda each: (-self.waited_ns(each), len(each.task.name), each.task.name))
             first, site = group[0], sites[group[0]]
@@ -249,7 +249,7 @@ class TaskWatcher:
                 TaskState(
                     id=id,
                     thread=self.thread(first),
-                    names=tuple(each.task.name for each in group[:MAX_NAMES]),
+                    names=tuple(names[each] for each in group[:MAX_NAMES]),
                     count=len(group),
                     site=site.id if site else 0,
                     resource=first.resource,
@@ -274,6 +274,16 @@ class TaskWatcher:
         for site in sites:
             sink.add(site)
         sink.add(snapshot)
+
+
+def _distinct_names(waiters: list[Waiter]) -> dict[Waiter, str]:
+    """Returns the tasks' names, with a number after each that several have."""
+    totals, so_far = Counter(waiter.task.name for waiter in waiters), Counter[str]()
+    names = {}
+    for waiter in waiters:
+        so_far[name := waiter.task.name] += 1
+        names[waiter] = name if totals[name] == 1 else f"{name} #{so_far[name]}"
+    return names
 
 
 def _places_in_queues(references: References, waiters: list[Waiter]) -> dict[int, tuple[int, int]]:
