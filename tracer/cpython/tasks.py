@@ -7,7 +7,7 @@ suspended coroutine has what it awaits on top of its value stack. No method rais
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -25,6 +25,8 @@ _MAX_CHAIN_FRAMES = 128
 _MAX_FRAMES = 150_000  # of all tasks together
 _TRIES = 3  # at a list that changes while it is walked
 _READ_BYTES = 384  # mostly enough for a coroutine with its variables and its value stack
+_MAX_NAME_CHARS = 80
+_COMPACT_ASCII = 8 | 16  # in a str's state, from its kind on
 _TYPE_DICT_OFFSET = 32  # from tp_base to tp_dictoffset
 _C_TASK, _C_FUTURE = "_asyncio.Task", "_asyncio.Future"
 _GENERATORS = frozenset({"coroutine", "generator", "async_generator"})
@@ -57,6 +59,8 @@ class Task:
     frames: list[PythonFrame] = field(default_factory=list)  # innermost first
     whole: bool = False  # the frames lead all the way to `future`
     running: bool = False
+    # What its frames were read from, outermost first. While those bytes stay the same, so do the frames.
+    copies: list[tuple[int, bytes]] = field(default_factory=list)
 
 
 def find_registry(references: References, space: AddressSpace) -> Registry | None:
@@ -89,16 +93,20 @@ class TaskReader:
         self._threads: dict[int, tuple[int, int] | None] = {}  # by loop: a native id and a thread state
         self._running: dict[int, list[PythonFrame]] = {}  # by thread state
         self._variable_counts: dict[int, int] = {}  # by the address of the code
+        self._receivers: dict[int, list[str]] = {}
         self._kinds: dict[int, str] = {}  # the names of types, by address
         self.left_out = 0
         self.missed_some = False  # tasks were left out, or changed too fast to be read
 
-    def read(self) -> Iterator[Task | None]:
-        """Yields each task as soon as it is read, since it may soon move on, and None for one left out."""
+    def read(self, earlier: Mapping[int, Task]) -> Iterator[Task | None]:
+        """Yields each task as soon as it is read, since it may soon move on, and None for one left out.
+
+        One of the `earlier` tasks, which go by address, is yielded again if nothing of it has changed.
+        """
         count = frames = 0
         for address in self._addresses():
             has_room = count < MAX_TASKS and frames < _MAX_FRAMES
-            task = self._task(address, with_frames=has_room)
+            task = self._task(address, earlier.get(address), with_frames=has_room)
             if task and has_room:
                 count, frames = count + 1, frames + len(task.frames)
             elif task:
@@ -128,7 +136,7 @@ class TaskReader:
             self.missed_some = True
         return [node - self._own.task_node for node in nodes]
 
-    def _task(self, address: int, *, with_frames: bool) -> Task | None:
+    def _task(self, address: int, before: Task | None, *, with_frames: bool) -> Task | None:
         own, raw = self._own, self._read(address, self._own.task_size)
         types = self._names_of_type(word(raw, self._layout.object_type))
         if _C_TASK in types and len(raw) == own.task_size and not int32(raw, own.future_state):
@@ -146,13 +154,25 @@ class TaskReader:
             self._threads[loop] = self._thread_of(loop)
         if (thread := self._threads[loop]) is None:
             return None
+        if (
+            before
+            and future
+            and (before.future, before.thread) == (future, thread[0])
+            and self._is_same(before)
+        ):
+            return before
         task = Task(address=address, name="", loop=loop, thread=thread[0], future=future)
         if with_frames:
             task.name = self._name(name)
-            task.frames, task.whole = self.chain(coroutine)
+            task.frames, task.whole = self.chain(coroutine, task.copies)
             if not future:
                 self._take_running_frames(task, thread[1])
         return task
+
+    def _is_same(self, task: Task) -> bool:
+        return task.whole and all(
+            self._read(address, len(raw)) == raw for address, raw in reversed(task.copies)
+        )
 
     def _thread_of(self, loop: int) -> tuple[int, int] | None:
         """Returns the thread that runs a loop. A loop that is written in C has its pthread_t as a field."""
@@ -178,8 +198,11 @@ class TaskReader:
                 task.frames, task.running = frames[: index + 1], True
                 return
 
-    def chain(self, awaitable: int) -> tuple[list[PythonFrame], bool]:
-        """Returns the frames of an await chain, innermost first, and whether they lead to a future."""
+    def chain(self, awaitable: int, copies: list[tuple[int, bytes]]) -> tuple[list[PythonFrame], bool]:
+        """Returns the frames of an await chain, innermost first, and whether they lead to a future.
+
+        The bytes that they were read from are added to `copies`.
+        """
         frames: list[PythonFrame] = []
         kind, kinds, type_at = "", self._kinds, self._layout.object_type
         for _ in range(_MAX_CHAIN_FRAMES):
@@ -188,7 +211,7 @@ class TaskReader:
             if address not in kinds:
                 kinds[address] = next(iter(self._names_of_type(address)), "")
             kind = kinds[address]
-            if kind in _GENERATORS and (found := self._frame_of(awaitable, raw)):
+            if kind in _GENERATORS and (found := self._frame_of(awaitable, raw, copies)):
                 frame, awaitable = found
                 frames.append(frame)
             elif kind in _WRAPPERS:
@@ -199,7 +222,9 @@ class TaskReader:
             return frames[-2::-1], True
         return frames[::-1], kind == "_asyncio.FutureIter"
 
-    def _frame_of(self, generator: int, raw: bytes) -> tuple[PythonFrame, int] | None:
+    def _frame_of(
+        self, generator: int, raw: bytes, copies: list[tuple[int, bytes]]
+    ) -> tuple[PythonFrame, int] | None:
         """Returns a generator's frame, and the object on top of its value stack."""
         layout, own, minor = self._layout, self._own, self._minor
         if minor < 11:
@@ -221,7 +246,11 @@ class TaskReader:
         if slot < self._stack_start(frame, raw, at):
             return frame, 0
         offset = slot - address + at
-        return frame, (_word(raw, offset)[0] if offset + 8 <= len(raw) else self._runtime.pointer(slot)) & ~1
+        copies.append((address - at, raw[: offset + 8]))
+        if offset + 8 <= len(raw):
+            return frame, _word(raw, offset)[0] & ~1
+        copies.append((slot, self._read(slot, 8)))
+        return frame, word(copies[-1][1], 0) & ~1
 
     def _stack_start(self, frame: PythonFrame, raw: bytes, at: int) -> int:
         """Returns the address of a frame's value stack, which follows its variables."""
@@ -259,7 +288,18 @@ class TaskReader:
 
     def _name(self, address: int) -> str:
         """Returns a task's name. From 3.12 that is only its number, until the program asks for it."""
-        with suppress(Unreadable):
-            if self._runtime.objects.type_name(address) == "int":
-                return f"Task-{self._runtime.objects.unsigned(address)}"
+        layout, raw = self._layout, self._read(address, self._layout.str_ascii_data + _MAX_NAME_CHARS)
+        if "int" in self._names_of_type(word(raw, layout.object_type)):
+            return f"Task-{int32(raw, layout.int_digits)}"
+        # Nearly every name is short and ASCII, and then this one read has it.
+        start = layout.str_ascii_data
+        if int32(raw, layout.str_state) >> layout.str_kind_shift & _COMPACT_ASCII == _COMPACT_ASCII:
+            return raw[start : start + word(raw, layout.str_length)].decode("ascii", "replace") or "Task"
         return self.references.text(address) or "Task"
+
+    def receiver(self, frame: PythonFrame) -> tuple[int, list[str]]:
+        """Returns the `self` of a method that keeps it in no cell, and the names of its types."""
+        address = self._runtime.pointer(frame.address + self._layout.frame_locals) & ~1
+        if address not in self._receivers:
+            self._receivers[address] = self._runtime.objects.type_names(address)
+        return address, self._receivers[address]

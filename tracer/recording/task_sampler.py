@@ -28,8 +28,9 @@ _PAUSES_NS = 40_000_000, 90_000_000  # a pause is random, so that samples keep n
 _IDLE_PAUSES_NS = 100_000_000, 2_000_000_000
 _COST_FACTOR = 50
 _SAVINGS_NS = 10_000_000_000  # the allowance of so much time may be spent at once
+_MAX_ADVANCES = 4  # rounds that may be taken before they are earned, to confirm a cycle
 _SLICE_NS = 10_000_000
-_LAST_READINGS_NS = 200_000_000
+_LAST_READINGS_NS = 300_000_000
 _WRITE_EVERY_NS = 500_000_000
 _WRITE_IDLE_EVERY_NS = 5_000_000_000  # if all the waiting was for work
 _MIN_LONG_WAIT_NS = 500_000_000
@@ -201,6 +202,8 @@ class TaskSampler:
         self._processes: dict[Image, _Sampled] = {}
         self._round: Generator[None] | None = None  # the rest of the one that is under way
         self._paid_until = 0  # the time by which the work so far will have been earned
+        self._cost_ns, self._greatest_cost_ns = 0, _SAVINGS_NS // _COST_FACTOR  # of this round, and of any
+        self._advances = 0
 
     def work(self) -> None:
         """Goes on with a round of samples if one is due, for one slice of time."""
@@ -208,14 +211,30 @@ class TaskSampler:
         if now < self.next_sample:
             return
         if self._round is None:
-            self._round, self._paid_until = self._sample_all(), max(self._paid_until, now - _SAVINGS_NS)
+            if self._paid_until <= now:
+                self._paid_until, self._advances = max(self._paid_until, now - _SAVINGS_NS), _MAX_ADVANCES
+            self._round, self._cost_ns = self._sample_all(), 0
         is_paused = any(time.monotonic_ns() >= now + _SLICE_NS for _ in self._round)
-        self._paid_until += _COST_FACTOR * (time.thread_time_ns() - cpu_ns)
+        self._cost_ns += time.thread_time_ns() - cpu_ns
         if not is_paused:
-            # A new process may come before any of the known ones is due.
-            due = min([now + _IDLE_PAUSES_NS[0], *(each.next_sample for each in self._processes.values())])
-            self.next_sample = max(due, now + random.randrange(*_PAUSES_NS), self._paid_until)
-            self._round = None
+            self._round, self.next_sample = None, self._rest_until(now)
+
+    def _rest_until(self, now: int) -> int:
+        """Charges the round that has ended, and returns the time for the next."""
+        # A round that first meets many tasks reads them whole, which is not to be held against the next.
+        self._paid_until += _COST_FACTOR * min(self._cost_ns, self._greatest_cost_ns)
+        self._greatest_cost_ns = max(self._greatest_cost_ns, self._cost_ns)
+        processes = self._processes.values()
+        if (
+            self._paid_until > now
+            and self._advances
+            and any(each.watcher.suspects_cycle for each in processes)
+        ):
+            self._advances -= 1
+            return now + MIN_INFERRED_STILL_NS // 2
+        # A new process may come before any of the known ones is due.
+        due = min([now + _IDLE_PAUSES_NS[0], *(each.next_sample for each in processes)])
+        return max(due, now + random.randrange(*_PAUSES_NS), self._paid_until)
 
     def _sample_all(self) -> Generator[None]:
         for image in [image for image in self._processes if not image.alive]:

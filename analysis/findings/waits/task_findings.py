@@ -154,7 +154,12 @@ def _stall(words: TaskWords, chain: Sequence[TaskState], kind: str, *, ended: bo
         notes.append(_HOLDER_IS_INFERRED)
     if head.count > 1:
         notes.append(f"That time is the longest of these {head.count:,} waits.")
-    if holder:
+    if holder and any(task in chain for task in words.releasers(chain[-1])):
+        advice = (
+            f"These tasks wait for each other. Don't keep a lock or a slot while {words.place(chain[-1])} "
+            "waits for another, or take them in one order everywhere."
+        )
+    elif holder:
         advice = (
             f"See why {words.place(told[-1])} takes so long, and give it a timeout. If you can, release what "
             f"{words.place(head)} needs before that await."

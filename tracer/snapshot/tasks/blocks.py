@@ -24,6 +24,7 @@ Misses = Counter[tuple[Code | None, int]]  # by await, how often it held nothing
 class Taken:
     """What one task has taken. Each is an object's address."""
 
+    is_thorough: bool  # no frame was skipped
     managers: list[int] = field(default_factory=list)  # of its blocks, and of those inside these managers
     entered: list[int] = field(default_factory=list)  # the locks and semaphores among them
     acquired: list[int] = field(default_factory=list)  # what only its source shows it to hold
@@ -38,9 +39,14 @@ class Blocks:
         self._found: dict[Task, Taken] = {}
         self._fields: dict[int, list[int]] = {}
 
+    def carry_over(self, earlier: Blocks, task: Task) -> None:
+        """Keeps what an earlier reading found of a task that has not moved since."""
+        if (taken := earlier._found.get(task)) and taken.is_thorough >= self.is_thorough:
+            self._found[task] = taken
+
     def of(self, task: Task) -> Taken:
         if task not in self._found:
-            taken = self._found[task] = Taken()
+            taken = self._found[task] = Taken(self.is_thorough)
             self._add_frames(taken, task.frames, 0, is_suspended=not task.running)
             for frame in task.frames[:2] if taken.entered or taken.acquired else ():
                 if asyncio_function(frame.code) == ("locks.py", "wait"):  # a Condition lets go of its lock
@@ -95,7 +101,7 @@ class Blocks:
         if "_ContextManagerMixin" in types:
             taken.entered.append(self._primitive(manager))
         elif "_GeneratorContextManagerBase" in types and depth < _MAX_NESTED_MANAGERS:
-            frames = self._reader.chain(references.attribute(manager, "gen"))[0]
+            frames = self._reader.chain(references.attribute(manager, "gen"), [])[0]
             self._add_frames(taken, frames[-1:], depth + 1, is_suspended=True)
         elif "_BaseExitStack" in types and depth < _MAX_NESTED_MANAGERS:
             entries = references.items(

@@ -12,6 +12,7 @@ from ....tracefile.task_graph import find_cycles
 from ..builder import SnapshotTarget
 from .watcher import TaskWatcher
 
+_CROWD = 1000  # tasks
 _PAUSE_NS = 200_000_000
 _SPARE_NS = 1_000_000_000  # on top of --stall, in which a cycle can be confirmed however short that is
 
@@ -29,7 +30,7 @@ class TaskDump:
 
     def write(self, threads: Iterable[Snapshot], sink: Sink, stall_ns: int) -> None:
         """Adds a TaskSnapshot of each process, and another if watching on shows a deadlock or a stall."""
-        _read(self._watchers.values())
+        _read(filter(_is_worth_reading_again, self._watchers.values()))
         for snapshot in threads:
             for state in snapshot.threads if snapshot.process in self._watchers else ():
                 if state.asleep_ns and self._watchers[snapshot.process].runs_tasks(state.thread):
@@ -54,6 +55,12 @@ class TaskDump:
 def _read(watchers: Iterable[TaskWatcher]) -> None:
     for watcher in watchers:
         deque(watcher.read(), maxlen=0)
+
+
+def _is_worth_reading_again(watcher: TaskWatcher) -> bool:
+    """A second reading shows which tasks have not moved. Of a crowd, only a finding needs to know that."""
+    waiters = watcher.waiters
+    return len(waiters) < _CROWD or bool(watcher.stuck) or any(waiter.wants_hold for waiter in waiters)
 
 
 def _is_settled(watcher: TaskWatcher, stall_ns: int) -> bool:

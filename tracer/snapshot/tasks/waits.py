@@ -68,6 +68,7 @@ class Waiter:
     inferred: bool = False
     timed: bool = False
     for_work: bool = False
+    is_described: bool = False  # its own frames were enough to tell what it waits for
     parents: list[Waiter] = field(default_factory=list)  # that wait for its end
 
     @property
@@ -107,14 +108,16 @@ class WaitFinder:
         self.waiters: dict[int, Waiter] = {}  # by the address of the task
         self.moving: set[int] = set()  # the primitives that have woken a task which has yet to run
         self._futures: dict[tuple[int, str], int] = {}
-        self._described: set[Waiter] = set()
 
-    def add(self, task: Task) -> None:
-        """Reads what only the task's own frames can tell, before it moves on."""
+    def add(self, task: Task, before: Waiter | None) -> None:
+        """Reads what only the task's own frames can tell, before it moves on. `before` is its last Waiter."""
         waiter = self.waiters[task.address] = Waiter(task, task.frames)
-        if task.future and self._find_in_table(waiter) and any(callers(waiter.frames)):
+        if before and before.task is task and before.is_described:
+            waiter.resource, waiter.on, waiter.for_work = before.resource, before.on, before.for_work
+            waiter.primitive, waiter.futures, waiter.is_described = before.primitive, before.futures, True
+        elif task.future and self._find_in_table(waiter) and any(callers(waiter.frames)):
             self._describe(waiter)
-            self._described.add(waiter)
+            waiter.is_described = True
 
     def check_still_waits(self, task: Task) -> None:
         """Makes a task one that is ready to run, if it has been woken."""
@@ -124,7 +127,7 @@ class WaitFinder:
 
     def finish(self) -> Iterator[None]:
         """Fills in the rest, but for holders and timeouts. It yields after each piece of work."""
-        waiting = [each for each in self.waiters.values() if each.task.future and each not in self._described]
+        waiting = [each for each in self.waiters.values() if each.task.future and not each.is_described]
         for waiter in waiting:
             if waiter.resource is None and not self._find_tasks(waiter):
                 waiter.resource, waiter.on, _ = _FUTURE
@@ -143,8 +146,7 @@ class WaitFinder:
             return False
         function = classes.get(None)
         if function is None:
-            primitive = references.local(frames[0], "self")
-            types = references.runtime.objects.type_names(primitive)
+            primitive, types = self._reader.receiver(frames[0])
             if (function := next((each for name, each in classes.items() if name in types), None)) is None:
                 return False
             if (key := (primitive, function.waiters)) not in self._futures:

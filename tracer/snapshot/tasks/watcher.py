@@ -59,12 +59,12 @@ class TaskWatcher:
         self._own_loops: set[int] | None = set() if target.view.is_forked() else None
         self._names: dict[object, str] = {}
         self._misses: Misses = Counter()
-        self._seeks_holders = (
-            True  # some task waited for a lock or a slot, so the next reading will need them
-        )
+        self._blocks: Blocks | None = None  # of the latest reading
+        self._seeks_holders = False  # some task waited for a lock or a slot, so the next reading needs them
         self._is_thorough = is_thorough
         self._is_in_doubt = False  # the next reading is to be thorough
         self._is_settled = False  # another reading of unmoved tasks would find nothing new
+        self._has_unchecked_cycle = False
         self._thread_ids: dict[int, int] = {}  # by native id
         self._sites: dict[Hashable, Site] = {}
         self.waiters: list[Waiter] = []
@@ -118,9 +118,12 @@ class TaskWatcher:
         blocks = Blocks(
             reader, self._sources, self._misses, is_thorough=self._is_thorough or self._is_in_doubt
         )
-        for task in reader.read():
+        before = {waiter.task.address: waiter for waiter in self.waiters}
+        for task in reader.read({address: waiter.task for address, waiter in before.items()}):
             if task:
-                finder.add(task)
+                finder.add(task, before.get(task.address))
+                if self._blocks:
+                    blocks.carry_over(self._blocks, task)
                 if self._seeks_holders:
                     blocks.of(task)
                 finder.check_still_waits(task)
@@ -138,7 +141,7 @@ class TaskWatcher:
             each.task.address: self._stay(each, places, now) for each in waiters if each.task.future
         }
         self.waiters, self.left_out, self.ended, self._thread_ids = waiters, reader.left_out, now, thread_ids
-        self._seeks_holders = any(each.wants_hold for each in waiters)
+        self._blocks, self._seeks_holders = blocks, any(each.wants_hold for each in waiters)
         # A quick search may miss a holder, and knows no timeouts. So it only says where to look closer.
         unheld = {
             each.primitive for each in waiters if each.wants_hold and not each.releasers and not each.for_work
@@ -147,6 +150,7 @@ class TaskWatcher:
         self.stuck = stuck_among(waiters) if stuck and blocks.is_thorough else []
         for waiter in () if blocks.is_thorough else stuck:
             waiter.open = True
+        self._has_unchecked_cycle = bool(stuck) and not blocks.is_thorough
         self._is_settled = blocks.is_thorough or not self._is_in_doubt
 
     def _keep_own(self, finder: WaitFinder) -> dict[int, int]:
@@ -188,6 +192,11 @@ class TaskWatcher:
     def thread(self, waiter: Waiter) -> int:
         """Returns the id in the trace of the thread that runs a task."""
         return self._thread_ids[waiter.task.thread]
+
+    @property
+    def suspects_cycle(self) -> bool:
+        """Whether the latest reading shows a cycle that further ones have yet to confirm."""
+        return self._has_unchecked_cycle or any(self.still_ns(w) < MIN_INFERRED_STILL_NS for w in self.stuck)
 
     def runs_tasks(self, thread: int) -> bool:
         return thread in self._thread_ids.values()
