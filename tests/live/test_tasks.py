@@ -84,8 +84,13 @@ def check_deadlocks_and_twins(python, *flags):
     assert stalled == {"child", "crawl", "transfer", "acquire_in_time_twin", "load"}, text
 
 
+def test_each_deadlock_is_found_and_no_twin_is_one():
+    check_deadlocks_and_twins(sys.executable)
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("build", BUILDS)
-def test_each_deadlock_is_found_and_no_twin_is_one(build):
+def test_the_same_holds_on_every_interpreter(build):
     check_deadlocks_and_twins(python_for(build))
 
 

@@ -97,7 +97,7 @@ def test_another_traces_chunks_are_not_taken_for_this_ones(load):
 def test_what_is_no_trace_gets_its_own_message(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "text").write_text("this is some other file")
-    (tmp_path / "newer").write_bytes(chunks.PREAMBLE.pack(chunks.MAGIC, 2))
+    (tmp_path / "newer").write_bytes(chunks.PREAMBLE.pack(chunks.MAGIC, chunks.VERSION + 1))
     os.mkfifo(tmp_path / "fifo")
     messages = {"empty": "is empty", "text": "not a gilscope", "newer": "newer format", "fifo": "a pipe"}
     for name, message in (messages | {".": "a folder", "absent": "No such file"}).items():

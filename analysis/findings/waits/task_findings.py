@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import replace
 
 from ....tracefile.records import TaskState
 from ....tracefile.resources import Resource
@@ -147,13 +148,15 @@ def _cause(words: TaskWords, chain: Sequence[TaskState]) -> str:
 
 def _stall(words: TaskWords, chain: Sequence[TaskState], kind: str, *, ended: bool) -> Finding:
     told = [*chain[:-1][: _MAX_CLAUSES - 1], chain[-1]]
+    others = told[0].count - 1  # the time is the first one's
+    told[0] = replace(told[0], names=told[0].names[:1], count=1)
     head, holder = told[0], told[1] if len(told) > 1 else None
     clauses = [words.clause(task, words.doing(task)) for task in told]
     notes = []
     if holder and head.inferred and head.resource is Resource.TASK_LOCK:
         notes.append(_HOLDER_IS_INFERRED)
-    if head.count > 1:
-        notes.append(f"That time is the longest of these {head.count:,} waits.")
+    if others:
+        notes.append(f"{counted(others, 'more task waits', 'more tasks wait')} there.")
     if holder and any(task in chain for task in words.releasers(chain[-1])):
         advice = (
             f"These tasks wait for each other. Don't keep a lock or a slot while {words.place(chain[-1])} "
