@@ -205,7 +205,7 @@ def own_frames(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def own_frame(frames: Sequence[Frame]) -> Frame | None:
-    """Returns the function that a user can change, of a thread's own. A comprehension is part of its function."""
+    """Returns the thread's own frame that a user can change. A comprehension is part of its function."""
     own = own_frames(frames)
     frame = user_frame(own)
     while frame and _COMPREHENSION.search(frame.function):

@@ -161,9 +161,7 @@ def run(options, scratch):
         if plain:
             cells["untraced", name] = _untraced(plain)
 
-    print(
-        f"Slowdown: the median (and range) of {options.pairs} pairs in random order. A lost event fails a cell.\n"
-    )
+    print(f"Slowdown: the median (and range) of {options.pairs} shuffled pairs. A lost event fails a cell.\n")
     labels = {"untraced": "untraced", **{row: ROWS[row][0] for row in rows}}
     print_table(
         ["", *names], [[label, *(cells.get((row, n), "") for n in names)] for row, label in labels.items()]

@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # A shell starts a background command with these ignored, and the programs that tests signal would inherit that.
+    # A shell starts a background command with these ignored, which the tests' programs would inherit.
     for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGQUIT, signal.SIG_DFL)):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, handler)

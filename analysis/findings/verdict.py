@@ -88,8 +88,8 @@ def _cpu_limit(run: Run) -> str:
     if ready_ns < enough_ns:
         return ""
     return (
-        f"The job is held up by a lack of CPUs. Its threads had none for {percent(ready_ns / wanted_ns)} of the time "
-        "in which they could have run."
+        f"The job is held up by a lack of CPUs. Its threads had none for {percent(ready_ns / wanted_ns)} of "
+        "the time in which they could have run."
     )
 
 

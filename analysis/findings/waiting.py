@@ -16,7 +16,14 @@ from ..wait_model import Ender, WaitPlace
 from ..words import listed, percent
 
 # A thread that waits for these has chosen to pause, or has handed its work to others.
-_DELIBERATE = (Resource.TIME, Resource.SIGNAL, Resource.CHILD, Resource.FUTURE, Resource.QUEUE_DONE)
+_DELIBERATE = (
+    Resource.TIME,
+    Resource.SIGNAL,
+    Resource.CHILD,
+    Resource.FUTURE,
+    Resource.QUEUE_DONE,
+    Resource.TASK,
+)
 # What is outside the job can end these. Any other wait that nobody ends only polls.
 _FROM_OUTSIDE = (
     Resource.SOCKET_DATA,
@@ -58,7 +65,7 @@ class Waits:
         return min(place.first for place in self.places), max(place.last for place in self.places)
 
     def share(self, run: Run) -> float:
-        """Returns their share of the time in which their threads had work, from the first wait to the last."""
+        """Returns their share of the time in which their threads had work, from first wait to last."""
         (first, last), busy = self.span, 0
         if self.main.tasks:  # their thread runs other tasks meanwhile, so this is of the time itself
             return min(1.0, self.total_ns / max(1, last - first))
@@ -91,7 +98,8 @@ def ended_ns(enders: Iterable[Ender]) -> int:
 
 def is_deliberate(place: WaitPlace) -> bool:
     """Returns whether the waiter has chosen to pause, or has handed its work to others."""
-    return place.resource in _DELIBERATE
+    # A task that waits for an event is told of no ender, and has mostly asked another task for its result.
+    return place.resource in _DELIBERATE or (bool(place.tasks) and not place.ended_by)
 
 
 def inside_work(run: Run) -> list[WaitPlace]:
@@ -178,4 +186,5 @@ def explain(run: Run, waits: Waits) -> str:
     enders = waits.enders(run)
     if 2 * sum(map(ended_ns, enders)) < waits.total_ns:
         return f"{text} Nothing in the job was seen to end most of that."
-    return f"{text} For {percent(min(1, ended_ns(enders[0]) / waits.total_ns))} of that, {meanwhile(run, enders[0])}."
+    part = percent(min(1, ended_ns(enders[0]) / waits.total_ns))
+    return f"{text} For {part} of that, {meanwhile(run, enders[0])}."

@@ -20,7 +20,7 @@ RUNNING, READY, STOPPED, ASLEEP, HANDOFF_READY = range(5)
 
 @dataclass(kw_only=True)
 class StateSums(LockSums):
-    """For how many nanoseconds others waited while `thread` was in `state`. Without a CPU, it has a `site`."""
+    """For how many nanoseconds others waited while `thread` was in `state`. A starved one has a `site`."""
 
     thread: Array
     state: Array

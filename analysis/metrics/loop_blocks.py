@@ -1,7 +1,7 @@
 """Finds the callbacks that keep an event loop from running for long.
 
-A loop runs each callback in a contextvars.Context, so the samples and the sleeps between two changes of Context
-are those of one callback. Time without a CPU and waits for the GIL are not the callback's fault, and don't count.
+A loop runs each callback in a contextvars.Context, so the samples and the sleeps between two changes of
+Context are those of one callback. Time without a CPU and waits for the GIL are not its fault, so don't count.
 """
 
 from __future__ import annotations

@@ -68,7 +68,7 @@ class EarlierWaits:
             self._seen_processes.add(snapshot.process)
 
     def _wait_in(self, state: ThreadState) -> Wait | None:
-        """Returns a thread's wait. One that is for no lock counts only if the trace has all the others too."""
+        """Returns a thread's wait. One that is for no lock counts only if the trace has all such waits."""
         sleeps = state.state in ("idle", "syscall") and self._numbering.recording.header.scheduler
         return state.waits_for or (_SLEEP if sleeps else None)
 

@@ -241,7 +241,7 @@ class LockTable:
             other._numbers.get(identity) or other._groups.get(key, 0)
             for identity, key in zip(identities, tuples(*self._group_keys(numbers)), strict=True)
         ]
-        return (np.array(found, np.int64) * (numbers != 0))[distinct]
+        return np.where(numbers != 0, found, 0).astype(np.int64)[distinct]
 
     def _group_keys(self, numbers: Array) -> tuple[Array, Array, Array, Array]:
         """Returns the columns in which the members of a group are equal."""

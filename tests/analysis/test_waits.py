@@ -1,4 +1,4 @@
-"""Where threads waited and for whom, each thread's whole time, and the findings that rest on the scheduler."""
+"""Where threads waited and for whom, each thread's whole time, and the findings made from those."""
 
 from dataclasses import replace
 

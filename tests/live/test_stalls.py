@@ -220,7 +220,9 @@ def test_a_bare_futex_lock_is_blamed_on_its_holders_stack(tmp_path):
         #include <time.h>
         #include <unistd.h>
         static int word;
-        void take(void) { while (__sync_lock_test_and_set(&word, 2)) syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 2, 0); }
+        void take(void) {
+            while (__sync_lock_test_and_set(&word, 2)) syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 2, 0);
+        }
         void give(void) { __sync_lock_release(&word); syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, 1); }
     """
     program = """

@@ -1,4 +1,4 @@
-"""Loads shop.py for some seconds, and prints each path's p99. Run it as: python shop_clients.py PORT SECONDS"""
+"""Loads shop.py, and prints each path's p99. Run it as: python shop_clients.py PORT SECONDS"""
 
 import http.client
 import sys

@@ -80,7 +80,7 @@ class LockNamer:
         return None
 
     def receiver(self, frame: PythonFrame, space: AddressSpace) -> str | None:
-        """Returns the name of the queue, event or the like that a frame's line waits on, if it shows just one."""
+        """Returns the name of the queue or the like that a frame's line waits on, if it shows just one."""
         number = frame.code and line_of(frame.code, frame.instruction, self._minor)
         source = frame.code and self._source(frame.code.file, space)
         if not source or not number or number > len(source.lines):

@@ -1,4 +1,4 @@
-"""Reads how long the kernel has kept a process's cgroups from running, because they had used up their CPU quota."""
+"""Reads for how long a process's cgroups could not run, because they had used up their CPU quota."""
 
 from __future__ import annotations
 

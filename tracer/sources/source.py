@@ -35,7 +35,7 @@ class Notes(Protocol):
     fd: int  # is readable when a note wants a quick answer
 
     def drain(self) -> Iterable[Any]:
-        """Returns each new `struct note`, in order of time. A mapping without a pid says that some were lost."""
+        """Returns each new `struct note`, in order of time. A mapping with no pid means some were lost."""
 
 
 class Subject(NamedTuple):

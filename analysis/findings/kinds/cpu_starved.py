@@ -49,12 +49,13 @@ def _finding(run: Run, rows: Sequence[StarvedHolder]) -> Finding:
     if stopped:
         advice = "See what stops the process: a signal, a debugger, a profiler or the cgroup freezer."
     elif throttled:
-        summary += f" Its cgroup may use {process.cpu_limit:g} CPUs, and was throttled for {duration(process.throttled_ns)}."
+        limit, length = f"{process.cpu_limit:g}", duration(process.throttled_ns)
+        summary += f" Its cgroup may use {limit} CPUs, and was throttled for {length}."
         advice = "Raise the CPU limit of its container (cpu.max), or run fewer threads and processes in it."
     else:
         advice = (
-            "Give the job more CPUs, or run less beside it. Check its CPU affinity and nice values, and how many "
-            "threads its libraries start (OMP_NUM_THREADS)."
+            "Give the job more CPUs, or run less beside it. Check its CPU affinity and nice values, and how "
+            "many threads its libraries start (OMP_NUM_THREADS)."
         )
     names = dict.fromkeys(run.locks[row.lock].name for row in rows)
     return Finding(
@@ -78,7 +79,7 @@ def _finding(run: Run, rows: Sequence[StarvedHolder]) -> Finding:
 
 
 def _is_throttled(run: Run, process: RunProcess) -> bool:
-    """Returns whether the cgroup's throttling can account for half of the longest time that a thread had no CPU."""
+    """Returns whether throttling accounts for half of the time that its worst-off thread had no CPU."""
     ready_ns = max(thread.ready_ns or 0 for thread in run.threads if thread.process == process.id)
     return process.throttled_ns > 0 and 2 * process.throttled_ns >= ready_ns
 

@@ -1,4 +1,4 @@
-"""event-loop-blocked: one callback or one step of a task kept an event loop from running for 100 ms or more."""
+"""event-loop-blocked: one callback or task step kept an event loop from running for 100 ms or more."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
     else:
         how = f"{waited} for {percent(asleep)} of that time, and computed for the rest"
     length = duration(blocks.longest_ns)
-    often = f"up to {length}, {counted(blocks.count, 'time')}" if blocks.count > 1 else length
+    often = f"up to {length}, {counted(blocks.count, 'time')}," if blocks.count > 1 else length
     frame = stacks.callback_frame(site.frames)
     code = stacks.label(frame) if frame else "a callback"
     if asleep < 0.5:
@@ -50,7 +50,7 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
         severity="warning",
         job_state="limited",
         limited_by="its event loop",
-        summary=f"The event loop of {thread_phrase(run, thread)} was blocked for {often}{',' * (blocks.count > 1)}"
+        summary=f"The event loop of {thread_phrase(run, thread)} was blocked for {often}"
         f" in {code}, which {how}.",
         advice=advice,
         evidence=(evidence(run, thread.id, "kept the loop from running", blocks.site, blocks.time),),

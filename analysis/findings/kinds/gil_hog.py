@@ -169,8 +169,9 @@ def _advice(frames: Sequence[Frame]) -> str:
         "makes one long call into C" if called else "did not get to its next one, though no C call was seen"
     )
     return (
-        f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} {what}. Give it less at "
-        "a time, or move it to another process (ProcessPoolExecutor). A shorter switch interval won't help."
+        f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} {what}. Give it "
+        "less at a time, or move it to another process (ProcessPoolExecutor). A shorter switch interval "
+        "won't help."
     )
 
 

@@ -37,7 +37,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 
 def _may_be_pool(place: WaitPlace) -> bool:
     if place.tasks:
-        return place.resource is not None and place.resource.name == "SLOT"
+        return place.resource is Resource.SLOT
     return place.resource in _POOLS and not place.on.endswith("Barrier")
 
 

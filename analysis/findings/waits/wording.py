@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 from ....tracefile.records import Frame
 from ....tracefile.resources import Resource
@@ -64,16 +63,8 @@ def clause(run: Run, node: Node, action: str | None = None) -> str:
 
 def own_frame(node: Node) -> Frame | None:
     """Returns the frame that a user can change, less those that a forked worker has from its parent."""
-    frame = stacks.user_frame(_own_frames(node))
+    frame = stacks.user_frame(stacks.own_frames(node.frames))
     return frame if frame and not stacks.is_plumbing(frame) else None
-
-
-def _own_frames(node: Node) -> list[Frame]:
-    return list(takewhile(lambda frame: not _starts_worker(frame), node.frames))
-
-
-def _starts_worker(frame: Frame) -> bool:
-    return frame.function.endswith("_bootstrap") and (frame.file or "").endswith("multiprocessing/process.py")
 
 
 def function_of(node: Node) -> str:
@@ -81,7 +72,11 @@ def function_of(node: Node) -> str:
     frame = own_frame(node)
     if frame and frame.python and not stacks.in_stdlib(frame):
         return stacks.label(frame)
-    return stacks.to_change(_own_frames(node)) if node.process.python else process_phrase(node.process)
+    return (
+        stacks.to_change(stacks.own_frames(node.frames))
+        if node.process.python
+        else process_phrase(node.process)
+    )
 
 
 def identity(node: Node) -> str:

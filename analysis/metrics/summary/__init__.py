@@ -7,6 +7,7 @@ blame.py        The rows of blame.
 details.py      What only findings read: the lock order, rare events, snapshots and stalls.
 waits.py        Every wait, by its place, with whom it was for.
 cpu_time.py     Each thread's whole time, holders without a CPU, and blocked event loops.
+tasks.py        asyncio's tasks: their snapshots, and their sampled waits.
 """
 
 from __future__ import annotations
@@ -20,21 +21,14 @@ from .details import add_details
 from .locks import add_locks
 from .period import Period
 from .processes import add_coverage, add_processes, add_threads
+from .tasks import add_tasks
 from .waits import add_waits
 
 
 def add_to_run(run: Run, analysis: Analysis, last: Step, shift_ns: int) -> Period:
     """Adds the period that ended with the step `last`. The recording began `shift_ns` after the Run."""
     period = Period(run, analysis, last, shift_ns)
-    for add in (
-        add_processes,
-        add_threads,
-        add_locks,
-        add_blame,
-        add_coverage,
-        add_details,
-        add_waits,
-        add_cpu_time,
-    ):
+    basics = add_processes, add_threads, add_locks, add_blame, add_coverage, add_details
+    for add in *basics, add_waits, add_cpu_time, add_tasks:
         add(run, period)
     return period

@@ -1,4 +1,4 @@
-"""Adds to a Run what only the scheduler shows: each thread's whole time, starved holders and blocked loops."""
+"""Adds to a Run what only the scheduler shows: threads' whole time, starved holders and blocked loops."""
 
 from __future__ import annotations
 

@@ -68,8 +68,9 @@ def _utilization(figure: PixelFigure, top: int, run: Run, measures: Measures) ->
 
 def _waiters(figure: PixelFigure, top: int, measures: Measures) -> None:
     axes, edges = _over_time(figure, top, "Threads waiting", measures)
+    figure.write(16, top + 26, "for the GIL or a lock", 185, 7.5, color=FAINT_COLOR)
     if (processes := len(measures.totals.processes)) > 1:
-        figure.write(16, top + 26, f"in {processes:,} processes", 185, 7.5, color=FAINT_COLOR)
+        figure.write(16, top + 40, f"in {processes:,} processes", 185, 7.5, color=FAINT_COLOR)
     below = np.zeros(len(edges) - 1)
     for state in WAITS:
         above = below + np.nansum(measures.totals.while_watched(state, Level.WAITS), axis=0)

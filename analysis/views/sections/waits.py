@@ -55,8 +55,8 @@ def title(run: Run, place: WaitPlace) -> str:
 def details(run: Run, place: WaitPlace) -> list[str]:
     """Returns lines on who waited at a place, and on what those did who were waited for."""
     names, _ = who(run, place.threads, place.tasks)
-    longest = f", the longest {duration(place.max_ns)}" * (place.count > 1)
-    lines = [f"{names}: {counted(place.count, 'wait')}{longest}"]
+    longest = f", the longest {duration(place.max_ns)}" * (place.count > 1 and not place.sampled)
+    lines = [f"{names}: {'at least ' * place.sampled}{counted(place.count, 'wait')}{longest}"]
     for group in Waits([place]).enders(run)[:_MAX_ENDERS]:
         if (share := ended_ns(group) / place.total_ns) >= _MIN_ENDER_SHARE:
             lines.append(f"for {percent(min(1, share))} of it, {meanwhile(run, group)}")

@@ -90,7 +90,7 @@ def _read(waiter: Waiter) -> ObjectWait | None:
 
 
 def need_in_frames(frames: Sequence[PythonFrame], is_in_simple_queue: bool) -> Need | None:
-    """Returns the need of a wait whose objects can't be read any more. Its frames' depths tell the classes."""
+    """Returns the need of a wait whose objects are gone. The depths of its frames tell the classes."""
     found = _SIMPLE_QUEUE if is_in_simple_queue else None
     for _, depth, classes in _waiting_frames(frames):
         needs = list(classes.values())

@@ -20,7 +20,7 @@ from . import syscalls
 from .ring import Fence
 
 _SOFTWARE = 1  # a type of perf event, whose config 0 is the CPU clock
-# These are bits of perf_event_attr: disabled, mmap, comm, watermark, sample_id_all, comm_exec and use_clockid.
+# Bits of perf_event_attr: disabled, mmap, comm, watermark, sample_id_all, comm_exec and use_clockid.
 _FLAGS = sum(1 << bit for bit in (0, 8, 9, 14, 18, 24, 25))
 _ENABLE, _DISABLE, _SET_BPF = 0x2400, 0x2401, 0x40042408
 _RING_BYTES = 1 << 18  # enough for about 2,000 libraries between two readings

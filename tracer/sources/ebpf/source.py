@@ -69,8 +69,8 @@ class EbpfSource:
     def new_losses(self) -> Iterator[Gap]:
         if self._cpus.refusal and not self._told_refusal:
             self._told_refusal, now = True, time.monotonic_ns()
-            cause = f"the kernel refused perf events ({self._cpus.refusal}), so no running thread was sampled"
-            yield Gap(None, cause, now, now)
+            words = f"the kernel refused perf events ({self._cpus.refusal}), so no running thread was sampled"
+            yield Gap(None, words, now, now)
         for cause, words in _CAUSES.items():
             loss = self._kernel.losses.get(cause)
             known, known_end = self._known_losses[cause]

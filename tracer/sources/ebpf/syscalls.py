@@ -124,7 +124,7 @@ def has_uprobe_multi() -> bool:
 def open_perf_event(
     kind: int, pid: int, cpu: int, *, period: int = 0, flags: int = 0, path: str = "", offset: int = 0
 ) -> int:
-    """Opens a perf event. `flags` are the bit fields of perf_event_attr. Any record has its time and wakes us."""
+    """Opens a perf event. `flags` are the bits of perf_event_attr. Each record has its time, and wakes us."""
     text = ctypes.create_string_buffer(os.fsencode(path))
     address = ctypes.addressof(text) if path else 0
     head = kind, _PERF_ATTR_BYTES, 0, period, _PERF_SAMPLE_TIME * bool(flags)
