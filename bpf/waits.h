@@ -39,7 +39,8 @@ static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed
 		return;
 	state = read_gil(hit, gil);
 	if (polls) {
-		thread->polls = state.switch_number == thread->switch_number ? thread->polls + 1 : 0;
+		/* The count of switches also stays if the holder drops the GIL and takes it back, but that wakes us. */
+		thread->polls = state.switch_number == thread->switch_number && !thread->waker ? thread->polls + 1 : 0;
 		thread->switch_number = state.switch_number;
 		if (thread->polls > 1) {
 			target->starved = hit->now;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -87,6 +88,7 @@ class LiveFindings:
         """Returns a report if there may be news. `snapshots` is how many have been taken so far."""
         recording, now = self.sink, time.monotonic()
         if now > self._load_analysis_at:
+            self._load_analysis_at = math.inf
             import_module(".analysis.views.text.report", __package__)
         fresh, self._snapshots = snapshots > self._snapshots, snapshots
         if isinstance(recording, _LatestSnapshots):

@@ -62,6 +62,7 @@ class Recorder:
         self._stack = ExitStack()
         self._launch: Launch | None = None
         self._stopping = threading.Event()
+        self._drain_pause_s = _FAST_DRAIN_EVERY_S
         self._drain_failure: BaseException | None = None
         self._started = self._command_has_ended = False
         self._answers: list[bool] = []  # for the programs that the launcher holds: whether each is Python
@@ -164,8 +165,10 @@ class Recorder:
         # Only now, so that the caller can say that it is recording before the command prints anything.
         while self._launch and self._answers:
             self._launch.answer(self._answers.pop(0))
-        busy = self._stacks.backlog or self._snapshots.busy
+        busy = self._stacks.queued or self._snapshots.busy
         due = min(self._next_write, self._snapshots.next_sample)
+        if self._stacks.backlog:  # in the ring, which the other thread is about to drain
+            due = min(due, time.monotonic_ns() + int(self._drain_pause_s * 1e9))
         self._poll.poll(1 if busy else max(0, due - time.monotonic_ns()) / 1e6)
         self._notes.read()
         if self._launch and self.job:
@@ -231,11 +234,11 @@ class Recorder:
         """Empties the rings, in a thread of its own. Each wake-up costs the target a little."""
         # An import's locks can fill the ring of stacks in a few hundredths of a second.
         floods = self.options.level == Level.LOCKS and not self.options.overhead_limit
-        drained, pause = 0, _FAST_DRAIN_EVERY_S
+        drained = 0
         try:
-            while not self._stopping.wait(pause):
+            while not self._stopping.wait(self._drain_pause_s):
                 fast = self._source.limit_overhead() or floods
-                pause = _FAST_DRAIN_EVERY_S if fast else _DRAIN_EVERY_NS / 1e9
+                self._drain_pause_s = _FAST_DRAIN_EVERY_S if fast else _DRAIN_EVERY_NS / 1e9
                 self._stacks.drain()
                 now = time.monotonic_ns()
                 if now - drained >= _DRAIN_EVERY_NS:

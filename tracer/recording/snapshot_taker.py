@@ -37,7 +37,8 @@ from .stack_reader import StackReader
 from .task_sampler import TaskSampler
 from .tree import Tree
 
-_ABOUT_NO_WAIT = Type.SAMPLE, Type.RUNNING, Type.READY  # these events neither begin a wait nor end one
+# By the type of an event: whether it begins a wait, or shows that none is under way.
+_TELLS_OF_WAITS = np.isin(np.arange(256), (Type.SAMPLE, Type.RUNNING, Type.READY), invert=True)
 _LONG_WAIT_NS = 100_000_000
 _PAUSE_NS = 300_000_000  # between snapshots of one process
 _LAST_PAUSE_NS = 100_000_000  # between the two at the end: many switch intervals
@@ -129,7 +130,7 @@ class SnapshotTaker:
 
     def see(self, raw: Table) -> None:
         """Follows who is waiting, from each thread's last event."""
-        own = np.flatnonzero(~np.isin(raw["type"], _ABOUT_NO_WAIT))[::-1]
+        own = np.flatnonzero(_TELLS_OF_WAITS.take(raw["type"]))[::-1]
         tids = raw["tid"][own]
         own = own[np.append(True, tids[1:] != tids[:-1])[: len(own)]]
         for event in raw[own[np.unique(raw["tid"][own], return_index=True)[1]]]:

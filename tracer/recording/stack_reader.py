@@ -89,8 +89,14 @@ class StackReader:
         self._decompress = zstandard.ZstdDecompressor().decompress
 
     @property
+    def queued(self) -> int:
+        """How many stacks wait to be named."""
+        return len(self._queue) + len(self._rare)
+
+    @property
     def backlog(self) -> int:
-        return len(self._queue) + len(self._rare) or self._ring.backlog()
+        """The same, or else how many bytes are still in the ring."""
+        return self.queued or self._ring.backlog()
 
     def oldest(self, now: int) -> int:
         """Returns the time of the oldest stack that waits to be named, or `now` if none does."""
