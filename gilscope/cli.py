@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Collection, Sequence
@@ -13,6 +14,10 @@ from . import stdio
 from .base.errors import GilscopeError
 from .base.imports import import_numpy
 from .commands import COMMANDS
+
+_GC_THRESHOLD = (
+    20_000  # new objects between collections. The records of a trace are many, and form no cycles.
+)
 
 
 class _Version(argparse.Action):
@@ -40,6 +45,14 @@ def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
+
+
+def program() -> int:
+    """Runs main() as a whole process, which is about to exit when this returns."""
+    gc.set_threshold(_GC_THRESHOLD)
+    status = main()
+    gc.freeze()  # Otherwise the exit searches all that is left for garbage, for up to half a second.
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ from tests.pythons import python_for
 
 MADE_UP = Path(__file__).parent / "tracefile" / "version-1.gilscope"
 REAL = MADE_UP.with_name("real-version-1.gilscope")
+REAL_2 = MADE_UP.with_name("real-version-2.gilscope")
 
 PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|libbpf|bcc"
 RULES = "--fail-on --suppress --stall"
@@ -32,16 +33,20 @@ FLAGS = {
 FRAME = "function file line python library build_id offset"
 KEYS = {
     "": "schema duration_ns complete lost_events warnings coverage gaps processes threads locks blame throws "
-    "pauses findings suppressed verdict",
+    "pauses findings suppressed verdict waits tasks tasks_left_out",
     "verdict": "state summary",
     "coverage": "process level from_ns to_ns",
     "gaps": "process cause from_ns to_ns lost_events",
     "processes": "id pid host rank python free_threaded exit name parent problem gil_utilization "
-    "gil_contention told_to_end_ns killed",
+    "gil_contention told_to_end_ns killed throttled_ns",
     "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
-    "idle_ns state syscall waits_for holder_tid holds stack",
+    "idle_ns state syscall waits_for holder_tid holds stack other_wait_ns ready_ns running_ns unwatched_ns",
     "locks": "id process name kind acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns "
-    "hold_ns signal",
+    "hold_ns signal holder_time",
+    "holder_time": "running_ns ready_ns asleep_ns handoff_ready_ns",
+    "waits": "process threads tasks on for_work count total_ns max_ns sampled resource lock_id stack "
+    "ended_by",
+    "ended_by": "process threads tasks total_ns asleep stack",
     "blame": "process lock_id lock waiter waiter_tid holder holder_tid wait_ns holder_stack cause "
     "stack_basis estimated",
     "findings": "id kind severity summary advice locks evidence cycle notes processes time_ns count cost_ns",
@@ -63,6 +68,21 @@ def test_a_real_trace_of_the_first_format_opens_whole_and_gives_its_finding():
     assert finding.locks == ("transfer.accounts", "transfer.ledger")
     frames = {(frame.function, frame.line) for side in finding.evidence for frame in side.stack}
     assert {("deposit", 7), ("audit", 12)} <= frames
+
+
+def test_a_real_trace_of_the_second_format_opens_whole_and_gives_its_waits():
+    recording, trace = open_trace(REAL_2), gilscope.load(REAL_2)
+    assert (recording.complete, recording.warnings) == (True, [])
+    assert sum(len(events) for events in recording.events()) == 7125
+    assert {finding.id for finding in trace.findings} == {
+        "pool-starved-afbb9e70",
+        "event-loop-blocked-971e39d0",
+    }
+    waits = {row["on"]: row for row in trace.to_dict()["waits"]}
+    pool, lock = waits["pool, a queue.Queue"], waits["lock, an asyncio.Lock"]
+    assert (pool["count"], pool["total_ns"], pool["sampled"]) == (17, 1_554_903_305, False)
+    assert (lock["count"], lock["total_ns"], lock["sampled"]) == (5, 643_276_564, True)
+    assert "query" in {frame["function"] for frame in pool["ended_by"][0]["stack"]}
 
 
 def test_the_public_names_stay():
@@ -118,7 +138,7 @@ def gather_keys(value, name, found):
 
 def test_the_json_keys_stay():
     found = {}
-    for path in (REAL, MADE_UP):
+    for path in (REAL, REAL_2, MADE_UP):
         report = gilscope.load(path).to_dict()
         assert report["schema"] == 1
         gather_keys(report, "", found)

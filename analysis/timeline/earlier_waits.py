@@ -107,12 +107,12 @@ class EarlierWaits:
         own = events[~among(events.type, Type.SAMPLE, Type.FINALIZE) & watched[events.thread]]
         own = own[number_distinct(own.thread)[1]]
         firsts = {thread: rest for thread, *rest in tuples(own.thread, own.time, own.type, own.lock)}
+        first_seen = np.array([earlier.first_seen for earlier in asleep.values()])
+        watching = stretches.find(self._numbering.process_of[list(asleep)], Level.WAITS, first_seen)
         made = []
-        for thread, earlier in asleep.items():
+        for (thread, earlier), start in zip(asleep.items(), stretches.start[watching].tolist(), strict=True):
             time, type, lock = firsts.get(thread, (NEVER_NS, 0, 0))
-            if not earlier.is_made and (
-                row := self._wait(thread, earlier, stretches, before, now, time, type)
-            ):
+            if not earlier.is_made and (row := self._wait(thread, earlier, start, before, now, time, type)):
                 made.append((*row, Type.WAIT))
             if time != NEVER_NS:
                 ends_it = type in (Type.WOKEN, Type.THREAD_EXIT) or (type, lock) == (
@@ -147,16 +147,17 @@ class EarlierWaits:
         self,
         thread: int,
         earlier: _EarlierWait,
-        stretches: Stretches,
+        start: int,
         before: int,
         now: int,
         time: int,
         type: int,
     ) -> tuple[int, ...] | None:
-        """Returns the WAIT to add, if it is due. `time` and `type` are those of the thread's first event."""
+        """Returns the WAIT to add, if it is due. The watching began at `start`.
+
+        `time` and `type` are those of the thread's first event.
+        """
         process, wait = int(self._numbering.process_of[thread]), earlier.wait
-        stretch = stretches.find(np.array([process]), Level.WAITS, np.array([earlier.first_seen]))
-        start = int(stretches.start[stretch[0]])
         if (
             self._numbering.has_events[thread]
             or start == NEVER_NS

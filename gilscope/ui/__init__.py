@@ -5,4 +5,5 @@ reporting.py         Loads traces, prints a report, and applies --fail-on.
 progress.py          Progress bars.
 record_messages.py   What `record` says while it runs.
 top_screen.py        What `top` shows.
+top_places.py        Its list of waits, whose rows open.
 """

@@ -24,13 +24,15 @@ def assert_unwound_as_if_alone(target):
 @pytest.mark.parametrize("python", BUILDS)
 @pytest.mark.parametrize(("way", "stacks"), [("lock", 1), ("different", 32)])
 def test_threads_share_a_stack_only_if_it_is_the_same(python, way, stacks):
-    with running(python_for(python), PROGRAMS / "parked.py", way, "32") as job, target_of(job.pid) as target:
+    with running(python_for(python), PROGRAMS / "parked.py", way, "33") as job, target_of(job.pid) as target:
         view = settled(target)
         assert_unwound_as_if_alone(target)
-        assert len({view.states[f"parked-{number}"].site for number in range(32)}) == stacks
+        # The first thread starts before the interpreter has specialized that code, so by other C frames.
+        later = [f"parked-{number}" for number in range(1, 33)]
+        assert len({view.states[name].site for name in later}) == stacks
         assert view.timeless() == View(replace(target, last_seen={})).timeless()
         if way == "lock":
-            assert len({id(seen.unwound) for seen in target.last_seen.values()}) == 2  # main, and the rest
+            assert len({id(target.last_seen[view.threads[name].tid].unwound) for name in later}) == 1
 
 
 def test_stacks_of_one_size_are_told_apart_by_their_callers(tmp_path):

@@ -16,6 +16,7 @@ socket_tables.py       Which socket is connected to which.
 live_space.py          LiveAddressSpace, which follows mmap, fork and exec.
 mapped_files.py        Lists a process's mappings, and opens the files behind them.
 procfs.py              Parses /proc. It also finds processes, their parents and their names.
+cgroups.py             For how long its CPU quota has kept a process from running.
 sleep_clock.py         When a sleeping thread last ran.
 
 glibc.py               Where glibc keeps a thread's id and a lock's owner.

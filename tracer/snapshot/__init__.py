@@ -13,6 +13,8 @@ stillness.py      Follows a thread that runs or wakes, and stays at one point.
 tasks/            Finds out what asyncio's tasks wait for, and who holds that.
 dump.py           Finds the live processes for `gilscope dump`, and takes rounds of snapshots of them.
 
+recorded_waits.py uses the same rules to say what a recorded wait was for.
+
 A *tid* is a thread's id as gilscope sees it. Its *native id* (`ns_tid`) is the one that its own process
 sees, which differs in a container; locks and CPython store that one. A holder is *inferred* if it was
 worked out from stacks, and not read from the lock or seen by a probe.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cache
 
 from ....tracefile.levels import Level
 from ... import stacks
@@ -27,6 +28,7 @@ def _add_thread_times(run: Run, period: Period) -> None:
     rows = counted.places[period.locks.signal[counted.places.lock]]
     for_work = period.timeline.waits_for_work(rows.lock, rows.thread, rows.site, rows.assumed)
     idle, other = (sums(rows.thread, rows.total_ns * mask, count).tolist() for mask in (for_work, ~for_work))
+    covered = cache(period.timeline.stretches.covered)  # most threads last for the whole period
     has_losses = any(gap.lost for gap in period.recording.gaps)
     for number, process in enumerate(period.numbering.process_of.tolist()):
         thread = run.threads[period.ids.thread(number)]
@@ -34,9 +36,7 @@ def _add_thread_times(run: Run, period: Period) -> None:
             continue
         thread.idle_ns, thread.other_wait_ns = idle[number], other[number]
         waited = idle[number] + other[number] + (thread.gil_wait_ns or 0) + (thread.lock_wait_ns or 0)
-        watched = period.timeline.stretches.covered(
-            process, Level.WAITS, thread.start - shift, thread.end - shift
-        )
+        watched = covered(process, Level.WAITS, thread.start - shift, thread.end - shift)
         thread.ready_ns = min(int(counted.ready_ns[number]), max(0, watched - waited))
         thread.running_ns = max(0, watched - waited - thread.ready_ns)
         if has_losses:  # a wait that began before one ends with it, so only the timer can tell
