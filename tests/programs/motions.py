@@ -1,5 +1,6 @@
 """Threads that wait for work, wait in the middle of work, or run, each named after its function."""
 
+import contextlib
 import ctypes
 import http.server
 import queue
@@ -85,6 +86,37 @@ def step():
 def working_without_a_trace():
     while not never.is_set():
         step()
+
+
+def working_on_equal_jobs():
+    jobs = queue.SimpleQueue()
+    while True:
+        jobs.put(step)
+        job = jobs.get()
+        job()
+
+
+def working_for_results():
+    jobs = [step] * 10**6
+    while True:
+        job = jobs.pop()
+        if job is None:
+            return
+        _result = job()
+
+
+def receive(connection):
+    with contextlib.suppress(TimeoutError, socket.timeout):
+        connection.recv(1)
+
+
+def working_on_equal_requests():
+    ours, _theirs = socket.socketpair()
+    ours.settimeout(0.02)
+    while True:
+        ours.sendall(b"")
+        request = receive
+        request(ours)
 
 
 def one_call():

@@ -33,10 +33,8 @@ def test_threads_are_told_apart_by_purpose_and_by_motion(name):
         )
         until(target, lambda view: view.states["idle_event_loop"].purpose is Purpose.IDLE)
         view = until(target, lambda view: view.states["working_retry"].still_ns > 500_000_000)
-        moving = [
-            view.states[name].still_ns for name in ("working_through_a_list", "working_without_a_trace")
-        ]
-        assert max(moving) < 300_000_000
+        for way in "through_a_list", "without_a_trace", "on_equal_jobs", "on_equal_requests", "for_results":
+            assert view.states[f"working_{way}"].still_ns < 300_000_000, way
         asleep = until(
             target,
             lambda view: (

@@ -25,6 +25,7 @@ _HEADER = re.compile(r"(?:async )?(while|for|try|except|finally|if|elif|else|wit
 _ENDLESS = re.compile(r"while\b|for .* in (?:itertools\.)?(?:count|cycle|repeat)\(")
 _EXIT = re.compile(r"(?:.*: )?(?:return|break)\b")
 _ASSIGNMENT = re.compile(r"\w[\w, ]*[-+*/|]?=(?!=)|for\b|.*:=")
+_NAME = re.compile(r"\w+")
 _REQUEST = re.compile(r"\.(?:send\w*|put|submit|request)\(")
 _FORK = re.compile(r"\bfork(?:pty)?\(\)")
 
@@ -128,6 +129,14 @@ def _block(lines: list[_Line], header: int) -> list[_Line]:
     return list(takewhile(lambda line: line.indent > lines[header].indent, lines[header + 1 :]))
 
 
+def _is_tested(line: _Line, loop: list[_Line]) -> bool:
+    """Whether a line sets a variable that one of the loop's conditions reads."""
+    if not (assignment := _ASSIGNMENT.match(line.text)):
+        return False
+    conditions = " ".join(each.text for each in loop if each.text.startswith(("if ", "elif ", "while ")))
+    return not set(_NAME.findall(assignment[0])).isdisjoint(_NAME.findall(conditions))
+
+
 def _loop(lines: list[_Line], at: int, headers: list[tuple[str, int]], function: int | None) -> Loop:
     """Describes the loop that is the last of `headers`."""
     start = headers[-1][1]
@@ -153,7 +162,7 @@ def _loop(lines: list[_Line], at: int, headers: list[tuple[str, int]], function:
         in_header=at == start,
         is_last=is_last,
         catches=leaves_on_success or (can_end and any(word == "except" for word, _ in headers)),
-        checks=can_end and (at == start or (has_exit and bool(_ASSIGNMENT.match(lines[at].text)))),
+        checks=can_end and (at == start or (has_exit and _is_tested(lines[at], [head, *body]))),
         can_end=can_end,
         asks_first=any(_REQUEST.search(line.text) for line in lines[start:at]),
         leaves_trace=headers[-1][0] == "for"

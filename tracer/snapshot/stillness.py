@@ -12,13 +12,18 @@ from ...tracefile.kinds import Kind
 from ...tracefile.records import Need
 from ...tracefile.resources import Purpose, Resource
 from ..cpython.fingerprint import fingerprint
+from ..cpython.interpreter import Interpreter
 from ..cpython.runtime import Gil
+from ..stacks.native_primitives import callers
+from ..stacks.primitives import is_in
 from .purpose import is_retry
 from .resources.waiter import Waiter
 from .stack_shape import Author, Call, shape_of
+from .threads import ThreadCopy
 
 _MAX_POLLING_CPU_SHARE = 0.1  # a thread that uses more between its sleeps is getting work done
 _CPU_ALLOWANCE_NS = 5_000_000
+_WAITING_MODULES = ("_socket", "_ssl", "select", "_multiprocessing")  # which some builds don't link in
 
 
 def follow(waiter: Waiter, needs: Sequence[Need], purpose: Purpose, *, timed: bool, gil: Gil | None) -> None:
@@ -67,11 +72,22 @@ def _point(
     )
     if may_loop_unseen and not is_one_call:
         return None, False
+    # A worker's next job may take the very addresses of its last, so equal values don't show that it stayed.
+    if call and loop and loop.endless and not polling and _returns_on_waking(thread, runtime.interpreter):
+        return None, False
     # A loop that polls may count its attempts, and what it calls may work out a deadline.
     values = [fingerprint(runtime, frames[c.depth]) for c in calls if not polling or c.depth > polling.depth]
     if polling and polling.place.loop and not polling.place.loop.catches:
         values.append(fingerprint(runtime, frames[polling.depth], iterators_only=True))
     return (stack, *values), polling is not None
+
+
+def _returns_on_waking(thread: ThreadCopy, interpreter: Interpreter) -> bool:
+    """Whether a wait is Python's own, as in time.sleep. A native library may wait again within one call."""
+    caller = next(iter(callers(thread.top)), None)
+    if caller is None or caller.module is None:
+        return True
+    return is_in(caller, interpreter) or caller.module.binary.name.partition(".")[0] in _WAITING_MODULES
 
 
 def _polls(call: Call, innermost: Call, resources: set[Resource]) -> bool:
