@@ -78,6 +78,7 @@ static __always_inline void refresh_gil_hold(struct hit *hit)
 	struct layout *layout = &hit->target->layout;
 	struct thread *thread = hit->thread;
 	struct gil_state state;
+	u32 taker;
 
 	thread->order.gil.lock = 0;
 	if (layout->runtime_gil >= 0) {
@@ -93,6 +94,10 @@ static __always_inline void refresh_gil_hold(struct hit *hit)
 	}
 	state = read_gil(hit, thread->last_gil);
 	if (state.locked != 1 || read_u64(state.last_holder + layout->tstate_thread_id) != own_pthread(hit))
+		return;
+	/* Another thread's take_gil sets `locked` before `last_holder`, and has the switch mutex for both. */
+	taker = read_u32(cond_of(hit, thread->last_gil) + GIL_SWITCH_MUTEX_OFFSET + MUTEX_OWNER_OFFSET);
+	if ((taker && taker != thread->ns_tid) || read_gil(hit, thread->last_gil).last_holder != state.last_holder)
 		return;
 	thread->tstate = state.last_holder;
 	thread->order.gil.lock = thread->last_gil;
