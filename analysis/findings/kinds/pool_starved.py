@@ -54,12 +54,13 @@ def _is_passed_around(waits: Waits) -> bool:
         for (waiter, waker), count in place.woken.items():
             wakers[waiter][waker] += count
     in_turns, waiters = _taking_turns(wakers), set(waits.threads)
-    among_peers = sum(
-        count
-        for waiter, own in wakers.items()
-        for waker, count in own.items()
-        if waker in in_turns or (waker in waiters and own.total() <= _FEW_WAITS)
-    )
+
+    def is_peer(waker: int, own: Counter[int]) -> bool:
+        # An unfair pool goes down a line of threads. Unlike the stages of a chain, they share a waker.
+        shares_waker = not own.keys().isdisjoint(wakers.get(waker, ()))
+        return waker in in_turns or shares_waker or (waker in waiters and own.total() <= _FEW_WAITS)
+
+    among_peers = sum(count for own in wakers.values() for waker, count in own.items() if is_peer(waker, own))
     return 2 * among_peers > sum(own.total() for own in wakers.values())
 
 
