@@ -233,6 +233,17 @@ def test_a_pool_is_passed_around_and_a_queue_from_producers_is_not(wakers, found
     assert kinds(h.run(S)) == found
 
 
+def test_a_pool_that_each_thread_takes_back_until_it_is_done_is_a_pool():
+    h = history()
+    line = [h.thread(name) for name in "abcd"]
+    site = waiting(h, "checkout a.py:1", QUEUE)
+    for turn, start in enumerate(range(0, 900 * MS, 100 * MS)):
+        holder, *behind = line[turn // 3 :]
+        for waiter in behind:
+            h.sleep(waiter, start, start + 98 * MS, site, waker=holder)
+    assert kinds(h.run(S)) == ["pool-starved"]
+
+
 @pytest.mark.parametrize("cuts", [(), range(0, 60, 3)])
 @pytest.mark.parametrize("native", [False, True])
 def test_only_one_long_callback_blocks_a_loop(native, cuts):

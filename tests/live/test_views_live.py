@@ -218,7 +218,7 @@ def test_lost_events_are_hatched_and_counted(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.alone
-def test_the_walk_through_finds_its_hog_and_the_fix_removes_it(tmp_path):
+def test_a_backtracking_pattern_is_a_hog_and_its_fix_is_not(tmp_path):
     command = pythons.python_for("debian"), PROGRAMS / "slow_service.py"
     assert "is_valid" in record(tmp_path, *command).finding("gil-hog", "warning")["summary"]
     assert not [f for f in record(tmp_path, *command, "--fixed").findings() if "is_valid" in f["summary"]]

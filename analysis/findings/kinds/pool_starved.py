@@ -48,7 +48,7 @@ def _pool_of(run: Run, place: WaitPlace) -> Hashable:
 
 
 def _is_passed_around(waits: Waits) -> bool:
-    """Returns whether most waits were ended by other waiters, and not along a chain of producers."""
+    """Returns whether half of the waits were ended by other waiters, and not along a chain of producers."""
     wakers: dict[int, Counter[int]] = defaultdict(Counter)
     for place in waits.places:
         for (waiter, waker), count in place.woken.items():
@@ -61,7 +61,7 @@ def _is_passed_around(waits: Waits) -> bool:
         return waker in in_turns or shares_waker or (waker in waiters and own.total() <= _FEW_WAITS)
 
     among_peers = sum(count for own in wakers.values() for waker, count in own.items() if is_peer(waker, own))
-    return 2 * among_peers > sum(own.total() for own in wakers.values())
+    return 0 < sum(own.total() for own in wakers.values()) <= 2 * among_peers
 
 
 def _taking_turns(wakers: dict[int, Counter[int]]) -> set[int]:
