@@ -170,7 +170,8 @@ def test_a_cycle_that_is_cancelled_is_taken_back_and_a_pool_is_told_from_a_queue
     trace = open_trace(record(tmp_path, sys.executable, PROGRAM, *names, flags=("--duration", 2)).path)
     assert any(find_cycles(snapshot.tasks) for snapshot in trace.task_snapshots)
     report = build_report([trace], stall_s=1)
-    assert [each.summary for each in report.findings if each.severity != "info"] == []
+    # Five tasks queue for each of the program's two pools.
+    assert [each.kind for each in report.findings if each.severity != "info"] == ["pool-starved"] * 2
     run = report.run
     rows = {(place(run, row.site), row.resource): row for row in run.waits if row.tasks}
     assert {key: row.for_work for key, row in rows.items()} == {

@@ -218,7 +218,7 @@ class SnapshotTaker:
             with closing(self._read(image, builder)) as pieces:
                 yield from takewhile(lambda _: image.alive, pieces)  # noqa: B023
             stays += builder.stays().values()
-            if image.record.parent is not None and (state := self._state(image)).snapshot is None:
+            if len(self._tree.living) > 1 and (state := self._state(image)).snapshot is None:
                 state.to_take = state.to_take or 1  # only a snapshot tells a worker's role and its rank
             yield
         if self._watch.is_worth_writing(stays, self._cost + time.thread_time_ns() - self._slice_start):
