@@ -15,9 +15,8 @@ from .base.errors import GilscopeError
 from .base.imports import import_numpy
 from .commands import COMMANDS
 
-_GC_THRESHOLD = (
-    20_000  # new objects between collections. The records of a trace are many, and form no cycles.
-)
+# So many new objects come between two collections. The records of a trace are many, and form no cycles.
+_GC_THRESHOLD = 20_000
 
 
 class _Version(argparse.Action):

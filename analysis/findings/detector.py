@@ -25,6 +25,10 @@ class Context:
     crashes: list[Crash]
     explanations: list[Finding] = field(default_factory=list)  # the errors of the kinds that explain this one
 
+    def explained_threads(self) -> set[int]:
+        """Returns the ids of the threads that `explanations` are about."""
+        return {thread for finding in self.explanations for thread in finding.threads}
+
     def claim_hangs(self, is_explained: Callable[[Hang], bool]) -> list[Hang]:
         """Returns the hangs that the caller explains. No later detector sees them."""
         return _claim(self.hangs, is_explained)

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...tracefile.events import Flag, Type
+from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
 from ..model import NOBODY
-from ..timeline.arrays import NEVER_NS, Array, has, repeats, search, time_order
+from ..timeline.arrays import NEVER_NS, Array, repeats, search, time_order
 from ..timeline.rows import Rows
 from ..timeline.stream import Step, Timeline
-from ..timeline.tables import Spans, WaitPieces
+from ..timeline.tables import ReadySpans, Spans, ThreadTimes, WaitPieces, ready_spans
 from .overlap import time_in
 
 MAX_KEPT_ROWS = 1 << 15  # of each table, from earlier steps
@@ -24,32 +24,18 @@ _SILENCE_NS = 25_000_000  # A thread that runs is sampled more than twice in thi
 
 
 @dataclass(kw_only=True)
-class _Past(Rows):
-    """Spans of threads' time. A thread's spans in one table don't overlap."""
-
-    thread: Array
-    start: Array
-    end: Array
-
-
-@dataclass(kw_only=True)
-class _Waits(_Past):
+class _Waits(ThreadTimes):
     site: Array
     waker: Array
     woken_at: Array
 
 
 @dataclass(kw_only=True)
-class _Ready(_Past):
-    stopped: Array
-
-
-@dataclass(kw_only=True)
-class _Samples(_Past):
+class _Samples(ThreadTimes):
     site: Array
 
 
-_Table = TypeVar("_Table", bound=_Past)
+_Table = TypeVar("_Table", bound=ThreadTimes)
 
 
 @dataclass(kw_only=True)
@@ -75,7 +61,7 @@ class History:
 
     def begin_period(self) -> None:
         self._ended, self._waits = _Waits.empty(), _Waits.empty()
-        self._seen_ready, self._ready = _Ready.empty(), _Ready.empty()
+        self._seen_ready, self._ready = ReadySpans.empty(), ReadySpans.empty()
         self._samples = _Samples.empty()
         self._last_event = np.empty(0, np.int64)  # by thread; NEVER_NS if it had none in this period
 
@@ -86,14 +72,9 @@ class History:
         earlier = _latest(self._ended[self._ended.end - self._ended.start >= _MIN_KEPT_NS])
         self._ended = earlier + self._with_wakers(ended)
         self._waits = _polls_joined(_by_thread(self._ended + self._with_wakers(ongoing)))
-        ready = step.events[step.events.type == int(Type.READY)]
-        start = ready.time - ready.arg.astype(np.int64) * 1000
-        fresh = _Ready(
-            thread=ready.thread, start=start, end=ready.time, stopped=has(ready.flags, Flag.STOPPED)
-        )
-        self._seen_ready = _latest(self._seen_ready) + fresh
+        self._seen_ready = _latest(self._seen_ready) + ready_spans(step.events)
         self._note_events(step)
-        silent = self._silent(step.now, ongoing.thread) if include_open else _Ready.empty()
+        silent = self._silent(step.now, ongoing.thread) if include_open else ReadySpans.empty()
         self._ready = _by_thread(self._seen_ready + silent)
         samples = step.events[(step.events.type == int(Type.RUNNING)) & (step.events.site != 0)]
         sampled = _Samples(thread=samples.thread, start=samples.time, end=samples.time, site=samples.site)
@@ -118,7 +99,7 @@ class History:
         self._last_event[step.events.thread] = step.events.time
         self._has_timer = self._has_timer or bool((step.events.type == int(Type.RUNNING)).any())
 
-    def _silent(self, now: int, waiting: Array) -> _Ready:
+    def _silent(self, now: int, waiting: Array) -> ReadySpans:
         """Returns the threads that neither wait nor run. Their READY comes only when they get a CPU."""
         numbering, stretches = self._timeline.numbering, self._timeline.stretches
         end = np.minimum(np.minimum(numbering.exited_at, stretches.watched_until[numbering.process_of]), now)
@@ -126,7 +107,7 @@ class History:
         is_silent[waiting] = False
         thread = np.flatnonzero(is_silent)
         stopped = np.zeros(len(thread), bool)
-        return _Ready(thread=thread, start=self._last_event[thread], end=end[thread], stopped=stopped)
+        return ReadySpans(thread=thread, start=self._last_event[thread], end=end[thread], stopped=stopped)
 
     def ready_within(self, thread: Array, start: Array, end: Array) -> Array:
         """Returns for how much of each span its thread had no CPU, or was stopped."""
@@ -188,7 +169,7 @@ def _around(rows: _Table, thread: Array, time: Array) -> tuple[_Table, Array]:
     return found, (found.thread == thread) & (found.start <= time) & (time < found.end)
 
 
-def _time_within(rows: _Past, thread: Array, start: Array, end: Array) -> Array:
+def _time_within(rows: ThreadTimes, thread: Array, start: Array, end: Array) -> Array:
     result = np.zeros(len(thread), np.int64)
     known = np.flatnonzero(np.isin(thread, rows.thread))
     if len(known):

@@ -12,7 +12,7 @@ from ..model import NOBODY
 from ..timeline.arrays import Array, number_distinct, sums
 from ..timeline.rows import LockSums, Rows, Tally
 from ..timeline.stream import Step, Timeline
-from ..timeline.tables import ASSUMED, WaitPieces
+from ..timeline.tables import ASSUMED, WaitPieces, ready_spans
 from .history import History
 from .instants import pick_instants
 
@@ -140,16 +140,12 @@ class WaitPlaces:
         self.ready_ns, self.sampled_ns = (
             np.pad(t, (0, count - len(t))) for t in (self.ready_ns, self.sampled_ns)
         )
-        samples, ready = events[events.type == int(Type.RUNNING)], events[events.type == int(Type.READY)]
+        samples, ready = events[events.type == int(Type.RUNNING)], ready_spans(events)
         self.sampled_ns += sums(samples.thread, samples.arg.astype(np.int64), count)
         stretches, process = self._timeline.stretches, self._timeline.numbering.process_of[ready.thread]
-        watched_from = stretches.start[
-            stretches.find(process, Level.WAITS, ready.time)
-        ]  # NEVER_NS if it isn't
-        end = np.minimum(ready.time, stretches.watched_until[process])
-        start = np.maximum(
-            np.maximum(ready.time - ready.arg.astype(np.int64) * 1000, self._start), watched_from
-        )
-        start = np.minimum(start, end)
+        stretch = stretches.find(process, Level.WAITS, ready.end)
+        watched_from = stretches.start[stretch]  # NEVER_NS if it isn't watched
+        end = np.minimum(ready.end, stretches.watched_until[process])
+        start = np.minimum(np.maximum(np.maximum(ready.start, self._start), watched_from), end)
         outside_waits = end - start - self._history.waiting_within(ready.thread, start, end)
         self.ready_ns += sums(ready.thread, outside_waits, count)

@@ -16,7 +16,7 @@ from .gilstate import GilStatePairer
 from .renumbering import Renumbering
 from .rows import Rows
 from .stream import Step, Timeline, rebatched
-from .tables import ASSUMED, SpansWithSites, WaitPieces
+from .tables import ASSUMED, SpansWithSites, WaitPieces, ready_spans
 
 # These give the state of a hold and of a wait, by the kind of lock.
 _HOLDING, _WAITING = np.full(256, State.HOLD_LOCK, np.uint8), np.full(256, State.WAIT_LOCK, np.uint8)
@@ -119,10 +119,10 @@ def _holds_and_waits(step: Step, uncontended: SpansWithSites, include_open: bool
 
 def _without_cpu(step: Step, earliest: int) -> SpansWithSites:
     """Returns the spans of a step's READY events."""
-    events = step.events[step.events.type == int(Type.READY)]
-    start, none = events.time - events.arg.astype(np.int64) * 1000, np.zeros(len(events), np.int64)
+    ready = ready_spans(step.events)
+    none = np.zeros(len(ready), np.int64)
     return SpansWithSites(
-        lock=none, thread=events.thread, start=start.clip(earliest), end=events.time, site=none
+        lock=none, thread=ready.thread, start=ready.start.clip(earliest), end=ready.end, site=none
     )
 
 

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .arrays import Array
+import numpy as np
+
+from ...tracefile.events import Flag, Type
+from .arrays import Array, has
 from .renumbering import Renumbering
 from .rows import Rows
 
@@ -100,6 +103,31 @@ class SpansWithSites(ThreadSpans):
 class Holds(SpansWithSites):
     flags: Array  # those of the ACQUIRE
     take_seen: Array  # false if there was no ACQUIRE, so that `start` is only a bound
+
+
+@dataclass(kw_only=True)
+class ThreadTimes(Rows):
+    """Spans of threads' time. A thread's spans in one table don't overlap."""
+
+    thread: Array
+    start: Array
+    end: Array
+
+
+@dataclass(kw_only=True)
+class ReadySpans(ThreadTimes):
+    """Spans in which a thread could have run, but had no CPU or was stopped."""
+
+    stopped: Array
+
+
+def ready_spans(events: Events) -> ReadySpans:
+    """Returns the spans that the READY events among these tell of. Such an event comes at its span's end."""
+    ready = events[events.type == int(Type.READY)]
+    start = ready.time - ready.arg.astype(np.int64) * 1000
+    return ReadySpans(
+        thread=ready.thread, start=start, end=ready.time, stopped=has(ready.flags, Flag.STOPPED)
+    )
 
 
 @dataclass(kw_only=True)

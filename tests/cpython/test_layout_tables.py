@@ -10,6 +10,7 @@ from gilscope.tracer.cpython.layout import ABSENT
 from gilscope.tracer.cpython.versions import layout_for
 from gilscope.tracer.process import glibc
 
+from tests.cpython.debug_info import offsets_by_gdb
 from tests.live.builds import config, headers
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import running, target_of
@@ -113,17 +114,6 @@ NO_MEMBER = {
 }
 
 
-def offsets_by_gdb(path):
-    commands = []
-    for field, (structs, members) in MEMBERS.items():
-        for struct in structs.split("|"):
-            for member in members.split("|"):
-                commands += ["-ex", f'printf "{field} %d\\n", (long) &(({struct} *) 0)->{member}']
-    output = subprocess.run(["gdb", "-nx", "-batch", *commands, path], capture_output=True, text=True).stdout
-    rows = [line.split() for line in output.splitlines()]
-    return {row[0]: int(row[1]) for row in reversed(rows) if len(row) == 2 and row[0] in MEMBERS}
-
-
 @pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
 def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
     with (
@@ -135,7 +125,7 @@ def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
     assert interpreter.layout == table
     assert set(asdict(table)) == set(MEMBERS) | NO_MEMBER
 
-    found = offsets_by_gdb(interpreter.module.binary.path)
+    found = offsets_by_gdb(interpreter.module.binary.path, MEMBERS)
     ours = {name: at for name, at in asdict(table).items() if name in MEMBERS and at != ABSENT}
     assert ours == {name: at for name, at in found.items() if name in ours or name not in MAY_BE_LEFT_OUT}
 
@@ -164,7 +154,7 @@ def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, m
     options = ["-target", "aarch64-linux-gnu", "-g", "-w", "-c", "structs.c", "-o", "structs.o"]
     subprocess.run([*zig, "cc", *includes, *options], cwd=tmp_path, check=True)
     subprocess.run([*zig, "ld.lld", "-shared", "structs.o", "-o", "structs.so"], cwd=tmp_path, check=True)
-    found = offsets_by_gdb(tmp_path / "structs.so")
+    found = offsets_by_gdb(tmp_path / "structs.so", MEMBERS)
 
     monkeypatch.setattr(glibc, "MUTEX_BYTES", 48)
     spec = importlib.util.find_spec(layout_for.__module__)

@@ -1,6 +1,5 @@
 """The offsets of asyncio's tasks, against each build's own debug information."""
 
-import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -9,6 +8,7 @@ from gilscope.tracer.cpython.references import References
 from gilscope.tracer.cpython.runtime import Runtime
 from gilscope.tracer.cpython.tasks import find_registry
 
+from tests.cpython.debug_info import offsets_by_gdb
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import running, target_of
 
@@ -32,16 +32,6 @@ MEMBERS = {
 }
 
 
-def offsets_by_gdb(path):
-    commands = ["-ex", 'printf "task_size %d\\n", sizeof(TaskObj)']
-    for name, (structs, members) in MEMBERS.items():
-        for struct in structs.split("|"):
-            for member in members.split("|"):
-                commands += ["-ex", f'printf "{name} %d\\n", (long) &(({struct} *) 0)->{member}']
-    output = subprocess.run(["gdb", "-nx", "-batch", *commands, path], capture_output=True, text=True).stdout
-    return {row[0]: int(row[1]) for row in map(str.split, reversed(output.splitlines())) if len(row) == 2}
-
-
 @pytest.mark.matrix
 @pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
 def test_the_table_agrees_with_dwarf(build):
@@ -52,7 +42,7 @@ def test_the_table_agrees_with_dwarf(build):
         paths = [each.binary.path for each in target.view.space.modules if "_asyncio" in each.binary.name]
     found = {}
     for path in (*paths, target.interpreter.module.binary.path):
-        found |= offsets_by_gdb(path)
+        found |= offsets_by_gdb(path, MEMBERS, sizes={"task_size": "TaskObj"})
 
     own, layout = registry.layout, target.interpreter.layout
     assert found == {

@@ -1,4 +1,4 @@
-"""stacks.resolve, on real captures of a process that has since died."""
+"""Unwinding and naming real captures of a process that has since died."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from gilscope.tracefile.records import Owner
 from gilscope.tracer.cpython.runtime import Runtime
 from gilscope.tracer.process.live import LiveMemory
 from gilscope.tracer.snapshot.threads import ThreadReader
-from gilscope.tracer.stacks.merge import resolve
+from gilscope.tracer.stacks.merge import name_unwound, native_frames
 
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import PROGRAMS, running, settled, target_of
@@ -29,7 +29,8 @@ def site_of(request):
         process.wait()
 
         def site_of(name, **changes):
-            return resolve(replace(captures[name], **changes), target.view.space, target.interpreter)
+            capture, space = replace(captures[name], **changes), target.view.space
+            return name_unwound(capture, *native_frames(capture, space), space, target.interpreter)
 
         site_of.captures = captures
         yield site_of

@@ -38,11 +38,6 @@ _in_eval_loop: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
 _lock_namers: WeakKeyDictionary[Interpreter, LockNamer] = WeakKeyDictionary()
 
 
-def resolve(capture: Capture, space: AddressSpace, interpreter: Interpreter | None) -> Site:
-    """Unwinds and names a capture, and returns it as a Site."""
-    return name_unwound(capture, *native_frames(capture, space), space, interpreter)
-
-
 def name_unwound(
     capture: Capture,
     natives: list[NativeFrame],

@@ -20,7 +20,7 @@ _TRY_LOCK_ADVICE = " To keep the fast path cheap, try the lock first, and releas
 def find(run: Run, context: Context) -> Iterator[Finding]:
     """Yields the costly waits, except those for a lock that a hang is about."""
     explained = {lock for finding in context.explanations for lock in finding.lock_ids}
-    stuck = {thread for finding in context.explanations for thread in finding.threads}
+    stuck = context.explained_threads()
     for block in run.blocked_with_gil:
         lock, thread = run.locks[block.lock], run.threads[block.thread]
         idle = lock.kind == Kind.IDLE  # one such "lock" stands for all of a process's conditions and joins

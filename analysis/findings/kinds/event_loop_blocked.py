@@ -20,7 +20,7 @@ _MOSTLY = 0.9
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
     """Yields the blocks of the loops that are not in a hang."""
-    stuck = {thread for finding in context.explanations for thread in finding.threads}
+    stuck = context.explained_threads()
     return (_finding(run, blocks) for blocks in run.loop_blocks if blocks.thread not in stuck)
 
 

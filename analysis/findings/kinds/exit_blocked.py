@@ -23,7 +23,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         for node in graph.nodes
         if node.is_main and (idler := _idler(node, graph))
     }
-    hung = {thread for finding in context.explanations for thread in finding.threads}
+    hung = context.explained_threads()
     for main, idler in latest.values():
         if not context.moments.went_on(main) and idler.thread.id not in hung:
             yield _finding(run, main, idler)

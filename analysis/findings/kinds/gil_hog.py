@@ -21,7 +21,7 @@ MIN_HOLD_NS = 50_000_000  # of running or sleeping: time without a CPU is not co
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
     """Yields the long holds, except those that a hang or a wait for a lock explains."""
-    stuck = {thread for finding in context.explanations for thread in finding.threads}
+    stuck = context.explained_threads()
     traced_until: dict[int, int] = {}
     blocks: dict[int, list[BlockedWithGil]] = defaultdict(list)
     for block in run.blocked_with_gil:

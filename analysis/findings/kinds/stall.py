@@ -27,7 +27,7 @@ _COLLECTIVE = re.compile(r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barr
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
-    explained = {thread for finding in context.explanations for thread in finding.threads}
+    explained = context.explained_threads()
     latest: dict[Hashable, Stall] = {}
     for graph in context.moments.graphs:
         causes = [node for node in graph.nodes if node.thread.id in explained]

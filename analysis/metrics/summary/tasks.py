@@ -65,7 +65,6 @@ def add_tasks(run: Run, period: Period) -> None:
                 ),
             )
         )
-    run.waits.sort(key=lambda place: -place.total_ns)
 
 
 def _translated(period: Period, rows: Iterable[_Row]) -> Iterator[_Row]:

@@ -64,6 +64,8 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         "end": run.duration_ns,
         "longWaitNs": legend.LONG_WAIT_NS,
         "codes": {state.name: state.value for state in State},
+        "body": [state.value for state in legend.BODY],
+        "strip": [state.value for state in legend.STRIP],
         "states": {state.value: asdict(look) for state, look in legend.STATES.items()},
         "looks": {name: asdict(getattr(legend, name)) for name in ("OFF_GIL", "UNWATCHED", "LOST", "UNSEEN")},
         "processes": {process: _process(run, process, windows) for process in processes},
