@@ -280,3 +280,15 @@ def test_a_long_wait_for_a_child_that_has_just_ended_is_no_stall():
     job = Job()
     job.needs(job.thread("main"), Resource.CHILD, scope=Scope.OUTSIDE)
     assert job.kinds(stall_s=2) == []
+
+
+def test_a_retry_is_one_stall_though_a_snapshot_has_no_stack_of_it():
+    job = Job()
+    thread = job.thread("reconnect")
+    job.needs(thread, Resource.TIME, scope=Scope.OUTSIDE, timed=True, asleep_ns=0)
+    (state,) = job.states[1]
+    for second, site in (7, state.site), (8, 0), (9, state.site):
+        awake = replace(state, site=site, switches=second, still_ns=second * S)
+        job.history.add(Snapshot(1, second * S, (awake,)))
+    (finding,) = find_all(job.history.run())
+    assert (finding.kind, finding.evidence[0].stack[0].function) == ("stall", "reconnect")

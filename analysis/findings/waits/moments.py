@@ -63,7 +63,9 @@ class Moments:
             for state in snapshot.threads:
                 key, stay = _position(state, snapshot), before.get(state.thread)
                 if stay is None or key is None or stay.key != key:
-                    stay = _Stay(key, snapshot.time)
+                    # A thread that retries wakes between snapshots, but is still at the same stack.
+                    site = stay.site if stay and snapshot.time - state.still_ns <= stay.first_seen else 0
+                    stay = _Stay(key, snapshot.time, site)
                 stay.site = state.site or stay.site
                 now[state.thread] = self._stays[state.thread, snapshot.time] = stay
             for thread, stay in before.items():
