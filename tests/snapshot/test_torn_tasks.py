@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 from collections import deque
 from dataclasses import replace
 
@@ -45,6 +46,7 @@ def test_no_torn_reading_raises():
             view.share, watcher = 0, TaskWatcher(replace(target, view=view), is_thorough=True)
             for share in (0, *[0.002, 0.02, 0.2] * 5):
                 view.share = share
+                time.sleep(0.03)  # Until the loop has run again, the watcher would read nothing anew.
                 deque(watcher.read(), maxlen=0)
                 snapshot, _ = watcher.snapshot()
                 find_cycles(snapshot.tasks)
