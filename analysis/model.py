@@ -328,6 +328,7 @@ class LongHold:
     waiters: set[int] = field(default_factory=set)
     ongoing: bool = False  # one had not ended when the trace or its thread did
     asleep_ns: int = 0  # of `cost_ns`, the part in which the holder slept
+    switch_interval: int = 5_000_000  # during the longest
     more_waiters: bool = False  # the blame was summed, so `waiters` has only some of them
 
 

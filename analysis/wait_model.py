@@ -62,7 +62,7 @@ class StarvedHolder:
     thread: int
     site: int  # where it mostly was
     cost_ns: int
-    stopped_ns: int  # of that, the part in which it was stopped
+    stopped: bool  # a holder's stops have a row of their own
     longest_ns: int  # that it was kept from running at once
     time: int  # when that began
 

@@ -31,6 +31,7 @@ uprobes.h       Sends each uprobe's hit to its handler.
 scheduler.h     Follows sleeps, wake-ups and preemption.
 timer.h         Samples the threads that run.
 processes.h     Follows fork, exec and exit.
+notes.h         Sends notes.
 signals.h       Handles signals.
 queries.h       Answers the recorder's questions about namespaces and registers.
 

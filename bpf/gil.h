@@ -21,8 +21,9 @@
 #define GIL_SWITCH_MUTEX_OFFSET (GIL_SWITCH_COND_OFFSET + COND_BYTES)
 #define GIL_END_OFFSET (GIL_SWITCH_MUTEX_OFFSET + MUTEX_BYTES)
 
-/* The fields of the GIL's struct that start at GIL_LAST_HOLDER_OFFSET. */
+/* The first fields of the GIL's struct. */
 struct gil_state {
+	u64 interval; /* the switch interval, in microseconds */
 	u64 last_holder; /* a thread state */
 	s32 locked;
 	u64 switch_number;
@@ -39,7 +40,7 @@ static __always_inline struct gil_state read_gil(struct hit *hit, u64 gil)
 {
 	struct gil_state state;
 
-	bpf_probe_read_user(&state, sizeof(state), cond_of(hit, gil) + GIL_LAST_HOLDER_OFFSET);
+	bpf_probe_read_user(&state, sizeof(state), cond_of(hit, gil) + GIL_INTERVAL_OFFSET);
 	return state;
 }
 

@@ -128,7 +128,7 @@ struct order {
 /* What a record is. Those up to WHAT_MAPPING are notes, and the rest are in the `captures` ring. */
 enum what {
 	WHAT_THREAD = 1, WHAT_THREAD_END = 2, WHAT_FORK = 3, WHAT_VFORK = 4, WHAT_EXEC = 5, WHAT_EXIT = 6,
-	WHAT_MAPPING = 7, WHAT_CAPTURE = 8, WHAT_PAGE = 9, WHAT_CODE = 10, WHAT_TABLE = 11,
+	WHAT_INTERVAL = 7, WHAT_MAPPING = 8, WHAT_CAPTURE = 9, WHAT_PAGE = 10, WHAT_CODE = 11, WHAT_TABLE = 12,
 };
 
 /* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */
@@ -141,7 +141,7 @@ struct note {
 	u32 ns_tid;
 	/*
 	 * At a fork or an exec, `arg` is the earlier image. At an exit, it is the wait status. At a thread's end, it
-	 * is 1 if the thread ended by itself while others go on.
+	 * is 1 if the thread ended by itself while others go on. For a new switch interval, it is that in microseconds.
 	 */
 	u32 arg;
 	u64 address; /* This field, `length`, `offset` and `path` are set only for a mapping. */
@@ -318,6 +318,7 @@ struct target {
 	u64 starved_gil; /* the address of that GIL */
 	s64 next_native_capture; /* the earliest time at which the timer may capture a thread without Python */
 	u64 sampled_stacks; /* how many stacks the timer has captured */
+	u64 switch_interval; /* in microseconds, as a waiter for the GIL last found it */
 };
 
 /* The key of the `locks` map. */

@@ -9,6 +9,7 @@
 #include "helpers.h"
 #include "maps.h"
 #include "memory.h"
+#include "notes.h"
 #include "plan.h"
 #include "stacks.h"
 #include "steps.h"
@@ -21,26 +22,6 @@
 static __always_inline u32 new_image_id(s64 now, u32 pid)
 {
 	return mix_hash(now, pid) | IMAGE_FROM_PROBES;
-}
-
-/* Sends a note about `task`. `wakeup` is a BPF_RB_ flag that says whether to wake the recorder. */
-static __always_inline void send_note(struct hit *hit, u32 what, u32 image, u64 task, u32 arg, u64 wakeup)
-{
-	struct note *note = reserve_note();
-
-	if (!note) {
-		count_loss(hit->settings, CAUSE_RING, hit->now);
-		return;
-	}
-	note->what = what;
-	note->image = image;
-	note->time = hit->now;
-	note->pid = visible_pid(hit->settings, task);
-	note->tid = visible_id(hit->settings, task);
-	note->ns_tid = native_id(hit->settings, task);
-	note->arg = arg;
-	bpf_get_current_comm(note->name, sizeof(note->name));
-	bpf_ringbuf_submit(note, wakeup);
 }
 
 /* Handles a new thread or a new process. It runs in the parent, and both arguments are tasks. */
@@ -80,7 +61,7 @@ static __always_inline int handle_fork(u64 parent, u64 child)
 		target = lookup_target(&image);
 		if (target) {
 			target->level = LEVEL_WAITS;
-			target->attachment = target->window = 0;
+			target->attachment = target->window = target->switch_interval = 0;
 		} else {
 			count_loss(hit.settings, CAUSE_MAP, hit.now);
 		}

@@ -81,7 +81,7 @@ static __always_inline int postpone_own_capture(struct hit *hit, struct step *st
 	struct thread *thread = hit->thread;
 
 	if (!(step->actions & DO_SAMPLE) || thread->postponed_site == step->request.site ||
-	    read_u64(cond_of(hit, thread->last_gil) + GIL_INTERVAL_OFFSET) < LONG_SWITCH_INTERVAL_US)
+	    hit->target->switch_interval < LONG_SWITCH_INTERVAL_US)
 		return 0;
 	thread->postponed_site = step->request.site;
 	return 1;

@@ -10,6 +10,7 @@
 #include "holds.h"
 #include "locks.h"
 #include "memory.h"
+#include "notes.h"
 #include "plan.h"
 #include "pylocks.h"
 #include "python.h"
@@ -45,6 +46,11 @@ static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed
 		if (thread->polls > 1) {
 			target->starved = hit->now;
 			target->starved_gil = gil;
+		}
+		if (state.interval != target->switch_interval) {
+			target->switch_interval = state.interval;
+			send_note(hit, WHAT_INTERVAL, thread->image, bpf_get_current_task(),
+				  state.interval >> 32 ? -1U : state.interval, BPF_RB_NO_WAKEUP);
 		}
 	}
 	step = plan_step(hit, TYPE_WAIT, KIND_GIL, gil, 0, sample);

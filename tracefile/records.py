@@ -50,6 +50,14 @@ class Header:
 
 
 @dataclass(frozen=True, slots=True)
+class SwitchInterval:
+    """A value of sys.getswitchinterval(), from when a waiter for the GIL first found it."""
+
+    since: int
+    switch_interval: int  # nanoseconds
+
+
+@dataclass(frozen=True, slots=True)
 class Process:
     """One program image: an exec ends a Process and starts another with the same pid."""
 
@@ -61,7 +69,8 @@ class Process:
     python: str | None = None  # "3.11.7", or None if it runs none
     free_threaded: bool = False
     rank: int | None = None
-    switch_interval: int = 5_000_000  # nanoseconds
+    switch_interval: int = 5_000_000  # nanoseconds, as it was last seen
+    switch_intervals: tuple[SwitchInterval, ...] = ()  # in order. The first holds for earlier times too.
     end: int | None = None
     exit: int | None = None  # its status, or minus the signal that ended it
     execed: bool = False  # it ended by exec

@@ -15,6 +15,7 @@ wait_places.py     Sums every wait by its stack, and follows who woke whom.
 holder_states.py   Splits the waiting for a lock by what its holder did meanwhile.
 loop_blocks.py     Finds the callbacks that keep an event loop from running.
 stalls.py          Finds long holds of the GIL, sleeps with it held, and convoys.
+switch_interval.py Tells which switch interval a process had at each time.
 rare_events.py     Keeps forks, throws and the like, the snapshots, and what is left open.
 unseen_holds.py    Keeps the holds that began before the watching did, which the lock order lacks.
 forgetting.py      Drops what has ended from a live analysis.

@@ -243,7 +243,7 @@ class Blamer:
         self._check_size()
         # A hold that the period's end has cut may yet turn out to be long.
         is_cut = (parts.until >= self._cut_at) & (self._locks.kind[parts.lock] == int(Kind.GIL))
-        long = parts[is_cut | self._stalls.is_long(parts.lock, parts.until - parts.since)]
+        long = parts[is_cut | self._stalls.is_long(parts.lock, parts.since, parts.until)]
         if self._too_large and len(long):
             waits, unlisted = large_blame.with_fewer_waiters(waits, long)
             rest = BlamedParts(**vars(long), waiter=np.full(len(long), NOBODY))
@@ -344,7 +344,7 @@ class Blamer:
                 value=parts.end - parts.start,
             )
         )
-        long = self._stalls.is_long(parts.lock, parts.until - parts.since) & (parts.thread >= 0)
+        long = self._stalls.is_long(parts.lock, parts.since, parts.until) & (parts.thread >= 0)
         self._stalls.add_long_holds(parts[long])
 
     def _by_stack(self, spans: SpansWithSites, lead_ns: int) -> tuple[HoldParts, Array]:
@@ -352,7 +352,7 @@ class Blamer:
 
         Returns the parts, and the index of the hold that each is from.
         """
-        basis = self._stalls.is_short(spans.lock, spans.end - spans.start) * SHORT
+        basis = self._stalls.is_short(spans.lock, spans.start, spans.end) * SHORT
         holds = HoldParts(**vars(spans), basis=basis, since=spans.start, until=spans.end)
         gil = self._locks.kind[holds.lock] == int(Kind.GIL)
         found, hold = Sightings.empty(), np.empty(0, np.int64)

@@ -36,7 +36,8 @@ class HolderStates:
 
     def begin_period(self) -> None:
         self.tally = Tally(StateSums)
-        self.longest_ready: dict[int, tuple[int, int]] = {}  # by holder: that time's length, and its start
+        # By holder and state: that time's length, and its start.
+        self.longest_ready: dict[tuple[int, int], tuple[int, int]] = {}
 
     def add(self, waits: UnsettledWaits, holds: ThreadSpans, free: Spans) -> None:
         """Takes waits with their locks' holds and free times, which are each sorted and disjoint."""
@@ -55,10 +56,10 @@ class HolderStates:
         starved, known = is_ready & ~is_free, (holder != NOBODY) & (is_ready | ~is_free)
         sums = StateSums(lock=lock, thread=holder, state=state, site=doing.site * starved, value=picked.value)
         self.tally.add(sums[known])
-        for thread, *span in set(
-            tuples(holder[starved], doing.ready_ns[starved], doing.ready_since[starved])
-        ):
-            self.longest_ready[thread] = max(self.longest_ready.get(thread, (0, 0)), (span[0], span[1]))
+        columns = holder, state, doing.ready_ns, doing.ready_since
+        for thread, why, length, since in set(tuples(*(column[starved] for column in columns))):
+            longest = self.longest_ready.get((thread, why), (0, 0))
+            self.longest_ready[thread, why] = max(longest, (length, since))
 
 
 def _next_span(spans: Spans, lock: Array, time: Array) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from ..timeline.tables import FORCED, POLLED, ThreadSpans, WaitPieces
 from .blame_tables import BlamedParts
 from .history import History
 from .rare_events import optional
+from .switch_interval import SwitchIntervals
 
 _OPEN_EPISODES = 256  # for each holder. Older ones are summed: no wait that is still to come overlaps them.
 _TIMER_SLACK_NS = 500_000  # a waiter's timeout may come so much later than the switch interval
@@ -46,7 +47,7 @@ class Stalls:
 
     def __init__(self, timeline: Timeline, history: History) -> None:
         self._timeline, self._locks, self._history = timeline, timeline.locks, history
-        self._interval = np.empty(0, np.int64)  # the switch interval, by process
+        self._intervals = SwitchIntervals([], 0)
         self._last_hold = ThreadSpans.empty()  # of the GIL, for each thread that has held it
         self._last_poll = ThreadSpans.empty()  # its last GIL wait that timed out
         self._episodes: dict[tuple[int, int], list[_Episode]] = {}  # by lock and holder
@@ -75,13 +76,11 @@ class Stalls:
     def add(self, step: Step, include_open: bool) -> Array:
         """Returns for each take of the GIL that has a site when its thread had dropped it, or else -1."""
         recording, events = self._timeline.recording, step.events
-        intervals = [
-            recording.processes[process].switch_interval for process in self._timeline.numbering.processes
-        ]
-        self._interval = np.array(intervals, np.int64).clip(1, NEVER_NS // 16)
+        processes = [recording.processes[id] for id in self._timeline.numbering.processes]
+        self._intervals = SwitchIntervals(processes, recording.header.start)
         waits = step.waits + step.open_waits if include_open else step.waits
         gil = self._locks.kind[waits.lock] == int(Kind.GIL)
-        long = waits.last & (5 * (waits.end - waits.since) >= 4 * self._interval_by_lock[waits.lock])
+        long = waits.last & (5 * (waits.end - waits.since) >= 4 * self._interval(waits.lock, waits.end))
         self._add_blocked(waits[long & ~gil & has(waits.flags, Flag.HOLDS_GIL)], step)
 
         holds = ThreadSpans.of(step.holds)[self._locks.kind[step.holds.lock] == int(Kind.GIL)]
@@ -115,17 +114,15 @@ class Stalls:
             for (lock, thread), episodes in self._episodes.items()
         }
 
-    def is_short(self, lock: Array, length: Array) -> Array:
+    def is_short(self, lock: Array, start: Array, end: Array) -> Array:
         """Returns whether each hold is of a GIL, and shorter than a switch interval."""
-        result: Array = length < np.where(self._locks.kind == int(Kind.GIL), self._interval_by_lock, 0)[lock]
+        result: Array = (self._locks.kind[lock] == int(Kind.GIL)) & (end - start < self._interval(lock, end))
         return result
 
-    def is_long(self, lock: Array, length: Array) -> Array:
+    def is_long(self, lock: Array, start: Array, end: Array) -> Array:
         """Returns whether each hold is of a GIL, and long enough that it may be a LongHold."""
-        least = np.where(
-            self._locks.kind == int(Kind.GIL), LONG_HOLD_INTERVALS * self._interval_by_lock, NEVER_NS
-        )
-        result: Array = length >= least[lock]
+        least = LONG_HOLD_INTERVALS * self._interval(lock, end)
+        result: Array = (self._locks.kind[lock] == int(Kind.GIL)) & (end - start >= least)
         return result
 
     def add_long_holds(self, blamed: BlamedParts) -> None:
@@ -161,7 +158,7 @@ class Stalls:
     def _asked_late(self, blamed: BlamedParts) -> Array:
         """Returns how much of each part passed before its waiter had a CPU to ask the holder to let go."""
         number, first = number_distinct(blamed.thread, blamed.since, blamed.waiter)
-        due = blamed.start[first][number] + self._interval_by_lock[blamed.lock] + _TIMER_SLACK_NS
+        due = blamed.start[first][number] + self._interval(blamed.lock, blamed.until) + _TIMER_SLACK_NS
         waiter = self._history.at(blamed.waiter, due)
         asked = np.where(waiter.ready_ns > 0, waiter.ready_since + waiter.ready_ns, due)
         result: Array = (np.minimum(asked, blamed.end) - np.maximum(due, blamed.start)).clip(0)
@@ -184,7 +181,8 @@ class Stalls:
         waited = dict(episode.waited)
         unlisted = waited.pop(NOBODY, 0) > 0
         longest = max(waited.values(), default=0)
-        if longest < LONG_HOLD_INTERVALS * self._interval[self._locks.process[lock]]:
+        interval = int(self._interval(np.array([lock]), np.array([episode.until]))[0])
+        if longest < LONG_HOLD_INTERVALS * interval:
             return
         cost: Counter[int] = Counter()
         for site, value in episode.cost.items():
@@ -196,6 +194,7 @@ class Stalls:
             site=site,
             count=1,
             longest_ns=longest,
+            switch_interval=interval,
             time=episode.time,
             cost_ns=cost.total(),
             waiters=set(waited),
@@ -220,20 +219,17 @@ class Stalls:
             row.more_waiters |= holds.more_waiters
             if holds.longest_ns > row.longest_ns:
                 row.longest_ns, row.time = holds.longest_ns, holds.time
+                row.switch_interval = holds.switch_interval
 
-    @property
-    def _interval_by_lock(self) -> Array:
-        """The switch interval of each lock's process."""
-        result: Array = (
-            self._interval.take(self._locks.process) if len(self._interval) else self._locks.process
-        )
-        return result
+    def _interval(self, lock: Array, end: Array) -> Array:
+        """Returns the switch interval that judges each wait or hold. It is known once a thread has waited."""
+        return self._intervals.before(self._locks.process[lock], end)
 
     def _add_blocked(self, sleeps: WaitPieces, step: Step) -> None:
         # threading's locks drop the GIL before they block.
         sleeps = sleeps[~_THREADING_OBJECT.take(self._locks.kind[sleeps.lock])]
         sleeps = sleeps[
-            (sleeps.end - sleeps.since > self._interval_by_lock[sleeps.lock]) & (sleeps.end > self._start)
+            (sleeps.end - sleeps.since > self._interval(sleeps.lock, sleeps.end)) & (sleeps.end > self._start)
         ]
         if not len(sleeps):
             return
@@ -262,7 +258,7 @@ class Stalls:
                 row.holder, row.holder_site = optional(holder), holder_site
 
     def _add_convoys(self, waits: WaitPieces, holds: ThreadSpans, polls: ThreadSpans) -> None:
-        interval = self._interval_by_lock[waits.lock]
+        interval = self._interval(waits.lock, waits.end)
         hold_start, hold_end = _before(holds, waits.thread, waits.since)
         _, poll_end = _before(polls, waits.thread, waits.since)
         seen = hold_end >= poll_end

@@ -17,7 +17,7 @@ from gilscope.tracefile.resources import Resource
 from gilscope.tracefile.task_graph import find_cycles
 from gilscope.tracer.snapshot.dump import dump
 
-from tests.live.harness import CASES, findings, record
+from tests.live.harness import CASES, findings, launched, read_until, record
 from tests.live.hung_jobs import HANGS, Answer, check_by_record, dump_with_text, started
 from tests.machine import SLOWDOWN
 from tests.pythons import BUILDS, python_for
@@ -167,8 +167,17 @@ def test_a_recording_stops_on_a_deadlock_of_tasks(tmp_path):
 
 def test_a_cycle_that_is_cancelled_is_taken_back_and_a_pool_is_told_from_a_queue_of_work(tmp_path):
     names = "cancelled_in_the_end", "pools", "busy_lock_twin"
-    trace = open_trace(record(tmp_path, sys.executable, PROGRAM, *names, flags=("--duration", 2)).path)
+    with launched(tmp_path, sys.executable, PROGRAM, *names) as recorded:
+        read_until(recorded.process.stdout, "cancelled")
+        time.sleep(1.3)
+        recorded.process.terminate()
+    trace = open_trace(recorded.path)
     assert any(find_cycles(snapshot.tasks) for snapshot in trace.task_snapshots)
+    # However seldom the tasks were sampled, they were read once more before the job got the signal.
+    (told,) = {process.told_to_end for process in trace.processes.values()} - {None}
+    last = [snapshot for snapshot in trace.task_snapshots if snapshot.time < told][-1]
+    assert told - last.time < 1e9 * SLOWDOWN
+    assert not find_cycles(last.tasks)
     report = build_report([trace], stall_s=1)
     # Five tasks queue for each of the program's two pools.
     assert [each.kind for each in report.findings if each.severity != "info"] == ["pool-starved"] * 2

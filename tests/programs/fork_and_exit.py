@@ -101,7 +101,7 @@ def blocks():
     native_gil.wait_behind(at("plain_b"), 200_000)
     native.wait_behind(at("plain_c"), 100_000)  # without the GIL
     sys.setswitchinterval(1)
-    native_gil.wait_behind(at("three_a"), 0)
+    native_gil.wait_behind(at("three_a"), 500_000)  # within the new interval, which a snapshot now reads
 
 
 class Slow:

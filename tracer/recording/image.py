@@ -11,11 +11,13 @@ from typing import Any
 
 from ...base.errors import GilscopeError
 from ...tracefile.recording import Sink
-from ...tracefile.records import Gap, Hold, Process, Thread
+from ...tracefile.records import Gap, Hold, Process, SwitchInterval, Thread
 from ..cpython.interpreter import Interpreter
 from ..process import procfs
 from ..process.live_space import LiveAddressSpace
 from ..sources.source import Probes
+
+_MAX_SWITCH_INTERVALS = 32
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,6 +55,15 @@ class Image:
         if record != self.record:
             self.record = record
             self.sink.add(record)
+
+    def saw_switch_interval(self, seen: SwitchInterval) -> None:
+        """Notes the interval with which a thread waits. If it keeps changing, the longest one stays."""
+        known = self.record.switch_intervals
+        if len(known) >= _MAX_SWITCH_INTERVALS:
+            longest = max(seen.switch_interval, known[-1].switch_interval)
+            self.update(switch_intervals=(*known[:-1], SwitchInterval(known[-1].since, longest)))
+        elif not known or known[-1].switch_interval != seen.switch_interval:
+            self.update(switch_intervals=(*known, seen), switch_interval=seen.switch_interval)
 
     def add_gap(self, cause: str, start: int) -> None:
         """Notes that something was missed, from `start` until now."""

@@ -83,6 +83,13 @@ class Job:
         followed = self._source.followed()
         return not self.is_unkillable and (self.root in followed or (self.is_ending and bool(followed)))
 
+    def was_sent(self, number: int, received: int) -> bool:
+        """Returns whether a signal that gilscope received may have reached the job too."""
+        followed = self._source.followed()
+        return self.root not in followed or any(
+            self._source.last_signalled(pid, number) > received - _NOTICE_DELAY_NS for pid in followed
+        )
+
     def pass_on(self, number: int, received: int) -> None:
         """Gives the root a signal that gilscope received, unless the root got it too."""
         self._to_pass_on.setdefault(number, received)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...base.errors import TargetError
+from ...tracefile.records import SwitchInterval
 from ..process import procfs
 from ..sources import abi
 from ..sources.source import Source
@@ -102,6 +103,8 @@ class NoteReader:
             image.exits += 1
             if note.tid == image.pid and note.arg and image.probes:
                 image.add_gap(image.probes.main_thread_exited(note.time), note.time)
+        elif what == "WHAT_INTERVAL":
+            image.saw_switch_interval(SwitchInterval(note.time, note.arg * 1000))
         elif what == "WHAT_EXIT":
             self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
 

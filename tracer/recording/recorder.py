@@ -255,10 +255,12 @@ class Recorder:
             if not self._stopping.is_set():
                 # A signal for the whole job may have ended some of it before we noticed ours.
                 since = began - SAME_SIGNAL_NS if received else began
+                is_told = received is not None and self.job.was_sent(number, received)
+                self._snapshots.take_last()  # a hang is gone once the signal has arrived
+                told = began if is_told else time.monotonic_ns()
                 for image in list(self._tree.images.values()):
                     if image.pid and (image.record.end or since) >= since:
-                        image.update(told_to_end=began)
-                self._snapshots.take_last()  # a hang is gone once the signal has arrived
+                        image.update(told_to_end=told)
         finally:
             self.job.end(number, began)
 

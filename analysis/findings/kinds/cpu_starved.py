@@ -33,10 +33,13 @@ def _starves(run: Run, row: StarvedHolder) -> bool:
     return lock.holder_time is not None and lock.holder_time.ready_ns >= MIN_SHARE * lock.wait_ns
 
 
-def _finding(run: Run, rows: Sequence[StarvedHolder]) -> Finding:
+def _finding(run: Run, all_rows: Sequence[StarvedHolder]) -> Finding:
+    """Tells of stops or of the lack of a CPU, whichever kept a holder from running for longest at once."""
+    stopped = max(all_rows, key=lambda row: row.longest_ns).stopped
+    rows = [row for row in all_rows if row.stopped == stopped]
     worst, cost_ns = rows[0], sum(row.cost_ns for row in rows)
+    other_ns = sum(row.cost_ns for row in all_rows) - cost_ns
     process, lock = run.process_of(worst.thread), run.locks[worst.lock]
-    stopped = 2 * sum(row.stopped_ns for row in rows) > cost_ns
     throttled = not stopped and _is_throttled(run, process)
     state = "was stopped" if stopped else "was ready to run but had no CPU"
     others = len({row.thread for row in rows}) - 1
@@ -58,6 +61,11 @@ def _finding(run: Run, rows: Sequence[StarvedHolder]) -> Finding:
             "many threads its libraries start (OMP_NUM_THREADS)."
         )
     names = dict.fromkeys(run.locks[row.lock].name for row in rows)
+    notes = [f"The locks were {listed(names)}."] * (len(names) > 1)
+    if other_ns >= MIN_COST_NS:
+        notes.append(
+            f"Holders that {'had no CPU' if stopped else 'were stopped'} cost another {duration(other_ns)}."
+        )
     return Finding(
         id=make_id(KIND),
         kind=KIND,
@@ -70,7 +78,7 @@ def _finding(run: Run, rows: Sequence[StarvedHolder]) -> Finding:
         evidence=(
             evidence(run, worst.thread, f"held {lock_phrase(lock)}, and {state}", worst.site, worst.time),
         ),
-        notes=(f"The locks were {listed(names)}.",) * (len(names) > 1),
+        notes=tuple(notes),
         time=worst.time,
         processes=tuple(dict.fromkeys(run.threads[row.thread].process for row in rows)),
         cost_ns=cost_ns,

@@ -32,7 +32,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     for hold in run.long_holds:
         end = run.duration_ns if hold.ongoing else hold.time + hold.longest_ns
         hangs = hold.thread in stuck and (hold.ongoing or _seen_waiting(run, hold, end))
-        if hold.longest_ns < _threshold_ns(run.process_of(hold.thread)) or hangs:
+        if hold.longest_ns < _threshold_ns(hold) or hangs:
             continue
         traced_until[hold.thread] = max(end, traced_until.get(hold.thread, 0))
         if not _was_blocked(blocks[hold.thread], hold):
@@ -50,8 +50,8 @@ def _place(run: Run, site: int) -> str:
     return f"{called}, called from {stacks.label(caller)}" if called and caller else place(run, site)
 
 
-def _threshold_ns(process: RunProcess) -> int:
-    return max(MIN_SWITCH_INTERVALS * process.switch_interval, MIN_HOLD_NS)
+def _threshold_ns(where: RunProcess | LongHold) -> int:
+    return max(MIN_SWITCH_INTERVALS * where.switch_interval, MIN_HOLD_NS)
 
 
 def _seen_waiting(run: Run, hold: LongHold, end: int) -> bool:

@@ -49,13 +49,13 @@ def _add_holder_times(run: Run, period: Period) -> None:
     rows = states.tally.rows()
     rows = rows[~period.locks.signal[rows.lock]]
     by_lock: dict[int, Counter[int]] = defaultdict(Counter)
-    starved: dict[tuple[int, int], Counter[tuple[int, int]]] = defaultdict(Counter)
+    starved: dict[tuple[int, int, int], Counter[int]] = defaultdict(Counter)
     for lock, thread, state, site, value in tuples(
         ids.locks[rows.lock], rows.thread, rows.state, ids.sites[rows.site], rows.value
     ):
         by_lock[lock][state] += value
         if state in (holder_states.READY, holder_states.STOPPED):
-            starved[lock, thread][site, state] += value
+            starved[lock, thread, state][site] += value
     for lock, times in by_lock.items():
         run.locks[lock].holder_time = HolderTime(
             running_ns=times[holder_states.RUNNING],
@@ -63,15 +63,15 @@ def _add_holder_times(run: Run, period: Period) -> None:
             asleep_ns=times[holder_states.ASLEEP],
             handoff_ready_ns=times[holder_states.HANDOFF_READY],
         )
-    for (lock, thread), costs in starved.items():
-        longest_ns, since = states.longest_ready[thread]
+    for (lock, thread, state), costs in starved.items():
+        longest_ns, since = states.longest_ready[thread, state]
         run.starved_holders.append(
             StarvedHolder(
                 lock=lock,
                 thread=ids.thread(thread),
-                site=max(costs, key=lambda key: (key[0] != 0, costs[key]))[0],
+                site=max(costs, key=lambda site: (site != 0, costs[site])),
                 cost_ns=costs.total(),
-                stopped_ns=sum(ns for (_, state), ns in costs.items() if state == holder_states.STOPPED),
+                stopped=state == holder_states.STOPPED,
                 longest_ns=longest_ns,
                 time=max(since, 0) + ids.shift_ns,
             )

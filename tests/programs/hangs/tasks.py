@@ -171,6 +171,7 @@ async def cancelled_in_the_end():
         await asyncio.sleep(0.7)
         stuck.cancel()
         await stuck
+    print("cancelled", flush=True)
     await forever()
 
 
