@@ -39,6 +39,8 @@ queries.h       Answers the recorder's questions about namespaces and registers.
 gil.h           The GIL, finalization and critical sections.
 locks.h         glibc's mutexes, condition waits and read-write locks.
 pylocks.h       Python's locks and semaphores.
+lifetimes.h     The making and the destruction of locks.
+initializers.h  What one-time initializers do with the GIL.
 waits.h         Sleeps, and the lock that a futex wait is for.
 
   Steps:

@@ -25,7 +25,8 @@ static __always_inline void count_loss(struct settings *settings, u32 cause, s64
 	if (loss->count == settings->acknowledged[cause])
 		loss->first = now;
 	loss->last = now;
-	__sync_fetch_and_add(&loss->count, 1);
+	/* A relaxed add is the only atomic that Linux 5.15 can compile for arm64. */
+	__atomic_fetch_add(&loss->count, 1, __ATOMIC_RELAXED);
 }
 
 /* Sends an event for the thread `tid`, which belongs to the current process. */

@@ -51,6 +51,7 @@ enum flag {
 	FLAG_HOLDS_GIL = 1, FLAG_PENDING = 2, FLAG_SHARED = 4, FLAG_TRY = 8, FLAG_CONDITION = 16,
 	FLAG_SIGNAL = 32, FLAG_TIMED_OUT = 64, FLAG_PROVEN = 128, FLAG_NO_THREAD_STATE = 256, FLAG_FATAL = 512,
 	FLAG_VFORK = 1024, FLAG_NO_FUTEX = 2048, FLAG_NEW_CONTEXT = 4096, FLAG_STOPPED = 8192,
+	FLAG_LAST_HOLD = 16384, FLAG_CALLS_PYTHON = 32768,
 };
 
 enum teardown {
@@ -65,9 +66,10 @@ enum op {
 	OP_MUTEX_LOCK = 20, OP_MUTEX_UNLOCK = 21, OP_MUTEX_TRY = 22, OP_COND_WAIT = 23, OP_INIT = 24,
 	OP_DESTROY = 25, OP_RW_READ = 26, OP_RW_WRITE = 27, OP_RW_TRY_READ = 28, OP_RW_TRY_WRITE = 29,
 	OP_RW_UNLOCK = 30, OP_SEM_WAIT = 31, OP_SEM_TRY = 32, OP_SEM_TRIED = 33, OP_SEM_POST = 34,
-	OP_GUARD_ACQUIRE = 35, OP_GUARD_RELEASE = 36, OP_ONCE = 37, OP_ONCE_DONE = 38,
+	OP_GUARD_ACQUIRE = 35, OP_GUARD_RELEASE = 36, OP_ONCE = 37, OP_ONCE_DONE = 38, OP_IMPORT = 39,
 	OP_LOCK_ACQUIRE = 40, OP_RLOCK_ACQUIRE = 41, OP_LOCK_RELEASE = 42, OP_RLOCK_RELEASE = 43,
-	OP_RLOCK_RELEASE_ALL = 44, OP_LOCK_DEALLOC = 45, OP_RLOCK_DEALLOC = 46,
+	OP_RLOCK_RELEASE_ALL = 44, OP_LOCK_DEALLOC = 45, OP_RLOCK_DEALLOC = 46, OP_LOCK_REINIT = 47,
+	OP_RLOCK_REINIT = 48, OP_DELETE = 49,
 	OP_PYTHREAD_ACQUIRE = 50, OP_PYTHREAD_RELEASE = 51,
 };
 
@@ -128,7 +130,8 @@ struct order {
 /* What a record is. Those up to WHAT_MAPPING are notes, and the rest are in the `captures` ring. */
 enum what {
 	WHAT_THREAD = 1, WHAT_THREAD_END = 2, WHAT_FORK = 3, WHAT_VFORK = 4, WHAT_EXEC = 5, WHAT_EXIT = 6,
-	WHAT_INTERVAL = 7, WHAT_MAPPING = 8, WHAT_CAPTURE = 9, WHAT_PAGE = 10, WHAT_CODE = 11, WHAT_TABLE = 12,
+	WHAT_INTERVAL = 7, WHAT_MANY_DELETES = 8, WHAT_MAPPING = 9, WHAT_CAPTURE = 10, WHAT_PAGE = 11, WHAT_CODE = 12,
+	WHAT_TABLE = 13,
 };
 
 /* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */
@@ -241,6 +244,7 @@ struct layout {
 	s32 tstate_thread_id;
 	s32 tstate_section;
 	s32 tstate_context_version;
+	s32 tstate_stack_top;
 	s32 frame_previous;
 	s32 frame_code;
 	s32 frame_instruction;
@@ -311,6 +315,7 @@ struct target {
 	u32 window; /* the token of the probes of `level`; 0 at LEVEL_WAITS */
 	struct layout layout;
 	/* The probes write the rest. */
+	u32 deletes_left; /* how many more calls of operator delete are watched: see lifetimes.h */
 	u32 handovers; /* counts the holds that were ended by a thread other than their holder */
 	u64 finalizer; /* the pthread_t of the thread that runs Py_Finalize, with its lowest bit set */
 	s64 next_sample; /* the earliest time at which a waiter may sample the GIL's holder again */
@@ -329,11 +334,11 @@ struct lock_key {
 
 /*
  * What is known of a lock, in the `locks` map. The map has Python locks and semaphores, which record no
- * owner themselves, and the native locks whose initialization was seen.
+ * owner themselves, the native locks whose initialization was seen, and those whose deletion is watched for.
  */
 struct lock {
 	u64 object; /* the field of the Lock or RLock that points to this semaphore */
-	u32 birth; /* a number that tells this lock from others that lived at its address */
+	u32 birth; /* a number that tells this lock from others that lived at its address; 0 for the first one seen */
 	u32 born_in; /* the token of the window in which it got that number */
 	u32 holder; /* a tid, or 0 */
 	u32 held_in; /* the token of the window in which `holder` took it */
@@ -408,8 +413,13 @@ struct thread {
 	u32 excess_holds; /* how many holds did not fit in `held` */
 	u32 once_holds; /* how many of its holds are of a pthread_once */
 	u32 wanted_op; /* the `enum op` of the function whose result is awaited */
+	s64 last_order; /* when it last asked for a lock while it held another */
 	u64 cursor; /* the index of a loop over `held` */
+	u64 initializer; /* the outermost one-time guard that it took with the GIL and still holds, or 0 */
+	u64 frames_hash; /* of the free part of its Python stack, when it took that guard */
 	struct hold wanted; /* its latest request */
+	struct hold attempt; /* its latest request that may fail. The function that makes it may make others. */
+	struct hold released; /* its latest hold to end, if it asked for another lock during that */
 	struct step step;
 	struct step sample; /* The timer has its own step, since it may interrupt any other probe. */
 	struct order order; /* Its `gil` and `depth` are always current. The rest is set when it is sent. */

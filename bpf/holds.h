@@ -112,6 +112,9 @@ static __always_inline void release_hold(struct hit *hit, struct hold *hold, u64
 
 	if (hold) {
 		emit_event(hit, TYPE_RELEASE, hold->kind, hold->lock, flags | (hold->flags & FLAG_SHARED));
+		thread->released = *hold;
+		if (thread->last_order <= hold->since)
+			thread->released.lock = 0;
 		drop_hold(thread, hold);
 		return;
 	}

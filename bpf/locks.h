@@ -8,8 +8,17 @@
 #include "glibc.h"
 #include "helpers.h"
 #include "holds.h"
+#include "lifetimes.h"
 #include "memory.h"
 #include "plan.h"
+
+#define GUARD_CALL_BYTES 512 /* __cxa_guard_acquire and its helpers use less stack than this. */
+
+/* Returns whether the hit is inside __cxa_guard_acquire. libc++abi builds its guards on a mutex and a condition. */
+static __always_inline int inside_guard(struct thread *thread)
+{
+	return thread->wanted_op == OP_GUARD_ACQUIRE && thread->wanted_sp - thread->step.entry_sp < GUARD_CALL_BYTES;
+}
 
 /* Handles a lock or a try of a mutex. The GIL's mutexes are ignored, and so is a relock that can't block. */
 static __always_inline void on_mutex_lock(struct hit *hit, u32 op, u64 address)
@@ -17,7 +26,7 @@ static __always_inline void on_mutex_lock(struct hit *hit, u32 op, u64 address)
 	struct mutex_state mutex;
 	struct step *step;
 
-	if (inside_gil(hit, address) || recognize_gil(hit, address - GIL_MUTEX_OFFSET))
+	if (inside_gil(hit, address) || recognize_gil(hit, address - GIL_MUTEX_OFFSET) || inside_guard(hit->thread))
 		return;
 	if (bpf_probe_read_user(&mutex, sizeof(mutex), address))
 		mutex.kind = 0; /* Nothing has touched its page yet, so it is all zeros. */
@@ -29,7 +38,7 @@ static __always_inline void on_mutex_lock(struct hit *hit, u32 op, u64 address)
 	else
 		step = plan_attempt(hit, op, KIND_MUTEX, address, FLAG_TRY);
 	step->request.recursive = mutex.kind == MUTEX_RECURSIVE;
-	set_birth(hit, &step->request, known_lock(hit, address));
+	set_birth(hit, &step->request, known_or_watched_mutex(hit, address));
 }
 
 /* Handles pthread_mutex_unlock. A recursive mutex is released only by its outermost unlock. */
@@ -47,6 +56,8 @@ static __always_inline void on_mutex_unlock(struct hit *hit, u64 address)
 		release_hold(hit, hold, address, KIND_MUTEX, 0);
 		return;
 	}
+	if (inside_guard(hit->thread))
+		return;
 	bpf_probe_read_user(&mutex, sizeof(mutex), address);
 	mutex.kind &= MUTEX_TYPE_MASK;
 	if (mutex.owner == hit->thread->ns_tid) {
@@ -70,7 +81,7 @@ static __always_inline void on_cond_wait(struct hit *hit, u64 cond, u64 address)
 	struct hold *hold;
 	struct step *step;
 
-	if (inside_gil(hit, address) || recognize_gil(hit, address - GIL_MUTEX_OFFSET))
+	if (inside_gil(hit, address) || recognize_gil(hit, address - GIL_MUTEX_OFFSET) || inside_guard(hit->thread))
 		return;
 	hold = find_hold(thread, address);
 	step = plan_step(hit, TYPE_ACQUIRE, KIND_MUTEX, address, FLAG_PENDING | FLAG_CONDITION,

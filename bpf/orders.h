@@ -11,6 +11,7 @@
 #include "gilscope.h"
 #include "hash.h"
 #include "helpers.h"
+#include "holds.h"
 #include "maps.h"
 
 /* An order is sent again when it has been made this many times. */
@@ -18,6 +19,26 @@
 #define SECOND_RESEND_COUNT 64
 
 #define HOLD_FLAG_BITS 16 /* the width of `flags` in struct hold */
+
+/* Sends a remark on a hold, which is FLAG_LAST_HOLD or FLAG_CALLS_PYTHON, as a request for the GIL with that flag. */
+static __always_inline void send_remark(struct hit *hit, struct hold *hold, u32 flag)
+{
+	struct thread *thread = hit->thread;
+	struct {
+		struct order order;
+		struct hold hold;
+	} remark = { .hold = *hold };
+
+	remark.order.request.since = hit->now;
+	remark.order.request.lock = thread->last_gil;
+	remark.order.request.kind = KIND_GIL;
+	remark.order.request.flags = flag;
+	remark.order.tid = thread->tid;
+	remark.order.image = thread->image;
+	remark.order.count = remark.order.depth = 1;
+	if (output_order(&remark, sizeof(remark)))
+		count_loss(hit->settings, CAUSE_RING, hit->now);
+}
 
 /*
  * Sends a blocking request with all the locks that are held at it. It does so when that combination is new,
@@ -32,6 +53,7 @@ static __always_inline void send_order(struct hit *hit, struct hold *request)
 
 	if (!depth && !gil)
 		return;
+	thread->last_order = hit->now;
 	if (thread->excess_holds) {
 		/* A lock that is missing from the held set may be the one that makes this order safe. */
 		count_loss(hit->settings, CAUSE_NESTING, hit->now);

@@ -16,12 +16,13 @@ enum action {
 	DO_ORDER = 4, /* Send the request with the locks that are held, if that combination is new. */
 	DO_EMIT = 8, /* Send the event. */
 	DO_HOLD = 16, /* Add the lock to the thread's held set. */
-	DO_REMEMBER = 32, /* Keep the request in thread->wanted, for its futex waits and its result. */
+	DO_REMEMBER = 32, /* Keep the request in thread->wanted, for its futex waits. */
 	DO_SAMPLE = 64, /* Sample the stack of the GIL's holder. */
 	DO_CAPTURE = 128, /* Send the Python frames. */
 	DO_NATIVE_STACK = 256, /* Send the registers and the native stack with them. */
 	DO_NAME = 512, /* Only read the thread's name, if that is due. */
 	DO_CONTEXT = 1024, /* Say in the event whether the thread has changed its Context. It needs DO_SITE. */
+	DO_ATTEMPT = 2048, /* Keep the request in thread->attempt, for its result. */
 };
 
 /* Plans the step of this hit, in place of any earlier plan. The caller may adjust the step that is returned. */
@@ -65,5 +66,5 @@ static __always_inline struct step *plan_attempt(struct hit *hit, u32 op, u32 ki
 	hit->thread->wanted_op = op;
 	hit->thread->wanted_sp = hit->thread->step.entry_sp;
 	return plan_step(hit, TYPE_ACQUIRE, kind, address, flags,
-			 DO_SITE | DO_REMEMBER | (flags & FLAG_TRY ? 0 : DO_ORDER));
+			 DO_SITE | DO_REMEMBER | DO_ATTEMPT | (flags & FLAG_TRY ? 0 : DO_ORDER));
 }

@@ -61,7 +61,7 @@ static __always_inline int handle_fork(u64 parent, u64 child)
 		target = lookup_target(&image);
 		if (target) {
 			target->level = LEVEL_WAITS;
-			target->attachment = target->window = target->switch_interval = 0;
+			target->attachment = target->window = target->switch_interval = target->deletes_left = 0;
 		} else {
 			count_loss(hit.settings, CAUSE_MAP, hit.now);
 		}

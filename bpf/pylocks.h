@@ -24,7 +24,7 @@ static __always_inline struct lock *get_python_lock(struct hit *hit, u64 address
 {
 	struct lock *lock = known_lock(hit, address);
 
-	if (!lock)
+	if (!lock || !lock->birth)
 		return add_lock(hit, address);
 	if (lock->held_in != hit->target->window)
 		lock->holder = 0;
@@ -34,14 +34,17 @@ static __always_inline struct lock *get_python_lock(struct hit *hit, u64 address
 /* Ends the hold of whichever thread has the lock, and treats the lock as a signal from now on. */
 static __always_inline void turn_into_signal(struct hit *hit, u64 address, struct lock *lock)
 {
-	emit_event(hit, TYPE_RELEASE, lock->kind, tagged_address(address, lock), FLAG_SIGNAL);
+	emit_event(hit, TYPE_RELEASE, lock->kind ?: KIND_PY_THREAD, tagged_address(address, lock), FLAG_SIGNAL);
 	lock->holder = 0;
 	lock->signal = 1;
 	hit->target->handovers++;
 }
 
-/* Plans a request for a Python lock. A request for a signal is only remembered, so that its waits count as idle. */
-static __always_inline void request_python_lock(struct hit *hit, u32 op, u32 kind, u64 address, u32 flags)
+/*
+ * Plans a request for a Python lock. A request for a signal is only remembered, so that its waits count as idle.
+ * `timed` says that it waits, but not for ever.
+ */
+static __always_inline void request_python_lock(struct hit *hit, u32 op, u32 kind, u64 address, u32 flags, int timed)
 {
 	struct lock *lock = kind == KIND_IDLE ? 0 : get_python_lock(hit, address);
 	struct step *step = plan_attempt(hit, op, kind, address, flags);
@@ -53,9 +56,13 @@ static __always_inline void request_python_lock(struct hit *hit, u32 op, u32 kin
 		if (kind == KIND_PY_THREAD && !(flags & FLAG_TRY))
 			turn_into_signal(hit, address, lock);
 	}
+	/* A watchdog outside Python, such as faulthandler's, sleeps on a lock until its time is up. */
+	if (timed && lock && kind == KIND_PY_THREAD && !bound_tstate(hit))
+		turn_into_signal(hit, address, lock);
+	barrier();
 	if (!lock || lock->signal) {
 		step->request.kind = KIND_IDLE;
-		step->actions = DO_REMEMBER;
+		step->actions = DO_REMEMBER | DO_ATTEMPT;
 	}
 	set_birth(hit, &step->request, lock);
 }
@@ -100,25 +107,10 @@ static __always_inline void release_python_lock(struct hit *hit, u64 address)
 	release_hold(hit, hold, address, kind, 0);
 }
 
-/* Forgets a lock of any kind that is being destroyed, and ends any hold that the `locks` map has for it. */
-static __always_inline void on_destroy(struct hit *hit, u64 address)
-{
-	struct lock_key key = { address, hit->thread->image };
-	struct lock *lock = lookup_lock(&key);
-
-	if (hit->thread->next_sem == address)
-		hit->thread->next_sem = 0;
-	if (!lock)
-		return;
-	if (lock->holder && lock->held_in == hit->target->window)
-		turn_into_signal(hit, address, lock);
-	delete_lock(&key);
-}
-
 /* ---- Semaphores ---- */
 
 /* Handles a wait or a try on a semaphore. One that is shared between processes, or counts above 1, is no lock. */
-static __always_inline void on_semaphore(struct hit *hit, u32 op, u64 address)
+static __always_inline void on_semaphore(struct hit *hit, u32 op, u32 hint, u64 address)
 {
 	struct thread *thread = hit->thread;
 	u32 kind = KIND_PY_THREAD, flags = op == OP_SEM_WAIT ? 0 : FLAG_TRY;
@@ -131,7 +123,7 @@ static __always_inline void on_semaphore(struct hit *hit, u32 op, u64 address)
 	} else if (read_u32(address + SEM_SHARED_OFFSET) || read_u32(address) > 1) {
 		kind = KIND_IDLE;
 	}
-	request_python_lock(hit, op, kind, address, flags);
+	request_python_lock(hit, op, kind, address, flags, hint & HINT_TIMEOUT);
 }
 
 /* ---- Lock and RLock ---- */
@@ -172,6 +164,14 @@ static __always_inline int acquire_blocks(struct hit *hit, u32 hint, u64 args, u
 	return count < 2 || is_negative_int(hit, read_u64(args + WORD_BYTES));
 }
 
+/* Returns the address of the semaphore or the PyMutex of the Lock or RLock object `self`. */
+static __always_inline u64 lock_inside(struct layout *layout, u64 self, int is_rlock)
+{
+	s32 mutex = is_rlock ? layout->rlock_mutex : layout->lock_mutex;
+
+	return mutex >= 0 ? self + mutex : read_u64(self + (is_rlock ? layout->rlock_semaphore : layout->lock_semaphore));
+}
+
 /* Returns whether this thread owns the RLock object `self`. */
 static __always_inline int owns_rlock(struct hit *hit, u64 self)
 {
@@ -204,7 +204,7 @@ static __always_inline void on_acquire(struct hit *hit, u32 op, u64 self, u32 fl
 		kind = KIND_IDLE;
 	}
 	if (mutex >= 0) {
-		request_python_lock(hit, op, kind, self + mutex, flags);
+		request_python_lock(hit, op, kind, self + mutex, flags, 0);
 		return;
 	}
 	thread->next_sem_field = self + semaphore;

@@ -146,6 +146,23 @@ static __always_inline void read_text(struct layout *layout, struct text *text, 
 	bpf_probe_read_user(text->data, size, string);
 }
 
+/* Returns whether a string object is the path of the standard library's threading.py, as tracefile/stdlib.py does. */
+static __always_inline int is_threading_file(struct layout *layout, u64 file)
+{
+	u64 length = read_u64(file + layout->str_length), name = file + length - (sizeof("threading.py") - 1);
+	u64 folder = ascii_word(layout, name - WORD_BYTES); /* the end of it, with the slash */
+
+	if (ascii_word(layout, name) != WORD("threadin"))
+		return 0;
+	if (name == file || folder >> 24 == WORD("/Lib/\0\0\0") || folder >> 24 == WORD(".zip/\0\0\0"))
+		return 1;
+	/* "python3." is followed by one to three characters: 9, 13 or 13t. */
+	for (int shift = 8; shift <= 24; shift += 8)
+		if ((folder >> shift & 0xFFFFFF) == WORD("n3.\0\0\0\0\0"))
+			return folder >> 56 == '/';
+	return 0;
+}
+
 /*
  * Returns whether the running function is one of those in threading.py that use a plain Lock as a signal:
  * wait, _set_tstate_lock or _wait_for_tstate_lock.
@@ -155,13 +172,10 @@ static __always_inline int in_threading_wait(struct hit *hit)
 	struct layout *layout = &hit->target->layout;
 	u64 code = read_u64(top_frame(layout, own_tstate(hit)) + layout->frame_code) & ~POINTER_TAG_MASK;
 	u64 name = ascii_word(layout, read_u64(code + layout->code_name));
-	u64 file, end;
 
 	if (!WORD_EQUALS(name, "wait") && name != WORD("_set_tst") && name != WORD("_wait_fo"))
 		return 0;
-	file = read_u64(code + layout->code_file);
-	end = file + read_u64(file + layout->str_length);
-	return ascii_word(layout, end - (sizeof("threading.py") - 1)) == WORD("threadin");
+	return is_threading_file(layout, read_u64(code + layout->code_file));
 }
 
 /* If `frame` runs Thread._bootstrap, returns the address of that Thread's `_name`. Otherwise returns 0. */

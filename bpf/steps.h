@@ -42,7 +42,7 @@ static __always_inline void begin_step(struct hit *hit)
 	thread->window = hit->target->window;
 	thread->order.depth = thread->excess_holds = thread->once_holds = thread->waits_for_gil = 0;
 	thread->held_hash = thread->site_hash = thread->wanted_sp = thread->next_sem = thread->cond = 0;
-	thread->wanted.lock = 0;
+	thread->wanted.lock = thread->released.lock = thread->initializer = 0;
 	refresh_gil_hold(hit);
 }
 
@@ -136,6 +136,9 @@ static __always_inline void run_step(struct hit *hit, const int asleep)
 		push_hold(hit, request);
 	if (step->actions & DO_REMEMBER)
 		thread->wanted = *request;
+	barrier();
+	if (!asleep && step->actions & DO_ATTEMPT)
+		thread->attempt = *request;
 	barrier();
 	if (step->actions & DO_CAPTURE)
 		step->actions &= ~DO_SAMPLE; /* A hit makes only one capture. */

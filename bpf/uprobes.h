@@ -8,6 +8,8 @@
 #include "gilscope.h"
 #include "helpers.h"
 #include "holds.h"
+#include "initializers.h"
+#include "lifetimes.h"
 #include "locks.h"
 #include "maps.h"
 #include "memory.h"
@@ -30,7 +32,7 @@ static __always_inline void count_hit(struct thread *thread, u32 weight)
 		return;
 	process = lookup_process(&thread->pid);
 	if (process)
-		__sync_fetch_and_add(&process->hits, thread->hits);
+		__atomic_fetch_add(&process->hits, thread->hits, __ATOMIC_RELAXED);
 	thread->hits = 0;
 }
 
@@ -50,7 +52,7 @@ static __always_inline void on_result(struct hit *hit, u32 hint, u64 result, u64
 		if (hint & HINT_IN_ARGUMENT)
 			success = argument != 0;
 		else /* A blocking acquire fails only by an exception, and _acquire_restore returns None. */
-			success = thread->wanted.flags & FLAG_TRY ? result == hit->target->true_address : result != 0;
+			success = thread->attempt.flags & FLAG_TRY ? result == hit->target->true_address : result != 0;
 		break;
 	case OP_GUARD_ACQUIRE: /* It returns 0 if another thread has run the initializer meanwhile. */
 	case OP_PYTHREAD_ACQUIRE:
@@ -62,10 +64,12 @@ static __always_inline void on_result(struct hit *hit, u32 hint, u64 result, u64
 	if (!success)
 		return;
 	plan_step(hit, TYPE_ACQUIRE, KIND_NONE, 0, 0, DO_EMIT | DO_HOLD);
-	step->request = thread->wanted;
+	step->request = thread->attempt;
 	step->request.since = hit->now;
 	barrier();
-	if (step->request.kind != KIND_MUTEX && step->request.kind != KIND_RWLOCK && step->request.kind != KIND_GUARD)
+	if (step->request.kind == KIND_GUARD)
+		begin_initializer(hit, step->request.lock);
+	else if (step->request.kind != KIND_MUTEX && step->request.kind != KIND_RWLOCK)
 		took_python_lock(hit, step);
 }
 
@@ -88,15 +92,23 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		return on_cond_wait(hit, first, registers[REG_ARG1]);
 	case OP_RESULT:
 		return on_result(hit, hint, registers[REG_RESULT], first);
-	case OP_INIT:
-		add_lock(hit, first);
-		return;
 	case OP_LOCK_DEALLOC:
 	case OP_RLOCK_DEALLOC:
-		first += op == OP_LOCK_DEALLOC ? layout->lock_mutex : layout->rlock_mutex;
+	case OP_LOCK_REINIT:
+	case OP_RLOCK_REINIT:
+		first = lock_inside(layout, first, op == OP_RLOCK_DEALLOC || op == OP_RLOCK_REINIT);
 		/* fall through */
+	case OP_INIT:
 	case OP_DESTROY:
-		return on_destroy(hit, first);
+		on_destroy(hit, first);
+		barrier();
+		if (op == OP_INIT)
+			add_lock(hit, first);
+		return;
+	case OP_DELETE:
+		return on_delete(hit, first);
+	case OP_IMPORT:
+		return on_import(hit);
 	case OP_RW_READ:
 	case OP_RW_WRITE:
 	case OP_RW_TRY_READ:
@@ -113,6 +125,7 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		/* prune_holds() ends the hold, so OP_ONCE_DONE has nothing more to do. */
 		thread->once_holds += thread->order.depth < MAX_HELD;
 		plan_acquire(hit, KIND_ONCE, first, 0);
+		begin_initializer(hit, first);
 		return;
 	case OP_SEM_TRIED:
 		if ((u32)registers[REG_RESULT])
@@ -120,7 +133,7 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		/* fall through */
 	case OP_SEM_WAIT:
 	case OP_SEM_TRY:
-		on_semaphore(hit, op, first);
+		on_semaphore(hit, op, hint, first);
 		barrier();
 		if (op == OP_SEM_TRIED && thread->step.actions) {
 			thread->wanted_sp = 0;
@@ -137,7 +150,8 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		u64 wait = registers[REG_ARG1];
 
 		return request_python_lock(hit, op, KIND_PY_THREAD, first,
-					   (hint & HINT_TIMEOUT ? (s64)wait < 0 : (u32)wait != 0) ? 0 : FLAG_TRY);
+					   (hint & HINT_TIMEOUT ? (s64)wait < 0 : (u32)wait != 0) ? 0 : FLAG_TRY,
+					   hint & HINT_TIMEOUT && (s64)wait > 0);
 	}
 	case OP_RLOCK_RELEASE:
 	case OP_RLOCK_RELEASE_ALL:
@@ -207,6 +221,9 @@ static __always_inline int handle_uprobe(u64 *registers)
 	begin_step(&hit);
 	barrier();
 	finish_relock(&hit);
+	barrier();
+	if (cookie.fields.op == OP_GUARD_RELEASE || cookie.fields.op == OP_ONCE_DONE)
+		end_initializer(&hit, cookie.fields.op == OP_GUARD_RELEASE ? registers[REG_ARG0] : 0);
 	barrier();
 	prune_holds(&hit);
 	step = &hit.thread->step;

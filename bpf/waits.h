@@ -101,6 +101,9 @@ static __always_inline void wait_for_lock(struct hit *hit, u64 address, int time
 		if (thread->relocking)
 			emit_event(hit, TYPE_RELEASE, KIND_MUTEX, wanted->lock, FLAG_CONDITION);
 		thread->relocking = 0;
+	} else if (thread->wanted_op == OP_GUARD_ACQUIRE && thread->wanted_sp - step->sp < 2 * GUARD_CALL_BYTES) {
+		request->lock = wanted->lock;
+		request->kind = KIND_GUARD;
 	} else if (address - (wanted->lock & ADDRESS_MASK) < (wanted->kind == KIND_RWLOCK ? RWLOCK_BYTES : 1)) {
 		request->lock = wanted->lock;
 		request->flags |= wanted->flags & FLAG_SHARED;

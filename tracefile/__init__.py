@@ -24,6 +24,7 @@ records.py          The records.
 progress.py         Which threads have not moved between two snapshots.
 task_graph.py       The rule for which asyncio tasks wait for each other for good.
 idle.py             The rule for what a wait is for, and whether it is idle.
+stdlib.py           Which files are the standard library's.
 holds.py            The rule by which takes and releases pair up into holds.
 
   A trace in memory:

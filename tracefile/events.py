@@ -111,6 +111,9 @@ class Flag(IntFlag):
     # of its own, not counting waits for the GIL. An event loop does so for each callback.
     NEW_CONTEXT = 1 << 12
     STOPPED = 1 << 13  # on a READY: a signal, a debugger or the cgroup freezer had stopped it
+    # An order row with one of these is no request, but a remark on the hold in it. Its `lock` is the GIL.
+    LAST_HOLD = 1 << 14  # the thread destroyed the lock as soon as it had let go
+    CALLS_PYTHON = 1 << 15  # the initializer imported a module at `site`, or with no site, ran Python code
 
 
 class Teardown(IntEnum):

@@ -23,11 +23,18 @@ _DROPS_GIL = trait_array(lambda traits: traits.drops_gil)
 _MAX_TRIM_ROUNDS = 16
 
 
+def is_remark(orders: Table) -> Column:
+    """Returns whether each row only says something about a hold, and is no request."""
+    result: Column = orders["flags"] & int(Flag.LAST_HOLD | Flag.CALLS_PYTHON) != 0
+    return result
+
+
 def edge_rows(orders: Table) -> tuple[Column, Column]:
     """Returns the rows that are an edge from `held` to `lock`, and those that are one the other way too."""
-    plain = np.flatnonzero(~((orders["held_kind"] == Kind.GIL) & _DROPS_GIL[orders["kind"]]))
+    is_request = ~is_remark(orders)
+    plain = np.flatnonzero(is_request & ~((orders["held_kind"] == Kind.GIL) & _DROPS_GIL[orders["kind"]]))
     # M -> GIL also stands for GIL -> M where that very hold of M was requested with the GIL.
-    with_gil = orders["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL
+    with_gil = is_request & (orders["held_flags"] & int(Flag.HOLDS_GIL | Flag.TRY) == Flag.HOLDS_GIL)
     both = np.flatnonzero((orders["kind"] == Kind.GIL) & with_gil & ~_DROPS_GIL[orders["held_kind"]])
     return plain, both
 
@@ -98,9 +105,11 @@ def in_same_request(request: Column, rows: Column) -> Column:
 
 
 def near_cycles(orders: Table, processes: Column) -> Column:
-    """Returns whether each row's request may be part of a cycle."""
+    """Returns whether each row's request may be part of a cycle, or is a remark on a lock that may."""
     row, sources, targets = edges(orders, processes)
-    return in_same_request(request_numbers(orders), row[possibly_on_cycles(sources, targets)])
+    index = possibly_on_cycles(sources, targets)
+    remarks = np.flatnonzero(is_remark(orders) & np.isin(nodes(orders, processes)[0], sources[index]))
+    return in_same_request(request_numbers(orders), np.append(row[index], remarks))
 
 
 def without_repeats(orders: Table, processes: Column) -> Column:

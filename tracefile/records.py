@@ -70,7 +70,6 @@ class Process:
     free_threaded: bool = False
     rank: int | None = None
     switch_interval: int = 5_000_000  # nanoseconds, as it was last seen
-    switch_intervals: tuple[SwitchInterval, ...] = ()  # in order. The first holds for earlier times too.
     end: int | None = None
     exit: int | None = None  # its status, or minus the signal that ended it
     execed: bool = False  # it ended by exec
@@ -80,6 +79,7 @@ class Process:
     role: str | None = None  # what its job has it for: "renderer", "DataLoader worker"
     throttled_ns: int = 0  # for how long its cgroup has been throttled since it was first watched
     cpu_limit: float = 0.0  # how many CPUs that cgroup may use
+    switch_intervals: tuple[SwitchInterval, ...] = ()  # in order. The first holds for earlier times too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +108,8 @@ class Frame:
     offset: int | None = None  # the address within the library's ELF file, as addr2line takes it
     owner: Owner = Owner.PROGRAM
     cleanup: bool = False  # its FDE has a personality routine: unwinding it runs C++ or Rust code
+    standard: bool = False  # its library is a module of the standard library
+    inlined: bool = False  # the compiler put its code into the next frame's function
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,7 +98,7 @@ TRAITS = {
     Resource.EVENT: ResourceTraits(goal="{} to be set", brings_work=True),
     Resource.CONDITION: ResourceTraits(goal="{}", brings_work=True),
     Resource.WORLD_STOP: ResourceTraits(goal="all other threads to stop", owed=True),
-    Resource.WORLD_START: ResourceTraits(goal="the end of a stop-the-world pause", owed=True),
+    Resource.WORLD_START: ResourceTraits(goal="the end of {}", owed=True),
     Resource.TASK_LOCK: ResourceTraits(goal="{}", owed=True, held_by_task=True),
     Resource.SLOT: ResourceTraits(goal="a slot of {}", owed=True, held_by_task=True),
     Resource.TASK: ResourceTraits(goal="the end of {}"),

@@ -1,7 +1,7 @@
 """Source lines from DWARF, read one compilation unit at a time.
 
-A frame is named for the function that was really called, so inlined code gets the line at which that
-function called it: the user's own line, and not one in <mutex>.
+An address in inlined code has several: one in each inlined function, and one in the function that was
+really called.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,17 @@ _MAX_PROGRAM_BYTES = (
     1 << 20
 )  # about a second's work. Link-time optimization can make one unit of a whole program.
 _MAX_ROWS = 500_000  # of 16 bytes: for one table, and for all that are kept of one file
+_UNIT_ROWS = 16_384  # what a unit's abbreviations count for
 _MAX_FILES = 8192
 _UINT32_END = 1 << 32
+
+
+class SourceLine(NamedTuple):
+    """Where an address is within one function."""
+
+    inlined: str | None  # the function's name, if it was inlined
+    file: str | None
+    line: int | None
 
 
 class _AddressRanges:
@@ -55,21 +65,19 @@ class LineTable:
         self._index: _AddressRanges | None = None
         self._units: dict[int, _UnitLines | None] = {}
 
-    def at(self, address: int) -> tuple[str, int] | None:
-        """Returns a file and a line. None also where the DWARF is malformed or too expensive to read."""
+    def at(self, address: int) -> list[SourceLine]:
+        """Returns the lines, innermost first. There are none if the DWARF is malformed or too expensive."""
         if "line" not in self._data or not 0 <= address < _UINT32_END:
-            return None
+            return []
         self._data.budget.begin()
         try:
             if self._index is None:
-                self._index = _AddressRanges(
-                    self._listed_ranges() if "aranges" in self._data else self._unit_ranges()
-                )
+                self._index = _AddressRanges(self._unit_ranges())
             found = self._index.at(address)
             lines = self._unit(found[0]) if found else None
-            return lines.at(address) if lines else None
+            return lines.at(address) if lines else []
         except BadBinary:
-            return None
+            return []
         finally:
             with suppress(OverBudget):
                 self._data.budget.charge()
@@ -91,20 +99,20 @@ class LineTable:
             yield offset, length + 4
             offset += length + 4
 
-    def _listed_ranges(self) -> Iterator[tuple[int, int, int, int]]:
+    def _unit_ranges(self) -> Iterator[tuple[int, int, int, int]]:
+        """Yields each unit's address ranges. .debug_aranges has them ready, but not for clang's units."""
+        listed = set()
         for offset, size in self._offsets("aranges"):
             part = self._data.read("aranges", offset, min(size, _MAX_PROGRAM_BYTES))
-            unit = int.from_bytes(part[6:10], "little")
+            listed.add(unit := int.from_bytes(part[6:10], "little"))
             yield from (
                 (start, start + length, unit, 0) for start, length in records("<QQ", part[16:]) if start > 1
             )
-
-    def _unit_ranges(self) -> Iterator[tuple[int, int, int, int]]:
-        """Yields each unit's address ranges from the unit itself, as clang writes no .debug_aranges."""
         for offset, _ in self._offsets("info"):
-            with suppress(BadBinary):
-                unit = CompilationUnit(self._data, offset)
-                yield from ((start, end, offset, 0) for start, end in unit.ranges(unit.root))
+            if offset not in listed:
+                with suppress(BadBinary):
+                    other = CompilationUnit(self._data, offset)
+                    yield from ((start, end, offset, 0) for start, end in other.ranges(other.root))
 
 
 class _UnitLines:
@@ -128,22 +136,27 @@ class _UnitLines:
         self._folders, self._files = (
             _file_names(header, unit) if version >= 5 else _file_names_before_v5(header, unit)
         )
+        self._unit = unit
         self._calls = _AddressRanges(unit.inlined_calls())
         self._lines = _AddressRanges(
             _run_line_program(cursor, unit.data.budget, step, line_base, line_range, operands)
         )
-        self.rows = len(self._calls) + len(self._lines) + 8 * len(self._files)
+        self.rows = len(self._calls) + len(self._lines) + 8 * len(self._files) + _UNIT_ROWS
 
-    def at(self, address: int) -> tuple[str, int] | None:
-        file, line = self._calls.at(address) or self._lines.at(address) or (0, 0)
-        if not line or file >= len(self._files):
-            return None
-        name, folder = self._files[file]
+    def at(self, address: int) -> list[SourceLine]:
+        outermost = self._calls.at(address)
+        calls = self._unit.calls_at(outermost[0], address) if outermost else []
+        places = [*((call.file, call.line) for call in calls), self._lines.at(address) or (0, 0)]
+        names = [None, *(call.function for call in calls)]
+        return [self._line(name, *place) for name, place in zip(names, places, strict=True)][::-1]
+
+    def _line(self, inlined: str | None, file: int, line: int) -> SourceLine:
+        name, folder = self._files[file] if line and file < len(self._files) else ("", 0)
         if not name or not 0 <= folder < len(self._folders):
-            return None
+            return SourceLine(inlined, None, None)
         # The first folder is the compiler's working folder, and the others may be relative to it.
         path = posixpath.join(self._folders[0], self._folders[folder] if folder else "", name)
-        return posixpath.normpath(path), line
+        return SourceLine(inlined, posixpath.normpath(path), line)
 
 
 def _file_names_before_v5(header: Cursor, unit: CompilationUnit) -> tuple[list[str], list[tuple[str, int]]]:

@@ -14,6 +14,13 @@ from .files import BadBinary
 
 AT_SIBLING, AT_STMT_LIST, AT_LOW_PC, AT_HIGH_PC, AT_COMP_DIR = 0x01, 0x10, 0x11, 0x12, 0x1B
 AT_RANGES, AT_CALL_FILE, AT_CALL_LINE = 0x55, 0x58, 0x59
+_AT_NAME, _AT_ORIGIN, _AT_SPECIFICATION, _AT_LINKAGE_NAME, _AT_OLD_LINKAGE_NAME = (
+    0x03,
+    0x31,
+    0x47,
+    0x6E,
+    0x2007,
+)
 AT_STR_OFFSETS_BASE, AT_ADDR_BASE, AT_RNGLISTS_BASE = 0x72, 0x73, 0x74
 _TAG_INLINED = 0x1D
 _TAGS_WITHOUT_CODE = {0x01, 0x04, 0x15, 0x48, 0x4109}  # arrays, enums, function types and call sites
@@ -40,12 +47,24 @@ _MAX_UNIT_BYTES = 4 << 20
 _MAX_ABBREVIATION_BYTES = 1 << 18
 _MAX_RANGES = 1 << 16
 _MAX_ATTRIBUTES = 64
+_MAX_CALL_BYTES = 1 << 17  # of an inlined call's entry, with those of all the calls in it
+_MAX_ENTRY_BYTES = 2048
+_MAX_REFERENCES = 4  # from an inlined call to its function's name
+_WITHIN_UNIT = range(0x11, 0x16)  # the forms of a reference that counts from the unit's start
 
 
 class Value(NamedTuple):
     form: int
     number: int
     text: bytes = b""
+
+
+class InlinedCall(NamedTuple):
+    """A call that the compiler replaced with its function's body."""
+
+    function: str  # mangled where the DWARF has that; "" if unknown
+    file: int  # this and the line are where the call is
+    line: int
 
 
 class _Abbreviation(NamedTuple):
@@ -177,7 +196,7 @@ class CompilationUnit:
             offset += cursor.at
 
     def inlined_calls(self) -> Iterator[tuple[int, int, int, int]]:
-        """Yields the start, end, file and line of each outermost inlined call."""
+        """Yields the start, the end, and the offset of the entry of each outermost inlined call, and a 0."""
         if self._size > _MAX_UNIT_BYTES:
             raise BadBinary("A DWARF unit is too large.")
         cursor = Cursor(self.data.read("info", self._offset, self._size))
@@ -189,7 +208,7 @@ class CompilationUnit:
             if cursor.at > next_charge:
                 self.data.budget.charge()
                 next_charge = cursor.at + 4096
-            code = cursor.uleb()
+            at, code = cursor.at, cursor.uleb()
             if not code:
                 within = max(within - 1, 0)
                 continue
@@ -200,7 +219,7 @@ class CompilationUnit:
                 if AT_CALL_FILE in values and AT_CALL_LINE in values:
                     self.data.budget.charge()
                     for start, stop in self.ranges(values):
-                        yield start, stop, values[AT_CALL_FILE].number, values[AT_CALL_LINE].number
+                        yield start, stop, at, 0
             elif entry.size is not None:
                 cursor.at += entry.size
             else:
@@ -218,3 +237,39 @@ class CompilationUnit:
                 cursor.at = max(cursor.at, int.from_bytes(cursor.data[cursor.at - 4 : cursor.at], "little"))
             elif call or within:
                 within += 1
+
+    def calls_at(self, outermost: int, address: int) -> list[InlinedCall]:
+        """Returns the inlined calls that an address is in, outermost first, given the entry of that one."""
+        cursor = Cursor(self.data.read("info", self._offset + outermost, _MAX_CALL_BYTES))
+        calls: list[InlinedCall] = []
+        depth, floor = 0, 0  # the search ends where the innermost call so far does
+        while cursor and (depth > floor or not calls):
+            if not (code := cursor.uleb()):
+                depth -= 1
+                continue
+            entry = self._abbreviation(code)
+            values = self._values(cursor, entry)
+            if entry.tag == _TAG_INLINED:
+                self.data.budget.charge()
+                if any(start <= address < end for start, end in self.ranges(values)):
+                    file, line = (
+                        values.get(name, Value(0, 0)).number for name in (AT_CALL_FILE, AT_CALL_LINE)
+                    )
+                    calls.append(InlinedCall(self._name(values), file, line))
+                    floor = depth
+            depth += entry.children
+        return calls
+
+    def _name(self, values: dict[int, Value]) -> str:
+        """Returns the best name among an entry and those that it refers to."""
+        plain = ""
+        for _ in range(_MAX_REFERENCES):
+            if mangled := values.get(_AT_LINKAGE_NAME) or values.get(_AT_OLD_LINKAGE_NAME):
+                return self.text(mangled)
+            plain = plain or self.text(values.get(_AT_NAME))
+            other = values.get(_AT_ORIGIN) or values.get(_AT_SPECIFICATION)
+            if other is None or other.form not in _WITHIN_UNIT:
+                break
+            cursor = Cursor(self.data.read("info", self._offset + other.number, _MAX_ENTRY_BYTES))
+            values = self._values(cursor, self._abbreviation(cursor.uleb()))
+        return plain

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...tracefile.stdlib import is_threading
+
 
 class Code(NamedTuple):
     name: str  # qualified, where the version has that
@@ -21,4 +23,6 @@ class PythonFrame(NamedTuple):
 
 def is_function(code: Code | None, file: str, *names: str) -> bool:
     """Whether code is that of a function with one of these names, in a file whose path ends like `file`."""
-    return code is not None and code.file.endswith("/" + file) and code.name.rpartition(".")[2] in names
+    if code is None or code.name.rpartition(".")[2] not in names:
+        return False
+    return is_threading(code.file) if file == "threading.py" else code.file.endswith("/" + file)

@@ -24,6 +24,7 @@ class Layout:
     tstate_thread_id: int
     tstate_section: int  # free-threaded only
     tstate_context_version: int  # context_ver, which counts each entry to and exit from a Context
+    tstate_stack_top: int  # datastack_top, from 3.11
 
     frame_previous: int
     frame_code: int

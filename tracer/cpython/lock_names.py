@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from ...tracefile.stdlib import is_threading
 from ..process.space import AddressSpace
 from .code_tables import line_of, locations_back_from
 from .frames import PythonFrame
@@ -69,7 +70,7 @@ class LockNamer:
             code = frame.code
             if code is None:
                 continue
-            if code.file.endswith("/threading.py") and code.name.rpartition(".")[2] in _WRAPPERS:
+            if is_threading(code.file) and code.name.rpartition(".")[2] in _WRAPPERS:
                 continue
             number = line_of(code, frame.instruction, self._minor)
             source = self._source(code.file, space)

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...tracefile.kinds import Kind
+from ...tracefile.stdlib import is_threading
 from ..process.memory import Unreadable
 from .code_tables import handler_depth
 from .frames import PythonFrame
-from .layout import ABSENT
+from .layout import ABSENT, Layout
 from .objects import int32, words
 from .runtime import Runtime
 
@@ -59,6 +60,13 @@ def find_lock(
     return next(filter(None, (lock_at(runtime, candidate, address) for candidate in candidates)), None)
 
 
+def object_of(layout: Layout, kind: Kind, address: int, pointer: int) -> int:
+    """Returns the Lock or RLock that has a PyMutex at `address`, or else points to a sem_t from `pointer`."""
+    if kind is Kind.PY_LOCK:
+        return pointer - layout.lock_semaphore if layout.lock_mutex == ABSENT else address - layout.lock_mutex
+    return pointer - layout.rlock_semaphore if layout.rlock_mutex == ABSENT else address - layout.rlock_mutex
+
+
 def lock_at(runtime: Runtime, candidate: int, address: int) -> PythonLock | None:
     """Returns the object at `candidate` if it is a lock whose sem_t or PyMutex is at `address`."""
     lock = _as_lock(runtime, candidate) if candidate > 0xFFFF and candidate % 8 == 0 else None
@@ -89,7 +97,7 @@ def entered_locks(runtime: Runtime, frames: Sequence[PythonFrame]) -> set[int]:
 
 def _condition_lock(runtime: Runtime, frame: PythonFrame) -> int | None:
     code, objects = frame.code, runtime.objects
-    if code is None or not code.file.endswith("threading.py") or code.name not in ("wait", "Condition.wait"):
+    if code is None or not is_threading(code.file) or code.name not in ("wait", "Condition.wait"):
         return None
     try:
         condition = runtime.pointer(frame.address + runtime.layout.frame_locals) & ~1

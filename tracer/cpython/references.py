@@ -103,6 +103,18 @@ class References:
                 return objects.look_up(objects.items(namespace), name)
         return 0
 
+    def globals_with(self, address: int) -> list[tuple[int, int]]:
+        """Returns the namespace and the name of each global variable of a module that has this value."""
+        found = []
+        for interpreter in self.runtime.interpreters[-1:]:
+            for module in self.only(
+                self.items(self._pointer(interpreter + self._layout.interp_modules)), "module"
+            ):
+                with suppress(Unreadable):
+                    at = self._pointer(module + self._layout.module_dict)
+                    found += [(at, name) for name, value in self._objects.items(at) if value == address]
+        return found
+
     def words_in(self, address: int) -> tuple[int, ...]:
         """Returns the words of an object's C struct, after its header."""
         layout = self._layout

@@ -93,9 +93,8 @@ class Runtime:
 
     def _thread_of(self, state: int) -> int | None:
         layout = self.layout
-        if layout.cframe_frame != ABSENT and self.interpreters[-1:] != [
-            self.pointer(state + layout.tstate_interp)
-        ]:
+        may_be_borrowed = layout.cframe_frame != ABSENT and len(self.interpreters) > 1
+        if may_be_borrowed and self.interpreters[-1] != self.pointer(state + layout.tstate_interp):
             # To 3.12, any thread that runs a subinterpreter borrows the state that its creator made. The
             # cframe lies on the borrower's stack, which ends at its struct pthread. The main thread's
             # stack lies above them all.
@@ -154,6 +153,9 @@ class Runtime:
 
     def thread_objects(self) -> Iterator[tuple[int, int]]:
         """Yields each native id with its threading.Thread's address. The main interpreter's come last."""
+        return ((native, thread) for native, thread in self._active_threads() if native is not None)
+
+    def _active_threads(self) -> Iterator[tuple[int | None, int]]:
         objects, layout = self.objects, self.layout
         for interpreter in self.interpreters:
             with suppress(Unreadable):
@@ -162,8 +164,12 @@ class Runtime:
                 active = objects.look_up(objects.items(namespace), "_active")
                 for ident, thread in _read_until_steady(partial(objects.items, active)):
                     with suppress(Unreadable):
-                        if (native := self.native_id(objects.unsigned(ident))) is not None:
-                            yield native, thread
+                        yield self.native_id(objects.unsigned(ident)), thread
+
+    def ended_thread_names(self) -> list[str]:
+        """Returns the names of the threads that `threading` still lists, though they have ended."""
+        names = (self.thread_name(thread) for native, thread in self._active_threads() if native is None)
+        return sorted(filter(None, names))
 
     def thread_name(self, thread: int) -> str | None:
         """Returns the name of the threading.Thread at this address."""

@@ -24,15 +24,21 @@ RANK_VARIABLES = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID"
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
 _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
 _EXEC_START = re.compile(rb"\nse\.exec_start *: *(\d+)\.(\d{6})\n")
-_PF_FORKNOEXEC = 0x40
+_PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
+_SHORT_FILE_BYTES = 4096
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
-def _read(path: str) -> bytes:
-    """Returns a file's bytes, or none if it is gone. Path.read_bytes takes three times as long."""
+def _read(path: str, *, is_short: bool = False) -> bytes:
+    """Returns a file's bytes, or none if it is gone. Path.read_bytes takes three times as long.
+
+    A short file is one that the kernel gives whole at the first read, so that no second is needed.
+    """
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
+            if is_short:
+                return os.read(fd, _SHORT_FILE_BYTES)
             return b"".join(iter(partial(os.read, fd, 4096), b""))
         finally:
             os.close(fd)
@@ -49,7 +55,7 @@ def read_text(path: str) -> str:
 
 def _stat(path: str) -> list[bytes]:
     """Returns the fields of a stat file from the third on. The second is a name, and may hold anything."""
-    return _read(f"{path}/stat").rpartition(b")")[2].split()
+    return _read(f"{path}/stat", is_short=True).rpartition(b")")[2].split()
 
 
 def thread_ids(pid: int) -> list[int]:
@@ -98,7 +104,7 @@ def task(pid: int, tid: int) -> ThreadStatus | None:
         tid=tid,
         pid=int(status[b"Tgid"]),
         ns_tid=int(status[b"NSpid"].split()[-1]) if status.get(b"NSpid") else tid,
-        name=_read(f"{folder}/comm").removesuffix(b"\n").decode(errors="replace"),
+        name=_read(f"{folder}/comm", is_short=True).removesuffix(b"\n").decode(errors="replace"),
         state=status[b"State"][:1].decode(),
         switches=sum(int(value) for key, value in status.items() if key.endswith(b"switches")),
     )
@@ -106,7 +112,7 @@ def task(pid: int, tid: int) -> ThreadStatus | None:
 
 def syscall(pid: int, tid: int) -> Syscall | None:
     """Returns where a thread entered the kernel, or None while it runs."""
-    fields = _read(f"/proc/{pid}/task/{tid}/syscall").split()
+    fields = _read(f"/proc/{pid}/task/{tid}/syscall", is_short=True).split()
     if len(fields) < 3:
         return None
     number, *arguments, sp, pc = [int(field, 0) for field in fields]
@@ -115,7 +121,7 @@ def syscall(pid: int, tid: int) -> Syscall | None:
 
 def is_asleep(pid: int, tid: int) -> bool:
     """Whether a thread is neither on a CPU nor waiting for one."""
-    return _read(f"/proc/{pid}/task/{tid}/syscall") not in (b"", b"running\n")
+    return _read(f"/proc/{pid}/task/{tid}/syscall", is_short=True) not in (b"", b"running\n")
 
 
 def schedule(pid: int, tid: int) -> Schedule | None:
@@ -123,7 +129,7 @@ def schedule(pid: int, tid: int) -> Schedule | None:
 
     They change whenever the thread gets or leaves a CPU. None on a kernel that doesn't count them.
     """
-    counts = tuple(map(int, _read(f"/proc/{pid}/task/{tid}/schedstat").split()))
+    counts = tuple(map(int, _read(f"/proc/{pid}/task/{tid}/schedstat", is_short=True).split()))
     return Schedule(*counts[:3]) if counts and counts[0] else None
 
 
@@ -134,7 +140,7 @@ def coarse_cpu_time_ns(pid: int, tid: int) -> int:
 
 def exec_start_ns(folder: str) -> int:
     """Returns when a thread was last on a CPU, by that CPU's own clock, or 0 if the kernel doesn't say."""
-    found = _EXEC_START.search(_read(f"{folder}/sched"))
+    found = _EXEC_START.search(_read(f"{folder}/sched", is_short=True))
     return int(found[1] + found[2]) if found else 0
 
 
@@ -164,6 +170,12 @@ def is_running(pid: int) -> bool:
     """Whether the process has a living thread. A zombie has none, unless only its main thread ended."""
     fields = _stat(f"/proc/{pid}")
     return bool(fields) and _has_living_thread(fields)
+
+
+def is_ending(pid: int) -> bool:
+    """Whether the process has ended, or has given up its memory on the way to that."""
+    fields = _stat(f"/proc/{pid}")
+    return not is_running(pid) or not fields or (int(fields[6]) & _PF_EXITING != 0 and int(fields[17]) <= 1)
 
 
 def _has_living_thread(stat: list[bytes]) -> bool:

@@ -54,7 +54,7 @@ def _ended(pid: int) -> GilscopeError:
 def _refusal(root: int, images: list[Image]) -> GilscopeError:
     if error := next((image.error for image in images if image.error), None):
         return error
-    if not procfs.is_running(root):
+    if procfs.is_ending(root):
         return _ended(root)
     return TargetError(
         f"Process {root} runs no Python, and no descendant does.", "Look for the PID with: pgrep -af python"

@@ -17,12 +17,17 @@ from ...tracefile.holds import pair_holds
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Table
 from ...tracefile.records import Hold
+from ..cpython.locks import object_of
+from ..cpython.objects import Objects
+from ..cpython.references import References
+from ..cpython.runtime import Runtime
 from ..process.live import LiveMemory
 from ..process.memory import Unreadable
 from .image import Image
 from .tree import Tree
 
 _WATCH_CHILD_NS = 2_000_000_000
+_MAX_REMEMBERED = 256  # locks whose variables were searched for
 
 
 @dataclass
@@ -39,6 +44,7 @@ class InheritedLocks:
         self._inherited: list[_Inherited] = []
         self._found: dict[int, set[int]] = {}  # the locks so far, by child, for forks that may come again
         self._holds: dict[Image, dict[int, list[Hold]]] = {}  # read once for all the forks in a batch
+        self._variables: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by image and lock
 
     def see(self, *batches: Table) -> Iterator[tuple[Image, int, Kind]]:
         """Reads the latest events, in order, and yields each child and lock that they show to be safe."""
@@ -53,7 +59,7 @@ class InheritedLocks:
                 found.update(each.lock for each in held)
         now, waiting = time.monotonic_ns(), []
         for each in self._inherited:
-            if each.child.alive and self._is_safe(each):
+            if each.child.alive and (self._is_safe(each) or self._is_rebound(each)):
                 yield each.child, each.lock, each.kind
             elif each.child.alive and now - each.child.record.start < _WATCH_CHILD_NS:
                 waiting.append(each)
@@ -95,6 +101,25 @@ class InheritedLocks:
                 return memory.u64(pointer) != address or memory.u32(address) > 0
             is_semaphore = each.kind is Kind.PY_THREAD and not _all_are_mutexes(each.parent)
             return memory.read(address, 1)[0] & 1 == is_semaphore
+        return False
+
+    def _is_rebound(self, each: _Inherited) -> bool:
+        """Returns whether each global variable that has the lock in the parent has another in the child."""
+        interpreter, probes = each.parent.interpreter, each.parent.probes
+        if not (each.kind.traits.threading_object and interpreter and probes):
+            return False
+        address = each.lock & ADDRESS_MASK
+        lock = object_of(interpreter.layout, each.kind, address, probes.pointer_to_lock(address))
+        with suppress(Unreadable):
+            if (key := (each.parent.key, each.lock)) not in self._variables:
+                with LiveMemory(each.parent.pid) as memory:
+                    found = References(Runtime(memory, interpreter)).globals_with(lock)
+                self._variables = {**dict(list(self._variables.items())[-_MAX_REMEMBERED:]), key: found}
+            with LiveMemory(each.child.pid) as memory:
+                objects, variables = Objects(memory, interpreter.layout), self._variables[key]
+                return bool(variables) and all(
+                    (name, lock) not in objects.items(at) for at, name in variables
+                )
         return False
 
 

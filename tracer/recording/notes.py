@@ -105,6 +105,8 @@ class NoteReader:
                 image.add_gap(image.probes.main_thread_exited(note.time), note.time)
         elif what == "WHAT_INTERVAL":
             image.saw_switch_interval(SwitchInterval(note.time, note.arg * 1000))
+        elif what == "WHAT_MANY_DELETES" and image.probes:
+            image.probes.stop_watching_deletes()
         elif what == "WHAT_EXIT":
             self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
 

@@ -32,15 +32,18 @@ _FRAME = struct.Struct("=QQiI")
 _FILE_TYPE_SHIFT = 12  # in st_mode
 _FRAMES_AT = _Capture.frames.offset
 _PAGE, _CODE, _TABLE = (abi.CONSTANTS[f"WHAT_{name}"] for name in ("PAGE", "CODE", "TABLE"))
-_MAX_QUEUED_BYTES = 24 << 20  # beyond that a stack is dropped, and is sent again when it recurs
+# By queue. With more bytes than that in all the queues, a stack is dropped, and is sent again when it recurs.
+_MAX_QUEUED_BYTES = 48 << 20, 36 << 20, 24 << 20
 # With so many waiting, only the inner part of a plain acquire's stack is kept: naming costs by the frame.
 _FLOOD_STACKS, _SHORT_STACK_BYTES, _SHORT_FRAMES = 200, 6 << 10, 24
+_IMPORT_FRAMES = 12  # so many of the innermost frames are searched for importlib's
 # Twice what the kernel remembers having sent, so that it sends again what we have dropped.
 _MAX_CODES = 1 << 18
 _CODE_WAIT_NS = 50_000_000  # for a code object that lies behind another thread's unfinished record
+_URGENT_BACKLOG_BYTES = 2 << 20
 _SLICE_NS = 50_000_000
-# For the stacks that are left at the end. The first is CPU time, so that a busy host loses no more of them.
-_HURRIED_CPU_NS, _LONGEST_NS = 500_000_000, 10_000_000_000
+# For the stacks that are left at the end. It is CPU time, so that a busy host loses no more of them.
+_HURRIED_CPU_NS, _LONGEST_CPU_NS = 500_000_000, 10_000_000_000
 _ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
 _NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
 
@@ -81,8 +84,8 @@ class StackReader:
         self._tables: dict[int, bytes] = {}
         self._codes: OrderedDict[int, Code] = OrderedDict()
         self._keys: dict[int, set[int]] = {}  # by image: its entries in `_codes` and `idle_sites`
-        self._queue: deque[tuple[bytes, bytes]] = deque()  # a record, and its compressed stack
-        self._rare: deque[tuple[bytes, bytes]] = deque()
+        # Records with their compressed stacks, in the order of naming: the rare, the routine, and imports'.
+        self._queues = tuple(deque[tuple[bytes, bytes]]() for _ in _MAX_QUEUED_BYTES)
         self._queued = self._dequeued = 0  # bytes, each counted by one thread
         self._named = 0
         self._compress = zstandard.ZstdCompressor(-1).compress
@@ -91,7 +94,7 @@ class StackReader:
     @property
     def queued(self) -> int:
         """How many stacks wait to be named."""
-        return len(self._queue) + len(self._rare)
+        return sum(map(len, self._queues))
 
     @property
     def backlog(self) -> int:
@@ -100,7 +103,7 @@ class StackReader:
 
     def oldest(self, now: int) -> int:
         """Returns the time of the oldest stack that waits to be named, or `now` if none does."""
-        return min([now, *(_head(queue[0][0]).time for queue in (self._rare, self._queue) if queue)])
+        return min([now, *(_head(queue[0][0]).time for queue in self._queues if queue)])
 
     def forget_ended(self) -> None:
         """Drops the code objects and sites of the processes that the tree has forgotten. Each has its own."""
@@ -138,21 +141,30 @@ class StackReader:
     def _add_capture(self, raw: memoryview) -> None:
         head = _Capture.from_buffer_copy(raw)
         stack = b"".join(self._pages.pop((head.site, head.time), ()))
-        # The rare ones are what a finding shows, so they don't wait behind an import's thousands.
-        routine = head.site and head.type in (Type.ACQUIRE, Type.RUNNING) and head.kind != Kind.GIL
-        if self._queued - self._dequeued > (_MAX_QUEUED_BYTES if routine else 2 * _MAX_QUEUED_BYTES):
+        routine = head.site != 0 and head.type in (Type.ACQUIRE, Type.RUNNING) and head.kind != Kind.GIL
+        reads_file = head.type == Type.WAIT and bool(head.flags & Flag.NO_FUTEX)
+        rank = 2 if (routine or reads_file) and self._is_importing(head) else int(routine)
+        queue = self._queues[rank]
+        if self._queued - self._dequeued > _MAX_QUEUED_BYTES[rank]:
             self._source.forget_site(head.site)
             return
-        if routine and head.type == Type.ACQUIRE and len(self._queue) > _FLOOD_STACKS:
+        if routine and head.type == Type.ACQUIRE and len(queue) > _FLOOD_STACKS:
             stack = stack[:_SHORT_STACK_BYTES]
             head.depth, head.cut = min(head.depth, _SHORT_FRAMES), head.cut or head.depth > _SHORT_FRAMES
         record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
         self._queued += len(record) + len(stack)
-        (self._queue if routine else self._rare).append((record, stack))
+        queue.append((record, stack))
 
-    def name_until(self, deadline: int) -> None:
-        for queue in (self._rare, self._queue):
+    def _is_importing(self, head: Any) -> bool:
+        """Returns whether a stack is from an import, which may make thousands that no finding needs."""
+        codes = (self._codes.get(frame.code) for frame in head.frames[: min(head.depth, _IMPORT_FRAMES)])
+        return any(code is not None and "importlib._bootstrap" in code.file for code in codes)
+
+    def name_until(self, deadline: int, *, finishing: bool = False) -> None:
+        for queue in self._queues:
             while queue and (now := time.monotonic_ns()) < deadline:
+                if self._ring.backlog() > _URGENT_BACKLOG_BYTES and not finishing:
+                    return  # the thread that drains it needs the CPU more
                 record, stack = queue[0]
                 head = _head(record)
                 if head.time > self._notes.read_until:
@@ -167,23 +179,23 @@ class StackReader:
 
     def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
         """Names the stacks that are left, as far as time allows. A Gap records those that are dropped."""
-        start, cpu_start, assured = time.monotonic_ns(), time.thread_time_ns(), self._named + _ASSURED_STACKS
+        cpu_start, assured = time.thread_time_ns(), self._named + _ASSURED_STACKS
         self.drain()
         while backlog := self.backlog:
-            hurried = is_hurried() and time.thread_time_ns() - cpu_start > _HURRIED_CPU_NS
-            if (hurried or time.monotonic_ns() - start > _LONGEST_NS) and self._named >= assured:
+            limit_ns = _HURRIED_CPU_NS if is_hurried() else _LONGEST_CPU_NS
+            if time.thread_time_ns() - cpu_start > limit_ns and self._named >= assured:
                 self._drop_the_rest()
                 return
             if progress:
                 progress(backlog)
-            self.name_until(time.monotonic_ns() + _SLICE_NS)
+            self.name_until(time.monotonic_ns() + _SLICE_NS, finishing=True)
             self.drain()
 
     def _drop_the_rest(self) -> None:
         now = time.monotonic_ns()
         self._sink.add(Gap(None, _NO_TIME, self.oldest(now), now))
-        self._rare.clear()
-        self._queue.clear()
+        for queue in self._queues:
+            queue.clear()
 
     def _name(self, head: Any, frames: list[tuple[int, int, int, int]], stack: bytes) -> None:
         image = self._tree.image(head.image, head.time)

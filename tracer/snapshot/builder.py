@@ -40,6 +40,8 @@ from .roles import rank_of, role_of
 from .threads import ThreadCopy, ThreadReader
 from .waits import WaitResolver
 
+_MAX_THREADS_WITH_RUNTIME_LINES = 500
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SnapshotTarget:
@@ -168,6 +170,8 @@ class SnapshotBuilder:
             seen = {
                 hold.lock & ADDRESS_MASK: hold for hold in holds.get(tid, ()) if hold.kind is not Kind.GIL
             }
+            if wait and wait.holder not in (None, task.ns_tid):
+                seen.pop(wait.lock, None)  # a waiter for an import takes a Lock once, to sleep on it next
             # A thread that stops the world wakes every millisecond, but it never gives up.
             stops_world = any(need.resource is Resource.WORLD_STOP for need in self._needs[tid])
             is_main = thread.states and tid == self._target.view.pid  # with or without `threading`
@@ -254,7 +258,11 @@ class SnapshotBuilder:
         )
         if key not in self._shared_sites:
             placed = thread.unwound.placed_at(start)
-            site = merging.merge(capture, placed, cut, primitive, target.view.space, target.interpreter)
+            is_small = len(self._threads) <= _MAX_THREADS_WITH_RUNTIME_LINES
+            space = target.view.space
+            site = merging.merge(
+                capture, placed, cut, primitive, space, target.interpreter, with_runtime_lines=is_small
+            )
             self._shared_sites[key] = with_id(replace(site, variable=variable or site.variable))
         return self._shared_sites[key]
 

@@ -135,7 +135,7 @@ def _of_futex(capture: Capture, top: Sequence[NativeFrame], interpreter: Interpr
         return (
             Need(Resource.SHARED_SIGNAL, "a semaphore") if is_shared else Need(Resource.EVENT, _SIGNAL_LOCK)
         )
-    return Need(Resource.NATIVE, native.name_of(top))
+    return native.need_of(top)
 
 
 def _with_variable(

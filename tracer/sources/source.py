@@ -58,6 +58,9 @@ class Probes(Protocol):
     def add_library(self, binary: Binary) -> bool:
         """Probes a library that has just been mapped, and returns whether it needed any probe."""
 
+    def stop_watching_deletes(self) -> None:
+        """Takes the probe off operator delete, which has been called too often to go on watching it."""
+
     def main_thread_exited(self, when: int) -> str:
         """Goes on as well as it can with the other threads, and returns what was missed, for a Gap."""
 

@@ -25,7 +25,7 @@ from ..cpython.lock_names import LockNamer
 from ..process.space import AddressSpace
 from .capture import Capture
 from .primitives import classify, is_in, libc_function
-from .symbolize import describe
+from .symbolize import describe, expand
 from .unwind import NativeFrame, unwind
 
 _SYSTEM = re.compile(
@@ -51,7 +51,8 @@ def name_unwound(
         natives = natives[1:]
     waits = capture.type is Type.WAIT
     primitive = classify(capture, natives, interpreter) if waits else Kind.NONE
-    return merge(capture, natives, cut, primitive, space, interpreter)
+    is_end = capture.type in (Type.SIGNAL, Type.TEARDOWN)
+    return merge(capture, natives, cut, primitive, space, interpreter, with_runtime_lines=is_end)
 
 
 def native_frames(capture: Capture, space: AddressSpace) -> tuple[list[NativeFrame], bool]:
@@ -68,15 +69,17 @@ def merge(
     primitive: Kind,
     space: AddressSpace,
     interpreter: Interpreter | None,
+    *,
+    with_runtime_lines: bool,
 ) -> Site:
-    """Returns the Site of an unwound capture, with each run in the place of its eval loop's frame."""
+    """Returns the Site of an unwound capture, with each run in the place of its eval loop's frame.
+
+    Reading libpython's and libc's source lines takes half a second, and reports fold those frames.
+    """
     frames: list[Frame] = []
     section_frames: dict[int, int] = {}
     runs = _runs(capture.frames, interpreter) if interpreter else []
     had_python = bool(runs)
-    # Reading libpython's and libc's DWARF takes half a second from the target's machine, and reports
-    # fold those frames. So only a snapshot (which has no site yet) and a crash get their lines.
-    with_runtime_lines = not capture.site or capture.type in (Type.SIGNAL, Type.TEARDOWN)
     for native in natives:
         first = len(frames)
         if interpreter and (count := _runs_within(native, runs, interpreter)):
@@ -88,7 +91,8 @@ def merge(
             cut = True
             break
         if len(frames) == first:
-            frames.append(_native_frame(native, interpreter, with_runtime_lines))
+            frames += _native_frames(native, interpreter, with_runtime_lines)
+            first = len(frames) - 1
         section_frames |= {section: first for section in capture.sections if _frame_holds(native, section)}
     frames += [frame for _, run in runs for frame in run]
 
@@ -160,14 +164,17 @@ def _python_frames(code: Code | None, instruction: int, minor: int) -> tuple[Fra
     return (Frame(code.name, code.file, line_of(code, instruction, minor), python=True),)
 
 
-def _native_frame(native: NativeFrame, interpreter: Interpreter | None, with_runtime_lines: bool) -> Frame:
+def _native_frames(
+    native: NativeFrame, interpreter: Interpreter | None, with_runtime_lines: bool
+) -> tuple[Frame, ...]:
+    """Returns a native frame, after those that are inlined in it."""
     if interpreter and is_in(native, interpreter):
         frame = describe(native, Owner.INTERPRETER, with_runtime_lines)
         # CPython is C. This is a program that has linked it in.
-        return replace(frame, owner=Owner.PROGRAM) if "::" in frame.function else frame
+        return (replace(frame, owner=Owner.PROGRAM) if "::" in frame.function else frame,)
     if native.module is None or not _SYSTEM.fullmatch(native.module.binary.soname or ""):
-        return describe(native, Owner.PROGRAM)
+        return expand(native, Owner.PROGRAM)
     frame = describe(native, Owner.SYSTEM, with_runtime_lines)
     if not frame.function and (known := libc_function(native)):
-        return replace(frame, function=known.name)
-    return frame
+        return (replace(frame, function=known.name),)
+    return (frame,)

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from ...base.errors import UnsupportedError
 from ...tracefile.kinds import Kind
+from ...tracefile.stdlib import is_threading
 from ..binary.disassembly import Disassembly
 from ..binary.elf import Binary
 from ..binary.references import jumps_out
@@ -128,7 +129,7 @@ def _with_tail_calls(
 def in_threading(frames: Sequence[PythonFrame]) -> list[str]:
     """Returns the names of the innermost functions, as far as they are threading.py's."""
     codes = (frame.code for frame in frames if frame.code)
-    inner = takewhile(lambda code: code.file.rpartition("/")[2] == "threading.py", codes)
+    inner = takewhile(lambda code: is_threading(code.file), codes)
     return [code.name.rpartition(".")[2] for code in inner]
 
 

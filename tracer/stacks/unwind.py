@@ -117,6 +117,8 @@ def unwind(
         address = pc - returned - (module.bias if module else 0)
         rule = _rule(module.binary, address, returned) if module else None
         if module is None or rule is None:
+            if count and module and not _is_code(module.binary, address):
+                break  # the step that led here was wrong
             frames.append(NativeFrame(pc, sp, sp, module, None, False, address))
             break
         if rule.signal:
@@ -168,6 +170,10 @@ def unwind(
         if count % 16 == 15 and thread_time() > deadline:
             break
     return frames, True
+
+
+def _is_code(binary: Binary, address: int) -> bool:
+    return any(each.executable and 0 <= address - each.address < each.file_size for each in binary.segments)
 
 
 def unwind_inputs(frames: Sequence[NativeFrame], size: int, cpu: Cpu = CPU) -> list[UnwindInput] | None:

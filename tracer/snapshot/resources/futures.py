@@ -14,6 +14,7 @@ from itertools import chain
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
+from ....tracefile.stdlib import is_threading
 from ...cpython.frames import PythonFrame, is_function
 from ..threads import ThreadCopy
 from .python_objects import FUTURE, POOL_RESULT, object_wait
@@ -109,9 +110,7 @@ class _Owners:
             if thread.states
             and (thread.call is None or thread.kind in (Kind.GIL, Kind.WORLD))
             and thread.task.tid != self._process.view.pid
-            and all(
-                frame.code.file.endswith("/threading.py") for frame in thread.capture.frames if frame.code
-            )
+            and all(is_threading(frame.code.file) for frame in thread.capture.frames if frame.code)
         ]
 
     @cached_property

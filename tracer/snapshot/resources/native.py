@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need
@@ -25,14 +26,18 @@ def find(waiter: Waiter) -> list[Need] | None:
         return None  # it is a Python object's
     # Another process may wake a futex that isn't private.
     private = (thread.capture.futex_op or 0) & FUTEX_PRIVATE
-    return [Need(Resource.NATIVE, name_of(thread.top), Scope.THREADS if private else Scope.OUTSIDE)]
+    return [replace(need_of(thread.top), scope=Scope.THREADS if private else Scope.OUTSIDE)]
 
 
-def name_of(top: Sequence[NativeFrame]) -> str:
+def need_of(top: Sequence[NativeFrame]) -> Need:
     """Returns what the innermost frames of a stack sleep on, as in "a condition in libgomp.so.1"."""
     known = next(filter(None, map(libc_function, top)), None)
     noun = next((noun for start, noun in _LIBC_NOUNS.items() if known and known.name.startswith(start)), None)
     if primitive := named_primitive(top):
         noun = primitive.noun
     name, frames = f"a {noun or 'lock or signal'}", callers(top)
-    return f"{name} in {frames[0].module.binary.name}" if frames and frames[0].module else name
+    library = frames[0].module.binary.name if frames and frames[0].module else None
+    if library is None or library.startswith("libffi"):
+        # Python code that waits on a condition itself, through ctypes, is in no library's operation.
+        return Need(Resource.EVENT if library and noun == "condition" else Resource.NATIVE, name)
+    return Need(Resource.NATIVE, f"{name} in {library}")

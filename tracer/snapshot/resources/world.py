@@ -24,6 +24,7 @@ _REQUESTED, _STOPPED, _REQUESTER, _STATE_BYTES = 1, 2, 16, 24
 # The runtime's has moved between patch releases, so it is looked for by its contents while it is in use.
 _GLOBAL_PAUSE = re.compile(rb"[\1\3]\x01[\0\1]\x01")
 _SEARCHED_RUNTIME_BYTES = 16 << 10
+_MAX_NAMES = 4
 _NAME = "a stop-the-world pause"
 
 
@@ -52,7 +53,9 @@ def find(waiter: Waiter) -> Sequence[Need] | None:
             # The mutex was handed to a thread that has yet to attach again. Once finalization has begun, a
             # thread that tries is ended or parked for good, with the mutex.
             scope = Scope.NOBODY if runtime.finalizing else Scope.PYTHON_THREADS
-            return (Need(Resource.WORLD_START, _NAME, scope, inferred=True),)
+            ended = runtime.ended_thread_names()[:_MAX_NAMES] if runtime.finalizing else []
+            name = f"{_NAME} by {' or '.join(ended)}" if ended else _NAME
+            return (Need(Resource.WORLD_START, name, scope, inferred=True),)
     return None
 
 

@@ -24,6 +24,8 @@ from .sites import plan
 from .sites.ops import Probe
 from .uprobes import Plan, Uprobes
 
+_WATCHED_DELETES = 20_000  # in each process. They cost it about 50 ms.
+
 
 class EbpfProbes:
     """Sets and removes the uprobes of one image. source.Probes says what the recorder asks of it.
@@ -45,6 +47,11 @@ class EbpfProbes:
         self._windowed: Plan = {}
         self._always_links: list[int] = []
         self._window_links: list[int] = []
+        self._deletes: Plan = {}
+        self._delete_links: list[int] = []
+        is_forked = kernel.targets.get(self._image) is not None
+        if options.level == Level.LOCKS and not options.overhead_limit and not is_forked:
+            self._settings.deletes_left = _WATCHED_DELETES
         self.window_since: int | None = None
         self._closed_windows: list[Coverage] = []
         self._ended = False
@@ -80,7 +87,17 @@ class EbpfProbes:
                 self._always_links += self._attach(always, self._settings.attachment)
             if self.is_open:
                 self._window_links += self._attach(windowed, self._settings.window)
+            if self._settings.deletes_left and (deletes := plan.delete_probes(binary)):
+                self._deletes[binary] = deletes
+                if self.is_open:
+                    self._delete_links += self._attach({binary: deletes}, self._settings.window)
             return len(self._always_links) + len(self._window_links) > before
+
+    def stop_watching_deletes(self) -> None:
+        with self._lock:
+            self._settings.deletes_left = 0
+            self._uprobes.detach(self._delete_links)
+            self._deletes, self._delete_links = {}, []
 
     def start(self, subject: Subject) -> None:
         """Sets the probes that are always on."""
@@ -105,6 +122,7 @@ class EbpfProbes:
                 return
             token = self._uprobes.token()
             self._window_links = self._attach(self._windowed, token)
+            self._delete_links = self._attach(self._deletes, token)
             # Only now do the probes count, so that no lock is seen whose unlock could be missed.
             self.window_since = time.monotonic_ns()
             self._publish(window=token, level=self._options.level)
@@ -117,8 +135,9 @@ class EbpfProbes:
             window = self._coverage(self.window_since, end or time.monotonic_ns())
             self._closed_windows.append(window)
             self.window_since = None
-            self._uprobes.detach(reversed(self._window_links))  # the hottest are the last in a plan
-            self._window_links = []
+            # The hottest are the last in a plan.
+            self._uprobes.detach(reversed(self._window_links + self._delete_links))
+            self._window_links, self._delete_links = [], []
 
     def main_thread_exited(self, when: int) -> str:
         # Uprobes fall silent when the thread that they were set on exits. A perf event can be opened on

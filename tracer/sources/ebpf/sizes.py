@@ -7,14 +7,17 @@ import mmap
 import os
 
 from ....base.errors import GilscopeError
+from ....tracefile.levels import Level
+from ...options import Options
 
 # Entries of maps, and bytes of rings, which must be powers of two.
 RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}
 SIZES = {"processes": 8192, "targets": 4096, "threads": 12288, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
+_LARGE_CAPTURES_BYTES = 64 << 20
 _MAX_RING_BYTES, _MAX_ENTRIES = 1 << 30, 1 << 22
 
 
-def configured_sizes() -> dict[str, int]:
+def configured_sizes(options: Options) -> dict[str, int]:
     """Returns every size, with those of GILSCOPE_SIZES in place of the defaults."""
 
     def refusal(cause: str) -> GilscopeError:
@@ -37,4 +40,6 @@ def configured_sizes() -> dict[str, int]:
                 )
         elif type(size) is not int or not 1 <= size <= _MAX_ENTRIES:
             raise refusal(f"must give {name} from 1 to {_MAX_ENTRIES} entries")
-    return SIZES | sizes
+    # A library's first calls take locks at thousands of new places in a tenth of a second.
+    has_floods = options.level == Level.LOCKS and not options.overhead_limit and options.keep_last is None
+    return SIZES | ({"captures": _LARGE_CAPTURES_BYTES} if has_floods else {}) | sizes

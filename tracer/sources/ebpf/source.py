@@ -25,10 +25,12 @@ from .ring import BpfRing
 from .sizes import configured_sizes
 from .uprobes import UprobeHelper, Uprobes
 
+_STACK = abi.CONSTANTS["CAUSE_STACK"]
 _CAUSES = {
     abi.CONSTANTS["CAUSE_RING"]: "the ring buffer overflowed",
     abi.CONSTANTS["CAUSE_MAP"]: "a kernel map was full",
     abi.CONSTANTS["CAUSE_NESTING"]: f"a thread held more than {abi.CONSTANTS['MAX_HELD']} locks",
+    _STACK: "there was no room for some stacks, so an event has none unless its place came up again",
 }
 
 
@@ -37,7 +39,7 @@ class EbpfSource:
 
     @staticmethod
     def check(options: Options) -> None:
-        configured_sizes()
+        configured_sizes(options)
         host.check_host()
         if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < spare_descriptors.FOR_LOADING:
             raise spare_descriptors.shortage()
@@ -49,7 +51,7 @@ class EbpfSource:
         self._told_refusal = False
         with ExitStack() as stack:
             helper = stack.enter_context(closing(UprobeHelper()))
-            kernel = self._kernel = stack.enter_context(Kernel(options.engine, configured_sizes()))
+            kernel = self._kernel = stack.enter_context(Kernel(options.engine, configured_sizes(options)))
             self._uprobes = Uprobes(kernel, helper)
             stack.callback(self._uprobes.detach, kernel.attach_tracepoints(JOB_TRACEPOINTS))
             self._cpus = stack.enter_context(closing(CpuEvents(kernel.programs["on_timer"])))
@@ -79,7 +81,7 @@ class EbpfSource:
                 self._known_losses[cause] = loss.count, loss.last
                 # If losses went on while we acknowledged the last lot, `first` is still that lot's.
                 start = max(loss.first, known_end)
-                yield Gap(None, words, start, max(start, loss.last), loss.count - known)
+                yield Gap(None, words, start, max(start, loss.last), (loss.count - known) * (cause != _STACK))
 
     def forget_site(self, site: int) -> None:
         self._kernel.forget_site(site)

@@ -11,7 +11,7 @@ from .ops import Hint, Op, Probe
 
 # How many argument registers the BPF program reads, where that isn't one.
 _ARGUMENT_COUNTS = {
-    **dict.fromkeys((Op.ENSURE, Op.ENSURE_RELEASE, Op.THREAD_EXIT), 0),
+    **dict.fromkeys((Op.ENSURE, Op.ENSURE_RELEASE, Op.THREAD_EXIT, Op.IMPORT), 0),
     **dict.fromkeys((Op.COND_WAIT, Op.THROW, Op.PYTHREAD_ACQUIRE), 2),
     **dict.fromkeys((Op.WARN_FORMAT, Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE), 4),
 }

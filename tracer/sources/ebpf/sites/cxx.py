@@ -40,6 +40,12 @@ def find(binary: Binary, level: Level, throws: bool) -> list[Probe]:
     return probe_functions(Disassembly(binary), functions) if functions else []
 
 
+def find_delete(binary: Binary) -> list[Probe]:
+    """Returns the probe on operator delete, if this is a shared C++ runtime. Its other forms call it."""
+    entry = binary.exported("_ZdlPv") if (binary.soname or "").startswith(_RUNTIMES) else None
+    return probe_functions(Disassembly(binary), [ProbedFunction(entry, Op.DELETE)]) if entry else []
+
+
 def _may_hide_runtime(binary: Binary) -> bool:
     """Returns whether a runtime may be linked in without being exported. Its code has exception tables."""
     if any(name.startswith(_RUNTIMES) for name in binary.needed):

@@ -15,7 +15,7 @@ from .choice import (
     probe_functions,
     result_probes,
 )
-from .ops import Op, Probe
+from .ops import Hint, Op, Probe
 
 _ALWAYS_SUCCEED = {
     Op.MUTEX_LOCK: ["pthread_mutex_lock"],
@@ -58,7 +58,8 @@ def _locks(code: Disassembly) -> Iterator[ProbedFunction]:
                 # The functions that take a clock came with 2.30.
                 entry = code.binary.exported(name) if "_clock" in name else code.required(name)
                 if entry is not None:
-                    yield ProbedFunction(entry, op, result=table is _MAY_FAIL)
+                    hint = Hint.TIMEOUT if op is Op.SEM_TRY else Hint.NONE
+                    yield ProbedFunction(entry, op, hint, result=table is _MAY_FAIL)
 
 
 def _sem_trywait(code: Disassembly) -> list[Probe]:

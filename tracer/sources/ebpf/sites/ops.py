@@ -46,6 +46,7 @@ class Op(IntEnum):
     GUARD_RELEASE = 36  # and abort
     ONCE = 37  # pthread_once's slow path
     ONCE_DONE = 38  # where that returns
+    IMPORT = 39  # PyImport_ImportModuleLevelObject
 
     # The methods of Lock and RLock. Where the type wraps a sem_t, only the acquires are probed, and
     # without (R): the probes on sem_* see the rest.
@@ -56,6 +57,10 @@ class Op(IntEnum):
     RLOCK_RELEASE_ALL = 44  # _release_save
     LOCK_DEALLOC = 45
     RLOCK_DEALLOC = 46
+    LOCK_REINIT = 47  # _at_fork_reinit, which is probed however the lock is made
+    RLOCK_REINIT = 48
+
+    DELETE = 49  # operator delete
 
     # PyThread_type_lock where it is a PyMutex. PyThread_free_lock is a DESTROY.
     PYTHREAD_ACQUIRE = 50  # the second argument is 0 for a try (R)
@@ -69,7 +74,7 @@ class Hint(IntFlag):
     NO_ARGUMENTS = 1  # an acquire that always blocks: __enter__, _acquire_restore
     FASTCALL = 2  # an acquire that takes (self, args, nargs, kwnames), not (self, tuple, dict)
     IN_ARGUMENT = 4  # a RESULT at a tail call of PyBool_FromLong: the first argument is the result
-    TIMEOUT = 8  # a PYTHREAD_ACQUIRE whose second argument is a timeout: only a negative one blocks
+    TIMEOUT = 8  # it has a timeout. A PYTHREAD_ACQUIRE's is the second argument, and negative for none.
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,11 @@ def cxx_probes(binary: Binary, level: Level, throws: bool) -> list[Probe]:
     return _plan(binary, ("c++", level, throws), lambda: cxx.find(binary, level, throws))
 
 
+def delete_probes(binary: Binary) -> list[Probe]:
+    """Returns the probe on a binary's operator delete, which belongs to no level."""
+    return _plan(binary, ("delete",), lambda: cxx.find_delete(binary))
+
+
 def likely_cxx_runtimes(space: AddressSpace, interpreter: Interpreter) -> list[Binary]:
     """Returns the libstdc++ that an extension would load, so that it can be probed before that."""
     return cxx.likely_runtimes(space, interpreter.module.binary)

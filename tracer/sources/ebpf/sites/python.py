@@ -14,15 +14,19 @@ from .ops import Hint, Op, Probe
 
 _METH_NOARGS, _METH_FASTCALL = 0x4, 0x80
 
-# acquire_lock and release_lock are obsolete synonyms, which a later version may drop.
+_REINIT = "_at_fork_reinit"
+# The first two are obsolete synonyms, which a later version may drop. The last came with 3.9.
+_OPTIONAL_METHODS = {"acquire_lock", "release_lock", _REINIT}
 _LOCK_METHODS = {
     **dict.fromkeys(("acquire", "acquire_lock", "__enter__"), Op.LOCK_ACQUIRE),
     **dict.fromkeys(("release", "release_lock", "__exit__"), Op.LOCK_RELEASE),
+    _REINIT: Op.LOCK_REINIT,
 }
 _RLOCK_METHODS = {
     **dict.fromkeys(("acquire", "_acquire_restore", "__enter__"), Op.RLOCK_ACQUIRE),
     **dict.fromkeys(("release", "__exit__"), Op.RLOCK_RELEASE),
     "_release_save": Op.RLOCK_RELEASE_ALL,
+    _REINIT: Op.RLOCK_REINIT,
 }
 
 # Static functions, and an exported one that each alone calls.
@@ -47,6 +51,8 @@ def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Prob
         exported |= {"PyGILState_Ensure": Op.ENSURE, "PyGILState_Release": Op.ENSURE_RELEASE}
     if level >= Level.GIL and free_threaded:
         exported |= {"_PyCriticalSection_SuspendAll": Op.SUSPEND, "_PyCriticalSection_Resume": Op.RESUME}
+    if level >= Level.LOCKS:
+        exported["PyImport_ImportModuleLevelObject"] = Op.IMPORT
     functions += [ProbedFunction(code.required(name), op) for name, op in exported.items()]
     if level >= Level.LOCKS:
         functions += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
@@ -84,7 +90,7 @@ def _methods(
 ) -> Iterator[ProbedFunction]:
     """Yields a lock type's functions to probe. If it wraps a sem_t, libc's probes see all but acquires."""
     found = tables.find_type(name)
-    if missing := [each for each in ops if each not in found.methods and not each.endswith("_lock")]:
+    if missing := sorted(ops.keys() - found.methods.keys() - _OPTIONAL_METHODS):
         raise code.refusal(f"{name} has no method {missing[0]}")
     for method, (entry, flags) in found.methods.items():
         op = ops.get(method)
@@ -93,7 +99,7 @@ def _methods(
             if flags & _METH_NOARGS or method == "_acquire_restore":
                 hint = Hint.NO_ARGUMENTS
             yield ProbedFunction(entry, op, hint, result=mutex != ABSENT)
-        elif op is not None and mutex != ABSENT:
+        elif op is not None and (mutex != ABSENT or method == _REINIT):
             yield ProbedFunction(entry, op)
     if mutex != ABSENT:
         yield ProbedFunction(found.dealloc, dealloc)
