@@ -347,6 +347,7 @@ class BlockedWithGil:
     longest_ns: int = 0
     time: int = 0  # when the longest began
     cost_ns: int = 0  # the time that others waited for the GIL meanwhile
+    starved_ns: int = 0  # of that, the share in which this thread or the lock's holder had no CPU
     holder: int | None = None  # of the lock, when the longest began
     holder_site: int = 0
 
@@ -416,6 +417,18 @@ class Run:
         This reads the events again, and a live Run has none. So it is for views, never for findings.
         """
         return self.replay(self.start if start is None else start, self.duration_ns if end is None else end)
+
+    @property
+    def watched(self) -> tuple[int, int]:
+        """When the first probes went on within the period, and when the last came off."""
+        first = max(self.start, min((window.start for window in self.coverage), default=self.start))
+        last = min(self.duration_ns, max((window.end for window in self.coverage), default=self.duration_ns))
+        return (first, last) if first < last else (self.start, self.duration_ns)
+
+    @property
+    def watched_ns(self) -> int:
+        """The length that every view gives for the run."""
+        return self.watched[1] - self.watched[0]
 
     def holder_name(self, row: Blame) -> str | None:
         """Returns who is blamed, or None for a hand-off and for a holder that wasn't seen."""

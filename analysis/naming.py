@@ -6,12 +6,13 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ..tracefile.events import ADDRESS_MASK
 from ..tracefile.kinds import Kind
 from ..tracefile.records import Frame, Owner, Site
 from .model import Lock, LockLabel, NamedBy, Run, RunProcess, RunThread
-from .stacks import culprit, function, is_plumbing, place, short_location
+from .stacks import culprit, function, is_plumbing, place, short_location, taker
 from .words import shorten
 
 _CPYTHON_LOCKING = re.compile(r"_?Py(Thread_|\w*Mutex_|ParkingLot_|Semaphore_)")
@@ -47,6 +48,17 @@ def lock_label(kind: Kind, key: int, symbol: str | None, sites: Sequence[Site], 
     return LockLabel(NamedBy.USER, function(frame), suffix)
 
 
+def named_after(lock: Lock, sites: Sequence[Site]) -> Lock:
+    """Returns a lock with the name that these sites give it, unless it has a symbol or a variable.
+
+    A finding must not call a lock after a function that is on none of its stacks.
+    """
+    if lock.label.named_by not in (NamedBy.USER, NamedBy.POSITION) or not any(site.frames for site in sites):
+        return lock
+    labels = [lock_label(lock.kind, lock.key, None, [site], 0) for site in sites if site.frames]
+    return replace(lock, label=lock.label if lock.label in labels else labels[0])
+
+
 def lock_phrase(lock: Lock) -> str:
     """Returns the lock as a sentence names it: "the GIL", "logging._lock", "the mutex of flush"."""
     named_by, text, suffix = lock.label
@@ -63,6 +75,8 @@ def _telling_frame(kind: Kind, frames: Sequence[Frame]) -> Frame | None:
     """Returns the frame that tells a reader the most about whose lock this is."""
     if kind.traits.threading_object:
         return culprit([frame for frame in frames if frame.python] or frames)
+    if (native := taker(frames)) and native.function:
+        return native
     frame = culprit(frames)
     inner = next((f for f in frames if not is_plumbing(f)), None)
     if inner and not inner.python and frame and frame.library != inner.library:

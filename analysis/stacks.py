@@ -19,6 +19,7 @@ from functools import lru_cache
 from itertools import chain, groupby, takewhile
 
 from ..tracefile.records import Frame, Owner
+from ..tracefile.stdlib import is_threading
 from .words import clip, counted, shorten
 
 # The C++ and Rust standard libraries are compiled into their callers, so the owner doesn't show them.
@@ -34,6 +35,11 @@ _GENERATED = re.compile(r"(^|::)__(?!pyx_p?f_)[^:]*(::\{.*)?$|::_FUN$")
 _FORWARDING = re.compile(
     r"(?i)trampoline|dispatcher|thunk|(^|::|_)(wrapper|invoke|(vector)?call(_impl)?)(<…>)?$|^_?c?ffi_"
     r"|::(detail|impl_)::|<…>::[{']lambda"
+)
+# A wrapper around a lock, by its own name or its class's: uv_mutex_lock, Mutex::Lock, Guard::Guard.
+_LOCKING = re.compile(
+    r"(?i)(^|::)\w*(mutex|(?<![bc])lock|locker|guard)(<…>)?::[^:]*$"
+    r"|(^|::|_|(?-i:(?<=[a-z])(?=[A-Z])))(try_?|rd|wr)?lock(_?(shared|exclusive|slow))?$|mutex_?(enter|acquire)$"
 )
 _MAX_REPEATS = 3  # of one line in a stack, beyond which it is a recursion
 _DISPATCH = re.compile(
@@ -99,7 +105,7 @@ def in_import(frame: Frame) -> bool:
 
 
 def in_threading(frame: Frame) -> bool:
-    return frame.python and (frame.file or "").rpartition("/")[2] == "threading.py"
+    return frame.python and is_threading(frame.file or "")
 
 
 def is_plumbing(frame: Frame) -> bool:
@@ -125,6 +131,13 @@ def culprit(frames: Sequence[Frame]) -> Frame | None:
     own = (frame for frame in frames if not is_plumbing(frame) and not in_threading(frame))
     inlined = (frame for frame in frames if frame.owner == Owner.PROGRAM and "::" in frame.function)
     return next((f for f in chain(own, inlined, frames) if f.function), frames[0] if frames else None)
+
+
+def taker(frames: Sequence[Frame]) -> Frame | None:
+    """Returns the native function that wants a lock, past those that only take it for their caller."""
+    natives = takewhile(lambda frame: not frame.python, frames)
+    own = [frame for frame in natives if not is_plumbing(frame)]
+    return next((f for f in own if not _LOCKING.search(shorten(f.function, 1000))), own[0] if own else None)
 
 
 def python_caller(frames: Sequence[Frame]) -> Frame | None:
@@ -246,8 +259,11 @@ def place(frames: Sequence[Frame]) -> str:
 
 
 def signature(frames: Sequence[Frame]) -> str:
-    """Returns what stays the same about a stack in another run, after edits or on another machine."""
-    frame = culprit(frames)
+    """Returns what stays the same about a stack in another run, after edits or on another machine.
+
+    Inlined frames play no part, since they come and go with the debug information.
+    """
+    frame = culprit([frame for frame in frames if not frame.inlined] or frames)
     if frame is None:
         return ""
     if frame.python:

@@ -38,7 +38,7 @@ class Trace:
     def __repr__(self) -> str:
         run = self._report.run
         counts = f"{counted(len(run.threads), 'thread')}, {counted(len(self.findings), 'finding')}"
-        return f"<Trace of {duration(run.duration_ns)}: {counts}{'' if self.complete else ', incomplete'}>"
+        return f"<Trace of {duration(run.watched_ns)}: {counts}{'' if self.complete else ', incomplete'}>"
 
     @property
     def verdict(self) -> Verdict:

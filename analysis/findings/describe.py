@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...tracefile.kinds import Kind
@@ -15,9 +15,13 @@ from .finding import Evidence
 
 
 def numbered_locks(run: Run, locks: Sequence[int]) -> dict[int, Lock]:
-    """Returns the locks by id. Those that share a name, as two objects of a class do, get a number."""
-    names = [lock_phrase(run.locks[lock]) for lock in locks]
-    found = {lock: run.locks[lock] for lock in locks}
+    """Returns these locks by id, as `numbered` does."""
+    return numbered({lock: run.locks[lock] for lock in locks})
+
+
+def numbered(locks: Mapping[int, Lock]) -> dict[int, Lock]:
+    """Returns the locks, of which those that share a name, as two objects of a class do, get a number."""
+    found, names = dict(locks), [lock_phrase(lock) for lock in locks.values()]
     totals, so_far = Counter(names), Counter[str]()
     for lock, name in zip(locks, names, strict=True):
         so_far[name] += 1

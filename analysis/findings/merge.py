@@ -17,7 +17,12 @@ def merge(run: Run, findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         groups[finding.id].append(finding)
     merged = [_merged(run, group) for group in groups.values()]
-    return sorted(merged, key=lambda f: (-(f.cost_ns or 0), f.time or 0, f.id))
+    return sorted(merged, key=lambda f: (-(f.cost_ns or 0), _is_long_or_without_gil(f), f.time or 0, f.id))
+
+
+def _is_long_or_without_gil(finding: Finding) -> bool:
+    """A cycle of the GIL and one other lock is the likeliest to close, so it goes first."""
+    return len(finding.cycle) > 2 or (bool(finding.cycle) and "GIL" not in finding.locks)
 
 
 def _merged(run: Run, group: list[Finding]) -> Finding:
@@ -31,6 +36,9 @@ def _merged(run: Run, group: list[Finding]) -> Finding:
     return replace(
         shown,
         processes=processes,
+        merged_ids=tuple(sorted({id for finding in group for id in finding.merged_ids})),
+        unrated=next((f.unrated for f in group if f.unrated), "") * (shown.severity != "error"),
+        also_kinds=tuple(sorted({kind for finding in group for kind in finding.also_kinds})),
         count=sum(finding.count for finding in alike),
         cost_ns=sum(costs) if costs else None,
         notes=(*shown.notes, spread) if spread else shown.notes,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ...base.errors import GilscopeError
 from ..model import Run
@@ -22,11 +22,19 @@ class Selection:
 
     def matches(self, finding: Finding) -> bool:
         # Healthy programs have info findings of most kinds, so a kind alone doesn't match those.
-        return finding.rank >= self.rank or (finding.kind in self.kinds and finding.severity != "info")
+        is_of_kind = not self.kinds.isdisjoint((finding.kind, *finding.also_kinds))
+        return finding.rank >= self.rank or (is_of_kind and finding.severity != "info")
 
-    def failures(self, run: Run, findings: Iterable[Finding]) -> list[str]:
+    def failures(self, run: Run, findings: Sequence[Finding]) -> list[str]:
         """Returns the reasons for an exit status of 1, as safe text. There are none if the run passes."""
         reasons = [f"{finding.severity} {finding.id}" for finding in findings if self.matches(finding)]
+        reasons += [
+            f"{finding.id} may be an error: {finding.unrated}"
+            for finding in findings
+            if finding.unrated
+            and not self.matches(finding)
+            and self.matches(replace(finding, severity="error"))
+        ]
         if run.lost_events:
             reasons.append(f"{counted(run.lost_events, 'event')} lost, so a finding may be missing")
         if not run.complete:

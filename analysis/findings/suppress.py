@@ -39,7 +39,7 @@ class SuppressionRule:
 
     def matches(self, finding: Finding) -> bool:
         if self.field == "id":
-            return fnmatchcase(finding.id, self.pattern)
+            return any(fnmatchcase(id, self.pattern) for id in (finding.id, *finding.merged_ids))
         frames = {frame for evidence in finding.evidence for frame in evidence.stack}
         # Equality too, since the brackets of operator[] would be read as a set of characters.
         return any(n == self.pattern or fnmatchcase(n, self.pattern) for f in frames for n in self._names(f))

@@ -236,7 +236,9 @@ class Stalls:
         others = step.waits + step.open_waits
         others = others[self._locks.kind[others.lock] == Kind.GIL]
         process = self._locks.process[others.lock]
-        for lock, thread, site, since, end, holder, holder_site in tuples(
+        without_cpu = self._history.ready_within(sleeps.thread, sleeps.since, sleeps.end)
+        without_cpu += self._history.ready_within(sleeps.holder, sleeps.since, sleeps.end)
+        for lock, thread, site, since, end, holder, holder_site, ready_ns in tuples(
             sleeps.lock,
             sleeps.thread,
             sleeps.site,
@@ -244,6 +246,7 @@ class Stalls:
             sleeps.end,
             sleeps.holder,
             sleeps.holder_site,
+            without_cpu,
         ):
             gil, start = self._timeline.numbering.last_gil[thread], max(since, self._start)
             theirs = others.lock == gil if gil > 0 else process == self._locks.process[lock]
@@ -252,7 +255,8 @@ class Stalls:
             self._locks.pinned[lock] = True
             row.count += 1
             row.wait_ns += end - start
-            row.cost_ns += int(overlap.clip(0).sum())
+            row.cost_ns += (cost_ns := int(overlap.clip(0).sum()))
+            row.starved_ns += cost_ns * min(ready_ns, end - since) // (end - since)
             if end - since > row.longest_ns:
                 row.longest_ns, row.time = end - since, since
                 row.holder, row.holder_site = optional(holder), holder_site

@@ -9,6 +9,7 @@ order_selection.py    Chooses the rows of a very large lock order that the analy
 uncontended.py        Sets aside the holds that nobody waits for, since a sum is all that they need.
 holds.py              Pairs takes and releases into holds.
 waits.py              Joins sleeps into waits.
+earlier_holds.py      Adds the hold of a GIL that began before the watching did.
 earlier_waits.py      Adds the waits that began before the watching did.
 intervals.py          Reads the events a second time, for the views that draw each hold and wait.
 gilstate.py           Pairs PyGILState_Ensure and PyGILState_Release, for that second pass.

@@ -49,6 +49,7 @@ class LockColumns(Rows):
     user: Array  # the first thread that used it
     several_threads: Array
     group_size: Array  # 0 unless it is a group
+    last_moved: Array  # when a GIL was last taken or dropped
     last_release: Array
     last_exclusive_release: Array  # the last that was not a reader's
     last_blamed_release: Array  # the end of the last hold that blame has finished with
@@ -68,6 +69,7 @@ class LockColumns(Rows):
         rows.used, rows.pinned, rows.signal, rows.several_threads = np.zeros((4, count), bool)
         rows.first_seen[:], rows.user[:] = NEVER_NS, NOBODY
         rows.last_release[:] = rows.last_exclusive_release[:] = rows.last_blamed_release[:] = -1
+        rows.last_moved[:] = -1
         return rows
 
 

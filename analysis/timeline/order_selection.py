@@ -28,11 +28,14 @@ def select_orders(recording: Recording) -> tuple[Table, int]:
     numbering = Numbering(recording)
     numbering.refresh()
 
+    def processes_of(batch: Table) -> Array:
+        result: Array = np.append(numbering.process_of, -1)[numbering.number_threads(batch["thread"])]
+        return result
+
     def batches() -> Iterator[tuple[Table, Array, Array, Array]]:
         """Yields each batch, with the row, source and target of each of its edges."""
         for batch in recording.order_batches():
-            processes = np.append(numbering.process_of, -1)[numbering.number_threads(batch["thread"])]
-            yield batch, *orders.edges(batch, processes)
+            yield batch, *orders.edges(batch, processes_of(batch))
 
     # Nearly every lock is only ever taken last or first, and a batch at a time is enough to drop those.
     held, wanted = zip(*((distinct(a), distinct(b)) for _, _, a, b in batches()), strict=True)
@@ -52,9 +55,11 @@ def select_orders(recording: Recording) -> tuple[Table, int]:
     for number, batch in enumerate(recording.order_batches()):
         request = orders.request_numbers(batch)
         own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
-        # An initializer that imports is a finding without a cycle.
+        # An initializer that imports is a finding without a cycle, and a remark can clear a cycle.
         guards = np.flatnonzero(_INITIALIZER.take(batch["held_kind"]))
-        essential = orders.in_same_request(request, np.append(own, guards))
+        remarks = np.flatnonzero(orders.is_remark(batch))
+        remarks = remarks[_within(orders.nodes(batch, processes_of(batch))[0][remarks], inner)]
+        essential = orders.in_same_request(request, np.concatenate((own, guards, remarks)))
         keep = essential | orders.in_same_request(request, _examples(batch, named))
         kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, essential[keep])
         fits = orders.within_limit(kept, MAX_ORDER_ROWS, ~on_cycle)

@@ -15,6 +15,7 @@ from ...tracefile.kinds import Kind
 from ...tracefile.recording import Recording, Table
 from ..model import NOBODY
 from .arrays import Array, has, repeats, search, time_order
+from .earlier_holds import earlier_holds, note_gil_events
 from .earlier_waits import EarlierWaits
 from .holds import HoldPairer
 from .locks import LockTable
@@ -121,14 +122,20 @@ class Timeline:
 
     def step(self, batch: Table | None = None, until: int = 0) -> Step:
         """Takes the next batch of events, or else only moves the time on to `until`."""
-        events, uncontended = self._split_off_uncontended(
-            self._decode(np.empty(0, EVENT) if batch is None else batch)
-        )
+        events = self._decode(np.empty(0, EVENT) if batch is None else batch)
+        note_gil_events(events, self.lock_table)
+        events, uncontended = self._split_off_uncontended(events)
         events.site, events.flags = self.numbering.number_sites(events.site), events.flags.astype(np.int32)
         self._note_uses(events)
         before, now = self.now, max(self.now, until, int(events.time[-1]) if len(events) else 0)
         self.now = now
-        holds, open_holds = self._holds.step(events, self.stretches, now)
+        due = now + self.recording.header.start
+        snapshots = [snapshot for snapshot in self._snapshots if snapshot.time <= due]
+        self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.time > due]
+        earlier = earlier_holds(snapshots, self.numbering, self.lock_table, self.stretches)
+        holds, open_holds = self._holds.step(
+            events if earlier is None else earlier + events, self.stretches, now
+        )
         all_events = self._earlier_waits.put_before(events, self.stretches, before, now)
         self.numbering.has_events[events.thread] = 1
         calls = self._with_holders(all_events, holds, open_holds)
@@ -137,9 +144,6 @@ class Timeline:
         open_waits = self._earlier_waits.confirmed(open_waits, ended=False)
         (waits, sleeps), (open_waits, open_sleeps) = _futexes_apart(waits), _futexes_apart(open_waits)
         np.add.at(self.locks.rough_wait_ns, waits.lock, waits.end - waits.start)
-        due = now + self.recording.header.start
-        snapshots = [snapshot for snapshot in self._snapshots if snapshot.time <= due]
-        self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.time > due]
         return Step(
             before=before,
             now=now,

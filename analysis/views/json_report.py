@@ -140,6 +140,7 @@ def write_json(report: Report, out: IO[str]) -> None:
 
 def finding_json(finding: Finding) -> Json:
     return _fields(finding, "id kind severity summary advice proven") | {
+        "merged_ids": list(finding.merged_ids),
         "locks": list(finding.locks),
         "evidence": [
             _fields(item, "process tid thread role") | {"stack": _stack(item.stack), "stack_cut": item.cut}
@@ -235,6 +236,7 @@ def _waits_on(run: Run, node: Node) -> Json | None:
 def _stack(frames: Sequence[Frame]) -> list[Json]:
     return [
         _fields(frame, "function file line python" + ("" if frame.python else " library build_id offset"))
+        | ({"inlined": True} if frame.inlined else {})
         for frame in frames
     ]
 

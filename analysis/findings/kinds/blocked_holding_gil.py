@@ -14,6 +14,7 @@ from ..detector import Context, Detector
 from ..finding import Finding, make_id
 
 KIND = "blocked-holding-gil"
+MIN_COST_NS = 50_000_000  # for a warning. Time in which the lock's holder had no CPU is not counted.
 _TRY_LOCK_ADVICE = " To keep the fast path cheap, try the lock first, and release the GIL only if that fails."
 
 
@@ -31,12 +32,13 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         shown = [evidence(run, thread.id, f"held the GIL and waited for {name}", block.site, block.time)]
         if block.holder is not None:
             shown.append(evidence(run, block.holder, f"held {name} meanwhile", block.holder_site, side=1))
+        is_costly = block.cost_ns - block.starved_ns >= MIN_COST_NS
         often = f" over {counted(block.count, 'wait')}" if block.count > 1 else ""
         yield Finding(
             id=make_id(KIND, stacks.signature(frames)),
             kind=KIND,
-            severity="warning",
-            job_state="limited",
+            severity="warning" if is_costly else "info",
+            job_state="limited" if is_costly else None,
             summary=f"{thread.name} kept the GIL while it waited {duration(block.wait_ns)}{often} "
             f"for {name}, which cost other threads {duration(block.cost_ns)}.",
             advice=f"Release the GIL around the wait in {place(run, block.site)}."

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from ....tracefile.events import Type
-from ....tracefile.records import Frame, Owner
+from ....tracefile.records import Frame, Header, Owner
 from ... import stacks
 from ...model import Run
 from ..describe import evidence
@@ -24,9 +24,10 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         if event.type != Type.SUSPEND:
             continue
         site, thread = run.sites[event.site], run.threads[event.thread]
+        header = run.headers[run.process_of(event.thread).trace]
         openers = [index for index in site.sections if 0 <= index < len(site.frames)]
         # The interpreter's own sections are written to be suspended. An extension's often aren't.
-        foreign = [index for index in openers if _is_extension(site.frames[index])]
+        foreign = [index for index in openers if _is_extension(site.frames[index], header)]
         index = next(iter(foreign + openers), None)
         opener = None if index is None else site.frames[index]
         name = stacks.function(opener) if opener else "an unknown function"
@@ -59,10 +60,12 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         )
 
 
-def _is_extension(frame: Frame) -> bool:
+def _is_extension(frame: Frame, header: Header) -> bool:
     """Returns whether the frame is in an extension module that is not part of the standard library."""
     module = (frame.library or "").partition(".")[0]
-    return not frame.python and frame.owner == Owner.PROGRAM and module not in sys.stdlib_module_names
+    # A trace of format 1 doesn't say, so there the names that this Python knows have to do.
+    is_standard = frame.standard if header.scheduler else module in sys.stdlib_module_names
+    return not frame.python and frame.owner == Owner.PROGRAM and not is_standard
 
 
 DETECTOR = Detector(kind=KIND, find=find)

@@ -21,6 +21,8 @@ _ADVICE = (
     "before other threads start. If the lock is yours, take it around the fork with os.register_at_fork or "
     "pthread_atfork."
 )
+# The standard library's own hooks make these anew in every child.
+_RENEWED_BY_STDLIB = {"threading._active_limbo_lock", "threading._shutdown_locks_lock", "Handler.lock"}
 
 
 def _explains(run: Run, hang: Hang, forked: set[int]) -> bool:
@@ -48,6 +50,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     waits = [*_waits_of_the_killed(run), *(w for w in run.open_waits if not w.timed and not w.idle)]
     waiting = {_address(run, wait.lock): (wait, wait.site) for wait in waits} | stuck
     renewed = {_address(run, m.lock) for m in run.rare_events if m.type == Type.REINIT and m.lock is not None}
+    renewed_by_hooks = {(run.processes[child].parent, address) for child, address in renewed}
     forks: dict[int, RareEvent] = {}
     for event in run.rare_events:
         if event.type != Type.FORK or event.flags & Flag.VFORK:
@@ -62,12 +65,22 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
             for place in exposed:
                 stuck.pop(place, None)
             harmless = bool(places) and all(run.processes[child].execed for child, _ in exposed)
+            # A child may end before it can be read, but a parent's hooks run in each.
+            harmless |= (run.locks[held.lock].process, _address(run, held.lock)[1]) in renewed_by_hooks
+            harmless |= _is_renewed_by_stdlib(run, held)
             yield _seen(run, event, held, victims[0] if victims else None, harmless=harmless)
     unexplained = defaultdict(list)
     for (child, _), victim in stuck.items():
         unexplained[child].append(victim)
     for child, victims in unexplained.items():
         yield _unseen(run, forks.get(child), *victims[0])
+
+
+def _is_renewed_by_stdlib(run: Run, held: Held) -> bool:
+    site = run.sites[held.site]
+    return site.variable in _RENEWED_BY_STDLIB and any(
+        map(stacks.in_stdlib, [f for f in site.frames if f.python][:1])
+    )
 
 
 def _waits_of_the_killed(run: Run) -> Iterator[Waiting]:

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, islice, product
 
-from ....tracefile.events import Flag
-from ....tracefile.kinds import Kind, trait_array
+from ....tracefile.kinds import Kind
 from ... import stacks
 from ...model import Lock, Run
-from ...naming import lock_phrase
-from ...words import listed
-from ..describe import cycle_advice, evidence, lock_identity, numbered_locks, thread_names
+from ...naming import lock_phrase, named_after
+from ...words import counted, listed
+from ..describe import cycle_advice, evidence, lock_identity, numbered, thread_names
 from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
-from ..lock_order import cycles
-from ..lock_order.edges import Component, Order, order_components
-from ..lock_order.severity import CycleRater, Rating
+from ..lock_order.edges import Order
+from ..lock_order.initializers import risky_initializers
+from ..lock_order.search import Cycle, CycleSearch
+from ..lock_order.severity import CycleRater
 
 KIND = "lock-order-inversion"
-MAX_COMBINATIONS = 20_000  # of the ways in which one cycle's edges were made
 
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
@@ -31,125 +30,66 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 
 
 def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
-    search = _CycleSearch(run, deadlocks)
-    for component in order_components(run):
-        yield from search.explore(component)
-    found = {key: value for key, value in search.best.items() if key not in search.absorbed}
-    for (key, _), (rating, sides, count) in found.items():
-        yield replace(_finding(run, key, rating, sides), count=count)
-    yield from _importing_guards(run, search.rater, search.serious)
+    rater = CycleRater(run)
+    search = CycleSearch(run, rater)
+    hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
+    by_id: dict[tuple[str, int], list[Cycle]] = defaultdict(list)  # a bug may show on any number of objects
+    for cycle in search.found:
+        id = make_id(KIND, *sorted(map(search.identity, cycle.sides)))
+        by_id[id, run.threads[cycle.sides[0].thread].process].append(cycle)
+    absorbed = {id for (id, _), same in by_id.items() if any(_locks(cycle) in hung for cycle in same)}
+    worst = {key: max(same, key=search.badness) for key, same in by_id.items()}
+    by_cause: dict[Hashable, list[tuple[str, int]]] = defaultdict(list)
+    for key, cycle in worst.items():
+        by_cause[next(filter(None, map(search.cause, cycle.sides)), key)].append(key)
+    for keys in by_cause.values():
+        if not any(id in absorbed for id, _ in keys):
+            keys.sort(key=lambda key: (-worst[key].rating.rank, len(worst[key].sides), key))
+            finding = _finding(run, keys[0][0], worst[keys[0]])
+            yield _with_others(finding, len(by_id[keys[0]]), [id for id, _ in keys[1:]])
+    serious = [*hung, *(_locks(cycle) for cycle in search.found if cycle.rating.severity != "info")]
+    for order in risky_initializers(run, rater, set().union(*serious)):
+        yield _risky_initializer(run, order)
+    if search.cut_short_at:
+        yield _cut_short(run, search.cut_short_at)
 
 
-class _CycleSearch:
-    """Keeps the worst cycle of each id in each process: a bug may show on any number of lock objects."""
-
-    def __init__(self, run: Run, deadlocks: Sequence[Finding]) -> None:
-        self._run = run
-        self._hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
-        self._identities: dict[tuple[int, int], str] = {}
-        self._flawed: dict[Order, int] = {}
-        self.rater = CycleRater(run)
-        self.best: dict[tuple[str, int], tuple[Rating, Sequence[Order], int]] = {}
-        self.absorbed: set[tuple[str, int]] = set()
-        self.serious = {lock for locks in self._hung for lock in locks}  # locks on an error's cycle
-
-    def explore(self, component: Component) -> Iterator[Finding]:
-        """Yields only a warning that the search was cut short, where it found no error before that."""
-        every = sorted(chain.from_iterable(component.orders.values()), key=lambda order: order.time)
-        shared = next((order.time for order in every if order.thread != every[0].thread), 0)
-        ways = {edge: self._distinct(orders, shared) for edge, orders in component.orders.items()}
-        errors = 0
-
-        def visit(cycle: tuple[int, ...]) -> bool:
-            nonlocal errors
-            error = self._visit([ways[edge] for edge in zip(cycle, (*cycle[1:], cycle[0]), strict=True)])
-            errors += error
-            return error
-
-        reached = cycles.search(component.graph, visit)
-        if reached is not None and not errors:
-            order = next(iter(ways.values()))[0]
-            yield Finding(
-                id=make_id(KIND, "unsearched"),
-                kind=KIND,
-                severity="warning",
-                summary=f"{len(component.graph):,} locks were taken in so many orders that only cycles "
-                f"of up to {reached} locks were checked. None of those is an error.",
-                advice="Take these locks in one order everywhere, for example by address.",
-                evidence=tuple(
-                    _evidence(self._run, order, 0, numbered_locks(self._run, [order.held, order.lock]))
-                ),
-                time=order.time,
-                processes=(self._run.threads[order.thread].process,),
-            )
-
-    def _distinct(self, orders: list[Order], shared: int) -> list[Order]:
-        """Returns the best order of each group that would be rated alike, the best first.
-
-        `shared` is when a second thread came in. What ran before that, such as a constructor, says less.
-        """
-        if len(orders) == 1:
-            return orders
-
-        def rank(o: Order) -> tuple[int, bool, str, bool, int]:
-            """Returns a sort key that puts good stacks first, and is the same in every run."""
-            return self._stack_flaws(o), o.one_hold, self._identity(o), o.time < shared, o.time
-
-        best = {self.rater.rating_key(order): order for order in sorted(orders, key=rank, reverse=True)}
-        return sorted(best.values(), key=rank)
-
-    def _stack_flaws(self, order: Order) -> int:
-        """Returns how poor the order's stacks are: 0 if they are whole and have names."""
-        if order not in self._flawed:
-            kind, sites = self._run.locks[order.held].kind, self._run.sites
-            shown = [sites[site] for site in (order.site, order.held_site)[: 1 if kind == Kind.GIL else 2]]
-            taker = (
-                None if kind == Kind.GIL or kind.traits.threading_object else stacks.culprit(shown[1].frames)
-            )
-            nameless = bool(taker and taker.python)  # the native function that took the lock has no symbol
-            self._flawed[order] = sum(2 * site.cut if site.frames else 4 for site in shown) + nameless
-        return self._flawed[order]
-
-    def _visit(self, ways: list[list[Order]]) -> bool:
-        """Rates one cycle by its worst choice of orders, and returns whether longer ones can be skipped."""
-        worst: tuple[tuple[int, bool], Rating, Sequence[Order]] | None = None
-        for sides in sorted(
-            islice(product(*ways), MAX_COMBINATIONS), key=lambda c: sum(map(self._stack_flaws, c))
-        ):
-            rating = self.rater.rate(sides)
-            if rating and (worst is None or (rating.rank, not rating.reason) > worst[0]):
-                worst = (rating.rank, not rating.reason), rating, sides
-                if rating == Rating("error"):
-                    break
-        if worst is None:
-            return False
-        _, rating, chosen = worst
-        key = make_id(KIND, *sorted(map(self._identity, chosen))), self._run.threads[chosen[0].thread].process
-        locks = frozenset(side.held for side in chosen)
-        if locks in self._hung:
-            self.absorbed.update((key[0], process.id) for process in self._run.processes)
-            return True
-        before, shown, count = self.best.get(key, (rating, chosen, 0))
-        self.best[key] = (
-            (rating, chosen, count + 1) if rating.rank > before.rank else (before, shown, count + 1)
-        )
-        if rating.severity == "error":
-            self.serious |= locks
-        return rating.severity == "error"
-
-    def _identity(self, order: Order) -> str:
-        lock = self._run.locks[order.held]
-        key = order.held if lock.static or lock.kind == Kind.GIL else -1, order.held_site
-        if key not in self._identities:
-            self._identities[key] = lock_identity(self._run, lock, order.held_site)
-        return self._identities[key]
+def _locks(cycle: Cycle) -> frozenset[int]:
+    return frozenset(side.held for side in cycle.sides)
 
 
-def _finding(run: Run, key: str, rating: Rating, cycle: Sequence[Order]) -> Finding:
+def _with_others(finding: Finding, count: int, others: Sequence[str]) -> Finding:
+    """Returns the finding as one that also stands for the other cycles with its cause."""
+    notes = finding.notes
+    if others:
+        notes += (f"That request for the GIL is on {counted(len(others), 'more cycle')}, with other locks.",)
+    return replace(finding, count=count, merged_ids=tuple(others), notes=notes)
+
+
+def _cut_short(run: Run, order: Order) -> Finding:
+    locks = numbered({id: run.locks[id] for id in (order.held, order.lock)})
+    return Finding(
+        id=make_id(KIND, "unsearched"),
+        kind=KIND,
+        severity="warning",
+        summary="Locks were taken in so many orders that not all their cycles were checked.",
+        advice="Take these locks in one order everywhere, for example by address.",
+        evidence=tuple(_evidence(run, order, 0, locks)),
+        time=order.time,
+        processes=(run.threads[order.thread].process,),
+        unrated="the search for cycles was cut short",
+    )
+
+
+def _finding(run: Run, key: str, found: Cycle) -> Finding:
+    cycle, rating = found.sides, found.rating
     first = min(range(len(cycle)), key=lambda i: (run.locks[cycle[i].held].kind != Kind.GIL, cycle[i].time))
     sides = [*cycle[first:], *cycle[:first]]
-    locks = [run.locks[side.held] for side in sides]
-    apart = numbered_locks(run, [lock.id for lock in locks])
+    joints = list(zip((sides[-1], *sides), sides, strict=False))
+    locks = [named_after(run.locks[b.held], [run.sites[b.held_site], run.sites[a.site]]) for a, b in joints]
+    apart = numbered({lock.id: lock for lock in locks})
+    # Where the sides had two objects of one class, both go by the name of the one that was held.
+    apart |= {asker.lock: apart[side.held] for asker, side in joints}
     names = {id: lock_phrase(lock) for id, lock in apart.items()}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
     who = thread_names(run, [side.thread for side in sides])
@@ -177,6 +117,7 @@ def _finding(run: Run, key: str, rating: Rating, cycle: Sequence[Order]) -> Find
         cycle=edges,
         notes=(rating.reason,) if rating.reason else (),
         lock_ids=tuple(lock.id for lock in locks),
+        unrated="a stack was lost" * rating.unrated,
     )
 
 
@@ -190,43 +131,25 @@ def _evidence(run: Run, order: Order, side: int, locks: Mapping[int, Lock]) -> I
     yield evidence(run, order.thread, f"then asked for {wanted}", order.site, order.time, side, also=[taker])
 
 
-def _importing_guards(run: Run, rater: CycleRater, reported: set[int]) -> Iterator[Finding]:
-    """Yields a warning for each initializer that kept the GIL but called import, which may let go of it."""
-    flags = run.orders["held_flags"] & int(Flag.HOLDS_GIL)
-    rows = run.orders[trait_array(lambda traits: traits.initializer)[run.orders["held_kind"]] & (flags != 0)]
-    seen = set(reported)
-    for row in rows[["thread", "time", "held", "held_site", "held_since", "lock", "site"]].tolist():
-        thread, time, held, held_site, since, lock, site = row
-        order = Order(thread, time, held, held_site, since, 0, lock, site, 0, 1)
-        if held in seen or not _imports(run, rater, order) or not rater.could_be_contended(order):
-            continue
-        seen.add(held)
-        guard = run.locks[held]
-        name = lock_phrase(guard)
-        gil = replace(guard, kind=Kind.GIL)
-        yield Finding(
-            id=make_id(KIND, *sorted(["GIL", lock_identity(run, guard, held_site)])),
-            kind=KIND,
-            severity="warning",
-            summary=f"{run.threads[thread].name} took {name} with the GIL and imported a module under "
-            "it, which can deadlock if the import lets go of the GIL.",
-            advice=cycle_advice(run, [(gil, guard, held_site)]),
-            locks=("GIL", guard.name),
-            evidence=(
-                evidence(run, thread, f"held the GIL and took {name}", held_site, since),
-                evidence(run, thread, "then imported", site, time),
-            ),
-            time=time,
-            processes=(guard.process,),
-            lock_ids=(held,),
-        )
-
-
-def _imports(run: Run, rater: CycleRater, order: Order) -> bool:
-    def calls(site: int) -> int:
-        return sum(frame.function.startswith("PyImport_Import") for frame in run.sites[site].frames)
-
-    return rater.importing(order.site) or calls(order.site) > calls(order.held_site)
+def _risky_initializer(run: Run, order: Order) -> Finding:
+    guard, thread = run.locks[order.held], order.thread
+    name = lock_phrase(guard)
+    did, what = ("imported a module", "the import") if order.site else ("ran Python code", "that code")
+    shown = [evidence(run, thread, f"held the GIL and took {name}", order.held_site, order.held_since)]
+    shown += [evidence(run, thread, "then imported", order.site, order.time)] * bool(order.site)
+    return Finding(
+        id=make_id(KIND, *sorted(["GIL", lock_identity(run, guard, order.held_site)])),
+        kind=KIND,
+        severity="warning",
+        summary=f"{run.threads[thread].name} took {name} with the GIL and {did} under it, which can "
+        f"deadlock if {what} lets go of the GIL.",
+        advice=cycle_advice(run, [(replace(guard, kind=Kind.GIL), guard, order.held_site)]),
+        locks=("GIL", guard.name),
+        evidence=tuple(shown),
+        time=order.time,
+        processes=(guard.process,),
+        lock_ids=(order.held,),
+    )
 
 
 DETECTOR = Detector(kind=KIND, find=find)

@@ -28,7 +28,7 @@ _COLLECTIVE = re.compile(r"(?i)all_?(reduce|gather|to_?all)|reduce_?scatter|barr
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
     explained = context.explained_threads()
-    latest: dict[Hashable, Stall] = {}
+    latest: dict[tuple[int, int], Stall] = {}
     for graph in context.moments.graphs:
         causes = [node for node in graph.nodes if node.thread.id in explained]
         victims = {*causes, *graph.stuck_behind(causes)} if causes else set()
@@ -39,7 +39,9 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
                     latest[key] = stall
     peers: dict[frozenset[str], list[Stall]] = defaultdict(list)
     alone = []
-    for stall in latest.values():
+    # Some snapshots have no stacks. They tell nothing new of a thread that others show as a root.
+    with_stack = {thread for thread, site in latest if site}
+    for stall in (stall for (thread, site), stall in latest.items() if site or thread not in with_stack):
         link = main_link(stall.root)
         is_native = link is not None and link.need is not None and link.need.resource in NATIVE
         if (is_native or stall.root.process.rank is not None) and not context.moments.went_on(stall.root):

@@ -129,16 +129,17 @@ def _cleanup(run: Run, events: Sequence[RareEvent]) -> Frame | None:
 
 
 def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | None:
-    """Returns the thread whose use of the GIL best explains the crash."""
-    before = [
-        t
-        for t, events in uses.items()
-        if run.threads[t].process == crash.process and events[0].time <= crash.time
-    ]
-    victim = crash.delivery.thread if crash.delivery else None
-    return max(
-        before, key=lambda t: (t == victim, bool(_cleanup(run, uses[t])), uses[t][-1].last), default=None
-    )
+    """Returns the thread whose use of the GIL explains the crash, if there is evidence that one does.
+
+    That is the thread that crashed. Or it is one that was unwound through the cleanup code of a library in
+    which another thread then crashed.
+    """
+    before = [thread for thread, events in uses.items() if events[0].time <= crash.time]
+    if (delivery := crash.delivery) is None or delivery.thread in before:
+        return delivery.thread if delivery else None
+    crashed_in = {frame.library for frame in run.sites[delivery.site].frames if not stacks.is_plumbing(frame)}
+    unwound = (t for t in before if (frame := _cleanup(run, uses[t])) and frame.library in crashed_in)
+    return max(unwound, key=lambda thread: uses[thread][-1].last, default=None)
 
 
 def _use(
@@ -160,7 +161,8 @@ def _use(
     summary += f", so Python {_WHAT_PYTHON_DID[fate]}" if fate else ""
     notes = []
     severity: Severity = "error" if victim or crash or stateless or cleanup else "info"
-    if severity == "info" and not frames:
+    is_lost = severity == "info" and not frames
+    if is_lost:
         severity = "warning"
         notes.append("Its stack was lost, so C++ or Rust frames, which can abort, can't be ruled out.")
     if cleanup and fate == Teardown.PARKED:
@@ -202,6 +204,8 @@ def _use(
         time=first.time,
         processes=(thread.process,),
         notes=tuple(notes),
+        unrated="its stack was lost" * is_lost,
+        also_kinds=("crash",) * bool(crash),
         lock_ids=tuple(lock.id for lock in locks),
     )
 

@@ -11,9 +11,23 @@ import numpy.typing as npt
 Graph = Mapping[int, Sequence[int]]
 Ints = npt.NDArray[np.int64]
 
-# Steps spent in one component on cycles of more than two nodes, whose number can be exponential.
-MAX_STEPS = 300_000
 _MAX_TRIMS = 16
+
+
+class OutOfSteps(Exception):
+    """A search has used up its Budget."""
+
+
+class Budget:
+    """Limits the work of a search, since the number of cycles can be exponential."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def spend(self, steps: int = 1) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise OutOfSteps
 
 
 def components(sources: Ints, targets: Ints) -> list[dict[int, list[int]]]:
@@ -67,11 +81,10 @@ def _tarjan(graph: Graph) -> Iterator[set[int]]:
                     yield members
 
 
-def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int = MAX_STEPS) -> int | None:
-    """Calls `visit` with each simple cycle, shortest first.
+def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: Budget) -> Iterator[int]:
+    """Calls `visit` with each simple cycle, shortest first, and yields each length once it is done.
 
-    Where it returns True, longer cycles through all of those nodes are skipped. Returns None if the
-    search was complete, else the length up to which it was.
+    Where `visit` returns True, longer cycles through all of those nodes are skipped.
     """
     # A cycle is found from its first node in this order only. Hubs go first, so that the GIL, which is
     # next to everything, is out of the way of all other starts.
@@ -92,6 +105,7 @@ def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int =
         for nodes in closed:
             for node in nodes if len(nodes) > 2 else ():
                 longer[node].append(nodes)
+        yield len(paths[0])
         extended = []
         for path in paths:
             if frozenset(path) in closed:
@@ -99,10 +113,7 @@ def search(graph: Graph, visit: Callable[[tuple[int, ...]], bool], budget: int =
             for node in graph[path[-1]]:
                 if order[node] <= order[path[0]] or node in path:
                     continue
-                budget -= 1
-                if budget < 0:
-                    return len(path)
+                budget.spend(len(path) // 8 + 1)
                 if not is_settled(path, node):
                     extended.append((*path, node))
         paths = extended
-    return None

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
-
-import numpy as np
 
 from ....tracefile.events import Flag
 from ....tracefile.kinds import Kind
 from ....tracefile.orders import KEPT_EXAMPLES, REPEATED_COUNT
 from ....tracefile.records import Owner
 from ...model import Lock, Run, RunThread
-from ...naming import lock_phrase
 from ...stacks import in_import
 from ..finding import SEVERITIES, Severity
+from .classes import LockClasses
 from .edges import Order
 
 # A site that took more different locks than this may well be reusing an address.
@@ -30,6 +28,7 @@ class Rating(NamedTuple):
 
     severity: Severity
     reason: str = ""  # why it is less than an error, or what an error rests on
+    unrated: bool = False  # a stack that could have made it an error was lost
 
     @property
     def rank(self) -> int:
@@ -42,6 +41,7 @@ class CycleRater:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._imports: dict[int, bool] = {}
+        self.classes = LockClasses(run)
 
     def rating_key(self, order: Order) -> Hashable:
         """Returns a key that two orders of one edge share only if they are rated alike."""
@@ -49,7 +49,7 @@ class CycleRater:
         held, lock = locks[order.held], locks[order.lock]
         return (
             (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED_COUNT),
-            self._holds_unseen(order),
+            (self._holds_unseen(order), order.last_hold),
             (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
             0 if _is_fixed(held) and not held.kind.traits.initializer else order.held_site,
             0 if _is_fixed(lock) else order.site,
@@ -64,36 +64,65 @@ class CycleRater:
         if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
             return None
         locks = [self._run.locks[side.held] for side in sides]
-        doubts = [self._gate(sides, locks), *map(self._guard, sides), *map(self._system_lock, sides)]
-        doubts.append(self._unseen_gate(sides))
+        doubts = [self._gate(sides, locks), self._unseen_gate(sides), *map(self.side_doubt, sides)]
         if len({side.thread for side in sides}) == 1:
             doubts.append(self._one_thread(sides[0].thread, locks))
-        else:
-            doubts += [self._unshared(self._run.locks[a.lock]) for a, b in joints if a.thread == b.thread]
-        doubts += [self._identity(asker, holder) for asker, holder in joints]
+        has_gil = len(sides) == 2 and any(lock.kind == Kind.GIL for lock in locks)
+        doubts += [self.joint_doubt(asker, holder, with_gil_alone=has_gil) for asker, holder in joints]
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Rating("error"))
 
-    def could_be_contended(self, guard: Order) -> bool:
-        """Returns whether a second thread could have reached a one-time guard while its initializer ran."""
-        others = self._python_threads[self._run.threads[guard.thread].process]
-        if not self._run.sites[guard.held_site].frames or self.importing(guard.held_site):
-            return False
-        lives = (other.whole_life for other in others if other.id != guard.thread)
-        return any(start <= guard.time and end >= guard.held_since for start, end in lives)
+    def side_doubt(self, side: Order) -> Rating | None:
+        """Returns what lowers every cycle that has this side."""
+        if side.last_hold:
+            return Rating("info", "One side was destroying its lock, which no other thread may use by then.")
+        return self.guard_doubt(side) or self._system_lock(side)
+
+    def joint_doubt(self, asker: Order, holder: Order, *, with_gil_alone: bool = False) -> Rating | None:
+        """Returns what lowers every cycle that has this joint, or what it rests on."""
+        if asker.lock != holder.held:
+            return self._class_only(asker, holder)
+        unshared = asker.thread == holder.thread and self._unshared(self._run.locks[asker.lock])
+        doubts = [
+            unshared or None,
+            self._identity(asker, holder, with_gil_alone),
+            self._pool(holder, with_gil_alone),
+        ]
+        return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=None)
+
+    def guard_doubt(self, side: Order) -> Rating | None:
+        """Lowers a cycle through a guard that no second thread could have reached while it was held."""
+        if not self._run.locks[side.held].kind.traits.initializer:
+            return None
+        others = self._python_threads[self._run.threads[side.thread].process]
+        lives = (other.whole_life for other in others if other.id != side.thread)
+        if self.importing(side.held_site) or not any(
+            a <= side.time and b >= side.held_since for a, b in lives
+        ):
+            return Rating(
+                "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
+            )
+        if not self._run.sites[side.held_site].frames:
+            reason = "The initializer's stack was lost. It is harmless only if it ran inside an import."
+            return Rating("warning", reason, unrated=True)
+        return None
 
     def importing(self, site: int) -> bool:
         if site not in self._imports:
             self._imports[site] = any(map(in_import, self._run.sites[site].frames))
         return self._imports[site]
 
+    @staticmethod
+    def share_gate(one: Order, other: Order) -> bool:
+        """Returns whether both orders were made under one lock, and not both as its readers."""
+        return any(
+            (node, False) in other.gates or (not shared and (node, True) in other.gates)
+            for node, shared in one.gates
+        )
+
     def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Rating | None:
         """Lowers a cycle whose sides are kept apart by a further lock, or by the GIL."""
-        for one, other in combinations(sides, 2):
-            for node, shared in one.gates:
-                if (node, False) in other.gates or (not shared and (node, True) in other.gates):
-                    return Rating(
-                        "info", "Both orders were taken under one further lock, which keeps them apart."
-                    )
+        if any(self.share_gate(one, other) for one, other in combinations(sides, 2)):
+            return Rating("info", "Both orders were taken under one further lock, which keeps them apart.")
         # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
         native = not any(lock.kind == Kind.GIL or lock.kind.traits.threading_object for lock in locks)
         if native and all(side.gil_unbroken for side in sides):
@@ -116,14 +145,6 @@ class CycleRater:
     def _holds_unseen(self, order: Order) -> bool:
         return any(start <= order.time <= end for start, end in self._run.unseen_holds.get(order.thread, ()))
 
-    def _guard(self, side: Order) -> Rating | None:
-        """Lowers a cycle through a guard that no second thread could have reached."""
-        if not self._run.locks[side.held].kind.traits.initializer or self.could_be_contended(side):
-            return None
-        return Rating(
-            "info", "The initializer wasn't seen to run outside an import, beside another Python thread."
-        )
-
     def _system_lock(self, side: Order) -> Rating | None:
         """Lowers a cycle through a lock of the import system or the loader, which every program takes."""
         frames = self._run.sites[side.held_site].frames
@@ -137,7 +158,7 @@ class CycleRater:
             )
         return None
 
-    def _identity(self, asker: Order, holder: Order) -> Rating | None:
+    def _identity(self, asker: Order, holder: Order, with_gil_alone: bool) -> Rating | None:
         """Lowers a cycle where the lock that one side asked for may not be the object that the next held."""
         lock = self._run.locks[asker.lock]
         if _is_fixed(lock) or asker.flags & holder.held_flags & _PROVEN:
@@ -146,14 +167,58 @@ class CycleRater:
             return None
         if {(asker.site, holder.held_site), (holder.held_site, asker.site)} & lock.contended_sites:
             return None
-        name = lock_phrase(lock)
-        if min(asker.times, holder.times) < REPEATED_COUNT:
+        name, sites = f"the {lock.kind.traits.noun}", (asker.site, holder.held_site)
+        few = max(len(self.classes.locks_taken(site)) for site in sites) <= FEW_LOCKS
+        if min(asker.times, holder.times) >= REPEATED_COUNT:
+            why = "it was taken at the same places again and again"
+        elif not (why := self._why_one_class(*sites) if with_gil_alone else ""):
             return Rating("info", f"Nothing shows that {name} was one object, not two at the same address.")
-        few = max(self._locks_taken[asker.site], self._locks_taken[holder.held_site]) <= FEW_LOCKS
         return Rating(
             "error" if few else "warning",
-            f"The creation of {name} was not seen. It counts as one object since it was taken at the same "
-            "places again and again" + ("." if few else ", but those places take many other locks too."),
+            f"The creation of {name} was not seen. Both sides are inferred to have the same one, since {why}."
+            + ("" if few else " But those places take many other locks too."),
+        )
+
+    def _why_one_class(self, asked_at: int, taken_at: int) -> str:
+        """Returns the evidence that two sites with one address take one class of lock, if there is any.
+
+        With the GIL as the other lock, that is enough: the first object that two threads share can hang.
+        """
+        classes = self.classes
+        one, other = classes.taker(asked_at), classes.taker(taken_at)
+        if one is None or other is None:
+            return "its address is the same, and a stack that could tell more was lost"
+        first, second = classes.class_name(asked_at), classes.class_name(taken_at)
+        if first and first == second:
+            return f"methods of {first} take it at one address"
+        if classes.shared_addresses(asked_at, taken_at) > 1:
+            return "their functions had other locks in common too"
+        if one.library == other.library and not (first and second):
+            return f"code in {one.library} takes it at one address"
+        return ""
+
+    def _pool(self, holder: Order, with_gil_alone: bool) -> Rating | None:
+        """Lowers a cycle of the GIL with an object that something may lend to one thread at a time."""
+        if (
+            not with_gil_alone
+            or _is_fixed(self._run.locks[holder.held])
+            or not self.classes.is_pooled(holder.held_site)
+        ):
+            return None
+        return Rating(
+            "warning",
+            "Threads took turns with several such locks and never met on one, as with a pool's objects. It "
+            "hangs only if two threads use one of them at once.",
+        )
+
+    def _class_only(self, asker: Order, holder: Order) -> Rating:
+        """Rates a cycle whose sides had two objects of one class."""
+        if not any(self._run.locks[lock].several_threads for lock in (asker.lock, holder.held)):
+            return Rating("info", "The sides had two objects of one class, and no thread shared either.")
+        return Rating(
+            "warning",
+            "The sides had two objects, which are inferred from their functions to be of one class. It takes "
+            "one object that both use to hang.",
         )
 
     def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Rating | None:
@@ -172,7 +237,7 @@ class CycleRater:
         """Lowers a cycle where one thread holds and asks for a lock that no second thread ever took."""
         if _is_fixed(lock) or lock.several_threads:
             return None
-        return Rating("info", f"Only one thread ever took {lock_phrase(lock)}.")
+        return Rating("info", f"Only one thread ever took that {lock.kind.traits.noun}.")
 
     @cached_property
     def _python_threads(self) -> dict[int, list[RunThread]]:
@@ -181,15 +246,6 @@ class CycleRater:
             if thread.python:
                 threads[thread.process].append(thread)
         return threads
-
-    @cached_property
-    def _locks_taken(self) -> Counter[int]:
-        """The number of different locks that each site took."""
-        rows = self._run.orders
-        pairs = [
-            rows[a].astype(np.int64) << 32 | rows[b] for a, b in (("site", "lock"), ("held_site", "held"))
-        ]
-        return Counter((np.unique(np.concatenate(pairs)) >> 32).tolist())
 
 
 def _is_fixed(lock: Lock) -> bool:

@@ -83,7 +83,7 @@ def identity(node: Node) -> str:
     """Returns what a wait has in common with itself in another run, for a finding's id."""
     link, frame = main_link(node), own_frame(node)
     what = link.need.resource.name if link and link.need else "lock" if link else "call"
-    return f"{what} {stacks.signature([frame] if frame else node.frames)}"
+    return f"{what} {stacks.signature([frame] if frame and not frame.inlined else node.frames)}"
 
 
 def shown(run: Run, node: Node, role: str, side: int = 0) -> Evidence:

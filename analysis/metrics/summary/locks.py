@@ -109,7 +109,8 @@ def _describe_gils(run: Run, period: Period, gils: list[Lock]) -> None:
             continue
         own = by_process.get(process.id, [])
         busiest = max(own, key=lambda gil: (gil.hold_ns or 0, gil.wait_ns), default=None)
-        if covered := process.covered_ns[Level.GIL]:
+        # Where no event or snapshot shows the GIL, one thread may well have had it throughout.
+        if (covered := process.covered_ns[Level.GIL]) and (busiest or process.free_threaded):
             process.gil_utilization = min(1.0, (busiest.hold_ns or 0) / covered) if busiest else 0.0
         if covered := process.covered_ns[Level.WAITS]:
             process.gil_contention = min(1.0, wanted_ns.get(busiest.id, 0) / covered) if busiest else 0.0

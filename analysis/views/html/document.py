@@ -80,7 +80,7 @@ def _facts(run: Run) -> str:
         listed(pythons),
         counted(len({(p.trace, p.pid) for p in run.processes}), "process", "processes"),
         counted(len(run.threads), "thread"),
-        duration(run.duration_ns - run.start) if has_timeline(run) else "",
+        duration(run.watched_ns) if has_timeline(run) else "",
     ]
     return " · ".join(filter(None, facts))
 

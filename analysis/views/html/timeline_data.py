@@ -17,7 +17,7 @@ from ...model import NOBODY, Basis, Run, State
 from ...words import clip, safe
 from ..lanes import legend
 from ..lanes.bins import Floats, LongestIntervals
-from ..lanes.choice import choose_lanes, distinct_names, first_watched, markers, process_title
+from ..lanes.choice import choose_lanes, distinct_names, markers, process_title
 from ..lanes.measure import LaneBins, Stretches, watched
 from .markup import StackLine, stack_lines
 
@@ -31,7 +31,7 @@ _MAX_STRETCHES = 2_000  # of each process and type
 def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any], list[str]]:
     """Returns the timeline's data, and sentences on what it leaves out."""
     lanes = choose_lanes(run.threads, findings)
-    shape = (min(2000, _MAX_AVERAGES // len(lanes)), first_watched(run), run.duration_ns)
+    shape = (min(2000, _MAX_AVERAGES // len(lanes)), *run.watched)
     everything, exact = LaneBins(run, lanes, *shape), LaneBins(run, lanes, *shape)
     waits, others = LongestIntervals(MAX_INTERVALS), LongestIntervals(MAX_INTERVALS)
     for batch in run.intervals():
@@ -60,8 +60,8 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         kept[np.isin(kept["state"], (State.WORLD_STOPPED, State.WAIT_OTHER))][["state", "site"]].tolist()
     )
     data = {
-        "origin": first_watched(run),
-        "end": run.duration_ns,
+        "origin": run.watched[0],
+        "end": run.watched[1],
         "longWaitNs": legend.LONG_WAIT_NS,
         "codes": {state.name: state.value for state in State},
         "body": [state.value for state in legend.BODY],

@@ -40,16 +40,11 @@ def has_timeline(run: Run) -> bool:
     return recorded and bool(run.threads) and run.duration_ns > run.start
 
 
-def first_watched(run: Run) -> int:
-    """Returns when the first probes were on, which is later than the start of the trace's clock."""
-    first = min((window.start for window in run.coverage), default=run.start)
-    return first if run.start < first < run.duration_ns else run.start
-
-
 def choose_stretch(run: Run, start: float | None, end: float | None) -> tuple[int, int]:
     """Returns the stretch to show on the Run's clock, from seconds as users give them."""
     first, last = run.start / 1e9, run.duration_ns / 1e9
-    low, high = first_watched(run) / 1e9 if start is None else start, last if end is None else end
+    low = run.watched[0] / 1e9 if start is None else start
+    high = run.watched[1] / 1e9 if end is None else end
     if math.isfinite(low) and math.isfinite(high):
         stretch = round(min(max(low, first), last) * 1e9), round(min(max(high, first), last) * 1e9)
         if stretch[0] < stretch[1]:

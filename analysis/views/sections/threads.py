@@ -22,6 +22,7 @@ from .verdict import LASTING_NS
 from .writer import SectionWriter
 
 MAX_GROUPS = 25  # of threads with equal stacks, shown with their stacks
+_RECENT_NS = 500_000_000  # A process that ends by itself gets no last snapshot.
 _STATE_WORDS = {"parked": "is parked by Python at exit", "idle": "waits until it is notified"}
 _STATES = ("waiting", "running", "syscall", "stopped", "parked", "idle")  # the most telling first
 # By resource, how to name those who could end a wait. {} stands for them.
@@ -56,7 +57,10 @@ def _write_threads(writer: SectionWriter, run: Run, everyone: list[Node], shown:
         return
     is_dump = all(header.level is None for header in run.headers)
     title = "The other threads" if len(nodes) < len(everyone) else "Threads"
-    writer.heading(title + ("" if is_dump else " at the end"))
+    oldest = min(nodes, key=lambda node: node.snapshot.time - node.process.end)
+    age_ns = min(oldest.process.end, run.watched[1]) - oldest.snapshot.time
+    when = " at the end" if age_ns < _RECENT_NS else f" as last seen, up to {duration(age_ns)} before the end"
+    writer.heading(title + ("" if is_dump else when))
     relevant = _relevant_processes(everyone)
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     idle, bystanders = [], []

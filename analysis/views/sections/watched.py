@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
+from ....tracefile.records import Owner
 from ...model import Run
 from ...naming import python_processes
 from ...words import counted, duration, listed, percent
@@ -53,34 +55,48 @@ def coverage(run: Run) -> Iterator[str]:
     for window in run.coverage:
         spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
     lengths = [max(times) - min(times) for times in spans.values() if times]
-    seen, missed = [], []
+    seen, missed, unordered = [], [], _libraries_with_own_locks(run)
     for level, what in _SEEN_AT.items():
         covered = sum(process.covered_ns[level] for process in processes)
         if not covered:
             missed.append(what)
         else:
             share = covered / max(sum(lengths), covered)
-            seen.append(f"{what} {'throughout' if share >= 0.98 else f'{percent(share)} of the time'}")
-    yield f"Over {duration(max(lengths, default=0))}: {'; '.join(seen) or 'nothing'}."
+            when = "throughout" if share >= 0.98 else f"{percent(share)} of the time"
+            seen.append(f"{what} {when}" + ", except as below" * (level is Level.LOCKS and bool(unordered)))
+    yield f"Over {duration(run.watched_ns)}: {'; '.join(seen) or 'nothing'}."
     if missed:
         yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
     if run.start > 0:
         yield f"The events of the first {duration(run.start)} were not kept."
-    futexes = [lock for lock in run.locks if lock.kind == Kind.FUTEX and lock.contended and not lock.signal]
-    if futexes:
-        others = counted(sum(max(lock.group_size, 1) for lock in futexes), "other futex", "other futexes")
+    if unordered:
         yield (
-            f"Threads waited on {others}, as in Rust, absl or malloc. Holds of such locks can't be seen, so "
-            "they were not checked for order."
+            f"Threads waited on hand-made locks, such as Rust's or absl's, in {listed(unordered, 6)}. "
+            "Holds of such locks can't be seen, so they were not checked for order."
         )
+    # A gap that is not one process's own is there once for each.
+    gaps = {(gap.cause, gap.start, gap.end) for gap in run.gaps}
     missing: Counter[str] = Counter()
-    for gap in run.gaps:
-        missing[gap.cause] += gap.end - gap.start
-    causes = Counter(gap.cause for gap in run.gaps)
+    for cause, start, end in sorted(gaps):
+        missing[cause] += max(0, min(end, run.duration_ns) - start)
+    causes = Counter(cause for cause, _, _ in gaps)
     for cause, length in missing.most_common(_MAX_LISTED):
         yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
     if len(causes) > _MAX_LISTED:
         yield f"Gaps of {len(causes) - _MAX_LISTED:,} more causes are in --json."
+
+
+def _libraries_with_own_locks(run: Run) -> list[str]:
+    """Returns where threads waited on locks whose holds no level records, with the longest waits first."""
+    waited: Counter[str] = Counter()
+    for lock in run.locks:
+        if lock.kind == Kind.FUTEX and lock.contended and not lock.signal:
+            natives = [*takewhile(lambda frame: not frame.python, run.sites[lock.site].frames)]
+            # A library that makes the system call itself does so through libc's syscall().
+            user = next((frame for frame in natives if frame.function != "syscall"), None)
+            if user is None or user.owner == Owner.PROGRAM:
+                waited[(user and user.library) or "code whose stack was not seen"] += lock.wait_ns
+    return [library for library, _ in waited.most_common()]
 
 
 def caveats(run: Run) -> Iterator[str]:
