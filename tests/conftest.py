@@ -16,10 +16,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # A shell starts a background command with these ignored, which the tests' programs would inherit.
-    for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGQUIT, signal.SIG_DFL)):
+    # A shell's `&` and nohup start a command with these ignored, which the tests' programs would inherit.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
-            signal.signal(number, handler)
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(config, items):

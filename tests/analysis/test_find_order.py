@@ -1,9 +1,10 @@
 """The rules of lock order: each has a history that must fire and a twin that must not."""
 
 import time
+from itertools import permutations
 
 import pytest
-from gilscope.analysis.findings import find_all
+from gilscope.analysis.findings import find_all, selection
 from gilscope.tracefile.events import Flag, Type
 from gilscope.tracefile.kinds import Kind
 from gilscope.tracefile.records import Frame, Owner
@@ -143,10 +144,72 @@ def test_a_lock_that_another_thread_releases_is_a_signal_and_gives_no_edge():
 
 
 @pytest.mark.parametrize(("fields", "expected"), [({}, "info"), (PROVEN, "error"), ({"count": 8}, "error")])
-def test_a_heap_lock_needs_evidence_that_it_is_one_object(fields, expected):
+def test_a_heap_lock_against_another_needs_evidence_that_it_is_one_object(fields, expected):
     h, one, two = two_threads()
-    both_orders(h, one, two, GIL, h.lock(), **fields)
+    both_orders(h, one, two, h.lock("static"), h.lock(), **fields)
     assert severities(h) == [expected]
+
+
+def elsewhere(function):
+    return Frame(function, library="libother.so", offset=0x100)
+
+
+@pytest.mark.parametrize(
+    ("asker", "holder", "more_locks", "expected"),
+    [
+        ("size", "notify", 0, "error"),
+        ("size", "notify", 9, "warning"),
+        ("Cache::size()", elsewhere("Cache::notify()"), 0, "error"),
+        ("Cache::size()", "Queue::notify()", 0, "info"),
+        ("size", elsewhere("notify"), 0, "info"),
+    ],
+)
+def test_against_the_gil_it_needs_only_evidence_of_one_class(asker, holder, more_locks, expected):
+    h, one, two = two_threads()
+    heap, asked = h.lock(), h.site("Mutex::lock()", asker)
+    h.order(1, one, GIL, heap, 0, asked)
+    h.order(2, two, heap, GIL, h.site("Mutex::lock()", holder), h.site("call_back"))
+    for n in range(more_locks):
+        h.order(3 + n, one, GIL, h.lock(), 0, asked)
+    assert severities(h) == [expected]
+
+
+@pytest.mark.parametrize(("nested", "expected"), [(False, ["warning"]), (True, [])])
+def test_two_mutexes_are_not_one_member_if_their_class_has_several(nested, expected):
+    h, one, two = two_threads()
+    a, b, start, clean = h.lock(), h.lock(), h.site("Manager::start()"), h.site("Manager::clean()")
+    h.order(1, one, GIL, a, 0, start)
+    h.order(2, two, GIL, a, 0, start)
+    h.order(3, two, b, GIL, clean, h.site("call_back"))
+    if nested:
+        h.order(4, two, a, h.lock(), start, start)
+    assert severities(h) == expected
+
+
+@pytest.mark.parametrize(("last_since", "expected"), [(1, "info"), (5, "error")])
+def test_an_edge_made_only_by_the_hold_that_destroys_its_lock_is_info(last_since, expected):
+    h, one, two = two_threads()
+    heap = h.lock()
+    h.order(0, one, GIL, heap, **PROVEN)
+    h.order(2, two, heap, GIL, held_since=1, **PROVEN)
+    h.order(6, two, heap, GIL, held_since=last_since, flags=Flag.LAST_HOLD)
+    assert severities(h) == [expected]
+
+
+def test_a_search_that_is_cut_short_says_so_and_fails_the_gate():
+    h = History()
+    locks, thread = [h.lock(f"m{n}") for n in range(14)], h.thread("one")
+    # One thread alone made every cycle, but only a whole cycle shows that.
+    for n, (a, b) in enumerate(permutations(locks, 2)):
+        h.order(n, thread, a, b)
+    began = time.process_time()
+    run = h.run()
+    found = find_all(run)
+    assert time.process_time() - began < 5
+    assert [each.summary for each in found if each.unrated] == [
+        "Locks were taken in so many orders that not all their cycles were checked."
+    ]
+    assert any("cut short" in reason for reason in selection.parse("error").failures(run, found))
 
 
 def test_contention_between_the_two_sites_shows_that_a_heap_lock_is_one_object():
@@ -194,6 +257,14 @@ def test_a_guard_matters_only_where_a_second_thread_could_reach_it(outer, compan
     site = h.site(*[IMPORT] * (inner == "import"), "f()", *outer)
     h.order(2 * MS, one, guard, lock, entered, site, held_flags=Flag.HOLDS_GIL, held_since=1 * MS)
     assert severities(h) == expected
+
+
+def test_a_cycle_through_a_guard_whose_stack_was_lost_is_a_warning_that_may_be_an_error():
+    h, one, _ = two_threads()
+    h.order(2 * MS, one, h.lock("once", Kind.ONCE), GIL, held_flags=Flag.HOLDS_GIL, held_since=MS)
+    h.event(Type.THREAD_START, 0, one)
+    [finding] = find_all(h.run(end=100 * MS))
+    assert (finding.severity, finding.unrated) == ("warning", "a stack was lost")
 
 
 def test_a_guard_whose_stack_is_missing_is_not_taken_to_be_outside_an_import():

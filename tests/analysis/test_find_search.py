@@ -3,6 +3,7 @@
 from itertools import combinations, permutations, product
 
 import numpy as np
+import pytest
 from gilscope.analysis.findings import find_all
 from gilscope.analysis.findings.lock_order import cycles
 from hypothesis import given, settings
@@ -26,7 +27,7 @@ def test_every_simple_cycle_is_visited_exactly_once(edges):
     found = []
     sources, targets = np.array(sorted(edges), np.int64).reshape(-1, 2).T
     for component in cycles.components(sources, targets):
-        assert cycles.search(component, lambda cycle: bool(found.append(cycle))) is None
+        list(cycles.search(component, lambda cycle: bool(found.append(cycle)), cycles.Budget(10**6)))
     turned = [cycle[cycle.index(min(cycle)) :] + cycle[: cycle.index(min(cycle))] for cycle in found]
     assert sorted(turned) == sorted(ring for ring, steps in rings(range(6)) if edges.issuperset(steps))
 
@@ -65,5 +66,8 @@ def test_the_errors_are_the_smallest_ungated_cycles_that_brute_force_finds(nesti
 def test_a_search_that_runs_out_of_budget_says_how_far_it_got():
     everything = {a: [b for b in range(12) if b != a] for a in range(12)}
     lengths = []
-    assert cycles.search(everything, lambda cycle: bool(lengths.append(len(cycle))), budget=1000) == 3
+    search = cycles.search(everything, lambda cycle: bool(lengths.append(len(cycle))), cycles.Budget(1000))
+    assert (next(search), next(search)) == (2, 3)
+    with pytest.raises(cycles.OutOfSteps):
+        next(search)
     assert (lengths.count(2), lengths.count(3)) == (66, 440)

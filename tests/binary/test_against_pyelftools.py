@@ -161,6 +161,6 @@ def test_every_line_agrees_where_nothing_was_inlined(tmp_path, flag):
             if not state.end_sequence:
                 expected |= dict.fromkeys(range(state.address, following.address), (name, state.line))
     table = LineTable(Binary.open(path).headers, Budget(60))
-    found = {address: table.at(address) for address in expected}
+    found = {address: table.at(address)[0][1:] for address in expected}
     assert len(expected) > 300
     assert {address: (Path(file).name, line) for address, (file, line) in found.items()} == expected

@@ -53,7 +53,7 @@ def test_a_damaged_binary_raises_nothing_and_gives_only_sound_answers(sample, ch
         data[at : at + len(damage)] = damage
     symbols, lines, stacks = exercise(data[: choices.draw(st.none() | st.integers(0, len(data)))])
     assert all(0 <= address - symbol.address < symbol.size for address, symbol in symbols if symbol)
-    assert all(line[0] and line[1] > 0 for line in lines if line)
+    assert all(each.file and each.line > 0 for line in lines for each in line if each.line is not None)
     assert all(0 < len(frames) <= MAX_FRAMES for frames, _ in stacks)
 
 

@@ -38,22 +38,23 @@ def test_lines_are_read_from_compressed_or_unindexed_dwarf(build, start, tmp_pat
 
 
 @pytest.mark.parametrize("flags", [(), ("-gdwarf-4",)])
-def test_every_line_agrees_with_the_outermost_one_of_addr2line(build, flags):
+def test_every_line_and_inlined_call_agrees_with_addr2line(build, flags):
     binary = Binary.open(build(*flags))
     text = binary.section(".text")
     addresses = range(text.address, text.address + text.size)
     table = LineTable(binary.headers, Budget(60))
     # The code is the same in both builds, and binutils 2.40 gets a sequence's first file wrong in DWARF 5.
     answers = run("addr2line", "-ai", "-e", build("-gdwarf-4"), *map(hex, addresses)).split("0x")[1:]
-    expected = [answer.splitlines()[-1].split()[0] for answer in answers]
+    expected = [[line.split()[0] for line in answer.splitlines()[1:]] for answer in answers]
     ours = {address: table.at(address) for address in addresses if binary.function_at(address)}
     pairs = [
         (ours[a], theirs)
         for a, theirs in zip(addresses, expected, strict=True)
-        if a in ours and "?" not in theirs
+        if a in ours and "?" not in "".join(theirs)
     ]
     assert len(pairs) > 500
-    assert [(line, theirs) for line, theirs in pairs if not line or f"{line[0]}:{line[1]}" != theirs] == []
+    assert max(len(theirs) for _, theirs in pairs) > 2
+    assert [pair for pair in pairs if [f"{each.file}:{each.line}" for each in pair[0]] != pair[1]] == []
 
 
 def test_lines_are_read_from_clangs_indexed_forms(tmp_path):
@@ -65,18 +66,24 @@ def test_lines_are_read_from_clangs_indexed_forms(tmp_path):
         void second(void) { puts("c"); }""")
     flags = ["-c", "-O1", "-gdwarf-5", "-fPIC", "-ffunction-sections"]
     run(sys.executable, "-m", "ziglang", "clang", *flags, source, "-o", tmp_path / "two.o")
-    run("gcc", "-shared", tmp_path / "two.o", "-o", tmp_path / "two.so")
+    # Only gcc's unit gets into .debug_aranges.
+    (tmp_path / "other.c").write_text("int other(void) { return 1; }")
+    run("gcc", "-g", "-shared", tmp_path / "two.o", tmp_path / "other.c", "-o", tmp_path / "two.so")
     binary = Binary.open(tmp_path / "two.so")
     table = LineTable(binary.headers, Budget(60))
     for name, line in (("first", 3), ("second", 4)):
-        assert {table.at(at) for at in binary.function_at(binary.exported(name))} == {(str(source), line)}
+        lines = [table.at(at) for at in binary.function_at(binary.exported(name))]
+        assert {each[-1] for each in lines} == {(None, str(source), line)}
+        assert [*{one for each in lines for one in each[:-1]}] == [("inner", str(source), 2)] * (
+            name == "first"
+        )
 
 
 def test_lines_stop_when_their_budget_is_spent(build):
     binary = Binary.open(build())
     main = binary.address_of("main")
     assert LineTable(binary.headers, Budget(60)).at(main)
-    assert LineTable(binary.headers, Budget(0)).at(main) is None
+    assert LineTable(binary.headers, Budget(0)).at(main) == []
 
 
 def split(program, folder):

@@ -36,6 +36,7 @@ MEMBERS = {
     "tstate_native_id": (TSTATE, "native_thread_id"),
     "tstate_section": (TSTATE, "critical_section"),
     "tstate_context_version": (TSTATE, "context_ver"),
+    "tstate_stack_top": (TSTATE, "datastack_top"),
     "tstate_state": (TSTATE, "state"),
     "interp_world": (INTERP, "stoptheworld"),
     "frame_globals": (FRAME, "f_globals"),

@@ -118,7 +118,7 @@ def test_a_backlog_of_stacks_does_not_hold_up_the_end(tmp_path):
 def dump_with_cpu_seconds(way, threads, python="debian"):
     with parked(way, threads, python) as pid:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        text = harness.run("dump", "-p", pid).stdout
+        text = harness.run("dump", "-p", pid, "--stall", 600).stdout  # starting them all takes seconds
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     assert "ERROR deadlock" in text
     group = {"event": "threads are idle: parked-", "lock": "threads, parked-"}[way]

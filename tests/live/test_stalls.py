@@ -264,10 +264,14 @@ def test_a_stall_on_a_lock_is_told_with_its_holder_and_so_is_the_kill(tmp_path):
 @pytest.mark.timeout(300)
 def test_a_trainer_waits_for_its_loaders_workers_as_long_as_it_says_itself(tmp_path):
     recorded = record(tmp_path, python_for("torch-2.13"), CASES / "input_bound_training.py")
-    rows = [row for row in waits_in(recorded, "train") if row["process"] == 0 and not row["for_work"]]
+    trainer = next(process["id"] for process in recorded.json["processes"] if process["python"])
+    rows = [row for row in waits_in(recorded, "train") if row["process"] == trainer and not row["for_work"]]
     assert sum(row["total_ns"] for row in rows) == pytest.approx(float(recorded.stdout) * 1e9, rel=0.1)
     verdict = recorded.json["verdict"]
-    assert (verdict["state"], kinds(recorded)) == ("limited", [])
+    assert verdict["state"] == "limited"
+    assert all(
+        "imported a module under it" in each["summary"] for each in recorded.findings()
+    )  # PyTorch does
     assert all(
         words in verdict["summary"] for words in ("waits in train", "DataLoader worker", "ran in decode")
     )
