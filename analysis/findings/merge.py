@@ -22,7 +22,9 @@ def merge(run: Run, findings: Iterable[Finding]) -> list[Finding]:
 
 def _is_long_or_without_gil(finding: Finding) -> bool:
     """A cycle of the GIL and one other lock is the likeliest to close, so it goes first."""
-    return len(finding.cycle) > 2 or (bool(finding.cycle) and "GIL" not in finding.locks)
+    if not finding.cycle:
+        return finding.kind == "lock-order-inversion"
+    return len(finding.cycle) > 2 or "GIL" not in finding.locks
 
 
 def _merged(run: Run, group: list[Finding]) -> Finding:

@@ -38,6 +38,7 @@ TRUE_WARNINGS = {
     "torch_threads": [
         (INVERSION, "getTypedStorageTypeObject", "PyTorch imports torch.storage in a one-time initializer."),
         (INVERSION, "grad_accumulator", "cases/torch_grad_accumulator_gil.py hangs on this cycle."),
+        ("stall", "the import lock of torch._dynamo", "On a slow machine, that import takes over 5 s."),
     ],
 }
 

@@ -45,6 +45,15 @@ METHODS(Shared) METHODS(Twins) METHODS(Private) METHODS(Pooled) METHODS(Apple) M
 FUNCTIONS(plain) FUNCTIONS(earlier) FUNCTIONS(later)
 
 extern "C" {
+// Replaces an object with another at the same address, which malloc soon hands out again.
+int remake(void *object, void (*destroy)(void *), void *(*make)()) {
+    destroy(object);
+    for (int tries = 0; tries < 1000; tries++)
+        if (make() == object)
+            return 1;
+    return 0;
+}
+
 // A wrapper, as C libraries have, under two locks with one cause.
 pthread_mutex_t outer_lock, inner_lock;
 __attribute__((noipa)) void drop_view() { call_python(); }

@@ -31,10 +31,8 @@ def one_object(name):
 def two_classes_at_one_address(first, second):
     old = new(first)
     in_turn(size(first, old))
-    native_gil[f"delete_{first}"](old)
-    it = new(second)
-    assert it.value == old.value
-    in_turn(notify(second, it))
+    assert native_gil.remake(old, native_gil[f"delete_{first}"], native_gil[f"new_{second}"])
+    in_turn(notify(second, old))
 
 
 def two_objects(name, threads):

@@ -37,7 +37,7 @@ class LockClasses:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._takers: dict[int, Frame | None] = {}
-        self._pooled: dict[int, bool] = {}
+        self._pooled: dict[object, bool] = {}
 
     def taker(self, site: int) -> Frame | None:
         if site not in self._takers:
@@ -67,12 +67,13 @@ class LockClasses:
         return (key.process, key.name) in self._nesting_classes
 
     def is_pooled(self, site: int) -> bool:
-        """Returns whether threads took turns with several locks of this site, and never met on one."""
-        if site not in self._pooled:
-            locks = {lock for lock in self.locks_taken(site) if self._run.locks[lock].kind != Kind.GIL}
-            are_apart = len(locks) > 1 and not any(self._run.locks[lock].contended for lock in locks)
-            self._pooled[site] = are_apart and not self._passed_back_and_forth.isdisjoint(locks)
-        return self._pooled[site]
+        """Returns whether threads took turns with several locks of this site's taker, but never met."""
+        if (key := self._taker_key(site)) not in self._pooled:
+            locks = [self._run.locks[lock] for lock in self._locks_by_taker[key]]
+            locks = [lock for lock in locks if lock.kind != Kind.GIL and not lock.static]
+            are_apart = len(locks) > 1 and not any(lock.contended for lock in locks)
+            self._pooled[key] = are_apart and any(lock.id in self._passed_back_and_forth for lock in locks)
+        return self._pooled[key]
 
     def shared_addresses(self, one: int, other: int) -> int:
         """Returns at how many addresses the takers of both sites took a lock."""
@@ -114,8 +115,18 @@ class LockClasses:
         return set(np.flatnonzero(np.bincount(passed) > 1).tolist())
 
     @cached_property
-    def _addresses_by_taker(self) -> dict[object, set[int]]:
+    def _locks_by_taker(self) -> dict[object, set[int]]:
         found: dict[object, set[int]] = defaultdict(set)
         for site, locks in list(self._locks_by_site.items()):
-            found[self._taker_key(site)].update(self._run.locks[lock].key & ADDRESS_MASK for lock in locks)
+            found[self._taker_key(site)].update(locks)
         return found
+
+    @cached_property
+    def _addresses_by_taker(self) -> dict[object, set[int]]:
+        return defaultdict(
+            set,
+            {
+                taker: {self._run.locks[lock].key & ADDRESS_MASK for lock in locks}
+                for taker, locks in self._locks_by_taker.items()
+            },
+        )
