@@ -84,6 +84,7 @@ class RunProcess:
     exit: int | None = None
     execed: bool = False
     problem: str | None = None
+    missed_holds: bool = False  # some holds of its Python locks were not seen
     told_to_end: int | None = None  # when its job was, by a signal or by gilscope
     killed: KillReason = KillReason.NONE
     role: str | None = None

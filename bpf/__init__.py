@@ -1,4 +1,4 @@
-"""Holds the eBPF probes: their C source, which BCC compiles, and the objects that libbpf loads.
+"""Holds the eBPF probes: their C source, which BCC compiles, and the objects that the other engines load.
 
 The probes run in the kernel, on the threads of the traced processes. They write records to rings, and the
 *recorder*, which is gilscope's own process, reads them.
@@ -22,9 +22,9 @@ note     A record about a process, a thread or a mapping. Notes have a ring of t
 
 Files (each header includes what it uses):
 
-gilscope.bpf.c  The maps and the programs' entry points, for both engines.
+gilscope.bpf.c  The maps and the programs' entry points, for every engine.
 gilscope.h      The records and the map values. Python reads their layout from this file.
-build.py        Compiles the objects for libbpf.
+build.py        Compiles the objects.
 
   What the programs run:
 uprobes.h       Sends each uprobe's hit to its handler.
@@ -39,6 +39,7 @@ queries.h       Answers the recorder's questions about namespaces and registers.
 gil.h           The GIL, finalization and critical sections.
 locks.h         glibc's mutexes, condition waits and read-write locks.
 pylocks.h       Python's locks and semaphores.
+balance.h       Notices when their holds are missed.
 lifetimes.h     The making and the destruction of locks.
 initializers.h  What one-time initializers do with the GIL.
 waits.h         Sleeps, and the lock that a futex wait is for.

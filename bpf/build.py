@@ -1,4 +1,4 @@
-"""Compiles the probes for libbpf, once for each CPU. The package's build runs this, and so can you.
+"""Compiles the probes, once for each CPU. The package's build runs this, and so can you.
 
 The compiler is zig's clang, which comes from PyPI, so installing needs no compiler on the system.
 """

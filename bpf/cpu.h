@@ -12,13 +12,13 @@
  */
 #if defined(GILSCOPE_x86_64)
 enum { REG_ARG0 = 14, REG_ARG1 = 13, REG_ARG2 = 12, REG_ARG3 = 11, REG_RESULT = 10 };
-enum { REG_IP = 16, REG_SP = 19, REG_BP = 4 };
+enum { REG_IP = 16, REG_FLAGS = 18, REG_SP = 19, REG_BP = 4 };
 enum { REG_SYSCALL_NUMBER = 15, REG_SYSCALL_ARG3 = 7, REG_SYSCALL_ARG4 = 9 };
 enum { SYSCALL_REGS_WORDS = 20, CAPTURED_REGS_WORDS = 21 };
 enum { SYS_WRITE = 1, SYS_WRITEV = 20, SYS_CONNECT = 42, SYS_SENDTO = 44, SYS_SENDMSG = 46 };
 enum { SYS_POLL = 7, SYS_PPOLL = 271, SYS_SELECT = 23, SYS_PSELECT = 270 };
 enum { SYS_EXIT = 60, SYS_FUTEX = 202, SYS_CLOCK_NANOSLEEP = 230 };
-enum { SYS_PAUSE = 34 };
+enum { SYS_RESTART = 219, SYS_PAUSE = 34 };
 #elif defined(GILSCOPE_aarch64)
 enum { REG_ARG0 = 0, REG_ARG1 = 1, REG_ARG2 = 2, REG_ARG3 = 3, REG_RESULT = 0 };
 enum { REG_IP = 32, REG_SP = 31, REG_BP = 29, REG_LINK = 30 };
@@ -27,6 +27,7 @@ enum { SYSCALL_REGS_WORDS = 5, CAPTURED_REGS_WORDS = 34 };
 enum { SYS_WRITE = 64, SYS_WRITEV = 66, SYS_CONNECT = 203, SYS_SENDTO = 206, SYS_SENDMSG = 211 };
 enum { SYS_POLL = 73, SYS_PPOLL = 73, SYS_SELECT = 72, SYS_PSELECT = 72 };
 enum { SYS_EXIT = 93, SYS_FUTEX = 98, SYS_CLOCK_NANOSLEEP = 115 };
+enum { SYS_RESTART = 128 };
 enum { SYS_PAUSE = 73 }; /* arm64 has no pause call, so glibc calls ppoll with nothing to poll. */
 #else
 #error "gilscope knows x86_64 and aarch64"
@@ -45,5 +46,15 @@ static __always_inline u64 return_address(u64 *registers, u64 entry_sp)
 	return read_u64(entry_sp);
 #else
 	return registers[REG_LINK] & ADDRESS_MASK; /* Pointer authentication signs the upper bits. */
+#endif
+}
+
+/* Returns whether the last comparison found its two sides equal. No probe asks that on arm64. */
+static __always_inline int is_zero_flag_set(u64 *registers)
+{
+#if defined(GILSCOPE_x86_64)
+	return registers[REG_FLAGS] >> 6 & 1;
+#else
+	return 0;
 #endif
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Defines the maps and the programs, for both engines. __init__.py defines the terms and lists the files.
+ * Defines the maps and the programs, for every engine. __init__.py defines the terms and lists the files.
  *
  * BCC rewrites a map call only if it is in this file and outside any macro. So each call sits in a small
  * function, written once for each engine, which maps.h declares for the other files.
@@ -74,6 +74,7 @@ static __always_inline long output_order(void *order, u64 size)
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
+/* tracer/sources/ebpf/engines/builtin.py repeats these definitions. */
 #define SIZED_AT_LOAD 1 /* The loader sets the real size. */
 
 struct {

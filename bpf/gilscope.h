@@ -71,9 +71,13 @@ enum op {
 	OP_RLOCK_RELEASE_ALL = 44, OP_LOCK_DEALLOC = 45, OP_RLOCK_DEALLOC = 46, OP_LOCK_REINIT = 47,
 	OP_RLOCK_REINIT = 48, OP_DELETE = 49,
 	OP_PYTHREAD_ACQUIRE = 50, OP_PYTHREAD_RELEASE = 51,
+	OP_PYTHREAD_TRIED = 52,
 };
 
-enum hint { HINT_NO_ARGUMENTS = 1, HINT_FASTCALL = 2, HINT_IN_ARGUMENT = 4, HINT_TIMEOUT = 8 };
+enum hint {
+	HINT_NO_ARGUMENTS = 1, HINT_FASTCALL = 2, HINT_IN_ARGUMENT = 4, HINT_TIMEOUT = 8, HINT_FROM_FRAME_POINTER = 16,
+	HINT_TRY = 32, HINT_IF_KNOWN = 64, HINT_IF_TRY = 128,
+};
 
 /* The eight bytes that the recorder attaches to a uprobe, to say what a hit of it means. */
 struct cookie {
@@ -81,7 +85,8 @@ struct cookie {
 	u8 hint;
 	u8 pushed; /* words that the function has pushed on the stack before this instruction */
 	u8 stepped; /* 1 if the kernel single-steps the instruction */
-	u32 token; /* The hit is ignored unless this is the target's `attachment` or `window`. */
+	u16 arguments; /* In an inlined copy, 4 bits for each argument: 1 more than its word in struct pt_regs. */
+	u16 token; /* The hit is ignored unless this is the low half of the target's `attachment` or `window`. */
 };
 
 /* ---- The `events` ring ---- */
@@ -130,8 +135,8 @@ struct order {
 /* What a record is. Those up to WHAT_MAPPING are notes, and the rest are in the `captures` ring. */
 enum what {
 	WHAT_THREAD = 1, WHAT_THREAD_END = 2, WHAT_FORK = 3, WHAT_VFORK = 4, WHAT_EXEC = 5, WHAT_EXIT = 6,
-	WHAT_INTERVAL = 7, WHAT_MANY_DELETES = 8, WHAT_MAPPING = 9, WHAT_CAPTURE = 10, WHAT_PAGE = 11, WHAT_CODE = 12,
-	WHAT_TABLE = 13,
+	WHAT_INTERVAL = 7, WHAT_MANY_DELETES = 8, WHAT_MISSED_HOLD = 9, WHAT_MAPPING = 10, WHAT_CAPTURE = 11,
+	WHAT_PAGE = 12, WHAT_CODE = 13, WHAT_TABLE = 14,
 };
 
 /* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */
@@ -304,17 +309,19 @@ struct target {
 	u64 true_address; /* the address of True */
 	u64 text_start; /* The file that has the interpreter is mapped from here to `text_end`. */
 	u64 text_end;
-	u64 tls_index; /* If this is not 0, `tstate_slot` counts from what __tls_get_addr returns for it. */
+	u64 tls_index; /* If this is not 0, `tstate_slot` counts from its variable. An odd one is a TLS descriptor. */
 	s32 tstate_slot; /* from the thread pointer to where the thread state is kept; 0 if unknown */
 	s32 pthread_offset; /* from the thread pointer to struct pthread */
 	s32 tid_offset; /* of the native id in struct pthread */
 	u32 frame_size; /* the bytes at the start of a frame that the probes copy */
-	u32 parking_lot; /* 1 if this version has PyMutex */
+	u16 parking_lot; /* 1 if this version has PyMutex */
+	u16 free_threaded;
 	u32 level;
 	u32 attachment; /* the token of the probes that are always on */
 	u32 window; /* the token of the probes of `level`; 0 at LEVEL_WAITS */
 	struct layout layout;
 	/* The probes write the rest. */
+	u64 imbalances; /* how often the acquires and releases of a lock did not balance: see balance.h */
 	u32 deletes_left; /* how many more calls of operator delete are watched: see lifetimes.h */
 	u32 handovers; /* counts the holds that were ended by a thread other than their holder */
 	u64 finalizer; /* the pthread_t of the thread that runs Py_Finalize, with its lowest bit set */
@@ -342,8 +349,9 @@ struct lock {
 	u32 born_in; /* the token of the window in which it got that number */
 	u32 holder; /* a tid, or 0 */
 	u32 held_in; /* the token of the window in which `holder` took it */
-	u32 kind;
-	u32 signal; /* 1 once it has turned out to be a signal: see pylocks.h */
+	u32 free_in; /* the token of the window in which a PyMutex was released, if nobody has wanted it since */
+	u16 kind;
+	u16 signal; /* 1 once it has turned out to be a signal: see pylocks.h */
 };
 
 /* Something that has been sent, in the `seen` map, by its hash: a site, a code object, an order or a place. */
@@ -395,6 +403,7 @@ struct thread {
 	u32 hits; /* uprobe hits that are not yet in its process's total */
 	u32 steps; /* counts its steps, to time the reading of its name */
 	u32 next_name_step; /* the step at which its name is read next */
+	u64 unbalanced_in; /* the token of the window in which it last released a lock that it was not seen to take */
 	/* The rest is about the window that has this token. */
 	u32 window;
 	u64 last_gil; /* the address of the GIL that it used last */
@@ -465,6 +474,7 @@ struct settings {
 	u32 ns_level; /* how deeply the recorder's PID namespace is nested; locate_recorder sets it */
 	u32 iterated_pid; /* the process whose registers the task iterator writes */
 	u64 ns; /* the kernel's address of the recorder's PID namespace; locate_recorder sets it */
+	s64 clock_offset; /* how far the recorder's time namespace is ahead of the kernel's clock */
 	u64 acknowledged[CAUSES]; /* for each cause, the count of losses that the recorder has read */
 	/* New map entries are copied from these zeros, since they are too large to build on the BPF stack. */
 	struct thread blank;

@@ -32,7 +32,7 @@
  * A helper is called through its number. The signatures differ from libbpf's in two ways: an address that
  * the probes can't dereference is a u64, and a time is signed.
  *
- * These are macros so that they replace BCC's declarations, and both engines call the same helpers. BCC
+ * These are macros so that they replace BCC's declarations, and all engines call the same helpers. BCC
  * would otherwise substitute bpf_probe_read for the readers when it can't find them in /proc/kallsyms.
  */
 #undef bpf_probe_read_kernel

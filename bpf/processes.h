@@ -34,7 +34,7 @@ static __always_inline int handle_fork(u64 parent, u64 child)
 
 	if (!load_thread(&hit))
 		return 0;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	pid = visible_pid(hit.settings, child);
 	if (pid == hit.thread->pid) {
 		if (!load_target(&hit))
@@ -88,7 +88,7 @@ static __always_inline int handle_exec(u64 task)
 	process = lookup_process(&pid);
 	if (!process)
 		return 0;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	old = process->image;
 	process->image = new_image_id(hit.now, pid);
 	delete_target(&old);
@@ -114,7 +114,7 @@ static __always_inline int handle_exit(u64 task)
 
 	if (!load_thread(&hit))
 		return 0;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	pid = hit.thread->pid;
 	tid = hit.thread->tid;
 	image = hit.thread->image;

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "balance.h"
 #include "events.h"
 #include "gilscope.h"
 #include "glibc.h"
@@ -79,6 +80,7 @@ static __always_inline void took_python_lock(struct hit *hit, struct step *step)
 		step->actions = DO_NAME;
 		return;
 	}
+	lock->free_in = 0;
 	lock->holder = hit->thread->tid;
 	lock->held_in = hit->target->window;
 	lock->kind = step->request.kind;
@@ -204,6 +206,8 @@ static __always_inline void on_acquire(struct hit *hit, u32 op, u64 self, u32 fl
 		kind = KIND_IDLE;
 	}
 	if (mutex >= 0) {
+		check_acquire(hit, self + mutex);
+		barrier();
 		request_python_lock(hit, op, kind, self + mutex, flags, 0);
 		return;
 	}

@@ -36,9 +36,15 @@ static __always_inline u64 own_pthread(struct hit *hit)
 	return hit->thread->pointer + hit->target->pthread_offset;
 }
 
-/* Returns what __tls_get_addr(index) would return on x86-64. `index` points to a module number and an offset. */
+/* Returns a thread-local variable's address on x86-64. `index` points to a module number and an offset. */
 static __always_inline u64 tls_address(struct hit *hit, u64 index)
 {
+	/* A descriptor's second word is a distance below the thread pointer, or else a tls_index. */
+	if (index & 1) {
+		index = read_u64(index - 1 + WORD_BYTES);
+		if ((s64)index < 0)
+			return hit->thread->pointer + index;
+	}
 	return read_u64(read_u64(hit->thread->pointer + DTV_OFFSET) + DTV_ENTRY_BYTES * read_u64(index)) +
 	       read_u64(index + WORD_BYTES);
 }

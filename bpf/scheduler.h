@@ -47,6 +47,18 @@ static __always_inline int is_pause(struct step *step)
 	return step->call == SYS_PAUSE;
 }
 
+/* Returns the call that a stop interrupted, as far as its arguments tell. tracer/process/procfs.py repeats this. */
+static __always_inline u32 resumed_call(struct step *step)
+{
+	u32 op = step->arguments[1] & FUTEX_OP_MASK, flags = (u32)step->arguments[1] - op;
+
+	if (step->arguments[0] < MAX_CLOCKS)
+		return step->arguments[2] ? SYS_CLOCK_NANOSLEEP : SYS_RESTART;
+	if (!flags || flags & ~FUTEX_FLAGS || !step->arguments[3])
+		return SYS_RESTART;
+	return op == FUTEX_OP_WAIT || op == FUTEX_OP_WAIT_BITSET ? SYS_FUTEX : SYS_RESTART;
+}
+
 /* Copies the current thread's system call, and where it made it, into a step. */
 static __always_inline void read_call(struct step *step)
 {
@@ -67,6 +79,10 @@ static __always_inline void read_call(struct step *step)
 	step->call = call_number(registers);
 	set_step_position(step, registers);
 #endif
+	barrier();
+	if (step->call == SYS_RESTART)
+		step->call = resumed_call(step);
+	barrier();
 }
 
 /*
@@ -125,13 +141,13 @@ static __always_inline int handle_switch(u8 preempted, u64 previous, u64 next)
 	tid = task_tid(hit.settings, next);
 	hit.thread = tid ? lookup_thread(&tid) : 0;
 	if (hit.thread && hit.thread->pointer) { /* It is set once the thread is known to belong to a target. */
-		hit.now = bpf_ktime_get_ns();
+		hit.now = clock_now(hit.settings);
 		resume(&hit);
 	}
 	barrier();
 	if (!load_living_thread(&hit) || !load_target(&hit))
 		return 0;
-	hit.now = hit.now ?: bpf_ktime_get_ns();
+	hit.now = hit.now ?: clock_now(hit.settings);
 	state = preempted ? 0 : read_kernel_u32(previous + hit.settings->task_state);
 	if (state && !(state & (STATE_STOPPED | STATE_TRACED))) {
 		fall_asleep(&hit, state);
@@ -175,7 +191,7 @@ static __always_inline int handle_waking(void *context, u64 task)
 	thread = lookup_thread(&tid);
 	if (!thread)
 		return 0;
-	thread->woken_at = bpf_ktime_get_ns();
+	thread->woken_at = clock_now(settings);
 	thread->waker = current_task_wakes(thread, context) ? current_tid(settings) ?: UNKNOWN_WAKER : 0;
 	return 0;
 }

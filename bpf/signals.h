@@ -30,7 +30,7 @@ static __always_inline int handle_signal(u64 number, u64 action)
 	handler = read_kernel_u64(action);
 	if (handler == HANDLER_IGNORE)
 		return 0;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	begin_step(&hit);
 	check_finalizing(&hit);
 	set_step_position(plan_rare_event(&hit, TYPE_SIGNAL, number, handler ? 0 : FLAG_FATAL),
@@ -51,6 +51,6 @@ static __always_inline int handle_signal_sent(u64 number, u64 task, u32 result)
 	pid = visible_pid(settings, task);
 	process = lookup_process(&pid);
 	if (process)
-		process->signalled[number] = bpf_ktime_get_ns();
+		process->signalled[number] = clock_now(settings);
 	return 0;
 }

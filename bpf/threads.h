@@ -62,6 +62,12 @@ static __always_inline u32 current_tid(struct settings *settings)
 	return settings->ns_level ? visible_id(settings, bpf_get_current_task()) : (u32)bpf_get_current_pid_tgid();
 }
 
+/* Returns the time on the recorder's monotonic clock. */
+static __always_inline s64 clock_now(struct settings *settings)
+{
+	return bpf_ktime_get_ns() + settings->clock_offset;
+}
+
 /* Returns the current process's id in the recorder's PID namespace. */
 static __always_inline u32 current_pid(struct settings *settings)
 {
@@ -83,7 +89,7 @@ static __always_inline struct thread *add_thread(struct settings *settings, u32 
 	update_thread(&tid, &settings->blank);
 	thread = lookup_thread(&tid);
 	if (!thread) {
-		count_loss(settings, CAUSE_MAP, bpf_ktime_get_ns());
+		count_loss(settings, CAUSE_MAP, clock_now(settings));
 		return 0;
 	}
 	thread->pid = pid;

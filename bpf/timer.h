@@ -74,7 +74,7 @@ static __always_inline int handle_timer(void)
 	if (!hit.settings || !load_living_thread(&hit) || !load_target(&hit))
 		return 0;
 	thread = hit.thread;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	/* If this timer is late, the host of a virtual machine had taken the CPU away. */
 	if (thread->last_on_cpu && hit.now - thread->last_on_cpu > 2 * TIMER_PERIOD_NS)
 		emit_ready(&hit, hit.now - thread->last_on_cpu - TIMER_PERIOD_NS, 0);

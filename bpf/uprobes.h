@@ -2,6 +2,7 @@
 /* Handles the uprobes. They all run one program, and each one's cookie says which function was hit. */
 #pragma once
 
+#include "balance.h"
 #include "cpu.h"
 #include "events.h"
 #include "gil.h"
@@ -73,12 +74,20 @@ static __always_inline void on_result(struct hit *hit, u32 hint, u64 result, u64
 		took_python_lock(hit, step);
 }
 
+/* Returns an argument of a lock's method. In an inlined copy, `places` says where each one is. */
+static __always_inline u64 argument(u64 *registers, u32 places, int index, u64 usual)
+{
+	u32 place = places >> 4 * index & 15;
+
+	return place ? saved_register((u64)registers, place - 1) : usual;
+}
+
 /* Calls the handler for a uprobe's `enum op`. */
-static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u32 hint)
+static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u32 hint, u32 places)
 {
 	struct layout *layout = &hit->target->layout;
 	struct thread *thread = hit->thread;
-	u64 first = registers[REG_ARG0];
+	u64 first = argument(registers, places, 0, registers[REG_ARG0]);
 
 	switch (op) {
 	case OP_MUTEX_LOCK:
@@ -133,9 +142,13 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		/* fall through */
 	case OP_SEM_WAIT:
 	case OP_SEM_TRY:
-		on_semaphore(hit, op, hint, first);
+	case OP_PYTHREAD_TRIED:
+		if (op != OP_PYTHREAD_TRIED)
+			on_semaphore(hit, op, hint, first);
+		else if (is_zero_flag_set(registers))
+			request_python_lock(hit, op, KIND_PY_THREAD, first, FLAG_TRY, 0);
 		barrier();
-		if (op == OP_SEM_TRIED && thread->step.actions) {
+		if ((op == OP_SEM_TRIED || op == OP_PYTHREAD_TRIED) && thread->step.actions) {
 			thread->wanted_sp = 0;
 			thread->step.actions |= DO_EMIT | DO_HOLD;
 			took_python_lock(hit, &thread->step);
@@ -144,11 +157,18 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 	case OP_LOCK_ACQUIRE:
 	case OP_RLOCK_ACQUIRE:
 		return on_acquire(hit, op, first,
-				  acquire_blocks(hit, hint, registers[REG_ARG1], registers[REG_ARG2],
-						 registers[REG_ARG3]) ? 0 : FLAG_TRY);
+				  acquire_blocks(hit, hint, argument(registers, places, 1, registers[REG_ARG1]),
+						 argument(registers, places, 2, registers[REG_ARG2]),
+						 argument(registers, places, 3, registers[REG_ARG3])) ? 0 : FLAG_TRY);
 	case OP_PYTHREAD_ACQUIRE: {
-		u64 wait = registers[REG_ARG1];
+		u64 wait = hint & HINT_TRY ? 0 : registers[REG_ARG1];
 
+		if (hint & HINT_IF_TRY && (wait || (u32)registers[REG_ARG2]))
+			return;
+		if (hint & HINT_IF_KNOWN && !known_lock(hit, first))
+			return;
+		check_acquire(hit, first);
+		barrier();
 		return request_python_lock(hit, op, KIND_PY_THREAD, first,
 					   (hint & HINT_TIMEOUT ? (s64)wait < 0 : (u32)wait != 0) ? 0 : FLAG_TRY,
 					   hint & HINT_TIMEOUT && (s64)wait > 0);
@@ -161,8 +181,11 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 	case OP_LOCK_RELEASE:
 		first += op == OP_LOCK_RELEASE ? layout->lock_mutex : layout->rlock_mutex;
 		/* fall through */
-	case OP_SEM_POST:
 	case OP_PYTHREAD_RELEASE:
+		check_release(hit, first);
+		barrier();
+		/* fall through */
+	case OP_SEM_POST:
 		return release_python_lock(hit, first);
 	case OP_ENSURE:
 		return on_gilstate(hit, TYPE_ENSURE, TEARDOWN_ENSURE);
@@ -215,9 +238,9 @@ static __always_inline int handle_uprobe(u64 *registers)
 	if (!load_target(&hit))
 		return 0;
 	/* Ignore the probes of a window that has closed, of the image before an exec, or of a vfork's parent. */
-	if (cookie.fields.token != hit.target->window && cookie.fields.token != hit.target->attachment)
+	if (cookie.fields.token != (u16)hit.target->window && cookie.fields.token != (u16)hit.target->attachment)
 		return 0;
-	hit.now = bpf_ktime_get_ns();
+	hit.now = clock_now(hit.settings);
 	begin_step(&hit);
 	barrier();
 	finish_relock(&hit);
@@ -229,9 +252,11 @@ static __always_inline int handle_uprobe(u64 *registers)
 	step = &hit.thread->step;
 	step->sp = registers[REG_SP];
 	step->bp = registers[REG_BP];
-	step->entry_sp = registers[REG_SP] + WORD_BYTES * cookie.fields.pushed;
 	barrier();
-	dispatch(&hit, registers, cookie.fields.op, cookie.fields.hint);
+	step->entry_sp = cookie.fields.hint & HINT_FROM_FRAME_POINTER ? step->bp : step->sp;
+	step->entry_sp += WORD_BYTES * cookie.fields.pushed;
+	barrier();
+	dispatch(&hit, registers, cookie.fields.op, cookie.fields.hint, cookie.fields.arguments);
 	barrier();
 	if (step->actions & DO_SITE)
 		step->ip = return_address(registers, step->entry_sp);

@@ -18,6 +18,8 @@
 
 enum { FUTEX_OP_WAIT = 0, FUTEX_OP_LOCK_PI = 6, FUTEX_OP_WAIT_BITSET = 9, FUTEX_OP_LOCK_PI2 = 13 };
 #define FUTEX_OP_MASK 127
+#define FUTEX_FLAGS 0x180 /* private, and on the real-time clock */
+#define MAX_CLOCKS 16
 
 /* Memory is taken for a pthread_mutex_t only if its fields are within these limits. */
 #define MAX_MUTEX_USERS 4096

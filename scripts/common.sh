@@ -29,7 +29,7 @@ need_bcc() {
 
 # need_venv [EXTRA]: this checkout, installed editable, with probes as new as their source.
 need_venv() {
-  need_packages python3 python3-venv libbpf1
+  need_packages python3 python3-venv
   # python3-bpfcc exists only for the system's Python.
   [[ -x $VENV/bin/pip ]] || /usr/bin/python3 -m venv --system-site-packages "$VENV"
   local stamp=$VENV/.installed-${1:-base} wanted object=bpf/gilscope-aarch64.bpf.o stale

@@ -13,9 +13,18 @@ from pathlib import Path
 
 import pytest
 
+from tests import bolt
+from tests.vm.debian import newer_python
+
 ENVS = Path(os.environ.get("GILSCOPE_ENVS") or Path(tempfile.gettempdir(), "gilscope-envs"))
 
-_DEFAULT = ["debian", "pyenv-3.9", "pyenv-3.11"]
+_DEFAULT = ["debian", "debian-13", "pyenv-3.9", "pyenv-3.11"]
+# A release of Debian, which has its own glibc, and the package of its Python.
+_SUITES = {
+    "debian-13": ("trixie", "python3"),
+    "debian-sid": ("sid", "python3"),
+    "debian-sid-3.15": ("sid", "python3.15"),
+}
 _PYENV = [f"pyenv-3.{minor}" for minor in range(7, 14)]
 _CONDA = {
     **{f"conda-{v}": [f"python={v}"] for v in ("3.10", "3.12", "3.13", "3.14", "3.15")},
@@ -47,7 +56,9 @@ _VENV = {
         ["fastapi==0.168.4", "uvicorn==0.58.0", "uvloop==0.24.0", "sqlalchemy==2.1.10"],
     ),
 }
-NAMES = ["debian", *_PYENV, *_CONDA, *_VENV]
+NAMES = ["debian", *_SUITES, "bolt-3.13", *_PYENV, *_CONDA, *_VENV]
+
+_INTERPRETERS = "debian", "bolt-", "pyenv-", "conda-"
 
 # conftest.py clears this for each test that is marked neither `matrix` nor `wheels`.
 downloads_allowed = True
@@ -56,14 +67,21 @@ downloads_allowed = True
 def build(name):
     """NAME as a pytest parameter, with the mark that keeps it out of the default suite if need be."""
     if name in _DEFAULT:
-        return pytest.param(name, id=name, marks=[pytest.mark.pyenv] * name.startswith("pyenv-"))
-    mark = pytest.mark.matrix if name.startswith(("pyenv-", "conda-")) else pytest.mark.wheels
+        return pytest.param(name, id=name, marks=[pytest.mark.host_cpu] * (name != "debian"))
+    mark = pytest.mark.matrix if name.startswith(_INTERPRETERS) else pytest.mark.wheels
     return pytest.param(name, id=name, marks=mark)
 
 
 # Every supported interpreter. 3.7 is there only to be refused, and 3.13.5t for one bug of its own.
 _SPECIAL = "pyenv-3.7", "conda-3.13.5t"
-BUILDS = [build(n) for n in NAMES if n.startswith(("debian", "pyenv-", "conda-")) and n not in _SPECIAL]
+# In the default suite, Debian's Python stands for 3.11.
+BUILDS = [
+    pytest.param(name, id=name, marks=pytest.mark.matrix) if name == "pyenv-3.11" else build(name)
+    for name in NAMES
+    if name.startswith(_INTERPRETERS) and name not in _SPECIAL
+]
+WITH_DWARF = [each for each in BUILDS if each.id.startswith(("pyenv-", "conda-"))]
+NEWER_SYSTEMS = [build(name) for name in ("debian-13", "debian-sid", "bolt-3.13")]
 
 
 def python_for(name):
@@ -74,6 +92,10 @@ def python_for(name):
         if not Path("/usr/bin/python3").exists():
             pytest.skip("no /usr/bin/python3: apt-get install python3")
         return "/usr/bin/python3"
+    if name in _SUITES:
+        if not (shutil.which("apt-get") and shutil.which("patchelf")):
+            pytest.skip(f"{name} is unpacked with apt-get and patchelf")
+        return str(newer_python(*_SUITES[name]))
     if name in _PYENV:
         return _from_pyenv(name.removeprefix("pyenv-"))
     if not downloads_allowed:
@@ -101,6 +123,10 @@ def _make(name, folder):
         if not shutil.which("micromamba"):
             pytest.skip(f"{name} comes from conda-forge: put micromamba on PATH")
         steps = [["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *_CONDA[name]]]
+    elif name.startswith("bolt-"):
+        if not shutil.which(bolt.BOLT):
+            pytest.skip(f"{name} is made with BOLT: apt-get install bolt-19")
+        steps = [[sys.executable, bolt.__file__, python_for(name.replace("bolt", "pyenv")), folder]]
     else:
         base, packages = _VENV[name]
         steps = [[python_for(base), "-m", "venv", folder], [folder / "bin/pip", "install", "-q", *packages]]
@@ -119,9 +145,9 @@ def main(names):
     missing = 0
     for name in names:
         try:
-            print(f"{name:14}{python_for(name)}", flush=True)
+            print(f"{name:16}{python_for(name)}", flush=True)
         except pytest.skip.Exception as reason:
-            print(f"{name:14}MISSING: {reason}", flush=True)
+            print(f"{name:16}MISSING: {reason}", flush=True)
             missing += 1
     return 1 if missing else 0
 

@@ -17,7 +17,7 @@ MADE_UP = Path(__file__).parent / "tracefile" / "version-1.gilscope"
 REAL = MADE_UP.with_name("real-version-1.gilscope")
 REAL_2 = MADE_UP.with_name("real-version-2.gilscope")
 
-PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|libbpf|bcc"
+PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|builtin|libbpf|bcc"
 RULES = "--fail-on --suppress --stall"
 FLAGS = {
     "record": f"{PROBING} {RULES} -o --output --force --keep-last --grace --stop-on --throws",
@@ -37,7 +37,8 @@ KEYS = {
     "verdict": "state summary",
     "coverage": "process level from_ns to_ns",
     "gaps": "process cause from_ns to_ns lost_events",
-    "processes": "id pid host rank python free_threaded exit name parent problem gil_utilization "
+    "processes": "id pid host rank python free_threaded exit name parent problem missed_holds "
+    "gil_utilization "
     "gil_contention told_to_end_ns killed throttled_ns",
     "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
     "idle_ns state syscall waits_for holder_tid holds stack other_wait_ns ready_ns running_ns unwatched_ns",

@@ -80,6 +80,7 @@ class Process:
     throttled_ns: int = 0  # for how long its cgroup has been throttled since it was first watched
     cpu_limit: float = 0.0  # how many CPUs that cgroup may use
     switch_intervals: tuple[SwitchInterval, ...] = ()  # in order. The first holds for earlier times too.
+    missed_holds: bool = False  # the acquires and releases of one of its Python locks did not balance
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,11 @@ class Selection:
         if not run.complete:
             reasons.append("the trace is incomplete, so a finding may be missing")
         reasons += [f"{safe(p.label)} was not probed: {safe(p.problem)}" for p in run.processes if p.problem]
+        reasons += [
+            f"holds of Python's locks were missed in {safe(p.label)}, so a finding may be missing"
+            for p in run.processes
+            if p.missed_holds
+        ]
         if not any(process.python or process.problem for process in run.processes):
             reasons.append("no Python interpreter was seen")
         return reasons

@@ -181,7 +181,8 @@ def _wait(run: Run, place: WaitPlace, stack: Callable[[int], list[Json]]) -> Jso
 def _process(process: RunProcess) -> Json:
     return _fields(
         process,
-        "id pid host rank python free_threaded exit name role parent problem gil_utilization gil_contention "
+        "id pid host rank python free_threaded exit name role parent problem missed_holds "
+        "gil_utilization gil_contention "
         "throttled_ns",
     ) | {
         "told_to_end_ns": process.told_to_end,

@@ -18,7 +18,7 @@ from gilscope.tracer.process.memory import Unreadable
 
 from tests.snapshot.stuck import target_of
 
-BUILDS = [(minor, False) for minor in range(8, 16)] + [(13, True), (14, True)]
+BUILDS = [(minor, False) for minor in range(8, 16)] + [(13, True), (14, True), (15, True)]
 TYPES = [b"str", b"bytes", b"int", b"dict", b"code", b"_thread.lock", b"_thread.RLock", b"_io.BufferedWriter"]
 TYPES += [b"builtin_function_or_method", b"method_descriptor"]
 WORDS = 2048

@@ -75,6 +75,28 @@ def test_a_librarys_thread_local_is_found_in_both_dynamic_models(tmp_path):
             assert memory.u64(block + memory.u64(index + 8) + slot) == 1009
 
 
+@pytest.mark.parametrize("size", [8, 100_000], ids=["in static TLS", "too large for it"])
+def test_a_librarys_thread_local_is_found_through_a_descriptor(tmp_path, size):
+    source = f"__thread char pad[{size}]; __thread long own = 1009; long get(void) {{ return own; }}"
+    path = compile_c(tmp_path, source, "-O2", "-shared", "-fPIC", "-mtls-dialect=gnu2")
+    assert ctypes.CDLL(str(path)).get() == 1009
+    space = LiveAddressSpace(os.getpid())
+    space.refresh(0)
+    (module,) = (each for each in space.modules if each.binary.path == str(path))
+    slot, index = thread_local(module, "get")
+    assert index & 1
+    with LiveMemory(os.getpid()) as memory:  # as bpf/python.h does
+        pointer, argument = threading.get_ident(), ctypes.c_int64(memory.u64(index + 7)).value
+        assert (argument < 0) == (size == 8)
+        if argument < 0:
+            address = pointer + argument
+        else:
+            address = memory.u64(memory.u64(pointer + 8) + 16 * memory.u64(argument)) + memory.u64(
+                argument + 8
+            )
+        assert memory.u64(address + slot) == 1009
+
+
 @pytest.mark.parametrize("name", [build("pyenv-3.9"), build("pyenv-3.13")])
 def test_an_embedded_python_is_found_before_it_is_initialized(name, tmp_path):
     config = [f"{python_for(name)}3-config", "--includes", "--ldflags", "--embed"]

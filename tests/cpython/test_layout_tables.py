@@ -12,7 +12,7 @@ from gilscope.tracer.process import glibc
 
 from tests.cpython.debug_info import offsets_by_gdb
 from tests.live.builds import config, headers
-from tests.pythons import BUILDS, python_for
+from tests.pythons import WITH_DWARF, python_for
 from tests.snapshot.stuck import running, target_of
 
 RUNTIME, INTERP, TSTATE = "_PyRuntimeState", "struct _is", "struct _ts"
@@ -115,7 +115,7 @@ NO_MEMBER = {
 }
 
 
-@pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
+@pytest.mark.parametrize("build", WITH_DWARF)
 def test_the_table_agrees_with_dwarf_and_with_the_builds_own_offsets(build):
     with (
         running(python_for(build), "-c", "print('ready', flush=True); input()") as process,
@@ -146,7 +146,7 @@ struct _ts thread;
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
+@pytest.mark.parametrize("build", WITH_DWARF)
 def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, monkeypatch, build):
     python, zig = python_for(build), [sys.executable, "-m", "ziglang"]
     (tmp_path / "structs.c").write_text(RUNTIME_STRUCTS)
@@ -169,9 +169,28 @@ def test_the_table_for_arm64_agrees_with_the_headers_compiled_for_it(tmp_path, m
     assert ours == {name: found.get(name) for name in ours}
 
 
+@pytest.mark.parametrize("minor", [pytest.param(minor, marks=pytest.mark.matrix) for minor in (14, 15)])
+def test_the_free_threaded_table_agrees_with_the_headers(tmp_path, minor):
+    """3.14t shows that this method agrees with a real build."""
+    python = python_for(f"conda-3.{minor}")
+    source = f"{RUNTIME_STRUCTS}#include <internal/pycore_interpframe.h>\n#include <internal/pycore_dict.h>\n"
+    (tmp_path / "structs.c").write_text(source)
+    includes = [headers(python) + folder for folder in ("", "/internal", "/internal/mimalloc")]
+    options = "-DPy_GIL_DISABLED", "-g", "-fno-eliminate-unused-debug-types", "-w", "-shared", "-fPIC"
+    subprocess.run(["gcc", *includes, *options, "structs.c", "-o", "structs.so"], cwd=tmp_path, check=True)
+    found = offsets_by_gdb(tmp_path / "structs.so", MEMBERS)
+
+    table = asdict(layout_for((3, minor, 0), True))
+    in_headers = [
+        name for name in MEMBERS if not name.startswith(("lock_", "rlock_", "buffered_", "module_"))
+    ]
+    ours = {name: table[name] for name in in_headers if table[name] != ABSENT}
+    assert ours == {name: found.get(name) for name in ours}
+
+
 @pytest.mark.parametrize(
     ("version", "free_threaded"),
-    [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False), ((3, 15, 0), True)],
+    [((3, 7, 9), False), ((3, 16, 0), False), ((4, 8, 0), False), ((3, 12, 0), True)],
 )
 def test_other_versions_have_no_layout(version, free_threaded):
     assert layout_for(version, free_threaded) is None

@@ -9,7 +9,7 @@ from gilscope.tracer.cpython.runtime import Runtime
 from gilscope.tracer.cpython.tasks import find_registry
 
 from tests.cpython.debug_info import offsets_by_gdb
-from tests.pythons import BUILDS, python_for
+from tests.pythons import WITH_DWARF, python_for
 from tests.snapshot.stuck import running, target_of
 
 FRAME = "struct _PyInterpreterFrame|struct _frame"
@@ -33,7 +33,7 @@ MEMBERS = {
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("build", [build for build in BUILDS if build.id != "debian"])
+@pytest.mark.parametrize("build", WITH_DWARF)
 def test_the_table_agrees_with_dwarf(build):
     program = "import asyncio; print('ready', flush=True); input()"
     with running(python_for(build), "-c", program) as process, target_of(process.pid) as target:

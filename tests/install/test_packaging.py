@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.vm.debian import container_root
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDERS = ["analysis", "bpf", "gilscope", "tracefile", "tracer"]
 OBJECTS = {"gilscope/bpf/gilscope-x86_64.bpf.o", "gilscope/bpf/gilscope-aarch64.bpf.o"}
@@ -75,4 +77,21 @@ def test_a_fresh_install_runs_the_demo_with_no_compiler(origin, source, wheel, t
     demo = subprocess.run([programs / "gilscope", "demo", "-o", "out"], stdout=subprocess.PIPE, **away)
 
     assert "lock-order-inversion" in demo.stdout
+    assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.live
+@pytest.mark.wheels
+@pytest.mark.timeout(900)
+def test_the_demo_runs_from_the_wheel_in_a_minimal_root_without_libbpf(wheel, tmp_path):
+    root = container_root()
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path, wheel], check=True)
+    enter = f"""set -e
+        mount --bind {root} {root}; cd {root}; mount --bind {tmp_path} mnt
+        mount -t proc proc proc; mount --rbind /sys sys; mount --rbind /dev dev; mount -t tmpfs tmpfs tmp
+        if find usr/lib -name 'libbpf*' | grep .; then exit 9; fi
+        exec chroot . env -i PYTHONPATH=/mnt HOME=/tmp /usr/bin/python3 -B /mnt/bin/gilscope demo -o /mnt/out
+    """
+    text = subprocess.check_output(["unshare", "--mount", "sh", "-c", enter], text=True)
+    assert "lock-order-inversion" in text
     assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")

@@ -32,13 +32,14 @@ def on_cue(folder, process, *flags, pid=None):
 @cache
 def config(python):
     """Its sysconfig variables, and `version` as a tuple."""
-    source = "import json, sys, sysconfig as s; print(json.dumps([s.get_config_vars(), sys.version_info]))"
-    variables, version = json.loads(subprocess.check_output([python, "-c", source]))
-    return {**variables, "version": tuple(version[:3])}
+    values = "[s.get_config_vars(), s.get_path('include'), sys.version_info]"
+    source = f"import json, sys, sysconfig as s; print(json.dumps({values}))"
+    variables, include, version = json.loads(subprocess.check_output([python, "-c", source]))
+    return {**variables, "include": include, "version": tuple(version[:3])}
 
 
 def headers(python):
-    return f"-I{config(python)['INCLUDEPY']}"
+    return f"-I{config(python)['include']}"
 
 
 @contextmanager

@@ -43,7 +43,10 @@ def check_sqlite(finding):
     assert "GIL" in finding["locks"]
     assert threads_of(finding) == {"MainThread", "report"}
     # From 3.14, create_function first asks SQLite for a limit, which takes the same mutex.
-    assert re.search(r"sqlite3_create_function|sqlite3_limit\n\w+_create_function", functions(finding))
+    # Debian strips its name.
+    assert re.search(
+        r"sqlite3_create_function|sqlite3_limit\n(\w+_create_function|\n+<module>)", functions(finding)
+    )
     assert "sqlite3_step" in functions(finding)
 
 
@@ -55,7 +58,7 @@ def test_the_gil_against_sqlites_mutex(tmp_path, name, way):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("engine", "serial"), [("libbpf", True), ("libbpf", False), ("bcc", True)])
+@pytest.mark.parametrize(("engine", "serial"), [("libbpf", True), ("builtin", False), ("bcc", True)])
 def test_each_engine_finds_a_cycle_with_its_stacks(tmp_path, engine, serial):
     command = python_for("debian"), CASES / "sqlite_udf_gil_mutex.py", *(["--serial"] if serial else [])
     recorded = record(tmp_path, *command, flags=("--engine", engine, "--stop-on", "deadlock"))

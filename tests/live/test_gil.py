@@ -51,7 +51,7 @@ def test_gil_takes_are_counted_exactly(tmp_path, build, level):
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("engine", "level"),
-    [("libbpf", "gil"), ("libbpf", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
+    [("builtin", "gil"), ("libbpf", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
 )
 def test_each_engine_counts_exactly(tmp_path, engine, level):
     recorded = check_count(tmp_path, "debian", "--engine", engine, "--level", level)

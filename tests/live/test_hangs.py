@@ -36,7 +36,7 @@ DEADLOCKS = [
     ("once", {"MainThread", "initializer"}, "holds the GIL and waits for once_drops_control"),
 ]
 PATIENT = {"patient", "behind_patient"}  # in a cycle with a timeout, which is a stall once it has lasted
-BUILDS = [build("pyenv-3.11"), build("conda-3.14"), build("pyenv-3.8")]
+BUILDS = [build("pyenv-3.11"), build("conda-3.14"), build("pyenv-3.8"), build("debian-sid")]
 
 
 @pytest.fixture(scope="module")

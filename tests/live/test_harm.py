@@ -116,7 +116,7 @@ def test_a_kill_while_probes_come_and_go_leaves_no_breakpoint(tmp_path):
         space.refresh()
         libc = find_glibc(space).modules[0].binary
         plan = {libc: libc_probes(libc, find_interpreter(space), Level.LOCKS)}
-        uprobes = Uprobes(Kernel("libbpf"), UprobeHelper())
+        uprobes = Uprobes(Kernel("builtin"), UprobeHelper())
         print(flush=True)
         while True:
             uprobes.detach(uprobes.attach(plan, pid, 1))

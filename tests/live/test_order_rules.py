@@ -57,7 +57,12 @@ SILENT = [
 ]
 
 
-@pytest.fixture(scope="module", params=map(build, ["debian", "pyenv-3.11", "conda-3.14", "pyenv-3.8"]))
+@pytest.fixture(
+    scope="module",
+    params=map(
+        build, ["debian", "pyenv-3.11", "conda-3.14", "pyenv-3.8", "debian-13", "debian-sid", "bolt-3.13"]
+    ),
+)
 def recorded(request, tmp_path_factory, rules):  # noqa: F811
     command = python_for(request.param), PROGRAMS / "lock_orders.py", rules
     recorded = record(tmp_path_factory.mktemp("orders"), *command, flags=["--throws"])

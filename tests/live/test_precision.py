@@ -37,7 +37,9 @@ def objects(tmp_path_factory):
     return library(tmp_path_factory.mktemp("objects"), source, "-fno-ipa-icf", name="objects.cc")
 
 
-@pytest.fixture(scope="module", params=map(build, ["debian", "pyenv-3.12", "conda-3.14", "conda-3.15"]))
+@pytest.fixture(
+    scope="module", params=map(build, ["debian", "pyenv-3.12", "conda-3.14", "conda-3.15", "debian-sid"])
+)
 def used(request, tmp_path_factory, objects):
     recorded = record(
         tmp_path_factory.mktemp("used"), python_for(request.param), PROGRAMS / "objects.py", objects
@@ -165,8 +167,9 @@ def test_duckdbs_catalog_among_many_calls(tmp_path):
     began = time.monotonic()
     assert run("report", recorded.path).returncode == 0
     assert time.monotonic() - began < 3 * SLOWDOWN
-    [finding] = about(recorded, "DropEntry")
-    assert finding["severity"] != "info"
+    # Replacing a view and unregistering one reach it by two paths, which may be two findings.
+    finding, *others = about(recorded, "DropEntry")
+    assert (finding["severity"] != "info", len(others) <= 1) == (True, True)
     assert all(any(frame["python"] for frame in side["stack"]) for side in finding["evidence"])
     assert len(recorded.json["findings"]) < 10
 

@@ -175,7 +175,9 @@ def test_a_trace_holds_no_secret_from_the_stack_the_heap_the_arguments_or_the_en
         assert [form for form in (*words, *numbers, *(w.hex().encode() for w in words)) if form in data] == []
 
 
-@pytest.mark.parametrize("engine", ["libbpf", pytest.param("bcc", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "engine", ["builtin", *(pytest.param(name, marks=pytest.mark.full) for name in ("libbpf", "bcc"))]
+)
 def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targets(tmp_path, engine):
     if engine == "bcc":
         pytest.importorskip("bcc")
@@ -206,7 +208,7 @@ def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targ
     recorded = record(tmp_path, *command, flags=("--engine", engine), cwd=work)
     assert recorded.status == 0, recorded.stderr
     assert b"space::guard" in inflated(recorded.path)  # so the demangler ran
-    if engine == "libbpf":
+    if engine == "builtin":
         assert run("plot", recorded.path, "-o", "plot.png", cwd=work).returncode == 0
     assert not tripped.exists()
 

@@ -28,7 +28,18 @@ pytestmark = pytest.mark.live
 
 JOBS = PROGRAMS / "slow_jobs.py"
 WAITS = "--level", "waits"
-BUILDS = [build(name) for name in ("pyenv-3.8", "pyenv-3.9", "pyenv-3.12", "conda-3.14t", "conda-3.15")]
+BUILDS = [
+    build(name)
+    for name in (
+        "pyenv-3.8",
+        "pyenv-3.9",
+        "pyenv-3.12",
+        "conda-3.14t",
+        "conda-3.15",
+        "debian-sid",
+        "bolt-3.13",
+    )
+]
 PARTS = "running_ns", "ready_ns", "gil_wait_ns", "lock_wait_ns", "other_wait_ns", "idle_ns", "unwatched_ns"
 
 

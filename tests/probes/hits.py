@@ -22,10 +22,12 @@ PROGRAMS = Path(__file__).parent.parent / "programs"
 
 # perf's numbers for the result, the first two arguments and the stack pointer.
 _REGISTERS = {"x86_64": (0, 5, 4, 7), "aarch64": (0, 0, 1, 31)}[platform.machine()]
-_SAMPLED = sorted(set(_REGISTERS))
+# The same for each word of x86-64's struct pt_regs, which an inlined copy's arguments may be in.
+_PT_REGS = (23, 22, 21, 20, 6, 1, 19, 18, 17, 16, 0, 2, 3, 4, 5)
+_SAMPLED = sorted({*_REGISTERS, *_PT_REGS})
 _SAMPLE_ID_AND_REGISTERS = 1 << 6 | 1 << 12
 _SET_OUTPUT, _GET_ID = 0x2405, 0x80082407
-_RING_BYTES = 1 << 20
+_RING_BYTES = 1 << 22
 
 
 def compile_program(output, *arguments, compiler=("cc",)):
@@ -112,9 +114,15 @@ def _calls(samples, by_id):
         assert kind == 9  # PERF_RECORD_SAMPLE
         result, first, second, sp = (values[_SAMPLED.index(number)] for number in _REGISTERS)
         probe = by_id[event]
+        if probe.arguments:
+            first = values[_SAMPLED.index(_PT_REGS[probe.arguments[0]])]
+        if Hint.FROM_FRAME_POINTER in probe.hint:
+            sp = values[_SAMPLED.index(6)]
         if probe.op in (Op.RESULT, Op.ONCE_DONE):
             if call := pending.pop(sp, None):
                 call.result = first if Hint.IN_ARGUMENT in probe.hint else result
+        elif Hint.IF_TRY in probe.hint:
+            continue  # It repeats the call that led to it, or is of no PyThread lock.
         elif probe.op is Op.SEM_TRIED:
             calls.append(Call(probe, first, second, result))
         else:

@@ -24,6 +24,9 @@ _LOAD_ONLY_SECONDS = 1800
 
 
 def main(arch, arguments):
+    suite = None
+    if arguments[:1] == ["--debian-13"]:
+        suite, arguments = "trixie", arguments[1:]
     native = guest.CPUS[arch] == platform.machine()
     python = sys.executable if native else "/usr/bin/python3"
     timeout = None
@@ -40,7 +43,7 @@ def main(arch, arguments):
         core = [str(path) for path in sorted(tests) if "mark.core" in path.read_text()]
         command += ["-o", f"testpaths={shlex.join(core)}", *arguments]
 
-    kernel = guest.kernel(arch)
+    kernel = guest.kernel(arch, suite)
     shares = {"host": "/", "kernel": kernel / "root"}
     if not native:
         shares["foreign"] = guest.foreign_root(arch)

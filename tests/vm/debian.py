@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gilscope")
@@ -46,10 +47,49 @@ def container_root():
     return cached("container", make)
 
 
+def newer_python(suite, package):
+    """The path of another Debian release's Python, unpacked with its glibc, which runs on the host.
+
+    The program is told to use the root's loader and libraries. Its code stays as Debian built it.
+    """
+
+    def make(root):
+        with tempfile.TemporaryDirectory(dir=root) as scratch:
+            apt = Apt(_architecture(), Path(scratch), suite)
+            apt.download_with_dependencies(package, "libstdc++6")
+            headers = f"lib{package}-dev"
+            apt.download(headers, *(name for name in apt.depends(headers) if name.startswith("libpython3.")))
+            apt.unpack(root)
+        # Debian's pyconfig.h only includes that of the CPU, from a folder that gcc doesn't search here.
+        for header in root.glob("usr/include/*-linux-gnu/python3*/pyconfig.h"):
+            shutil.copy(header, root / "usr/include" / header.parent.name)
+        python = (root / "usr/bin" / package).resolve()
+        [loader] = root.glob("usr/lib/*-linux-gnu/ld-linux*")
+        patch = "--set-interpreter", loader, "--force-rpath", "--set-rpath", loader.parent
+        subprocess.run(["patchelf", *patch, python], check=True)
+        library = root / "usr/lib" / python.name
+        subprocess.run([python, "-m", "compileall", "-q", "-j0", library], check=True, stdout=sys.stderr)
+
+    return cached(f"{package}-{suite}", make) / "usr/bin" / package
+
+
+def _architecture():
+    return subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip()
+
+
+def _mirror():
+    """The source of the host's own release. The lists that name it need not have been downloaded."""
+    command = "apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"
+    own = platform.freedesktop_os_release()["VERSION_CODENAME"]
+    sources = (line.split() for line in subprocess.check_output(command, text=True).splitlines())
+    return next(uri for release, uri in sources if release == own)
+
+
 class Apt:
     """Downloads and unpacks packages of any architecture. It runs no script of theirs, and needs no root."""
 
-    def __init__(self, arch, scratch):
+    def __init__(self, arch, scratch, suite=None):
+        """With a suite, such as "sid", the packages are that release's, from the host's mirror."""
         self._debs = scratch / "archives"
         for folder in (scratch / "lists/partial", self._debs / "partial"):
             folder.mkdir(parents=True)
@@ -64,6 +104,9 @@ class Apt:
             "Dir::State": scratch,
             "Dir::State::status": scratch / "status",
         }
+        if suite:
+            (scratch / "sources.list").write_text(f"deb {_mirror()} {suite} main\n")
+            settings |= {"Dir::Etc::SourceList": scratch / "sources.list", "Dir::Etc::SourceParts": "-"}
         self._options = [f"-o{key}={value}" for key, value in settings.items()]
         # One unreachable third-party source fails the update. The downloads say whether that mattered.
         subprocess.run(["apt-get", *self._options, "-qq", "update"], stdout=sys.stderr)

@@ -38,13 +38,16 @@ _PACKAGES = [
 _TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout"]
 
 
-def kernel(arch):
-    """A folder with vmlinuz, initramfs/ (all of it but init), and root/ with the kernel's headers."""
+def kernel(arch, suite=None):
+    """A folder with vmlinuz, initramfs/ (all of it but init), and root/ with the kernel's headers.
+
+    The kernel is that of the host's release of Debian, or of `suite`.
+    """
 
     def make(folder):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            apt, unpacked = Apt(arch, Path(scratch)), Path(scratch, "unpacked")
-            [image] = apt.depends(f"linux-image-{arch}")
+            apt, unpacked = Apt(arch, Path(scratch), suite), Path(scratch, "unpacked")
+            [image] = (name for name in apt.depends(f"linux-image-{arch}") if name.startswith("linux-image"))
             headers = image.replace("image", "headers")
             apt.download(headers, *(name for name in apt.depends(headers) if name.endswith("-common")))
             apt.unpack(folder / "root")
@@ -57,7 +60,7 @@ def kernel(arch):
             for order, code in enumerate(_modules_in_load_order(unpacked)):
                 (folder / f"initramfs/modules/{order:02}.ko").write_bytes(code)
 
-    return cached(f"kernel-{arch}", make)
+    return cached("-".join(filter(None, ("kernel", arch, suite))), make)
 
 
 def _modules_in_load_order(root):

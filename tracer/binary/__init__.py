@@ -12,6 +12,7 @@ frame_size.py          Works out a frame's size from its code, where the frame p
 dwarf_lines.py         Source lines. The other dwarf_*.py files read DWARF's encodings, sections and units.
 disassembly.py         Decodes whole functions, for choosing where probes go.
 instruction.py         What x86_64.py and arm64.py tell of an instruction.
+inlined_copies.py      Finds where a profile-guided build has inlined a call through a pointer.
 references.py          The addresses that a function's code refers to.
 cpu.py                 What differs between CPUs.
 

@@ -1,14 +1,19 @@
-"""Finds a binary's separate debug file in the target's root, by build id or debuglink, as gdb does."""
+"""Finds a binary's separate debug file in the target's root, by build id or debuglink, as gdb does.
+
+Failing that, it unpacks the symbols that Fedora and its relatives keep in the section .gnu_debugdata.
+"""
 
 from __future__ import annotations
 
+import lzma
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from .elf import BadBinary, Binary, Symbol
-from .files import FileSystem
+from .files import MAX_READ_BYTES, FileSystem
 from .identity import read_debug_link
 
 _DEBUG_FOLDER = "/usr/lib/debug"
@@ -19,7 +24,7 @@ _found: WeakKeyDictionary[Binary, Binary | None] = WeakKeyDictionary()
 def debug_file(binary: Binary, root: FileSystem) -> Binary | None:
     """Returns the debug file that was made from this very binary, if there is one."""
     if binary not in _found:
-        _found[binary] = next(_matches(binary, root), None)
+        _found[binary] = next(_matches(binary, root), None) or _embedded(binary)
     return _found[binary]
 
 
@@ -51,6 +56,19 @@ def _matches(binary: Binary, root: FileSystem) -> Iterator[Binary]:
             fits = debug.build_id == build_id if build_id else link and _crc(debug) == link.crc
             if fits and debug is not binary:
                 yield debug
+
+
+def _embedded(binary: Binary) -> Binary | None:
+    if (section := binary.section(".gnu_debugdata")) is None:
+        return None
+    packed = binary.headers.file.read(section.offset, section.size)
+    with suppress(OSError, BadBinary, lzma.LZMAError):
+        data = lzma.LZMADecompressor(memlimit=2 * MAX_READ_BYTES).decompress(packed, MAX_READ_BYTES)
+        with os.fdopen(os.memfd_create("debugdata"), "wb") as file:
+            file.write(data)
+            file.flush()
+            return Binary.adopt(os.dup(file.fileno()), binary.path)
+    return None
 
 
 def _crc(binary: Binary) -> int | None:

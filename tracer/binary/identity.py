@@ -1,6 +1,6 @@
 """Reads what ties a binary to its separate debug file: its build id and its debuglink.
 
-Every named frame has a build id, so that is read here: importing pyelftools would add 40 ms to each dump.
+Every named frame has a build id, so that is read here: pyelftools is slow to open a file.
 The debuglink is seldom needed, and pyelftools parses it. It trusts the sizes in a file, so it gets a stream
 that ends after a few kilobytes.
 """

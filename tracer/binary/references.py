@@ -22,6 +22,9 @@ _RIP_RELATIVE = re.compile(rf"\[rip ([+-]) {_NUMBER}\]")
 _IMMEDIATE = re.compile(rf", #?{_NUMBER}$")
 _FS_RELATIVE = re.compile(r"fs:\[(0x[0-9a-f]+)\]")
 _FROM_RESULT = re.compile(rf"rax, qword ptr \[rax(?: \+ {_NUMBER})?\]")
+_FROM_DESCRIPTOR = re.compile(
+    rf"rax, qword ptr (?:fs:\[rax|\[\w+ \+ rax|\[rax)(?: \+ r\w+)?(?: \+ {_NUMBER})?\]"
+)
 _ARM_OFFSET = re.compile(rf"#{_NUMBER}(, lsl #12)?")
 
 
@@ -52,6 +55,14 @@ def jumps_out(binary: Binary, address: int) -> set[int]:
         if _JUMP.fullmatch(mnemonic) and (match := _TARGET.search(operands))
     }
     return {target for target in targets if target not in function}
+
+
+def calls_out(binary: Binary, address: int) -> set[int]:
+    """Returns the functions that a function calls directly."""
+    calls = (
+        operands for _, mnemonic, operands in _instructions(binary, address) if mnemonic in ("call", "bl")
+    )
+    return {int(match[1], 0) for operands in calls if (match := _TARGET.search(operands))}
 
 
 def data_addresses(binary: Binary, address: int) -> Iterator[int]:
@@ -101,4 +112,20 @@ def dynamic_thread_local(binary: Binary, address: int) -> tuple[int, int] | None
             called = True
         elif index and called and mnemonic == "mov" and (match := _FROM_RESULT.fullmatch(operands)):
             return index, int(match[1] or "0", 0)
+    return None
+
+
+def described_thread_local(binary: Binary, address: int) -> tuple[int, int] | None:
+    """Reads an x86-64 function that returns a thread-local word through a TLS descriptor. None for any other.
+
+    Returns the descriptor's address, and the word's distance from the place that it describes.
+    """
+    descriptor, called = None, False
+    for end, mnemonic, operands in _instructions(binary, address):
+        if mnemonic == "lea" and operands.startswith("rax") and (match := _RIP_RELATIVE.search(operands)):
+            descriptor = end + int(match[1] + match[2], 0)
+        elif mnemonic == "call":
+            called = operands == "qword ptr [rax]"
+        elif descriptor and called and (match := _FROM_DESCRIPTOR.fullmatch(operands)):
+            return descriptor, int(match[1] or "0", 0)
     return None

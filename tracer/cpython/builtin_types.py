@@ -62,10 +62,11 @@ class BuiltinTypes:
 
     def _pointers_to(self, name: str) -> Iterator[int]:
         binary, text, strings = self._code.binary, name.encode() + b"\0", []
-        section = binary.section(".rodata")
-        constants, at = binary.read(section.address, section.size) if section else b"", -1
-        while section and (at := constants.find(text, at + 1)) >= 0:
-            strings.append(section.address + at)
+        # BOLT renames sections, so only the segments can be relied on.
+        for segment in (each for each in binary.segments if not each.writable):
+            constants, at = binary.read(segment.address, segment.file_size), -1
+            while (at := constants.find(text, at + 1)) >= 0:
+                strings.append(segment.address + at)
         for start, words in self._data.items():
             for string in strings:
                 yield from (start + 8 * np.flatnonzero(words == string)).tolist()

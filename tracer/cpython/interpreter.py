@@ -10,7 +10,12 @@ from dataclasses import dataclass
 
 from ...base.errors import UnsupportedError
 from ..binary.elf import Binary
-from ..binary.references import data_addresses, dynamic_thread_local, thread_pointer_offset
+from ..binary.references import (
+    data_addresses,
+    described_thread_local,
+    dynamic_thread_local,
+    thread_pointer_offset,
+)
 from ..process.glibc import Glibc, find_glibc
 from ..process.space import AddressSpace, Module
 from . import debug_offsets
@@ -91,8 +96,13 @@ def find_interpreter(space: AddressSpace) -> Interpreter | None:
 
 
 def thread_local(module: Module, getter: str) -> tuple[int, int]:
-    """Returns the slot and the tls_index of the variable that `getter` returns, or zeros if unknown."""
+    """Returns the slot and the tls_index of the variable that `getter` returns, or zeros if unknown.
+
+    A TLS descriptor stands in for the tls_index, with its lowest bit set.
+    """
     address = module.binary.address_of(getter) or 0
+    if described := described_thread_local(module.binary, address):
+        return described[1], module.bias + described[0] | 1
     if dynamic := dynamic_thread_local(module.binary, address):
         return dynamic[1], module.bias + dynamic[0]
     return thread_pointer_offset(module.binary, address) or 0, 0

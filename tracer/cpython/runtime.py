@@ -28,7 +28,8 @@ _MAX_SECTIONS = 64
 _OWNED_BY_C = 3  # FRAME_OWNED_BY_CSTACK, and from 3.14 FRAME_OWNED_BY_INTERPRETER
 _TAG_BITS = 3  # of a _PyStackRef, and of a link between critical sections
 _INACTIVE, _TWO_MUTEXES = 1, 2
-_ATTACHED, SUSPENDED = 1, 2  # _Py_THREAD_ATTACHED and _Py_THREAD_SUSPENDED
+_ATTACHED = 1  # _Py_THREAD_ATTACHED
+SUSPENDED = 2, 4  # _Py_THREAD_SUSPENDED, and from 3.15 _Py_THREAD_SUSPENDED_WAITING
 _TRIES = 6
 _READ_BELOW_BYTES = 1024  # so much is read along with a frame
 _word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
@@ -197,7 +198,7 @@ class Runtime:
 
     def is_suspended(self, state: int) -> bool:
         """Whether a stop-the-world pause keeps a thread state from attaching."""
-        return self._attachment(state) == SUSPENDED
+        return self._attachment(state) in SUSPENDED
 
     def _attachment(self, state: int) -> int | None:
         offset = self.layout.tstate_state

@@ -255,6 +255,13 @@ _3_14T = {
     "code_bytecode": 232,
     "str_kind_shift": 8,
 }
+_3_15T = _3_14T | {
+    "interp_own_gil": 7736,
+    "interp_modules": 7592,
+    "interp_world": 10720 + _GIL_MUTEXES_BYTES,
+    "tstate_state": 48,
+    "tstate_section": 200,
+}
 
 # By minor version and whether it is free-threaded: the layouts, each with the first patch that has it.
 _LAYOUTS = {
@@ -268,8 +275,9 @@ _LAYOUTS = {
     (15, False): {0: _3_15},
     (13, True): {0: _free_threaded(_3_13, **_3_13T), 1: _free_threaded(_3_13_1, **_3_13T)},
     (14, True): {0: _free_threaded(_3_14, **_3_14T)},
+    (15, True): {0: _free_threaded(_3_15, **_3_15T)},
 }
-SUPPORTED = "CPython 3.8 to 3.15, and free-threaded 3.13 and 3.14"
+SUPPORTED = "CPython 3.8 to 3.15, and free-threaded 3.13 to 3.15"
 
 
 def layout_for(version: tuple[int, int, int], free_threaded: bool) -> Layout | None:

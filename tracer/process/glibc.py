@@ -13,6 +13,7 @@ from ...base.errors import UnsupportedError
 from ..binary.cpu import ARM64, CPU
 from ..binary.elf import Binary
 from ..binary.references import thread_pointer_offset
+from .memory import Memory
 from .space import AddressSpace, Module
 
 # These are ABI, by way of the static initializers.
@@ -23,6 +24,7 @@ RWLOCK_WRITER_OFFSET = 24
 
 KEY_BYTES = 16  # struct pthread_key_data: a sequence number, then the data
 KEYS_IN_PTHREAD = 32  # later keys are in blocks on the heap
+_PTHREAD_BYTES = 2560  # more than the struct has
 LIBRARIES = ("libc.so.6", "libpthread.so.0")
 
 # struct pthread's `tid` and `specific`, which have not moved since 2.17.
@@ -59,6 +61,22 @@ def find_glibc(space: AddressSpace) -> Glibc:
     # The first block of keys lies just before `specific`, the array that points to it.
     first_block = _field(threads, "specific", _SPECIFIC) - KEYS_IN_PTHREAD * KEY_BYTES
     return Glibc(modules, _pthread_offset(libc.binary), _field(threads, "tid", _TID), first_block + 8)
+
+
+def thread_around(memory: Memory, address: int, libc: Glibc | None) -> int | None:
+    """Returns the native id of the thread whose struct pthread has this address.
+
+    pthread_join sleeps on a field of that struct: its tid, or from 2.43 its joinstate. The struct is known
+    by its pointer to its own first block of keys, which lies just before that pointer.
+    """
+    block_bytes = KEYS_IN_PTHREAD * KEY_BYTES
+    tid, specific = (libc.tid_offset, libc.key_offset - 8 + block_bytes) if libc else (_TID, _SPECIFIC)
+    start = (address - _PTHREAD_BYTES + specific) & -8
+    raw = memory.read_upto(start, _PTHREAD_BYTES + 8)
+    for index, (word,) in enumerate(struct.iter_unpack("<Q", raw[: len(raw) & -8])):
+        if word == (at := start + 8 * index) - block_bytes:
+            return int.from_bytes(memory.read_upto(at - specific + tid, 4), "little")
+    return None
 
 
 def rwlock_around(futex: int, value: int) -> int:

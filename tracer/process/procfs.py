@@ -17,6 +17,7 @@ from pathlib import Path
 from ...base.errors import TargetError
 from ...tracefile.levels import Level
 from ...tracefile.records import Header
+from ..binary.cpu import CPU
 from .host import Relations
 from .view import Schedule, Syscall, ThreadStatus
 
@@ -26,6 +27,9 @@ _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*
 _EXEC_START = re.compile(rb"\nse\.exec_start *: *(\d+)\.(\d{6})\n")
 _PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
 _SHORT_FILE_BYTES = 4096
+_MAX_CLOCKS = 16
+# FUTEX_WAIT and FUTEX_WAIT_BITSET, if private or on the real-time clock. Without a flag, it may be a poll.
+_FUTEX_WAITS = {op | flags for op in (0, 9) for flags in (0x80, 0x100, 0x180)}
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
@@ -116,7 +120,19 @@ def syscall(pid: int, tid: int) -> Syscall | None:
     if len(fields) < 3:
         return None
     number, *arguments, sp, pc = [int(field, 0) for field in fields]
+    if number == CPU.syscalls["restart_syscall"]:
+        number = _resumed_call(arguments) or number
     return Syscall(number, tuple(arguments), sp, pc) if sp else None
+
+
+def _resumed_call(arguments: list[int]) -> int | None:
+    """Returns the call that a stop interrupted, as far as its arguments tell. bpf/scheduler.h repeats this.
+
+    The kernel resumes only a timed futex wait, a sleep or a poll in this way.
+    """
+    if arguments[0] < _MAX_CLOCKS:
+        return CPU.syscalls["clock_nanosleep"] if arguments[2] else None
+    return CPU.syscalls["futex"] if arguments[1] & 0xFFFFFFFF in _FUTEX_WAITS and arguments[3] else None
 
 
 def is_asleep(pid: int, tid: int) -> bool:

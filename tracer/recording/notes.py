@@ -107,6 +107,8 @@ class NoteReader:
             image.saw_switch_interval(SwitchInterval(note.time, note.arg * 1000))
         elif what == "WHAT_MANY_DELETES" and image.probes:
             image.probes.stop_watching_deletes()
+        elif what == "WHAT_MISSED_HOLD":
+            image.update(missed_holds=True)
         elif what == "WHAT_EXIT":
             self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 
 from ...tracefile.events import ADDRESS_MASK
 from ...tracefile.kinds import Kind
@@ -20,7 +20,7 @@ from ..cpython.objects import int32, words
 from ..cpython.runtime import SUSPENDED, Gil, Runtime
 from ..process import glibc
 from ..process.memory import Memory
-from ..stacks.primitives import FUTEX_PRIVATE, classify, in_threading, libc_function
+from ..stacks.primitives import FUTEX_PRIVATE, classify, in_libc_file, in_threading, libc_function
 from ..stacks.unwind import NativeFrame
 from . import stdlib_waits
 from .threads import ThreadCopy
@@ -130,9 +130,10 @@ class WaitResolver:
     def _joined_thread(self, thread: ThreadCopy) -> int | None:
         if (runtime := self._runtime) and in_threading(thread.capture.frames)[:1] in _IN_JOIN:
             return stdlib_waits.joined_thread(runtime, thread.capture.frames)
-        # pthread_join sleeps on the TID in the other's struct pthread, which the kernel clears at its end.
         known = next(filter(None, map(libc_function, thread.top)), None)
-        return thread.capture.futex_value if known and "join" in known.name else None
+        if not (known and "join" in known.name and thread.futex):
+            return None
+        return glibc.thread_around(self._memory, thread.futex, runtime.interpreter.libc if runtime else None)
 
     def _recorded_owner(self, waiter: ThreadCopy, address: int) -> int | None:
         """Returns the native id that a glibc lock stores at this address, if it can be believed."""
@@ -153,7 +154,7 @@ class WaitResolver:
                 in_own_state = any(
                     0 <= address - state < runtime.layout.tstate_frame for state in thread.states
                 )
-                stopped = in_own_state and int32(self._memory.read_upto(address, 4), 0) == SUSPENDED
+                stopped = in_own_state and int32(self._memory.read_upto(address, 4), 0) in SUSPENDED
                 if stopped or kind is Kind.WORLD:
                     return Wait(runtime.interpreter.runtime, Kind.WORLD)
                 return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)
@@ -218,7 +219,8 @@ class WaitResolver:
         for thread in self._threads:
             frames, stack = thread.unwound.frames, thread.capture.stack
             calls = [f for f in frames if (known := libc_function(f)) and known.kind is Kind.ONCE]
-            for frame in calls[1:] if thread.futex == control else calls:
+            waiting = [*takewhile(in_libc_file, frames)] if thread.futex == control else []
+            for frame in (call for call in calls if call not in waiting):
                 if control in words(stack[frame.sp - frames[0].sp : frame.cfa - frames[0].sp]):
                     found.add(thread.task.ns_tid)
         return found

@@ -17,7 +17,7 @@ class SourceType(Protocol):
     def __call__(self, options: Options) -> Source: ...
 
 
-ENGINES: dict[str, SourceType] = {"auto": EbpfSource, "libbpf": EbpfSource, "bcc": EbpfSource}
+ENGINES: dict[str, SourceType] = dict.fromkeys(("auto", "builtin", "libbpf", "bcc"), EbpfSource)
 
 
 def source_type(engine: str) -> SourceType:

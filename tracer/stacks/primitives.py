@@ -17,7 +17,8 @@ from ...tracefile.kinds import Kind
 from ...tracefile.stdlib import is_threading
 from ..binary.disassembly import Disassembly
 from ..binary.elf import Binary
-from ..binary.references import jumps_out
+from ..binary.inlined_copies import inlined_copies, own_calls
+from ..binary.references import calls_out, jumps_out
 from ..cpython.builtin_types import BuiltinTypes
 from ..cpython.frames import PythonFrame
 from ..cpython.interpreter import Interpreter
@@ -81,6 +82,7 @@ _IDLE_FUNCTIONS = {"wait", "join", "_wait_for_tstate_lock", "_shutdown"}
 
 _in_libc: WeakKeyDictionary[Binary, dict[int, BlockingFunction]] = WeakKeyDictionary()
 _in_python: WeakKeyDictionary[Binary, dict[int, BlockingFunction]] = WeakKeyDictionary()
+_in_copies: WeakKeyDictionary[Binary, dict[int, BlockingFunction]] = WeakKeyDictionary()
 
 
 def libc_function(frame: NativeFrame) -> BlockingFunction | None:
@@ -91,6 +93,10 @@ def libc_function(frame: NativeFrame) -> BlockingFunction | None:
     if binary not in _in_libc:
         entries = [(binary.exported(name), BlockingFunction(name, kind)) for name, kind in _LIBC.items()]
         _in_libc[binary] = _with_tail_calls(binary, entries)
+        # pthread_once jumps to its slow path, or from 2.39 calls it. It calls nothing else.
+        if once := binary.exported("pthread_once"):
+            for target in calls_out(binary, once):
+                _in_libc[binary].setdefault(target, _in_libc[binary][once])
     return _in_libc[binary].get(frame.function.start)
 
 
@@ -112,6 +118,19 @@ def _python_functions(binary: Binary) -> dict[int, BlockingFunction]:
             at: known for at, known in exports.items() if at
         }
     return _in_python[binary]
+
+
+def _inlined_calls(binary: Binary) -> dict[int, BlockingFunction]:
+    """Returns the blocking methods by the return addresses within their inlined copies."""
+    if binary not in _in_copies:
+        code, found = Disassembly(binary), _in_copies.setdefault(binary, {})
+        methods = {
+            at: known for at, known in _python_functions(binary).items() if known.name in _LOCK_METHODS
+        }
+        with suppress(UnsupportedError):
+            for copy in inlined_copies(code, methods):
+                found |= dict.fromkeys(own_calls(code, copy), methods[copy.function])
+    return _in_copies[binary]
 
 
 def _with_tail_calls(
@@ -149,7 +168,7 @@ def classify(capture: Capture, natives: Sequence[NativeFrame], interpreter: Inte
 
 
 def _from_natives(capture: Capture, natives: Sequence[NativeFrame], interpreter: Interpreter | None) -> Kind:
-    inner = list(takewhile(_in_libc_file, natives))
+    inner = list(takewhile(in_libc_file, natives))
     callers = natives[len(inner) :]
     op = capture.futex_op or 0
     plain_wait = capture.futex_op is not None and not op & FUTEX_COMMAND
@@ -187,17 +206,20 @@ def _from_interpreter(callers: Sequence[NativeFrame], interpreter: Interpreter) 
     functions, kind = _python_functions(binary), Kind.PY_THREAD
     for frame in callers:
         if not is_in(frame, interpreter):
-            return Kind.IDLE if _in_queue_module(frame) else kind
+            if _in_queue_module(frame):
+                return Kind.IDLE
+            break
         if frame.function and (known := functions.get(frame.function.start)):
             if known.name not in _FALLBACKS:
                 return known.kind
             kind = known.kind
-    return kind
+    returns = (frame.address + 1 for frame in takewhile(lambda each: is_in(each, interpreter), callers))
+    return next((known.kind for at in returns if (known := _inlined_calls(binary).get(at))), kind)
 
 
 def in_simple_queue(natives: Sequence[NativeFrame], interpreter: Interpreter) -> bool:
     """Whether these innermost frames are those of a wait in SimpleQueue.get, which has no Python frame."""
-    for frame in dropwhile(_in_libc_file, natives[:_MAX_DEPTH_FRAMES]):
+    for frame in dropwhile(in_libc_file, natives[:_MAX_DEPTH_FRAMES]):
         if not is_in(frame, interpreter):
             return _in_queue_module(frame)
         known = frame.function and _python_functions(interpreter.module.binary).get(frame.function.start)
@@ -206,7 +228,7 @@ def in_simple_queue(natives: Sequence[NativeFrame], interpreter: Interpreter) ->
     return False
 
 
-def _in_libc_file(frame: NativeFrame) -> bool:
+def in_libc_file(frame: NativeFrame) -> bool:
     return frame.module is not None and frame.module.binary.soname in LIBRARIES
 
 

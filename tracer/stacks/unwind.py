@@ -14,6 +14,7 @@ from ..binary.cpu import CPU, Cpu
 from ..binary.dwarf_expression import evaluate
 from ..binary.elf import BadBinary, Binary
 from ..binary.frame_size import frame_depth
+from ..binary.references import jumps_out
 from ..process.space import AddressSpace, Module
 
 MAX_FRAMES = 4096
@@ -78,12 +79,9 @@ def _rule(binary: Binary, address: int, returned: bool) -> _FrameRule | None:
     outermost = places.get(cie.return_register) == RegisterRule(Recovery.UNDEFINED)
     if cpu.link is None and cie.return_register not in places:
         cfa = Cfa(-1, 0)
-    saved = tuple(
-        (n, place.number) for n, place in places.items() if place.how is Recovery.SAVED and n != cpu.sp
-    )
-    others = tuple(
-        (n, place) for n, place in places.items() if place.how is not Recovery.SAVED or n == cpu.sp
-    )
+    in_stack = Recovery.SAVED, Recovery.SAVED_BELOW
+    saved = tuple((n, place.number) for n, place in places.items() if place.how in in_stack and n != cpu.sp)
+    others = tuple((n, place) for n, place in places.items() if place.how not in in_stack or n == cpu.sp)
     return _FrameRule(
         fde.function, cie.personality, cie.signal, outermost, cfa, cie.return_register, saved, others
     )
@@ -116,6 +114,20 @@ def unwind(
         module = space.module_at(pc - returned, time)
         address = pc - returned - (module.bias if module else 0)
         rule = _rule(module.binary, address, returned) if module else None
+        if (
+            module is None
+            and returned
+            and _is_eval_loop(frames[-1])
+            and 0 <= sp - stack_start <= last_word - 8
+        ):
+            # `-X perf` calls it from a trampoline without CFI, which pushes a word or the frame pointer.
+            if registers.get(cpu.fp) == sp:
+                registers[cpu.fp] = word_at(sp)
+            pc = registers[cpu.pc] = word_at(sp + 8) & cpu.code_mask
+            sp = registers[cpu.sp] = sp + 16
+            if space.module_at(pc - 1, time) is not frames[-1].module:
+                break
+            continue
         if module is None or rule is None:
             if count and module and not _is_code(module.binary, address):
                 break  # the step that led here was wrong
@@ -170,6 +182,17 @@ def unwind(
         if count % 16 == 15 and thread_time() > deadline:
             break
     return frames, True
+
+
+def _is_eval_loop(frame: NativeFrame) -> bool:
+    return frame.module is not None and frame.function in _eval_loop(frame.module.binary)
+
+
+@lru_cache(maxsize=64)
+def _eval_loop(binary: Binary) -> set[range]:
+    """Returns the function that runs Python code, with its cold parts, if the binary has it."""
+    entry = binary.exported("_PyEval_EvalFrameDefault")
+    return set(filter(None, map(binary.function_at, (entry, *jumps_out(binary, entry))))) if entry else set()
 
 
 def _is_code(binary: Binary, address: int) -> bool:

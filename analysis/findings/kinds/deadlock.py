@@ -48,7 +48,8 @@ def _certainty(run: Run, hang: Hang) -> Iterator[str]:
         return
     links = [step.link for step in hang.steps if step.link.inferred]
     if held := [goal(run, link) for link in links if link.wait and not link.open]:
-        yield f"Who holds {listed(held)} is inferred from the stacks: such locks don't record it."
+        names = listed(held) if len(set(held)) == len(held) else "each lock"
+        yield f"Who holds {names} is inferred from the stacks: such locks don't record it."
     for step, following in zip(hang.steps, (*hang.steps[1:], hang.steps[0]), strict=True):
         need, waiter = step.link.need, who(run, step.node)
         if not step.link.inferred or (step.link.wait and not step.link.open):

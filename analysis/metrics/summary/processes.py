@@ -36,6 +36,7 @@ def add_processes(run: Run, period: Period) -> None:
                 exit=record.exit,
                 execed=record.execed,
                 problem=record.problem,
+                missed_holds=record.missed_holds,
                 told_to_end=record.told_to_end and record.told_to_end + period.record_shift_ns,
                 killed=record.killed,
                 role=record.role,

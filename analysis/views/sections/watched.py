@@ -56,6 +56,7 @@ def coverage(run: Run) -> Iterator[str]:
         spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
     lengths = [max(times) - min(times) for times in spans.values() if times]
     seen, missed, unordered = [], [], _libraries_with_own_locks(run)
+    has_exceptions = bool(unordered) or any(process.missed_holds for process in run.processes)
     for level, what in _SEEN_AT.items():
         covered = sum(process.covered_ns[level] for process in processes)
         if not covered:
@@ -63,7 +64,7 @@ def coverage(run: Run) -> Iterator[str]:
         else:
             share = covered / max(sum(lengths), covered)
             when = "throughout" if share >= 0.98 else f"{percent(share)} of the time"
-            seen.append(f"{what} {when}" + ", except as below" * (level is Level.LOCKS and bool(unordered)))
+            seen.append(f"{what} {when}" + ", except as below" * (level is Level.LOCKS and has_exceptions))
     yield f"Over {duration(run.watched_ns)}: {'; '.join(seen) or 'nothing'}."
     if missed:
         yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
@@ -113,3 +114,8 @@ def caveats(run: Run) -> Iterator[str]:
             problems.setdefault(process.problem, []).append(process.label)
     for problem, labels in problems.items():
         yield f"Not probed: {listed(labels, 3)}. {' '.join(problem.splitlines())}"
+    if unbalanced := [process.label for process in run.processes if process.missed_holds]:
+        yield (
+            f"Holds of Python's locks were missed in {listed(unbalanced, 3)}, whose acquires and releases "
+            "did not balance. So an inversion may be missing or false. Please report this build of Python."
+        )

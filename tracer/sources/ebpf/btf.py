@@ -5,12 +5,14 @@ BTF is the kernel's description of its own types.
 
 from __future__ import annotations
 
+import functools
 import struct
+import threading
 from pathlib import Path
 
 VMLINUX = Path("/sys/kernel/btf/vmlinux")
 
-_STRUCT, _UNION = 4, 5
+_STRUCT, _UNION, _FUNCTION = 4, 5, 12
 # A type takes three 32-bit words. By its kind, a fixed number of words follows, or some for each member.
 _EXTRA_WORDS = {1: 1, 3: 3, 14: 1, 17: 1}
 _WORDS_PER_MEMBER = {4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}
@@ -42,7 +44,7 @@ class Btf:
     def offset(self, path: str) -> int:
         """Returns the offset in bytes of "struct.member.member". Raises KeyError if there is none."""
         name, *members = path.encode().split(b".")
-        type_id = self._structs.get(self._data.find(b"\0%s\0" % name, self._strings) + 1 - self._strings)
+        type_id = self._structs.get(self._name_offset(name))
         total = 0
         for member in members:
             found = self._member(type_id, member) if type_id else None
@@ -50,6 +52,15 @@ class Btf:
                 raise KeyError(path)
             type_id, total = found[0], total + found[1]
         return total
+
+    def function(self, name: str) -> int:
+        """Returns the type id of a kernel function, or 0."""
+        offset, words = self._name_offset(name.encode()), self._words
+        named = (id for id, position in enumerate(self._positions) if id and words[position] == offset)
+        return next((id for id in named if words[self._positions[id] + 1] >> 24 & 31 == _FUNCTION), 0)
+
+    def _name_offset(self, name: bytes) -> int:
+        return int(self._data.find(b"\0%s\0" % name, self._strings) + 1 - self._strings)
 
     def _member(self, type_id: int, wanted: bytes) -> tuple[int, int] | None:
         """Returns a member's type id and offset, looking into nameless structs and unions too."""
@@ -65,3 +76,14 @@ class Btf:
             if not name and (inner := self._member(member_type, wanted)):
                 return inner[0], offset + inner[1]
         return None
+
+
+_read = functools.cache(Btf)
+_reading = threading.Lock()
+forget_kernel_types = _read.cache_clear
+
+
+def kernel_types() -> Btf:
+    """Returns the running kernel's types. They are read once for all threads, and kept until forgotten."""
+    with _reading:
+        return _read()

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import abi
-from . import syscalls
+from . import host, syscalls
 from .ring import Fence
 
 _SOFTWARE = 1  # a type of perf event, whose config 0 is the CPU clock
@@ -58,6 +58,7 @@ class CpuEvents:
         self._fence = Fence()
         self.refusal: str | None = None  # why there are none
         self._next_reading = 0
+        self._clock_offset_ns = host.clock_offset_ns()
         self._stack = ExitStack()
         try:
             for cpu in _online_cpus():
@@ -85,7 +86,7 @@ class CpuEvents:
             while at < len(data):
                 kind, flags, size = _HEADER.unpack_from(data, at)
                 record, at = data[at : at + size], at + size
-                (when,) = struct.unpack("=q", record[-8:])
+                when = struct.unpack("=q", record[-8:])[0] + self._clock_offset_ns
                 if kind == _RECORD_LOST:
                     yield Mapped(when)
                 elif kind == _RECORD_COMM and flags & _BY_EXEC:

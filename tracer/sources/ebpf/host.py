@@ -66,3 +66,12 @@ def check_host() -> None:
     check_proc()
     check_privileges()
     check_kernel()
+
+
+def clock_offset_ns() -> int:
+    """Returns how far our monotonic clock is ahead of the kernel's, which differs in a time namespace."""
+    offsets = Path("/proc/self/timens_offsets")
+    if not offsets.exists():  # the kernel has no such namespaces
+        return 0
+    _, seconds, nanoseconds, *_ = offsets.read_text().split()  # the monotonic clock is first
+    return int(seconds) * 10**9 + int(nanoseconds)

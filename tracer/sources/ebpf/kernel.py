@@ -12,7 +12,7 @@ from ....base.errors import HostError
 from ...binary.cpu import CPU
 from .. import abi
 from . import engines, host, syscalls
-from .btf import Btf
+from .btf import forget_kernel_types, kernel_types
 from .engines.base import PROGRAMS, TRACEPOINTS
 from .ring import BpfRing
 from .sizes import RINGS, SIZES
@@ -57,6 +57,7 @@ class Kernel(ExitStack):
         with ThreadPoolExecutor(1, "btf") as reader:  # while the verifier works, without the GIL
             offsets = reader.submit(_read_offsets)
             self._loaded = engines.load(engine, sizes, multi=self.multi, programs=programs)
+        forget_kernel_types()
         self.callback(self._loaded.close)
         self.engine = self._loaded.engine
         self.programs = self._loaded.programs
@@ -76,7 +77,7 @@ class Kernel(ExitStack):
         return Map(self._loaded.maps[name], abi.struct(value))
 
     def _configure(self, offsets: Mapping[str, int]) -> None:
-        self._settings_map.put(0, self._settings_map.value(**offsets))
+        self._settings_map.put(0, self._settings_map.value(**offsets, clock_offset=host.clock_offset_ns()))
         syscalls.run_once(self.programs["locate_recorder"])
         self._settings = self._settings_map.get(0)
 
@@ -112,7 +113,7 @@ class Kernel(ExitStack):
 
 
 def _read_offsets() -> dict[str, int]:
-    btf = Btf()
+    btf = kernel_types()
     try:
         return {field: btf.offset(path) for field, path in _OFFSETS.items()}
     except KeyError as missing:
@@ -123,6 +124,6 @@ def register_reader() -> Kernel | None:
     """Loads only what `Kernel.registers` needs, which is quick. Returns None where eBPF is not allowed."""
     sizes = {name: 1 << 16 if name in RINGS else 1 for name in SIZES}
     try:
-        return Kernel("libbpf", sizes, ("locate_recorder", "bpf_iter__task"))
+        return Kernel("builtin", sizes, ("locate_recorder", "bpf_iter__task"))
     except (HostError, OSError):
         return None

@@ -252,6 +252,7 @@ def _describe(interpreter: Interpreter) -> Any:
         tid_offset=interpreter.libc.tid_offset,
         frame_size=max(*walked, layout.frame_owner + 1, layout.frame_is_entry + 1, layout.frame_tlbc + 4),
         parking_lot=interpreter.version >= (3, 13),
+        free_threaded=interpreter.free_threaded,
         level=Level.WAITS,
         layout=abi.struct("layout")(**{name: getattr(layout, name) for name in names}),
     )

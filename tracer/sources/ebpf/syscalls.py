@@ -1,7 +1,8 @@
-"""Calls bpf(2) and perf_event_open(2). The engines only load the probes, and both use this for the rest."""
+"""Calls bpf(2) and perf_event_open(2). The engines only load the probes, and all use this for the rest."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -15,13 +16,14 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.syscall.restype = ctypes.c_long
 
 # enum bpf_cmd
-_LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _TEST_RUN = 1, 2, 3, 4, 5, 10
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _TEST_RUN = 0, 1, 2, 3, 4, 5, 10
 _RAW_TRACEPOINT_OPEN, _LINK_CREATE, _ITER_CREATE = 17, 28, 33
 # enum bpf_attach_type
 TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # enum bpf_prog_type
 KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
 
+_LOG_BYTES = 16 << 20
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTR_BYTES = 112
 _PERF_SAMPLE_TIME = 4
@@ -35,7 +37,7 @@ def _call(name: str, *arguments: Any) -> int:
     return result
 
 
-def _bpf(command: int, layout: str, *fields: int) -> int:
+def _bpf(command: int, layout: str, *fields: int | bytes) -> int:
     attributes = ctypes.create_string_buffer(struct.pack(f"={layout}", *fields), 128)
     return _call("bpf", ctypes.c_long(command), attributes, ctypes.c_long(len(attributes)))
 
@@ -74,13 +76,46 @@ class Map:
         return found
 
 
+class VerifierError(OSError):
+    """The kernel refused a program."""
+
+    log: list[str]
+
+
+def create_map(name: str, kind: int, key_bytes: int, value_bytes: int, entries: int) -> int:
+    return _bpf(_MAP_CREATE, "IIII12x15s", kind, key_bytes, value_bytes, entries, name.encode())
+
+
+def load_program(name: str, kind: int, code: bytes, attach_type: int = 0, attach_to: int = 0) -> int:
+    """Loads a program. `attach_to` is the type id of the kernel function that it is for, if any."""
+    try:
+        return _load_program(name, kind, code, attach_type, attach_to)
+    except OSError as error:
+        refusal, log = VerifierError(*error.args), ctypes.create_string_buffer(_LOG_BYTES)
+        with contextlib.suppress(OSError):  # Keeping a log is slow, so only this second try does.
+            return _load_program(name, kind, code, attach_type, attach_to, log)
+        refusal.log = log.value.decode(errors="replace").splitlines()
+        raise refusal from None
+
+
+def _load_program(
+    name: str, kind: int, code: bytes, attach_type: int, attach_to: int = 0, log: Any = None
+) -> int:
+    instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Dual MIT/GPL")
+    program = kind, len(code) // 8, ctypes.addressof(instructions), ctypes.addressof(licence)
+    logging = (1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)
+    while True:
+        with contextlib.suppress(BlockingIOError):  # The verifier gives up when a signal comes.
+            return _bpf(
+                _PROG_LOAD, "IIQQIIQ8x15s5xI36xI", *program, *logging, name.encode(), attach_type, attach_to
+            )
+
+
 def load_empty_program(kind: int, attach_type: int = 0, helper: int | None = None) -> int:
     """Loads a program that only calls `helper` with its context, to find out what the kernel supports."""
     code = b"" if helper is None else struct.pack("=BBhi", 0x85, 0, 0, helper)
     code += struct.pack("=BBhi", 0xB7, 0, 0, 0) + struct.pack("=BBhi", 0x95, 0, 0, 0)
-    instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Dual MIT/GPL")
-    addresses = ctypes.addressof(instructions), ctypes.addressof(licence)
-    return _bpf(_PROG_LOAD, "IIQQ44xI", kind, len(code) // 8, *addresses, attach_type)
+    return _load_program("", kind, code, attach_type)
 
 
 def run_once(program: int) -> None:

@@ -28,6 +28,7 @@ Plan = dict[Binary, list[Probe]]
 
 _T = TypeVar("_T")
 _Cookie = abi.struct("cookie")
+_TOKEN_MASK = 0xFFFF  # the bits of a token that a cookie has. They are never 0, which means no window.
 # It runs these very files, however they were installed, and needs nothing else from site-packages.
 _SERVE = """
 import sys
@@ -106,7 +107,7 @@ class Uprobes:
         self.multi = kernel.multi
         self._program = kernel.programs["on_uprobe"]
         self._pmu = None if self.multi else int(UPROBE_PMU.read_text())
-        self._tokens = itertools.count(1)
+        self._tokens = (number for number in itertools.count(1) if number & _TOKEN_MASK)
         self._helper = helper
 
     def token(self) -> int:
@@ -140,5 +141,8 @@ def _batches(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
 
 
 def _cookie(probe: Probe, token: int) -> int:
-    cookie = _Cookie(probe.op, probe.hint, probe.pushed // 8, not probe.emulated, token)
+    arguments = sum(word + 1 << 4 * index for index, word in enumerate(probe.arguments))
+    cookie = _Cookie(
+        probe.op, probe.hint, probe.pushed // 8, not probe.emulated, arguments, token & _TOKEN_MASK
+    )
     return int.from_bytes(bytes(cookie), "little")

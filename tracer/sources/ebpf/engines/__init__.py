@@ -1,7 +1,8 @@
-"""Loads the BPF programs with either of two engines. An engine only returns file descriptors.
+"""Loads the BPF programs with one of three engines. An engine only returns file descriptors.
 
-base.py     What both engines load, and what they return.
-libbpf.py   Loads the object that was compiled with the package.
+base.py     What the engines load, and what they return.
+builtin.py  Loads the object that was compiled with the package.
+libbpf.py   Has the system's libbpf do so.
 bcc.py      Compiles the source at each start.
 """
 
@@ -12,19 +13,20 @@ from collections.abc import Collection, Mapping
 from .....base.errors import HostError
 from .base import PROGRAMS, LoadedProbes
 
-ENGINES = ("libbpf", "bcc")
+ENGINES = ("builtin", "libbpf", "bcc")
 
 
 def load(
     engine: str, sizes: Mapping[str, int], *, multi: bool, programs: Collection[str] = tuple(PROGRAMS)
 ) -> LoadedProbes:
     """Loads the probes with an engine, which may be "auto". With `multi`, uprobes attach many at a time."""
-    from . import bcc, libbpf
+    from . import bcc, builtin, libbpf
 
     if engine != "auto":
-        return (libbpf.load if engine == "libbpf" else bcc.load)(sizes, programs, uprobe_multi=multi)
+        loader = {"builtin": builtin.load, "libbpf": libbpf.load, "bcc": bcc.load}[engine]
+        return loader(sizes, programs, uprobe_multi=multi)
     try:
-        return libbpf.load(sizes, programs, uprobe_multi=multi)
+        return builtin.load(sizes, programs, uprobe_multi=multi)
     except HostError as first:
         try:
             return bcc.load(sizes, programs, uprobe_multi=multi)

@@ -1,10 +1,13 @@
-"""Defines what both engines load, and what they return."""
+"""Defines what the engines load, and what they return."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from .....base.errors import HostError
+from ....binary.cpu import CPU
+from ...abi import BPF_FOLDER
 from .. import syscalls
 from ..sizes import SIZES
 
@@ -22,6 +25,9 @@ PROGRAMS = {
 
 MAPS = ("settings", "losses", *SIZES)
 
+OBJECT = BPF_FOLDER / f"gilscope-{CPU.name}.bpf.o"
+_REBUILD = "Install gilscope again. In a clone, compile the probes again with: python bpf/build.py"
+
 
 @dataclass(frozen=True)
 class LoadedProbes:
@@ -31,3 +37,21 @@ class LoadedProbes:
     maps: dict[str, int]
     programs: dict[str, int]
     close: Callable[[], None]
+
+
+def unreadable() -> HostError:
+    return HostError(f"The compiled probes, {OBJECT}, can't be opened.", _REBUILD)
+
+
+def stale(missing: Sequence[str]) -> HostError:
+    return HostError(
+        f"The compiled probes, {OBJECT}, are out of date: they lack {', '.join(missing)}.", _REBUILD
+    )
+
+
+def refused(reason: str, log: Sequence[str]) -> HostError:
+    """Returns the error for a failed load, with the end of the verifier's log."""
+    return HostError(
+        "\n  ".join([f"The kernel refused the probes: {reason}.", *log[-20:]]),
+        "Run `gilscope doctor` to see what this machine lacks.",
+    )

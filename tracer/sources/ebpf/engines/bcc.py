@@ -46,7 +46,7 @@ def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: b
     except HostError:
         raise
     except Exception as error:  # BCC raises nothing narrower
-        raise HostError(f"BCC could not load the probes: {error}.", "Try --engine libbpf.") from None
+        raise HostError(f"BCC could not load the probes: {error}.", "Leave out --engine.") from None
     maps = {name: bcc.lib.bpf_table_fd(bpf.module, name.encode()) for name in MAPS}
     return LoadedProbes(engine="bcc", maps=maps, programs=fds, close=bpf.cleanup)
 

@@ -9,10 +9,8 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
 
 from .....base.errors import HostError
-from ....binary.cpu import CPU
-from ...abi import BPF_FOLDER
 from .. import syscalls
-from .base import MAPS, PROGRAMS, LoadedProbes
+from .base import MAPS, OBJECT, PROGRAMS, LoadedProbes, refused, stale, unreadable
 
 # The type of each function's result, and then those of its arguments.
 _SIGNATURES = {
@@ -28,7 +26,6 @@ _SIGNATURES = {
     "bpf_program__set_expected_attach_type": (c_int, c_void_p, c_int),
     "bpf_program__fd": (c_int, c_void_p),
 }
-_REBUILD = "Install gilscope again. In a clone, compile the probes again with: python bpf/build.py"
 _LIBBPF_WARN = 0
 _Printer = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)
 
@@ -39,7 +36,7 @@ def _library() -> ctypes.CDLL:
         library = ctypes.CDLL("libbpf.so.1")
     except OSError:
         raise HostError(
-            "libbpf 1 is not installed.", "Install it: sudo apt-get install libbpf1 (on Fedora, libbpf)."
+            "libbpf 1 is not installed.", "Leave out --engine, or install it: sudo apt-get install libbpf1"
         ) from None
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
@@ -50,7 +47,6 @@ def _library() -> ctypes.CDLL:
 def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: bool) -> LoadedProbes:
     """Loads the named programs of the compiled object, with maps of these sizes."""
     library = _library()
-    path = BPF_FOLDER / f"gilscope-{CPU.name}.bpf.o"
     warnings: list[str] = []
 
     def keep_warning(level: int, template: bytes, arguments: int) -> int:
@@ -63,16 +59,14 @@ def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: b
     printer = _Printer(keep_warning)
     library.libbpf_set_print(printer)
     try:
-        bpf = library.bpf_object__open_file(os.fsencode(path), None)
+        bpf = library.bpf_object__open_file(os.fsencode(OBJECT), None)
         if not bpf:
-            raise HostError(f"The compiled probes, {path}, can't be opened.", _REBUILD)
+            raise unreadable()
         maps = {name: library.bpf_object__find_map_by_name(bpf, name.encode()) for name in MAPS}
         found = {name: library.bpf_object__find_program_by_name(bpf, name.encode()) for name in PROGRAMS}
         if missing := [name for name, handle in (*maps.items(), *found.items()) if not handle]:
             library.bpf_object__close(bpf)
-            raise HostError(
-                f"The compiled probes, {path}, are out of date: they lack {', '.join(missing)}.", _REBUILD
-            )
+            raise stale(missing)
         for name, size in sizes.items():
             library.bpf_map__set_max_entries(maps[name], size)
         for name, program in found.items():
@@ -81,10 +75,7 @@ def load(sizes: Mapping[str, int], programs: Collection[str], *, uprobe_multi: b
             library.bpf_program__set_expected_attach_type(found["on_uprobe"], syscalls.UPROBE_MULTI)
         if error := library.bpf_object__load(bpf):
             library.bpf_object__close(bpf)
-            raise HostError(
-                "\n  ".join([f"The kernel refused the probes: {os.strerror(-error)}.", *warnings[-20:]]),
-                "Run `gilscope doctor` to see what this machine lacks.",
-            )
+            raise refused(os.strerror(-error), warnings)
     finally:
         library.libbpf_set_print(None)
     return LoadedProbes(

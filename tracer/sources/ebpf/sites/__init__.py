@@ -13,7 +13,9 @@ Files:
 plan.py      Returns a binary's probes in the order of attaching, and remembers them.
 libc.py      The functions to probe in glibc.
 python.py    Those in the interpreter.
+pythread.py  Those for its PyThread locks, from 3.15.
 cxx.py       Those in a C++ runtime.
 choice.py    Chooses the instructions within a function.
+copies.py    Those in the copies of a function that the compiler has inlined.
 ops.py       `Op`, `Hint` and `Probe`.
 """

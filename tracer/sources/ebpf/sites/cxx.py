@@ -53,9 +53,9 @@ def _may_hide_runtime(binary: Binary) -> bool:
     return binary.section(".gcc_except_table") is not None
 
 
-def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
+def likely_runtimes(space: AddressSpace, python: Binary, libc: Binary) -> list[Binary]:
     """Returns the libstdc++ that this interpreter's extensions would load, if there is one."""
-    for path in _likely_paths(python):
+    for path in _likely_paths(python, libc):
         with suppress(OSError, BadBinary):
             binary = Binary.adopt(space.open(path), path)
             if binary.machine == python.machine:
@@ -63,9 +63,18 @@ def likely_runtimes(space: AddressSpace, python: Binary) -> list[Binary]:
     return []
 
 
-def _likely_paths(python: Binary) -> Iterator[str]:
+def _likely_paths(python: Binary, libc: Binary) -> Iterator[str]:
     """Yields the paths where libstdc++ may be. The first is that of a conda environment."""
     triplet = f"{python.headers.cpu.name}-linux-gnu"
     own = PurePosixPath(python.path).parent.parent / "lib"
-    for folder in (own, f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64", "/lib64", "/usr/lib"):
+    beside_libc = PurePosixPath(libc.path).parent
+    for folder in (
+        own,
+        beside_libc,
+        f"/usr/lib/{triplet}",
+        f"/lib/{triplet}",
+        "/usr/lib64",
+        "/lib64",
+        "/usr/lib",
+    ):
         yield f"{folder}/{_LIBRARY}"

@@ -65,6 +65,7 @@ class Op(IntEnum):
     # PyThread_type_lock where it is a PyMutex. PyThread_free_lock is a DESTROY.
     PYTHREAD_ACQUIRE = 50  # the second argument is 0 for a try (R)
     PYTHREAD_RELEASE = 51
+    PYTHREAD_TRIED = 52  # just after an inlined atomic swap, which has set the zero flag if it took the lock
 
 
 class Hint(IntFlag):
@@ -75,6 +76,10 @@ class Hint(IntFlag):
     FASTCALL = 2  # an acquire that takes (self, args, nargs, kwnames), not (self, tuple, dict)
     IN_ARGUMENT = 4  # a RESULT at a tail call of PyBool_FromLong: the first argument is the result
     TIMEOUT = 8  # it has a timeout. A PYTHREAD_ACQUIRE's is the second argument, and negative for none.
+    FROM_FRAME_POINTER = 16  # `pushed` counts from the frame pointer
+    TRY = 32  # a PYTHREAD_ACQUIRE that only tries, whatever its arguments
+    IF_KNOWN = 64  # a PYTHREAD_ACQUIRE that counts only for a lock which another probe has seen
+    IF_TRY = 128  # one that counts only if its timeout and its flags are both 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +91,4 @@ class Probe:
     hint: Hint = Hint.NONE
     pushed: int = 0  # bytes by which the stack pointer lies below its value on entry
     emulated: bool = True  # False if the kernel has to single-step the instruction
+    arguments: tuple[int, ...] = ()  # in an inlined copy, the word of struct pt_regs that has each one

@@ -22,6 +22,7 @@ _BEGINNINGS = frozenset(
         *(Op.STOP_WORLD, Op.ENSURE, Op.SUSPEND, Op.GUARD_ACQUIRE, Op.ONCE),
         *(Op.MUTEX_LOCK, Op.MUTEX_TRY, Op.RW_READ, Op.RW_WRITE, Op.RW_TRY_READ, Op.RW_TRY_WRITE),
         *(Op.SEM_WAIT, Op.SEM_TRY, Op.SEM_TRIED, Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE, Op.PYTHREAD_ACQUIRE),
+        Op.PYTHREAD_TRIED,
     )
 )
 _plans: WeakKeyDictionary[Binary, dict[tuple[object, ...], list[Probe]]] = WeakKeyDictionary()
@@ -50,7 +51,7 @@ def delete_probes(binary: Binary) -> list[Probe]:
 
 def likely_cxx_runtimes(space: AddressSpace, interpreter: Interpreter) -> list[Binary]:
     """Returns the libstdc++ that an extension would load, so that it can be probed before that."""
-    return cxx.likely_runtimes(space, interpreter.module.binary)
+    return cxx.likely_runtimes(space, interpreter.module.binary, interpreter.libc.modules[0].binary)
 
 
 def _plan(binary: Binary, key: tuple[object, ...], find: Callable[[], list[Probe]]) -> list[Probe]:

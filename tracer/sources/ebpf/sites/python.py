@@ -9,7 +9,9 @@ from ....binary.disassembly import Disassembly
 from ....cpython.builtin_types import BuiltinTypes
 from ....cpython.interpreter import Interpreter
 from ....cpython.layout import ABSENT
+from . import pythread
 from .choice import ProbedFunction, probe_functions
+from .copies import probe_copies
 from .ops import Hint, Op, Probe
 
 _METH_NOARGS, _METH_FASTCALL = 0x4, 0x80
@@ -54,14 +56,17 @@ def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Prob
     if level >= Level.LOCKS:
         exported["PyImport_ImportModuleLevelObject"] = Op.IMPORT
     functions += [ProbedFunction(code.required(name), op) for name, op in exported.items()]
+    methods: list[ProbedFunction] = []
     if level >= Level.LOCKS:
-        functions += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
+        methods += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
         # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
         dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
-        functions += _methods(code, tables, "_thread.RLock", _RLOCK_METHODS, dealloc, layout.rlock_mutex)
-    probes = probe_functions(code, functions)
+        methods += _methods(code, tables, "_thread.RLock", _RLOCK_METHODS, dealloc, layout.rlock_mutex)
+    probes = probe_functions(code, functions + methods)
+    if methods:
+        probes += probe_copies(code, methods)
     if level >= Level.LOCKS and interpreter.version >= (3, 15):
-        probes += _pythread_locks(code)
+        probes += pythread.find(code, interpreter)
     return probes
 
 
@@ -103,17 +108,3 @@ def _methods(
             yield ProbedFunction(entry, op)
     if mutex != ABSENT:
         yield ProbedFunction(found.dealloc, dealloc)
-
-
-def _pythread_locks(code: Disassembly) -> list[Probe]:
-    return probe_functions(
-        code,
-        [
-            ProbedFunction(code.required("PyThread_acquire_lock"), Op.PYTHREAD_ACQUIRE, result=True),
-            ProbedFunction(
-                code.required("PyThread_acquire_lock_timed"), Op.PYTHREAD_ACQUIRE, Hint.TIMEOUT, result=True
-            ),
-            ProbedFunction(code.required("PyThread_release_lock"), Op.PYTHREAD_RELEASE),
-            ProbedFunction(code.required("PyThread_free_lock"), Op.DESTROY),
-        ],
-    )
