@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import shutil
 import subprocess
@@ -172,3 +174,26 @@ def test_memory_is_read_up_to_the_first_bad_page(build, start):
     for address in (0, -1, 1 << 63, 1 << 64):
         with pytest.raises(Unreadable):
             target.memory.u32(address)
+
+
+def test_a_second_mapping_of_a_librarys_page_is_no_module(tmp_path):
+    """libffi maps its page of trampolines in this way."""
+    path = library(tmp_path / "wide.so", 'void wide(void) { asm(".fill 20000, 1, 0"); }')
+    ctypes.CDLL(str(path))
+    [code] = (segment for segment in Binary.open(path).segments if segment.executable)
+    offset = (code.offset & -mmap.PAGESIZE) + mmap.PAGESIZE
+    space = LiveAddressSpace(os.getpid())
+    space.refresh(1)
+    before = [(module.binary, module.bias) for module in space.modules]
+
+    with (
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 1, mmap.MAP_PRIVATE, mmap.PROT_EXEC, offset=offset),
+    ):
+        mappings = ProcessFiles(os.getpid()).code_mappings()[0]
+        [stray] = (each for each in mappings if (each.path, each.offset) == (str(path), offset))
+        assert space.add_mapping(2, stray.start, mmap.PAGESIZE, offset, str(path)) is None
+        fresh = LiveAddressSpace(os.getpid())
+        for each in (space, fresh):
+            each.refresh(3)
+            assert [(module.binary, module.bias) for module in each.modules] == before

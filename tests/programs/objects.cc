@@ -45,13 +45,12 @@ METHODS(Shared) METHODS(Twins) METHODS(Private) METHODS(Pooled) METHODS(Apple) M
 FUNCTIONS(plain) FUNCTIONS(earlier) FUNCTIONS(later)
 
 extern "C" {
-// Replaces an object with another at the same address, which malloc soon hands out again.
+// Replaces an object with another at the same address, which malloc's cache hands out again.
 int remake(void *object, void (*destroy)(void *), void *(*make)()) {
+    for (int i = 0; i < 100; i++)  // to make room in that cache
+        make();
     destroy(object);
-    for (int tries = 0; tries < 1000; tries++)
-        if (make() == object)
-            return 1;
-    return 0;
+    return make() == object;
 }
 
 // A wrapper, as C libraries have, under two locks with one cause.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import struct
 import time
@@ -23,6 +24,7 @@ TRACE_ITER, PERF_EVENT, UPROBE_MULTI = 28, 41, 48
 # enum bpf_prog_type
 KPROBE_PROGRAM, PERF_EVENT_PROGRAM, RAW_TRACEPOINT_PROGRAM, TRACING_PROGRAM = 2, 7, 17, 26
 
+_LOAD_RETRIES = 4
 _LOG_BYTES = 16 << 20
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTR_BYTES = 112
@@ -104,11 +106,12 @@ def _load_program(
     instructions, licence = ctypes.create_string_buffer(code), ctypes.create_string_buffer(b"Dual MIT/GPL")
     program = kind, len(code) // 8, ctypes.addressof(instructions), ctypes.addressof(licence)
     logging = (1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)
-    while True:
+    fields = *program, *logging, name.encode(), attach_type, attach_to
+    load = functools.partial(_bpf, _PROG_LOAD, "IIQQIIQ8x15s5xI36xI", *fields)
+    for _ in range(_LOAD_RETRIES):
         with contextlib.suppress(BlockingIOError):  # The verifier gives up when a signal comes.
-            return _bpf(
-                _PROG_LOAD, "IIQQIIQ8x15s5xI36xI", *program, *logging, name.encode(), attach_type, attach_to
-            )
+            return load()
+    return load()
 
 
 def load_empty_program(kind: int, attach_type: int = 0, helper: int | None = None) -> int:
