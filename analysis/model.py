@@ -345,6 +345,7 @@ class BlockedWithGil:
     site: int
     count: int = 0
     wait_ns: int = 0
+    earlier_ns: int = 0  # the part of those waits that lies before a live reading's span
     longest_ns: int = 0
     time: int = 0  # when the longest began
     cost_ns: int = 0  # the time that others waited for the GIL meanwhile

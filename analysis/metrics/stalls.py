@@ -255,6 +255,7 @@ class Stalls:
             self._locks.pinned[lock] = True
             row.count += 1
             row.wait_ns += end - start
+            row.earlier_ns += start - since
             row.cost_ns += (cost_ns := int(overlap.clip(0).sum()))
             row.starved_ns += cost_ns * min(ready_ns, end - since) // (end - since)
             if end - since > row.longest_ns:

@@ -158,6 +158,7 @@ def test_live_readings_show_what_reports_do(examples):
     @settings(max_examples=examples, deadline=None, derandomize=True, database=None)
     @given(scenes=SCENES, moments=MOMENTS)
     @example(scenes=[*nests, ("deadlock", 0, 1, 0, 1, 0)], moments=[(2, MS)])
+    @example(scenes=[nests[0], ("block_with_gil", 0, 1, 0, 1, 0), nests[0]], moments=[(1, 4 * MS + 5 * US)])
     def check(scenes, moments):
         program = Program(scenes)
         assert_agreement(program, [program.starts[scene % len(scenes)] + time for scene, time in moments])

@@ -19,7 +19,8 @@ def deadlock_by(way, tmp_path, *command):
     if way == "record":
         recorded = record(tmp_path, *command, flags=UNTIL_DEADLOCK)
         assert recorded.status == 124, recorded.stderr
-        found = recorded.findings()
+        # PyTorch imports modules in one-time initializers, which is a true warning of its own.
+        found = [each for each in recorded.findings() if "imported a module under it" not in each["summary"]]
     else:
         with running(*command) as process:
             found = wait_until(lambda: findings(dump(process.pid), "error"))

@@ -14,7 +14,9 @@ def check(recorded):
     assert (recorded.status, recorded.findings("error")) == (0, []), recorded.stderr
     # Whether a hold is long enough to warn of depends on how busy the machine is.
     timing = "gil-hog", "gil-convoy", "blocked-holding-gil"
-    assert [each["summary"] for each in recorded.findings() if each["kind"] not in timing] == []
+    summaries = [each["summary"] for each in recorded.findings() if each["kind"] not in timing]
+    # test_healthy_programs.py says why this warning of PyTorch's is true.
+    assert [summary for summary in summaries if "getTypedStorageTypeObject" not in summary] == []
 
 
 @pytest.mark.wheels

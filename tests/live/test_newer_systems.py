@@ -1,5 +1,7 @@
 """Newer Debians' own Python and glibc, and a build that BOLT has rearranged. BUILDS has these too."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.live.harness import PROGRAMS, library, record, run, script
@@ -108,4 +110,6 @@ def test_a_deadlock_through_a_join_or_a_call_once_is_found(tmp_path, native_hang
 def test_each_kind_of_hang_is_explained(tmp_path, engine_environment, python, name):  # noqa: F811
     way = "record" if python == "debian-sid" else "dump"
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name]
+    if name == "native atfork_join":  # From 3.13, fork keeps new threads out before they ask for the GIL.
+        answer = replace(answer, words=("inferred",))
     WAYS[way](tmp_path, command(name, python), answer, env=engine_environment)

@@ -71,6 +71,8 @@ def judge_purpose(wait: WaitFacts) -> Purpose:
     if wait.is_surely_lock or (not needs and wait.lock and not _may_be_signal(wait.lock)):
         return Purpose.WORKING
     brings_work = all(resource.traits.brings_work for resource in resources)
+    if wait.shape is None and wait.lock is Kind.PY_MUTEX and not wait.timed:
+        return Purpose.WORKING  # It is on its way into the interpreter.
     if wait.shape is None:
         # A main thread without frames is starting or ending the interpreter.
         only_sleeps = resources == {Resource.TIME}  # which no new work can end

@@ -32,7 +32,9 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         shown = [evidence(run, thread.id, f"held the GIL and waited for {name}", block.site, block.time)]
         if block.holder is not None:
             shown.append(evidence(run, block.holder, f"held {name} meanwhile", block.holder_site, side=1))
-        is_costly = block.cost_ns - block.starved_ns >= MIN_COST_NS
+        # A wait that spans two live readings is rated whole.
+        whole = (block.wait_ns + block.earlier_ns) / block.wait_ns
+        is_costly = (block.cost_ns - block.starved_ns) * whole >= MIN_COST_NS
         often = f" over {counted(block.count, 'wait')}" if block.count > 1 else ""
         yield Finding(
             id=make_id(KIND, stacks.signature(frames)),

@@ -73,7 +73,8 @@ class CycleRater:
 
     def side_doubt(self, side: Order) -> Rating | None:
         """Returns what lowers every cycle that has this side."""
-        if side.last_hold:
+        # A Lock is freed only because no other thread has it just then, so that proves nothing.
+        if side.last_hold and not self._run.locks[side.held].kind.traits.threading_object:
             return Rating("info", "One side was destroying its lock, which no other thread may use by then.")
         return self.guard_doubt(side) or self._system_lock(side)
 
