@@ -25,6 +25,7 @@ _OPENINGS: dict[JobState, str] = {
 _LIMITING_SHARE = 0.5  # of the time, that one finding must have cost
 _STARVED_SHARE = 0.75  # of the time in which threads could have run
 _MIN_STARVED_NS = 2_000_000_000
+_NEWBORN_NS = 500_000_000
 _WORTH_TELLING_NS = 150_000_000  # of a wait that is under way
 
 
@@ -111,7 +112,9 @@ def _why_unknown(run: Run) -> str:
         return "no process was watched for any time"
     if not run.complete:
         return "the trace is incomplete"
-    if unread := [p for p in watched if not p.ended and p.id not in seen]:
+    unread = [p for p in watched if not p.ended and p.id not in seen]
+    # A child that began while the last snapshots were taken has had no time to hang.
+    if unread := [p for p in unread if not (seen and p.parent is not None and p.end - p.start < _NEWBORN_NS)]:
         return (
             f"there is no snapshot of {counted(len(unread), 'process', 'processes')}, so a hang can't be "
             "ruled out"
