@@ -36,8 +36,7 @@ def main(arch, arguments):
         command, timeout = [python, "-m", "tests.vm.load", *arguments[1:]], _LOAD_ONLY_SECONDS
     else:
         command = [python, "-m", "pytest", "-p", "no:cacheprovider"]
-        # pyenv's interpreters are for the host's CPU.
-        command += ["-m", "core and not (full or matrix or wheels or pyenv)"]
+        command += ["-m", "core and not (full or matrix or wheels or host_cpu)"]
         # Importing every test module only to deselect it would take minutes there.
         tests = guest.CHECKOUT.glob("tests/**/test_*.py")
         core = [str(path) for path in sorted(tests) if "mark.core" in path.read_text()]

@@ -158,7 +158,9 @@ class WaitResolver:
                 if stopped or kind is Kind.WORLD:
                     return Wait(runtime.interpreter.runtime, Kind.WORLD)
                 return Wait(address, Kind.IDLE if kind is Kind.PY_MUTEX else kind)
-            kind = Kind.PY_MUTEX if kind is Kind.WORLD else kind
+            # A stripped build's stack doesn't tell, but before 3.15 no PyThread lock parks.
+            if kind is Kind.WORLD or (kind is Kind.PY_THREAD and runtime.interpreter.version < (3, 15)):
+                kind = Kind.PY_MUTEX
         frame = next((frame for frame in capture.frames if frame.code), None)
         if frame and (importing := stdlib_waits.import_lock(runtime, frame)):
             self.variables[thread.task.tid] = f"import lock of {importing.module}"
