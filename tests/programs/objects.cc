@@ -1,7 +1,9 @@
 // Objects with a mutex of their own, and one-time initializers that call Python. See objects.py.
+#include <malloc.h>
 #include <pthread.h>
 
 #include <mutex>
+#include <new>
 
 using Hold = std::lock_guard<std::mutex>;
 
@@ -25,6 +27,7 @@ static void call_python() { PyGILState_Release(PyGILState_Ensure()); }
     int name::size() { Hold hold(mutex); return count; }                                    \
     void name::notify() { Hold hold(mutex); call_python(); }                                \
     extern "C" name *new_##name() { return new name; }                                      \
+    extern "C" void construct_##name(void *block) { new (block) name; }                     \
     extern "C" void delete_##name(name *object) { delete object; }                          \
     extern "C" int size_of_##name(name *object) { return object->size(); }                  \
     extern "C" void notify_##name(name *object) { object->notify(); }
@@ -38,6 +41,7 @@ METHODS(Shared) METHODS(Twins) METHODS(Private) METHODS(Pooled) METHODS(Apple) M
         int count = 0;                                                                      \
     };                                                                                      \
     extern "C" name *new_##name() { return new name; }                                      \
+    extern "C" void construct_##name(void *block) { new (block) name; }                     \
     extern "C" void delete_##name(name *object) { delete object; }                          \
     extern "C" int size_of_##name(name *it) { Hold hold(it->mutex); return it->count; }     \
     extern "C" void notify_##name(name *it) { Hold hold(it->mutex); call_python(); }
@@ -46,11 +50,15 @@ FUNCTIONS(plain) FUNCTIONS(earlier) FUNCTIONS(later)
 
 extern "C" {
 // Replaces an object with another at the same address, which malloc's cache hands out again.
-int remake(void *object, void (*destroy)(void *), void *(*make)()) {
-    for (int i = 0; i < 100; i++)  // to make room in that cache
-        make();
+int remake(void *object, void (*destroy)(void *), void (*construct)(void *)) {
+    size_t size = malloc_usable_size(object);  // Its block may be larger than was asked for.
+    void *volatile block = malloc(size);
+    free(block);
+    block = malloc(size);  // This one surely comes from the cache, and so leaves room there.
     destroy(object);
-    return make() == object;
+    block = malloc(size);
+    construct(block);
+    return block == object;
 }
 
 // A wrapper, as C libraries have, under two locks with one cause.

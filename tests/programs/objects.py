@@ -31,7 +31,7 @@ def one_object(name):
 def two_classes_at_one_address(first, second):
     old = new(first)
     in_turn(size(first, old))
-    assert native_gil.remake(old, native_gil[f"delete_{first}"], native_gil[f"new_{second}"])
+    assert native_gil.remake(old, native_gil[f"delete_{first}"], native_gil[f"construct_{second}"])
     in_turn(notify(second, old))
 
 
