@@ -9,7 +9,7 @@ ids and times. The *period* is the time that the figures cover, from Run.start t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from functools import cached_property
@@ -73,6 +73,7 @@ class RunProcess:
     host: str
     label: str  # tells it from the run's other processes: "rank 1 (pid 42 on node7)"
     trace: int  # index in Run.headers
+    id_in_trace: int
     start: int
     end: int  # of its life, or else of its trace
     ended: bool = False  # it exited or execed while traced
@@ -378,6 +379,15 @@ def _no_intervals(start: int, end: int) -> Iterator[Table]:
 
 
 @dataclass(slots=True)
+class PastHangs:
+    """What has been seen to hang. All readings of a live analysis share one, since old snapshots go."""
+
+    cycles: set[frozenset[Hashable]] = field(default_factory=set)  # each has its locks' `Run.lasting_key`
+    named_locks: set[frozenset[str]] = field(default_factory=set)  # of the hangs that have no cycle
+    inversions: set[str] = field(default_factory=set)  # the ids of those that a deadlock stands for
+
+
+@dataclass(slots=True)
 class Run:
     """All that the analysis knows of one or more traces."""
 
@@ -412,6 +422,7 @@ class Run:
     starved_holders: list[StarvedHolder] = field(default_factory=list)
     loop_blocks: list[LoopBlocks] = field(default_factory=list)
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
+    past_hangs: PastHangs = field(default_factory=PastHangs)
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:
         """Yields batches of the INTERVALs that overlap a span of time, uncut and unordered.
@@ -437,6 +448,11 @@ class Run:
         if row.holder is not None:
             return self.threads[row.holder].name
         return SEVERAL_THREADS if row.cause is Cause.HELD else None
+
+    def lasting_key(self, lock: int) -> Hashable:
+        """Returns what identifies a lock in every reading of a live analysis, where its id may change."""
+        process = self.processes[self.locks[lock].process]
+        return process.trace, process.id_in_trace, self.locks[lock].key
 
     def process_of(self, thread: int) -> RunProcess:
         return self.processes[self.threads[thread].process]

@@ -13,7 +13,7 @@ from ..tracefile.records import Header, Site
 from .metrics.analysis import Analysis
 from .metrics.forgetting import forget
 from .metrics.summary import add_to_run
-from .model import Run
+from .model import PastHangs, Run
 from .naming import label_processes
 from .timeline.intervals import replay
 from .timeline.order_selection import select_orders
@@ -66,6 +66,7 @@ class Live(RecentRecording):
         super().__init__(header)
         self._analysis = Analysis(self)
         self._unread_events = 0
+        self._past_hangs = PastHangs()
 
     def add_events(self, events: Table) -> None:
         super().add_events(events)
@@ -87,6 +88,7 @@ class Live(RecentRecording):
         """
         last = self._analysis.end_period(self._catch_up())
         run = Run([], self.header.wall_start, last.now, self._analysis.totals.start, sites=[Site(0, ())])
+        run.past_hangs = self._past_hangs
         add_to_run(run, self._analysis, last, 0)
         self._analysis.begin_period(last.now)
         self.task_waits = []

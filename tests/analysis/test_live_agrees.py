@@ -214,3 +214,12 @@ def test_a_hold_that_was_spent_blocked_is_no_hog_though_it_outlasts_the_period_o
     assert assert_agreement(program, [program.starts[0] + 54_500 * US]) == {
         ("blocked-holding-gil", "warning")
     }
+
+
+@pytest.mark.parametrize("order_is_seen_first", [True, False])
+def test_a_deadlock_stands_for_its_inversion_after_its_snapshots_are_dropped(order_is_seen_first):
+    nests, hang = [scene("nest", 0), scene("nest", 1, 1, 3)], scene("deadlock", 0)
+    others = [scene("deadlock", 1, 1, 1), scene("deadlock", 2, 0, 2), scene("hog", 0)]
+    program = Program([*nests, hang, *others] if order_is_seen_first else [hang, *others, *nests])
+    moments = [start + 99 * MS for start in program.starts[2 * order_is_seen_first :]]
+    assert {kind for kind, _ in assert_agreement(program, moments)} == {"deadlock", "gil-hog"}

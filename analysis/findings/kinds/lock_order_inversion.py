@@ -24,20 +24,25 @@ KIND = "lock-order-inversion"
 
 def find(run: Run, context: Context) -> Iterator[Finding]:
     """Yields the inversions, except those of the very locks on which the job hung."""
-    # A hang without a cycle, such as a stuck exit, has no id for the GIL, so its locks are compared by name.
-    hung = [set(each.locks) for each in context.explanations if len(each.locks) > 1 and not each.cycle]
-    return (finding for finding in _inversions(run, context.explanations) if set(finding.locks) not in hung)
+    past = run.past_hangs
+    for hang in context.explanations:
+        if len(hang.cycle) > 1:
+            past.cycles.add(frozenset(map(run.lasting_key, hang.lock_ids)))
+        elif len(hang.locks) > 1 and not hang.cycle:  # as in a stuck exit, which has no id for the GIL
+            past.named_locks.add(frozenset(hang.locks))
+    return (finding for finding in _inversions(run) if frozenset(finding.locks) not in past.named_locks)
 
 
-def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
+def _inversions(run: Run) -> Iterator[Finding]:
     rater = CycleRater(run)
     search = CycleSearch(run, rater)
-    hung = {frozenset(finding.lock_ids) for finding in deadlocks if len(finding.cycle) > 1}
+    hung, absorbed = run.past_hangs.cycles, run.past_hangs.inversions
     by_id: dict[tuple[str, int], list[Cycle]] = defaultdict(list)  # a bug may show on any number of objects
     for cycle in search.found:
         id = make_id(KIND, *sorted(map(search.identity, cycle.sides)))
         by_id[id, run.threads[cycle.sides[0].thread].process].append(cycle)
-    absorbed = {id for (id, _), same in by_id.items() if any(_locks(cycle) in hung for cycle in same)}
+        if _locks(run, cycle) in hung:
+            absorbed.add(id)
     worst = {key: max(same, key=search.badness) for key, same in by_id.items()}
     by_cause: dict[Hashable, list[tuple[str, int]]] = defaultdict(list)
     for key, cycle in worst.items():
@@ -47,15 +52,15 @@ def _inversions(run: Run, deadlocks: Sequence[Finding]) -> Iterator[Finding]:
             keys.sort(key=lambda key: (-worst[key].rating.rank, len(worst[key].sides), key))
             finding = _finding(run, keys[0][0], worst[keys[0]])
             yield _with_others(finding, len(by_id[keys[0]]), [id for id, _ in keys[1:]])
-    serious = [*hung, *(_locks(cycle) for cycle in search.found if cycle.rating.severity != "info")]
-    for order in risky_initializers(run, rater, set().union(*serious)):
+    serious = (_locks(run, cycle) for cycle in search.found if cycle.rating.severity != "info")
+    for order in risky_initializers(run, rater, set[Hashable]().union(*hung, *serious)):
         yield _risky_initializer(run, order)
     if search.cut_short_at:
         yield _cut_short(run, search.cut_short_at)
 
 
-def _locks(cycle: Cycle) -> frozenset[int]:
-    return frozenset(side.held for side in cycle.sides)
+def _locks(run: Run, cycle: Cycle) -> frozenset[Hashable]:
+    return frozenset(run.lasting_key(side.held) for side in cycle.sides)
 
 
 def _with_others(finding: Finding, count: int, others: Sequence[str]) -> Finding:

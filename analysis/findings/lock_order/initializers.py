@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Hashable, Iterator, Set
 
 from ....tracefile.events import Flag
 from ....tracefile.kinds import trait_array
@@ -13,8 +13,8 @@ from .severity import CycleRater
 _INITIALIZER = trait_array(lambda traits: traits.initializer)
 
 
-def risky_initializers(run: Run, rater: CycleRater, reported: Set[int]) -> Iterator[Order]:
-    """Yields an order for each guard that is not among the `reported` locks.
+def risky_initializers(run: Run, rater: CycleRater, reported: Set[Hashable]) -> Iterator[Order]:
+    """Yields an order for each guard whose `lasting_key` is not among the `reported`.
 
     Its `site` is where the initializer imported a module, or 0 if it ran other Python code.
     """
@@ -24,10 +24,11 @@ def risky_initializers(run: Run, rater: CycleRater, reported: Set[int]) -> Itera
     columns = ["thread", "time", "held", "held_site", "held_since", "lock", "site", "flags"]
     for thread, time, held, held_site, since, lock, site, flags in rows[columns].tolist():
         order = Order(thread, time, held, held_site, since, 0, lock, site, flags, 1)
-        if held in seen or not (flags & Flag.CALLS_PYTHON or _stack_shows_import(run, rater, order)):
+        key = run.lasting_key(held)
+        if key in seen or not (flags & Flag.CALLS_PYTHON or _stack_shows_import(run, rater, order)):
             continue
         if (doubt := rater.guard_doubt(order)) is None or doubt.severity != "info":
-            seen.add(held)
+            seen.add(key)
             yield order
 
 

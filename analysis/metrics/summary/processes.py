@@ -25,6 +25,7 @@ def add_processes(run: Run, period: Period) -> None:
                 host=period.recording.header.host,
                 label="",
                 trace=len(run.headers),
+                id_in_trace=recorded,
                 start=start + shift,
                 end=end + shift,
                 ended=record.end is not None,
