@@ -34,6 +34,6 @@ setup(
         ),
     ],
     package_data={"": ["*"]},
-    exclude_package_data={"": ["*.bpf.o"]},
+    exclude_package_data={"": ["*.bpf.o", "*.so"]},
     cmdclass={"build_py": BuildWithProbes},
 )

@@ -59,7 +59,8 @@ static __always_inline int recognize_gil(struct hit *hit, u64 cond)
 	struct layout *layout = &hit->target->layout;
 	u64 gil = cond - layout->gil_cond;
 
-	if (layout->interp_own_gil < 0 || read_u64(gil - layout->interp_own_gil + layout->interp_gil_pointer) != gil)
+	if (layout->interp_own_gil < 0 || !is_worth_reading(gil) ||
+	    read_u64(gil - layout->interp_own_gil + layout->interp_gil_pointer) != gil)
 		return 0;
 	hit->thread->last_gil = gil;
 	return 1;

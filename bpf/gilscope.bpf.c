@@ -4,7 +4,7 @@
  *
  * BCC rewrites a map call only if it is in this file and outside any macro. So each call sits in a small
  * function, written once for each engine, which maps.h declares for the other files.
- * tracer/sources/ebpf/sizes.py gives the maps their sizes, and gilscope.h describes their contents.
+ * tracer/sources/sizes.py gives the maps their sizes, and gilscope.h describes their contents.
  */
 #include "gilscope.h"
 #include "helpers.h"

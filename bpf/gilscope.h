@@ -27,6 +27,7 @@
 #define FILE_LISTENS 65536 /* a bit for a socket that listens */
 #define TIMER_PERIOD_NS 10300000 /* between two samples on one CPU; out of step with the switch interval */
 #define MIN_READY_NS 100000 /* A shorter time without a CPU makes no event. */
+#define UNKNOWN_STATUS 4294967295 /* in place of a wait status that nobody has seen */
 #define UNKNOWN_WAKER 4294967295 /* in place of a tid: a task outside the recorder's PID namespace */
 
 /* How much is traced: waits only, the GIL too, or every lock too. */
@@ -58,7 +59,7 @@ enum teardown {
 	TEARDOWN_ASKED = 1, TEARDOWN_ENSURE = 2, TEARDOWN_RELEASE = 3, TEARDOWN_ENDED = 4, TEARDOWN_PARKED = 5,
 };
 
-/* Which function a uprobe is on. tracer/sources/ebpf/sites/ops.py explains this enum and `hint`. */
+/* Which function a uprobe is on. tracer/sources/ops.py explains this enum and `hint`. */
 enum op {
 	OP_RESULT = 1, OP_THREAD_EXIT = 2, OP_THROW = 3, OP_STOP_WORLD = 4, OP_START_WORLD = 5,
 	OP_WARN_FORMAT = 6, OP_SIGACTION = 7, OP_NATIVE_ID = 8,
@@ -77,6 +78,7 @@ enum op {
 enum hint {
 	HINT_NO_ARGUMENTS = 1, HINT_FASTCALL = 2, HINT_IN_ARGUMENT = 4, HINT_TIMEOUT = 8, HINT_FROM_FRAME_POINTER = 16,
 	HINT_TRY = 32, HINT_IF_KNOWN = 64, HINT_IF_TRY = 128,
+	HINT_SUCCEEDED = 256, /* Only the preloaded library gives this one, for a SEM_TRIED. */
 };
 
 /* The eight bytes that the recorder attaches to a uprobe, to say what a hit of it means. */
@@ -137,6 +139,8 @@ enum what {
 	WHAT_THREAD = 1, WHAT_THREAD_END = 2, WHAT_FORK = 3, WHAT_VFORK = 4, WHAT_EXEC = 5, WHAT_EXIT = 6,
 	WHAT_INTERVAL = 7, WHAT_MANY_DELETES = 8, WHAT_MISSED_HOLD = 9, WHAT_MAPPING = 10, WHAT_CAPTURE = 11,
 	WHAT_PAGE = 12, WHAT_CODE = 13, WHAT_TABLE = 14,
+	/* These are notes too, of the preloaded library: it has begun to watch an image, or has had to stop. */
+	WHAT_WATCHED = 15, WHAT_UNWATCHED = 16,
 };
 
 /* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */
@@ -152,7 +156,8 @@ struct note {
 	 * is 1 if the thread ended by itself while others go on. For a new switch interval, it is that in microseconds.
 	 */
 	u32 arg;
-	u64 address; /* This field, `length`, `offset` and `path` are set only for a mapping. */
+	/* These three and `path` are a mapping's. The preloaded library also says here where it keeps its state. */
+	u64 address;
 	u64 length;
 	u64 offset; /* in the file */
 	char name[16]; /* the kernel's name for the thread that was running */
@@ -435,9 +440,9 @@ struct thread {
 	struct hold held[MAX_HELD]; /* This must follow `order`, so that one copy sends both. */
 };
 
-/* Why something was lost: a full ring, a full map, a full held set, or no room for a stack. */
-enum cause { CAUSE_RING = 0, CAUSE_MAP = 1, CAUSE_NESTING = 2, CAUSE_STACK = 3 };
-#define CAUSES 4
+/* Why something was lost. tracer/sources/losses.py has the words for each. */
+enum cause { CAUSE_RING = 0, CAUSE_MAP = 1, CAUSE_NESTING = 2, CAUSE_STACK = 3, CAUSE_JUMP = 4 };
+#define CAUSES 5
 
 /* The losses from one cause, in the `losses` map, by cause. */
 struct loss {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The parts of glibc's locks that the probes read. They are the same in every supported version. */
+/* The parts of glibc that the probes rely on. They are the same in every supported version. */
 #pragma once
 
 #include "types.h"
@@ -37,3 +37,8 @@ enum { MUTEX_TYPE_MASK = 3, MUTEX_RECURSIVE = 1, MUTEX_ERRORCHECK = 2 }; /* in `
 #define TSS_ENTRY_BYTES 16
 #define DTV_OFFSET 8 /* from the x86-64 thread pointer to the pointer to the thread's vector of TLS blocks */
 #define DTV_ENTRY_BYTES 16
+
+/* A bit for each of SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS. */
+#define CRASH_SIGNALS (1 << 4 | 1 << 5 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 11 | 1U << 31)
+#define LAST_CRASH_SIGNAL 31
+#define is_crash_signal(number) ((number) <= LAST_CRASH_SIGNAL && CRASH_SIGNALS >> (number) & 1)

@@ -14,6 +14,10 @@
 
 #define __always_inline inline __attribute__((always_inline))
 
+#ifdef GILSCOPE_PRELOAD
+#include "preload/helpers.h"
+#else
+
 /* Makes the compiler forget what is in memory, so that branches join again and the verifier can prune. */
 #define barrier() asm volatile("" ::: "memory")
 
@@ -68,6 +72,14 @@
 
 enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_LRU_HASH = 9, BPF_MAP_TYPE_RINGBUF = 27 };
 enum { BPF_ANY = 0 };
+#endif
+
+/* Whether to read an address only on the chance that it shows something. Here that is always cheap enough. */
+#define is_worth_reading(address) 1
+
+#endif
+
+#ifndef GILSCOPE_BCC
 enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP = 2 };
 enum { BPF_RB_AVAIL_DATA = 0, BPF_RB_RING_SIZE = 1 };
 #endif

@@ -1,10 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/*
- * Gives each lock an identity, and keeps each thread's set of held locks.
- *
- * This file and orders.h reach the kernel only through helpers.h and maps.h. Keep it so: then the same
- * rules can be compiled for user space, with other versions of those two.
- */
+/* Gives each lock an identity, and keeps each thread's set of held locks. */
 #pragma once
 
 #include "events.h"

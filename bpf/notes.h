@@ -6,6 +6,10 @@
 #include "gilscope.h"
 #include "helpers.h"
 #include "maps.h"
+
+#ifdef GILSCOPE_PRELOAD
+static void send_note(struct hit *hit, u32 what, u32 image, u64 task, u32 arg, u64 wakeup);
+#else
 #include "threads.h"
 
 /* Sends a note about `task`. `wakeup` is a BPF_RB_ flag that says whether to wake the recorder. */
@@ -27,3 +31,4 @@ static __always_inline void send_note(struct hit *hit, u32 what, u32 image, u64 
 	bpf_get_current_comm(note->name, sizeof(note->name));
 	bpf_ringbuf_submit(note, wakeup);
 }
+#endif

@@ -2,8 +2,6 @@
 /*
  * Reports the order in which locks are taken. An order lists everything that was held at a request, so it
  * stays true whatever events are lost around it.
- *
- * This file reaches the kernel only through helpers.h and maps.h, for the reason given in holds.h.
  */
 #pragma once
 

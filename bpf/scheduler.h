@@ -30,13 +30,6 @@ static __always_inline s32 call_number(u64 registers)
 	return read_kernel_u32(registers + WORD_BYTES * REG_SYSCALL_NUMBER);
 }
 
-/* Returns whether a futex call with this second argument waits. The others may sleep too, in a page fault. */
-static __always_inline int is_futex_wait(u32 op)
-{
-	op &= FUTEX_OP_MASK;
-	return op == FUTEX_OP_WAIT || op == FUTEX_OP_WAIT_BITSET || op == FUTEX_OP_LOCK_PI || op == FUTEX_OP_LOCK_PI2;
-}
-
 /* Returns whether a call is pause(), with which the interpreter parks a thread for good. */
 static __always_inline int is_pause(struct step *step)
 {
@@ -104,10 +97,7 @@ static __always_inline void fall_asleep(struct hit *hit, u32 state)
 	begin_step(hit);
 	barrier();
 	if (step->call == SYS_FUTEX && is_futex_wait(step->arguments[1]) && !(state & STATE_UNINTERRUPTIBLE)) {
-		if (inside_gil(hit, step->arguments[0]))
-			wait_for_gil(hit, step->arguments[0], step->arguments[3] != 0);
-		else
-			wait_for_lock(hit, parked_on(hit, step->arguments[0]), step->arguments[3] != 0);
+		wait_on_futex(hit);
 	} else if (is_pause(step) && check_finalizing(hit)) {
 		plan_teardown(hit, TEARDOWN_PARKED);
 	} else if (!thread->waits_for_gil) {

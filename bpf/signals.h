@@ -5,6 +5,7 @@
 #include "events.h"
 #include "gil.h"
 #include "gilscope.h"
+#include "glibc.h"
 #include "helpers.h"
 #include "maps.h"
 #include "memory.h"
@@ -13,9 +14,6 @@
 #include "steps.h"
 #include "threads.h"
 
-/* A bit for each of SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS. */
-#define CRASH_SIGNALS (1 << 4 | 1 << 5 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 11 | 1U << 31)
-#define LAST_CRASH_SIGNAL 31
 #define HANDLER_IGNORE 1 /* SIG_IGN */
 #define SIGNAL_WAS_IGNORED 1 /* the kernel's TRACE_SIGNAL_IGNORED */
 
@@ -25,7 +23,7 @@ static __always_inline int handle_signal(u64 number, u64 action)
 	struct hit hit;
 	u64 handler;
 
-	if (number > LAST_CRASH_SIGNAL || !(CRASH_SIGNALS >> number & 1) || !load_thread(&hit) || !load_target(&hit))
+	if (!is_crash_signal(number) || !load_thread(&hit) || !load_target(&hit))
 		return 0;
 	handler = read_kernel_u64(action);
 	if (handler == HANDLER_IGNORE)

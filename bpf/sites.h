@@ -43,6 +43,13 @@ static __always_inline u64 hash_python(struct target *target, struct step *step,
 	return hash;
 }
 
+/* Returns a hash of the current thread's innermost Python frames, as hash_python() does for step->tstate. */
+#ifdef GILSCOPE_PRELOAD
+static __always_inline u64 hash_own_python(struct hit *hit, struct step *step);
+#else
+#define hash_own_python(hit, step) hash_python((hit)->target, step, (step)->tstate, 0)
+#endif
+
 /*
  * Returns `hash` with a few native return addresses mixed into it.
  *
@@ -82,7 +89,7 @@ static __always_inline u64 site_of(struct hit *hit, struct step *step)
 	/* With no Python frames to tell callers apart, a few bits of the lock's hash do it. */
 	if (!step->tstate)
 		hash = mix_hash(hash, mix_hash(0, step->request.lock << (64 - ADDRESS_BITS)) >> (64 - LOCK_HASH_BITS));
-	return hash_python(hit->target, step, step->tstate, hash) | 1;
+	return mix_hash(hash, hash_own_python(hit, step)) | 1;
 }
 
 /*

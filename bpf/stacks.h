@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cpu.h"
-#include "descriptors.h"
 #include "events.h"
 #include "gilscope.h"
 #include "hash.h"
@@ -16,6 +15,12 @@
 #include "plan.h"
 #include "python.h"
 #include "sites.h"
+
+#ifdef GILSCOPE_PRELOAD
+#define describe_files(settings, capture) (capture->files = 0) /* It sees only waits on futexes. */
+#else
+#include "descriptors.h"
+#endif
 
 #define SHORT_STACK_PAGES 2
 #define STR_HASH_AFTER_LENGTH_BYTES 8 /* A string's cached hash follows its length. */

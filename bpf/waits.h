@@ -14,7 +14,6 @@
 #include "plan.h"
 #include "pylocks.h"
 #include "python.h"
-#include "threads.h"
 
 enum { FUTEX_OP_WAIT = 0, FUTEX_OP_LOCK_PI = 6, FUTEX_OP_WAIT_BITSET = 9, FUTEX_OP_LOCK_PI2 = 13 };
 #define FUTEX_OP_MASK 127
@@ -25,6 +24,13 @@ enum { FUTEX_OP_WAIT = 0, FUTEX_OP_LOCK_PI = 6, FUTEX_OP_WAIT_BITSET = 9, FUTEX_
 #define MAX_MUTEX_USERS 4096
 #define MUTEX_KIND_LIMIT 1024
 #define TID_LIMIT (1 << 22) /* the kernel's PID_MAX_LIMIT */
+
+/* Returns whether a futex call with this second argument waits. The others may sleep too, in a page fault. */
+static __always_inline int is_futex_wait(u32 op)
+{
+	op &= FUTEX_OP_MASK;
+	return op == FUTEX_OP_WAIT || op == FUTEX_OP_WAIT_BITSET || op == FUTEX_OP_LOCK_PI || op == FUTEX_OP_LOCK_PI2;
+}
 
 /* Plans the step for a futex wait inside the GIL's struct. `timed` says whether the wait has a timeout. */
 static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed)
@@ -124,6 +130,17 @@ static __always_inline void wait_for_lock(struct hit *hit, u64 address, int time
 		step->arg = mutex.owner;
 	thread->futex_lock = request->lock;
 	thread->wait_kind = request->kind;
+}
+
+/* Plans the step for a futex wait whose arguments are in the step. */
+static __always_inline void wait_on_futex(struct hit *hit)
+{
+	u64 *arguments = hit->thread->step.arguments;
+
+	if (inside_gil(hit, arguments[0]))
+		wait_for_gil(hit, arguments[0], arguments[3] != 0);
+	else
+		wait_for_lock(hit, parked_on(hit, arguments[0]), arguments[3] != 0);
 }
 
 /* Plans the step for a sleep in anything but a futex. Its stack will tell what it is for. */

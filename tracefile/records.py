@@ -48,6 +48,16 @@ class Header:
     version: str = ""  # gilscope's
     scheduler: bool = False  # its events have every sleep, who ended it, and when a thread had no CPU
 
+    @property
+    def is_preloaded(self) -> bool:
+        """Whether a library in the job recorded it. That sees waits on futexes, and no other sleep."""
+        return self.engine == "preload"
+
+    @property
+    def tells_purposes(self) -> bool:
+        """Whether the site of each wait says if the thread was at work. In format 1, none does."""
+        return self.scheduler or self.is_preloaded
+
 
 @dataclass(frozen=True, slots=True)
 class SwitchInterval:

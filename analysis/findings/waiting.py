@@ -104,7 +104,7 @@ def is_deliberate(place: WaitPlace) -> bool:
 
 def inside_work(run: Run) -> list[WaitPlace]:
     """Returns the places where threads waited in the middle of their work, for anything but a GIL."""
-    known = (place for place in run.waits if run.headers[run.processes[place.process].trace].scheduler)
+    known = (place for place in run.waits if run.headers[run.processes[place.process].trace].tells_purposes)
     return [p for p in known if not p.for_work and (p.lock is None or run.locks[p.lock].kind != Kind.GIL)]
 
 

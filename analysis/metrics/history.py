@@ -66,7 +66,7 @@ class History:
         self._last_event = np.empty(0, np.int64)  # by thread; NEVER_NS if it had none in this period
 
     def add(self, step: Step, include_open: bool) -> None:
-        if not self._timeline.recording.header.scheduler:
+        if not self._timeline.recording.header.tells_purposes:
             return
         ended, ongoing = step.waits + step.sleeps, step.open_waits + step.open_sleeps
         earlier = _latest(self._ended[self._ended.end - self._ended.start >= _MIN_KEPT_NS])

@@ -161,7 +161,7 @@ class Timeline:
     def waits_for_work(self, lock: Array, thread: Array, site: Array, assumed: Array) -> Array:
         """Returns whether each wait is idle. A wait for a lock never is, and any other is if nothing says."""
         result: Array = self.locks.signal[lock]
-        if self.recording.header.scheduler:
+        if self.recording.header.tells_purposes:
             is_working = self.numbering.are_working(site)
             rows = np.flatnonzero(assumed)
             is_working[rows] = [self._earlier_waits.is_working(each) for each in thread[rows].tolist()]

@@ -73,7 +73,7 @@ def _show(verdict: str, subject: str, text: str) -> None:
 
 
 def _proc() -> str:
-    host.check_proc()
+    procfs.check_own_namespace()
     return "belongs to this PID namespace"
 
 

@@ -51,7 +51,7 @@ def add_probing(parser: argparse.ArgumentParser) -> None:
     overhead = "the slowdown to aim for, by watching in windows; 0 for no limit (default: 10 with -p, else 0)"
     add("--max-overhead", metavar="PCT", type=amount, help=overhead)
     add("--duration", metavar="SECONDS", type=seconds, help="end after this long")
-    add("--engine", choices=ENGINES, default="auto", help="what loads the probes")
+    add("--engine", choices=ENGINES, default="auto", help="preload needs no root; the others load eBPF")
 
 
 def probing_options(arguments: argparse.Namespace) -> dict[str, Any]:

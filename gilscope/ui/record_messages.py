@@ -38,7 +38,9 @@ class RecordMessages(SessionListener):
         now = time.monotonic()
         if self._started is None and recorder.ready:
             self._started = now
-            level = self._options.level.name.lower()
+            level = (recorder.header.level or self._options.level).name.lower()
+            if refusal := recorder.ebpf_refusal:
+                self._say("engine", f"using --engine preload, which sees less. {refusal.cause}")
             self._say("start", f"recording to {self._path} (level {level}); Ctrl-C ends it")
         if self._started is not None and now - self._shown > _STATUS_EVERY_S:
             self._shown = now

@@ -26,6 +26,7 @@ PROGRAMS = Path(__file__).parents[1] / "programs"
 CASES = PROGRAMS / "cases"
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 TIMEOUT_S = 100 * SLOWDOWN
+engine_flags = os.environ.get("EF", "").split()
 
 
 @dataclass
@@ -119,7 +120,7 @@ def new_path(folder):
 
 def record(folder, *command, flags=(), **options):
     path = new_path(folder)
-    done = run("record", "-o", path, *flags, "--", *command, **options)
+    done = run("record", "-o", path, *engine_flags, *flags, "--", *command, **options)
     return Recorded(path, done.returncode, done.stdout, done.stderr)
 
 
@@ -159,7 +160,7 @@ def attached(folder, pid, *flags, **options):
 def launched(folder, *command, flags=(), before=(), **options):
     """Records a command while the block runs, then waits for the end. The recorder is in `.process`."""
     recorded = Recorded(new_path(folder))
-    whole = *before, GILSCOPE, "record", "-o", recorded.path, *flags, "--", *command
+    whole = *before, GILSCOPE, "record", "-o", recorded.path, *engine_flags, *flags, "--", *command
     with running(*whole, **{"stderr": subprocess.PIPE, **options}) as recorder:
         recorded.process = recorder
         yield recorded

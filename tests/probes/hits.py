@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from gilscope.tracer.binary.cpu import CPU
 from gilscope.tracer.process.live_space import LiveAddressSpace
-from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op, Probe
+from gilscope.tracer.sources.ops import Hint, Op, Probe
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
 

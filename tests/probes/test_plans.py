@@ -13,7 +13,7 @@ from gilscope.tracer.binary.elf import Binary
 from gilscope.tracer.cpython.builtin_types import BuiltinTypes
 from gilscope.tracer.cpython.interpreter import find_interpreter
 from gilscope.tracer.sources.ebpf.sites import plan
-from gilscope.tracer.sources.ebpf.sites.ops import Op
+from gilscope.tracer.sources.ops import Op
 
 from gilscope.base.errors import UnsupportedError
 from tests.probes.hits import PROGRAMS, compile_program, started

@@ -13,7 +13,7 @@ from gilscope.tracefile.levels import Level
 from gilscope.tracer.cpython.interpreter import find_interpreter
 from gilscope.tracer.cpython.layout import ABSENT
 from gilscope.tracer.sources.ebpf.sites import plan
-from gilscope.tracer.sources.ebpf.sites.ops import Op
+from gilscope.tracer.sources.ops import Op
 
 from tests.probes.hits import PROGRAMS, compile_program, started
 from tests.pythons import BUILDS, ENVS, build, python_for

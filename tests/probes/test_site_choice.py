@@ -15,7 +15,7 @@ from gilscope.tracer.sources.ebpf.sites.choice import (
     probe_functions,
     result_probes,
 )
-from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op
+from gilscope.tracer.sources.ops import Hint, Op
 
 from gilscope.base.errors import UnsupportedError
 from tests.probes.hits import compile_program

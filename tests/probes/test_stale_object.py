@@ -3,7 +3,7 @@
 import pytest
 from gilscope.tracer.sources.ebpf.engines import builtin, libbpf
 from gilscope.tracer.sources.ebpf.engines.base import OBJECT, PROGRAMS
-from gilscope.tracer.sources.ebpf.sizes import SIZES
+from gilscope.tracer.sources.sizes import SIZES
 
 from gilscope.base.errors import HostError
 

@@ -5,7 +5,7 @@ from gilscope.tracefile.events import Flag, Teardown, Type
 from gilscope.tracefile.kinds import TRAITS, Kind, trait_array
 from gilscope.tracefile.levels import Level
 from gilscope.tracer.sources.abi import CONSTANTS
-from gilscope.tracer.sources.ebpf.sites.ops import Hint, Op
+from gilscope.tracer.sources.ops import Hint, Op
 
 NOT_IN_THE_PROBES = {"TYPE_REINIT", "HINT_NONE"}
 

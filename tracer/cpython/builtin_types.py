@@ -21,6 +21,7 @@ _MAX_NAME_BYTES = 32
 class Method(NamedTuple):
     entry: int
     flags: int
+    slot: int  # where its table points to it
 
 
 class BuiltinType(NamedTuple):
@@ -38,6 +39,10 @@ class BuiltinTypes:
         relocations = binary.relocations()
         relocations = relocations[relocations["type"] == binary.headers.cpu.relative_relocation]
         self._data = {}
+        # BOLT renames sections, so only the segments can be relied on.
+        self._constants = {
+            s.address: binary.read(s.address, s.file_size) for s in binary.segments if not s.writable
+        }
         for segment in binary.segments:
             if segment.writable:
                 start = segment.address + -segment.address % 8
@@ -61,12 +66,11 @@ class BuiltinTypes:
         ]
 
     def _pointers_to(self, name: str) -> Iterator[int]:
-        binary, text, strings = self._code.binary, name.encode() + b"\0", []
-        # BOLT renames sections, so only the segments can be relied on.
-        for segment in (each for each in binary.segments if not each.writable):
-            constants, at = binary.read(segment.address, segment.file_size), -1
+        text, strings = name.encode() + b"\0", []
+        for start, constants in self._constants.items():
+            at = -1
             while (at := constants.find(text, at + 1)) >= 0:
-                strings.append(segment.address + at)
+                strings.append(start + at)
         for start, words in self._data.items():
             for string in strings:
                 yield from (start + 8 * np.flatnonzero(words == string)).tolist()
@@ -78,7 +82,7 @@ class BuiltinTypes:
             slots = {self._word(at): self._word(at + 8) for at in entries}
             dealloc, table = slots.get(_PY_TP_DEALLOC, 0), slots.get(_PY_TP_METHODS, 0)
         methods = {
-            self._text(self._word(at)): Method(self._word(at + 8), self._word(at + 16))
+            self._text(self._word(at)): Method(self._word(at + 8), self._word(at + 16), at + 8)
             for at in self._entries(table, _METHOD_BYTES)
         }
         functions = [dealloc, *(method.entry for method in methods.values())]

@@ -14,7 +14,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from ...base.errors import TargetError
+from ...base.errors import HostError, TargetError
 from ...tracefile.levels import Level
 from ...tracefile.records import Header
 from ..binary.cpu import CPU
@@ -224,6 +224,27 @@ def caught_signals(pid: int) -> int:
     return _signal_mask(pid, b"SigCgt")
 
 
+def pending_signals(pid: int) -> int:
+    return _signal_mask(pid, b"ShdPnd")
+
+
+def seccomp_filters(pid: int) -> int:
+    """Returns how many seccomp filters the process has, or 0 if the kernel doesn't say."""
+    found = re.search(rb"^Seccomp_filters:\s*(\d+)", _read(f"/proc/{pid}/status"), re.M)
+    return int(found[1]) if found else 0
+
+
+def auxiliary_vector(pid: int) -> list[int]:
+    """Returns the words that the kernel gave the program at its start, or none if we may not read them."""
+    data = _read(f"/proc/{pid}/auxv", is_short=True)
+    return memoryview(data[: len(data) // 8 * 8]).cast("Q").tolist()
+
+
+def has_variable(pid: int, assignment: str) -> bool:
+    """Returns whether the process was started with this NAME=VALUE."""
+    return os.fsencode(assignment) in _read(f"/proc/{pid}/environ").split(b"\0")
+
+
 def _signal_mask(pid: int, name: bytes) -> int:
     mask = re.search(rb"^%b:\s*(\w+)" % name, _read(f"/proc/{pid}/status"), re.M)
     return int(mask[1], 16) if mask else 0
@@ -267,6 +288,16 @@ def descendants(pid: int) -> list[int]:
     for process in found:
         found += children.pop(process, [])
     return found[1:]
+
+
+def check_own_namespace() -> None:
+    """Checks that /proc shows our own PID namespace, since the probes report ids of that namespace."""
+    own = Path("/proc/self")
+    if not own.exists() or own.resolve().name != str(os.getpid()):
+        raise HostError(
+            "/proc is not that of gilscope's PID namespace.",
+            "Mount it: mount -t proc proc /proc (or give unshare --mount-proc).",
+        )
 
 
 def check_readable(pid: int) -> int:
@@ -314,7 +345,7 @@ def _script(arguments: list[str]) -> str:
 
 
 def rank(pid: int) -> int | None:
-    """Returns the process's rank in a distributed job. Nothing else is ever taken from its environment."""
+    """Returns the process's rank in a distributed job. Nothing else is ever kept of its environment."""
     environment = b"\0" + _read(f"/proc/{pid}/environ")
     for name in RANK_VARIABLES:
         if match := re.search(rb"\0" + name + rb"=(\d{1,9})(?=\0|\Z)", environment):

@@ -7,6 +7,7 @@ children are never held. If we die, the kernel lets go of them all, and they run
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import pwd
 import queue
@@ -34,6 +35,7 @@ _SYSCALL_STOP = signal.SIGTRAP | 0x80
 _STOPS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _OWN_TRACEES = 0x40000000 | 0x20000000  # __WALL | __WNOTHREAD
 _AT_BASE = 7
+_PIPE_BYTES = 65536
 # Two launches at once could each inherit the other's pipes, and then wait for each other to close them.
 _FORKING = threading.Lock()
 
@@ -63,6 +65,7 @@ class Launch:
         self._thread: threading.Thread | None = None
         self._started = False
         user = _User(os.environ if options.environment is None else options.environment)
+        self.environment = user.environment
         with _FORKING:
             self._fork(user, options.ignored_signals)
 
@@ -77,8 +80,8 @@ class Launch:
                 handled = [n for n in signal.valid_signals() if callable(signal.getsignal(n))]
                 for number in (signal.SIGPIPE, signal.SIGXFSZ, *handled, *ignored_signals):
                     signal.signal(number, signal.SIG_IGN if number in ignored_signals else signal.SIG_DFL)
-                if os.read(wait, 1):
-                    user.execute(self._command)
+                if more_variables := os.read(wait, _PIPE_BYTES):
+                    user.execute(self._command, json.loads(more_variables))
             except OSError as error:
                 os.write(report, struct.pack("i", error.errno))
             finally:
@@ -86,7 +89,8 @@ class Launch:
         os.close(wait)
         os.close(report)
 
-    def start(self) -> None:
+    def start(self, variables: Mapping[str, str], *, needs_hold: bool) -> None:
+        """Runs the command, with more variables. Unless it `needs_hold`, it runs even if ptrace is denied."""
         seized: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.loading.add(self.pid)
         self._thread = threading.Thread(target=self._trace, args=(seized,), name="launch", daemon=True)
@@ -94,13 +98,15 @@ class Launch:
         if error := seized.get():
             if not procfs.is_running(self.pid):
                 raise TargetError(f"{self._command[0]} was killed before it could start.", "Run it again.")
-            raise HostError(
-                f"gilscope may not hold the command at its start: {os.strerror(error)}.",
-                "It needs CAP_SYS_PTRACE for that. Or start the command yourself, and attach with -p.",
-            )
+            if needs_hold:
+                raise HostError(
+                    f"gilscope may not hold the command at its start: {os.strerror(error)}.",
+                    "It needs CAP_SYS_PTRACE for that. Or start the command yourself, and attach with -p.",
+                )
+            self.loading.clear()
         self._started = True
         with suppress(BrokenPipeError):  # it has been killed
-            os.write(self._go, b"!")
+            os.write(self._go, json.dumps(variables).encode())
         if failure := os.read(self._failure, 4):
             raise TargetError(
                 f"Can't run {self._command[0]}: {os.strerror(struct.unpack('i', failure)[0])}.",
@@ -145,6 +151,8 @@ class Launch:
     def _trace(self, seized: queue.SimpleQueue[int]) -> None:
         failed = _LIBC.ptrace(_SEIZE, self.pid, None, _PTRACE_OPTIONS)
         seized.put(ctypes.get_errno() if failed else 0)
+        if failed:
+            return
         try:
             self._serve_stops()
         except BaseException as error:
@@ -219,16 +227,16 @@ class _User:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._ids = invoking_user()
         self._groups: list[int] = []
-        self._environment = dict(environment)
+        self.environment = dict(environment)
         if self._ids:
             with suppress(KeyError):
                 entry = pwd.getpwuid(self._ids[0])
                 self._groups = os.getgrouplist(entry.pw_name, self._ids[1])
-                self._environment |= {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
+                self.environment |= {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
 
-    def execute(self, command: Sequence[str]) -> None:
+    def execute(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         if self._ids:
             os.setgroups(self._groups)
             os.setgid(self._ids[1])
             os.setuid(self._ids[0])
-        os.execvpe(command[0], list(command), self._environment)
+        os.execvpe(command[0], list(command), {**self.environment, **variables})

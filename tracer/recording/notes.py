@@ -109,13 +109,17 @@ class NoteReader:
             image.probes.stop_watching_deletes()
         elif what == "WHAT_MISSED_HOLD":
             image.update(missed_holds=True)
+        elif what == "WHAT_WATCHED":
+            self._prober.saw_start(image, note.time, is_late=bool(note.arg))
         elif what == "WHAT_EXIT":
-            self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg))
+            is_known = note.arg != abi.CONSTANTS["UNKNOWN_STATUS"]
+            self._end(image, note.time, exit=os.waitstatus_to_exitcode(note.arg) if is_known else None)
 
     def _mapped(self, note: Any) -> None:
-        if not note.pid:
-            self._read_all_mappings(note.time)
-        if not (image := self._tree.living.get(note.pid)):
+        if not note.length:
+            living = self._tree.living.values()
+            self._read_mappings([image for image in living if note.pid in (0, image.pid)], note.time)
+        if not note.length or not (image := self._tree.living.get(note.pid)):
             return
         path = os.fsdecode(note.path)
         module = image.space.add_mapping(note.time, note.address, note.length, note.offset, path)
@@ -124,9 +128,9 @@ class NoteReader:
         elif module:
             self._prober.add_library(image, module.binary, note.time)
 
-    def _read_all_mappings(self, when: int) -> None:
-        """Makes up for lost notes of mappings, from /proc."""
-        for image in self._tree.living.values():
+    def _read_mappings(self, images: list[Image], when: int) -> None:
+        """Makes up for missing notes of mappings, from /proc."""
+        for image in images:
             if not image.probes:
                 image.has_all_mappings = False
                 self._to_inspect.add(image)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ...base.errors import GilscopeError, HostError
 from ...tracefile.levels import Level
-from ...tracefile.records import Coverage
+from ...tracefile.records import Coverage, Gap
 from ..binary.elf import Binary
 from ..cpython.interpreter import Interpreter, find_interpreter
 from ..process import procfs, spare_descriptors
@@ -49,8 +49,16 @@ class Prober:
         if image.probes or not image.alive or image.pid in self._held:
             return
         self.inspect(image)
-        if image.probes:
+        if image.probes and image.probes.since:
             image.add_gap("probes were being attached", image.record.start)
+
+    def saw_start(self, image: Image, when: int, *, is_late: bool) -> None:
+        """Notes that an image has begun to report by itself. It may have ended since."""
+        self.inspect(image)
+        image.watched_from = when
+        if is_late:
+            cause = "gilscope's library had not been told about this build of Python yet"
+            image.sink.add(Gap(image.record.id, cause, image.record.start, when))
 
     def add_library(self, image: Image, binary: Binary, mapped: int) -> None:
         """Probes a library that a probed image mapped at that time."""
@@ -73,7 +81,7 @@ class Prober:
         describe(image, interpreter)
         subject = Subject(image.record.id, image.pid, image.key, image.space, interpreter)
         probes = image.probes = self._source.probe(subject)
-        image.watched_from = image.watched_from or probes.since
+        image.watched_from = image.watched_from or probes.since or None
         if image.pid in self._held:  # it has not run meanwhile, so no share of its time went unwatched
             image.watched_from = probes.window_since or image.watched_from
         if probes.missed_since_start:
@@ -99,6 +107,8 @@ def describe(image: Image, interpreter: Interpreter) -> None:
 
 def write_coverage(image: Image, now: int) -> None:
     """Writes for how long an image has been watched at each level."""
+    if problem := image.probes and image.probes.problem():
+        image.update(problem=problem)
     if (start := image.watched_from) is not None:
         image.sink.add(Coverage(image.record.id, Level.WAITS, start, max(start, now)))
     for window in image.probes.coverage(now) if image.probes else ():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import select
 import threading
@@ -10,14 +9,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from ...base.errors import GilscopeError, TargetError, UnsupportedError
+from ...base.errors import GilscopeError, HostError, TargetError, UnsupportedError
 from ...tracefile.events import Type
 from ...tracefile.levels import Level
 from ...tracefile.recording import Sink
 from ...tracefile.records import Header, KillReason, Process
 from ..options import Options
-from ..process import procfs, spare_descriptors
-from ..sources.registry import source_type
+from ..process import spare_descriptors
+from ..sources.registry import choose_source
 from . import attach
 from .event_reader import EventReader
 from .inherited_locks import InheritedLocks
@@ -58,6 +57,7 @@ class Recorder:
         self.options = options
         self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
         self.job: Job | None = None  # a launched command's processes
+        self.ebpf_refusal: HostError | None = None  # why `auto` has chosen the preload engine, if it has
         self._make_sink, self._is_interrupted = make_sink, is_interrupted
         self._stack = ExitStack()
         self._launch: Launch | None = None
@@ -111,18 +111,14 @@ class Recorder:
 
     def _start(self, stack: ExitStack) -> None:
         options = self.options
-        open_source = source_type(options.engine)
-        open_source.check(options)
+        open_source, self.ebpf_refusal = choose_source(options)
         targets = attach.check_targets(options.pids)
         if options.command:
             self._launch = Launch(options)  # before we open anything, which its fork would inherit
             stack.callback(self._reap, self._launch)
         stack.enter_context(RECORDING_SETTINGS)
         source = self._source = stack.enter_context(closing(open_source(options)))
-        self.header = procfs.new_header(
-            options.level, max_overhead=options.overhead_limit, throws=options.throws, engine=source.engine
-        )
-        self.header = dataclasses.replace(self.header, scheduler=True)
+        self.header = source.new_header()
         sink = self._make_sink(self.header)
         tree = self._tree = Tree(source, sink)
         self._prober = Prober(source, self._launch.loading if self._launch else ())
@@ -156,7 +152,7 @@ class Recorder:
         )
         self._poll.register(launch.fd, select.POLLIN)
         self._tree.adopt(launch.pid)
-        launch.start()
+        launch.start(self._source.environment(launch.environment), needs_hold=self._source.needs_hold)
 
     def step(self) -> bool:
         """Does a little of each job, waiting at most 0.1 s. Returns False once the processes are gone."""
@@ -193,6 +189,7 @@ class Recorder:
             os.eventfd_read(launch.fd)
         while not launch.loaded.empty():
             pid = launch.loaded.get()
+            self._source.look_at(pid)
             self._notes.read()
             if image := self._tree.living.get(pid):
                 image.has_all_mappings = False
@@ -233,7 +230,7 @@ class Recorder:
     def _keep_draining(self) -> None:
         """Empties the rings, in a thread of its own. Each wake-up costs the target a little."""
         # An import's locks can fill the ring of stacks in a few hundredths of a second.
-        floods = self.options.level == Level.LOCKS and not self.options.overhead_limit
+        floods = self.header.level == Level.LOCKS and not self.header.max_overhead
         drained = 0
         try:
             while not self._stopping.wait(self._drain_pause_s):

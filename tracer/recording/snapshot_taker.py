@@ -316,6 +316,8 @@ class SnapshotTaker:
 
     def _read(self, image: Image, builder: SnapshotBuilder) -> Generator[None]:
         yield
+        self._source.look_at(image.pid)
+        self._notes.read()
         holds = {}
         for tid in list(image.threads):
             holds[tid] = image.held_locks(tid)

@@ -88,6 +88,7 @@ class StackReader:
         self._queues = tuple(deque[tuple[bytes, bytes]]() for _ in _MAX_QUEUED_BYTES)
         self._queued = self._dequeued = 0  # bytes, each counted by one thread
         self._named = 0
+        self._last_queued = 0  # the time. All notes that the stacks so far need were there by then.
         self._compress = zstandard.ZstdCompressor(-1).compress
         self._decompress = zstandard.ZstdDecompressor().decompress
 
@@ -153,6 +154,7 @@ class StackReader:
             head.depth, head.cut = min(head.depth, _SHORT_FRAMES), head.cut or head.depth > _SHORT_FRAMES
         record, stack = bytes(head)[: _FRAMES_AT + head.depth * _FRAME.size], self._compress(stack)
         self._queued += len(record) + len(stack)
+        self._last_queued = time.monotonic_ns()
         queue.append((record, stack))
 
     def _is_importing(self, head: Any) -> bool:
@@ -167,7 +169,7 @@ class StackReader:
                     return  # the thread that drains it needs the CPU more
                 record, stack = queue[0]
                 head = _head(record)
-                if head.time > self._notes.read_until:
+                if self._last_queued > self._notes.read_until:
                     self._notes.read()  # for its process, its thread and its libraries
                 frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
                 if now - head.time < _CODE_WAIT_NS and any(f[0] and f[0] not in self._codes for f in frames):

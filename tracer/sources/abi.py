@@ -1,4 +1,4 @@
-"""Reads the structs and constants of bpf/gilscope.h into ctypes. The header is their only definition."""
+"""Reads the structs and constants of bpf/gilscope.h and bpf/preload/shared.h, their only definition."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from ... import bpf
 
 BPF_FOLDER = Path(bpf.__file__).parent
 
-_SOURCE = re.sub(r"/\*.*?\*/", "", (BPF_FOLDER / "gilscope.h").read_text(), flags=re.S)
+_HEADERS = "".join((BPF_FOLDER / name).read_text() for name in ("gilscope.h", "preload/shared.h"))
+_SOURCE = re.sub(r"/\*.*?\*/", "", _HEADERS, flags=re.S)
 
 # The header's defines and enumerators, by name.
 CONSTANTS = {name: int(value) for name, value in re.findall(r"\b([A-Z][A-Z_]+)(?: =)? (\d+)\b", _SOURCE)}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ...base.errors import GilscopeError
+from ...base.errors import GilscopeError, HostError
 from ..options import Options
+from .ebpf.engines import ENGINES as EBPF_ENGINES
 from .ebpf.source import EbpfSource
+from .preload.source import PreloadSource
 from .source import Source
 
 
@@ -17,10 +19,29 @@ class SourceType(Protocol):
     def __call__(self, options: Options) -> Source: ...
 
 
-ENGINES: dict[str, SourceType] = dict.fromkeys(("auto", "builtin", "libbpf", "bcc"), EbpfSource)
+ENGINES: dict[str, SourceType] = {
+    **dict.fromkeys(("auto", *EBPF_ENGINES), EbpfSource),
+    "preload": PreloadSource,
+}
 
 
-def source_type(engine: str) -> SourceType:
-    if engine not in ENGINES:
-        raise GilscopeError(f"There is no engine {engine!r}.", f"Choose one of {', '.join(ENGINES)}.")
-    return ENGINES[engine]
+def choose_source(options: Options) -> tuple[SourceType, HostError | None]:
+    """Returns a source that has passed its check, and why eBPF can't be used if `auto` has passed it over."""
+    if options.engine not in ENGINES:
+        raise GilscopeError(f"There is no engine {options.engine!r}.", f"Choose one of {', '.join(ENGINES)}.")
+    try:
+        ENGINES[options.engine].check(options)
+    except HostError as refusal:
+        if options.engine != "auto":
+            raise
+        if not options.command:
+            without_root = (
+                "" if "gilscope dump" in refusal.remedy else " `gilscope dump -p PID` works without that."
+            )
+            raise HostError(refusal.cause, refusal.remedy + without_root) from None
+        try:
+            PreloadSource.check(options)
+        except HostError:
+            raise refusal from None
+        return PreloadSource, refusal
+    return ENGINES[options.engine], None

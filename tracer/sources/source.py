@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from ...tracefile.recording import Table
-from ...tracefile.records import Coverage, Gap, Hold
+from ...tracefile.records import Coverage, Gap, Header, Hold
 from ..binary.elf import Binary
 from ..cpython.interpreter import Interpreter
 from ..process.space import AddressSpace
@@ -35,7 +35,10 @@ class Notes(Protocol):
     fd: int  # is readable when a note wants a quick answer
 
     def drain(self) -> Iterable[Any]:
-        """Returns each new `struct note`, in order of time. A mapping with no pid means some were lost."""
+        """Returns each new `struct note`, in order of time.
+
+        A mapping with no length means that some are missing: its pid's, or with no pid, any process's.
+        """
 
 
 class Subject(NamedTuple):
@@ -51,9 +54,12 @@ class Subject(NamedTuple):
 class Probes(Protocol):
     """Controls and queries the probes that a source has set in one image."""
 
-    since: int  # when it began to watch waits
+    since: int  # when it began to watch waits; 0 if the image itself says that, with a WHAT_WATCHED
     window_since: int | None  # when it began to watch holds too; None while it doesn't
     missed_since_start: str | None  # why it could not watch all that was asked, if it never could
+
+    def problem(self) -> str | None:
+        """Returns why the image has turned out not to be watched, if so."""
 
     def add_library(self, binary: Binary) -> bool:
         """Probes a library that has just been mapped, and returns whether it needed any probe."""
@@ -83,7 +89,13 @@ class Probes(Protocol):
 class Source(Protocol):
     """Follows processes, probes their interpreters, and fills the rings."""
 
-    engine: str
+    needs_hold: bool  # a launched command can't be watched from its start unless it is held there
+
+    def new_header(self) -> Header:
+        """Returns the Header of a trace that starts now, with what this source really watches."""
+
+    def environment(self, base: Mapping[str, str]) -> Mapping[str, str]:
+        """Returns the variables to set for a launched command, which would otherwise have `base`."""
 
     def ring(self, name: RingName) -> Ring:
         """Opens one of the rings. Each is opened once."""
@@ -99,6 +111,9 @@ class Source(Protocol):
 
     def follow(self, pid: int) -> int:
         """Starts to follow a running process, and returns its key."""
+
+    def look_at(self, pid: int) -> None:
+        """Makes the next notes tell of a process's latest exec and its libraries, if they might not."""
 
     def unfollow(self, pid: int) -> None:
         """Stops following a process that has ended unnoticed."""

@@ -26,7 +26,7 @@ from ..process.space import AddressSpace
 from .capture import Capture
 from .primitives import classify, is_in, libc_function
 from .symbolize import describe, expand
-from .unwind import NativeFrame, unwind
+from .unwind import NativeFrame, unwind, without_wrappers
 
 _SYSTEM = re.compile(
     r"(lib(c|pthread|dl|rt|m|stdc\+\+|gcc_s|c\+\+|c\+\+abi|unwind)|ld-linux[\w-]*|linux-vdso)(-[0-9a-f]+)?\.so.*"
@@ -59,7 +59,8 @@ def native_frames(capture: Capture, space: AddressSpace) -> tuple[list[NativeFra
     """Returns a capture's native frames, and whether outer ones are missing."""
     if not capture.registers:
         return [], False
-    return unwind(space, capture.registers, capture.stack_start, capture.stack, capture.time)
+    frames, cut = unwind(space, capture.registers, capture.stack_start, capture.stack, capture.time)
+    return without_wrappers(frames), cut
 
 
 def merge(

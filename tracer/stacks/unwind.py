@@ -18,6 +18,7 @@ from ..binary.references import jumps_out
 from ..process.space import AddressSpace, Module
 
 MAX_FRAMES = 4096
+PRELOAD_SONAME = "libgilscope.so"
 _MAX_CPU_S = 2.0  # of CPU time on one stack, which only hostile CFI comes near
 _ENTRY_CODE_BYTES = 128  # the loader's _start and _dl_start_user, which have no CFI, take about 75
 _word = struct.Struct("<Q").unpack_from
@@ -182,6 +183,11 @@ def unwind(
         if count % 16 == 15 and thread_time() > deadline:
             break
     return frames, True
+
+
+def without_wrappers(frames: list[NativeFrame]) -> list[NativeFrame]:
+    """Returns the frames without those of gilscope's preloaded library, which are no part of the program."""
+    return [frame for frame in frames if not frame.module or frame.module.binary.soname != PRELOAD_SONAME]
 
 
 def _is_eval_loop(frame: NativeFrame) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..binary.cpu import CPU
 from ..process.space import AddressSpace
-from .unwind import NativeFrame, UnwindInput, unwind, unwind_inputs
+from .unwind import NativeFrame, UnwindInput, unwind, unwind_inputs, without_wrappers
 
 _MAX_PATTERNS = 4  # of stacks with one pc and one size; comparing with more would cost what it saves
 
@@ -22,10 +22,11 @@ class Unwound(NamedTuple):
 
     frames: list[NativeFrame]
     cut: bool
+    sp: int = 0
 
     def placed_at(self, sp: int) -> list[NativeFrame]:
         """Returns the frames as they lie in the stack that has this stack pointer."""
-        shift = sp - self.frames[0].sp if self.frames else 0
+        shift = sp - self.sp
         if not shift:
             return self.frames
         return [replace(frame, sp=frame.sp + shift, cfa=frame.cfa + shift) for frame in self.frames]
@@ -67,8 +68,9 @@ class UnwindCache:
         for pattern in patterns:
             if pattern.fits(registers, stack):
                 return pattern.unwound
-        unwound = Unwound(*unwind(self._space, registers, registers[CPU.sp], stack))
-        if len(patterns) < _MAX_PATTERNS and (used := unwind_inputs(unwound.frames, len(stack))) is not None:
+        frames, cut = unwind(self._space, registers, registers[CPU.sp], stack)
+        unwound = Unwound(without_wrappers(frames), cut, registers[CPU.sp])
+        if len(patterns) < _MAX_PATTERNS and (used := unwind_inputs(frames, len(stack))) is not None:
             patterns.append(_Pattern(unwound, used, registers, stack))
         return unwound
 

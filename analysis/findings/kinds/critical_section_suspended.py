@@ -64,7 +64,7 @@ def _is_extension(frame: Frame, header: Header) -> bool:
     """Returns whether the frame is in an extension module that is not part of the standard library."""
     module = (frame.library or "").partition(".")[0]
     # A trace of format 1 doesn't say, so there the names that this Python knows have to do.
-    is_standard = frame.standard if header.scheduler else module in sys.stdlib_module_names
+    is_standard = frame.standard if header.tells_purposes else module in sys.stdlib_module_names
     return not frame.python and frame.owner == Owner.PROGRAM and not is_standard
 
 

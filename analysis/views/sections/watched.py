@@ -68,6 +68,8 @@ def coverage(run: Run) -> Iterator[str]:
     yield f"Over {duration(run.watched_ns)}: {'; '.join(seen) or 'nothing'}."
     if missed:
         yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
+    if any(header.is_preloaded for header in run.headers):
+        yield f"The preload engine doesn't see {'; '.join(_unseen_by_preload(run))}. The eBPF engines do."
     if run.start > 0:
         yield f"The events of the first {duration(run.start)} were not kept."
     if unordered:
@@ -85,6 +87,17 @@ def coverage(run: Run) -> Iterator[str]:
         yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
     if len(causes) > _MAX_LISTED:
         yield f"Gaps of {len(causes) - _MAX_LISTED:,} more causes are in --json."
+
+
+def _unseen_by_preload(run: Run) -> Iterator[str]:
+    yield "sleeps and waits for I/O or a CPU, except in snapshots"
+    yield "who woke a thread"
+    yield "where threads ran"
+    yield "glibc's own locks, such as the loader's"
+    if any(process.free_threaded for process in run.processes):
+        yield "stop-the-world pauses, suspended critical sections and imports that turn the GIL on"
+    if any(p.python and int(p.python.split(".")[1]) >= 15 for p in run.processes):
+        yield "holds of the interpreter's own locks, such as a buffered file's"
 
 
 def _libraries_with_own_locks(run: Run) -> list[str]:

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import abi
+from ..fence import Fence
 from . import host, syscalls
-from .ring import Fence
 
 _SOFTWARE = 1  # a type of perf event, whose config 0 is the CPU clock
 # Bits of perf_event_attr: disabled, mmap, comm, watermark, sample_id_all, comm_exec and use_clockid.

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from ....base.errors import HostError
-from ...process import capabilities
+from ...process import capabilities, procfs
 from . import syscalls
 from .btf import VMLINUX
 
@@ -52,18 +52,8 @@ def check_kernel() -> None:
         raise HostError("This kernel has no uprobes.", "Use a kernel with CONFIG_UPROBE_EVENTS.")
 
 
-def check_proc() -> None:
-    """Checks that /proc shows our own PID namespace, since the probes report ids of that namespace."""
-    own = Path("/proc/self")
-    if not own.exists() or own.resolve().name != str(os.getpid()):
-        raise HostError(
-            "/proc is not that of gilscope's PID namespace.",
-            "Mount it: mount -t proc proc /proc (or give unshare --mount-proc).",
-        )
-
-
 def check_host() -> None:
-    check_proc()
+    procfs.check_own_namespace()
     check_privileges()
     check_kernel()
 

@@ -11,11 +11,11 @@ from typing import Any
 from ....base.errors import HostError
 from ...binary.cpu import CPU
 from .. import abi
+from ..sizes import RINGS, SIZES
 from . import engines, host, syscalls
 from .btf import forget_kernel_types, kernel_types
 from .engines.base import PROGRAMS, TRACEPOINTS
 from .ring import BpfRing
-from .sizes import RINGS, SIZES
 from .syscalls import Map
 
 _OFFSETS = {

@@ -15,8 +15,8 @@ from typing import Protocol
 from ...binary.disassembly import Disassembly
 from ...process.glibc import find_glibc
 from ...process.live_space import LiveAddressSpace
+from ..ops import Op
 from .sites.choice import ProbedFunction, probe_function
-from .sites.ops import Op
 from .uprobes import Uprobes
 
 # Setting a uprobe locks, for a moment, the address space of every process that maps the file. So

@@ -6,22 +6,20 @@ import errno
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
 
 from ....base.errors import HostError
-from ....tracefile.events import ADDRESS_MASK, Flag
-from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ....tracefile.records import Coverage, Hold
 from ...binary.elf import Binary
 from ...cpython.interpreter import Interpreter
 from ...options import Options
 from ...process import procfs, spare_descriptors
-from .. import abi
+from ..map_values import describe, holds_of
+from ..ops import Probe
 from ..source import Subject
 from .kernel import Kernel
 from .sites import plan
-from .sites.ops import Probe
 from .uprobes import Plan, Uprobes
 
 _WATCHED_DELETES = 20_000  # in each process. They cost it about 50 ms.
@@ -41,7 +39,7 @@ class EbpfProbes:
         self._kernel, self._uprobes, self._options = kernel, uprobes, options
         self._process, self._image = subject.process, subject.key
         self._lock = threading.Lock()
-        self._settings = _describe(interpreter)
+        self._settings = describe(interpreter)
         self._seen: set[Binary] = set()
         self._always: Plan = {}
         self._windowed: Plan = {}
@@ -63,6 +61,9 @@ class EbpfProbes:
     @property
     def is_open(self) -> bool:
         return self.window_since is not None
+
+    def problem(self) -> None:
+        return None  # `start` raises instead
 
     def _add_libc(self, binary: Binary, interpreter: Interpreter) -> None:
         self._add_plan(binary, lambda level: plan.libc_probes(binary, interpreter, level))
@@ -176,24 +177,7 @@ class EbpfProbes:
         thread = self._kernel.threads.get(tid) if window else None
         if not thread or (thread.image, thread.window) != (self._image, window):
             return []
-        return [
-            Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
-            for hold in thread.held[: thread.order.depth]
-            if self._is_held(thread, hold)
-        ]
-
-    def _is_held(self, thread: Any, hold: Any) -> bool:
-        """Returns whether the thread really holds a lock that is in its held set.
-
-        A mutex is in the set from the moment of the request, while the thread may still wait for it. A Python
-        lock that another thread released stays in the set until this thread next checks it.
-        """
-        if hold.flags & Flag.PENDING and (hold.lock, hold.since) == (thread.futex_lock, thread.wanted.since):
-            return False
-        if Kind(hold.kind).traits.cpython:
-            lock = self._kernel.lock(self._image, hold.lock & ADDRESS_MASK)
-            return bool(lock and lock.holder == thread.tid)
-        return True
+        return holds_of(thread, partial(self._kernel.lock, self._image))
 
     def pointer_to_lock(self, address: int) -> int:
         lock = self._kernel.lock(self._image, address)
@@ -234,25 +218,3 @@ class EbpfProbes:
                         "Run `gilscope doctor -p PID` to see what is missing.",
                     ) from None
         return []
-
-
-def _describe(interpreter: Interpreter) -> Any:
-    """Returns the `struct target` from which the BPF program reads this interpreter."""
-    layout = interpreter.layout
-    names = [name for name, _ in abi.struct("layout")._fields_]
-    walked = (layout.frame_previous + 8, layout.frame_code + 8, layout.frame_instruction + 8)
-    return abi.struct("target")(
-        runtime=interpreter.runtime,
-        true_address=interpreter.true_address,
-        text_start=interpreter.module.start,
-        text_end=interpreter.module.end,
-        tls_index=interpreter.tls_index,
-        tstate_slot=interpreter.tstate_slot,
-        pthread_offset=interpreter.libc.pthread_offset,
-        tid_offset=interpreter.libc.tid_offset,
-        frame_size=max(*walked, layout.frame_owner + 1, layout.frame_is_entry + 1, layout.frame_tlbc + 4),
-        parking_lot=interpreter.version >= (3, 13),
-        free_threaded=interpreter.free_threaded,
-        level=Level.WAITS,
-        layout=abi.struct("layout")(**{name: getattr(layout, name) for name in names}),
-    )

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from ....base.errors import GilscopeError
-from ....tracefile.records import Gap
+from ....tracefile.records import Gap, Header
 from ...options import Options
 from ...process import procfs, spare_descriptors
-from .. import abi
+from ..losses import LossCounter
+from ..sizes import configured_sizes
 from ..source import RingName, Subject
 from . import host
 from .cpu_events import CpuEvents
@@ -22,20 +24,13 @@ from .notes import NoteMerger
 from .overhead import OverheadLimiter, hit_cost_ns
 from .probing import EbpfProbes
 from .ring import BpfRing
-from .sizes import configured_sizes
 from .uprobes import UprobeHelper, Uprobes
-
-_STACK = abi.CONSTANTS["CAUSE_STACK"]
-_CAUSES = {
-    abi.CONSTANTS["CAUSE_RING"]: "the ring buffer overflowed",
-    abi.CONSTANTS["CAUSE_MAP"]: "a kernel map was full",
-    abi.CONSTANTS["CAUSE_NESTING"]: f"a thread held more than {abi.CONSTANTS['MAX_HELD']} locks",
-    _STACK: "there was no room for some stacks, so an event has none unless its place came up again",
-}
 
 
 class EbpfSource:
     """Watches processes with eBPF. source.Source says what each method does."""
+
+    needs_hold = True
 
     @staticmethod
     def check(options: Options) -> None:
@@ -47,7 +42,7 @@ class EbpfSource:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._keys = itertools.count(1)
-        self._known_losses = dict.fromkeys(_CAUSES, (0, 0))  # the count, and the time of the last
+        self._losses = LossCounter()
         self._told_refusal = False
         with ExitStack() as stack:
             helper = stack.enter_context(closing(UprobeHelper()))
@@ -60,7 +55,19 @@ class EbpfSource:
             percent = options.overhead_limit
             self._limiter = OverheadLimiter(percent, hit_cost_ns(self._uprobes) if percent else 0.0)
             self._stack = stack.pop_all()
-        self.engine = kernel.engine
+
+    def new_header(self) -> Header:
+        options = self._options
+        header = procfs.new_header(
+            options.level,
+            max_overhead=options.overhead_limit,
+            throws=options.throws,
+            engine=self._kernel.engine,
+        )
+        return replace(header, scheduler=True)
+
+    def environment(self, base: Mapping[str, str]) -> Mapping[str, str]:
+        return {}
 
     def ring(self, name: RingName) -> BpfRing:
         return self._kernel.ring(name)
@@ -73,15 +80,7 @@ class EbpfSource:
             self._told_refusal, now = True, time.monotonic_ns()
             words = f"the kernel refused perf events ({self._cpus.refusal}), so no running thread was sampled"
             yield Gap(None, words, now, now)
-        for cause, words in _CAUSES.items():
-            loss = self._kernel.losses.get(cause)
-            known, known_end = self._known_losses[cause]
-            if loss.count > known:
-                self._kernel.acknowledge(cause, loss.count)
-                self._known_losses[cause] = loss.count, loss.last
-                # If losses went on while we acknowledged the last lot, `first` is still that lot's.
-                start = max(loss.first, known_end)
-                yield Gap(None, words, start, max(start, loss.last), (loss.count - known) * (cause != _STACK))
+        yield from self._losses.new(self._kernel.losses.get, self._kernel.acknowledge)
 
     def forget_site(self, site: int) -> None:
         self._kernel.forget_site(site)
@@ -90,6 +89,9 @@ class EbpfSource:
         key = next(self._keys)
         self._kernel.processes.put(pid, self._kernel.processes.value(image=key))
         return key
+
+    def look_at(self, pid: int) -> None:
+        pass  # the kernel tells of everything as it happens
 
     def unfollow(self, pid: int) -> None:
         self._kernel.processes.delete(pid)

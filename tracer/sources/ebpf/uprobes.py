@@ -19,10 +19,10 @@ from ....base import errors
 from ....base.errors import HostError
 from ...binary.elf import Binary
 from .. import abi
+from ..ops import Probe
 from . import uprobe_helper
 from .host import UPROBE_PMU
 from .kernel import Kernel
-from .sites.ops import Probe
 
 Plan = dict[Binary, list[Probe]]
 

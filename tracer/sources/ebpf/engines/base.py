@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from .....base.errors import HostError
 from ....binary.cpu import CPU
 from ...abi import BPF_FOLDER
+from ...sizes import SIZES
 from .. import syscalls
-from ..sizes import SIZES
 
 # The job's tracepoints keep the map of processes true, which is all that it takes to signal and end a job.
 JOB_TRACEPOINTS = ("sched_process_exit", "sched_process_exec", "sched_process_fork", "signal_generate")

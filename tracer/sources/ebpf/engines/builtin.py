@@ -15,9 +15,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from ... import abi
+from ...sizes import RINGS
 from .. import syscalls
 from ..btf import kernel_types
-from ..sizes import RINGS
 from .base import MAPS, OBJECT, PROGRAMS, LoadedProbes, refused, stale, unreadable
 
 _HASH, _ARRAY, _LRU_HASH, _RINGBUF = 1, 2, 9, 27  # enum bpf_map_type

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....binary.disassembly import JUMPS, Disassembly
 from ....binary.instruction import Flow, Instruction, Trap
-from .ops import Hint, Op, Probe
+from ...ops import Hint, Op, Probe
 
 # How many argument registers the BPF program reads, where that isn't one.
 _ARGUMENT_COUNTS = {

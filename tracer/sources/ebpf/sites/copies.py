@@ -14,8 +14,8 @@ from ....binary.cpu import X86_64
 from ....binary.disassembly import Disassembly
 from ....binary.inlined_copies import InlinedCopy, inlined_copies, reached_from
 from ....binary.instruction import Flow, Instruction, Trap
+from ...ops import Hint, Op, Probe
 from .choice import ProbedFunction, probe_at
-from .ops import Hint, Op, Probe
 
 _PT_REGS = (
     *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10"),

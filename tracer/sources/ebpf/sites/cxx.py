@@ -10,8 +10,8 @@ from .....tracefile.levels import Level
 from ....binary.disassembly import Disassembly
 from ....binary.elf import BadBinary, Binary
 from ....process.space import AddressSpace
+from ...ops import Op, Probe
 from .choice import ProbedFunction, probe_functions
-from .ops import Op, Probe
 
 _THROW = {"__cxa_throw": Op.THROW}
 _GUARDS = {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from .....tracefile.levels import Level
 from ....binary.disassembly import JUMPS, Disassembly
 from ....binary.instruction import Flow, Instruction
+from ...ops import Hint, Op, Probe
 from .choice import (
     ProbedFunction,
     entry_probe,
@@ -15,7 +16,6 @@ from .choice import (
     probe_functions,
     result_probes,
 )
-from .ops import Hint, Op, Probe
 
 _ALWAYS_SUCCEED = {
     Op.MUTEX_LOCK: ["pthread_mutex_lock"],

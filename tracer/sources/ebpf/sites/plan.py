@@ -13,8 +13,8 @@ from ....binary.disassembly import Disassembly, refusal
 from ....binary.elf import Binary
 from ....cpython.interpreter import Interpreter
 from ....process.space import AddressSpace
+from ...ops import Op, Probe
 from . import cxx, libc, python
-from .ops import Op, Probe
 
 # These are attached last, so that no beginning is seen whose end could be missed.
 _BEGINNINGS = frozenset(

@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from .....tracefile.levels import Level
 from ....binary.disassembly import Disassembly
 from ....cpython.builtin_types import BuiltinTypes
 from ....cpython.interpreter import Interpreter
-from ....cpython.layout import ABSENT
+from ...lock_methods import lock_methods
+from ...ops import Op, Probe
 from . import pythread
 from .choice import ProbedFunction, probe_functions
 from .copies import probe_copies
-from .ops import Hint, Op, Probe
-
-_METH_NOARGS, _METH_FASTCALL = 0x4, 0x80
-
-_REINIT = "_at_fork_reinit"
-# The first two are obsolete synonyms, which a later version may drop. The last came with 3.9.
-_OPTIONAL_METHODS = {"acquire_lock", "release_lock", _REINIT}
-_LOCK_METHODS = {
-    **dict.fromkeys(("acquire", "acquire_lock", "__enter__"), Op.LOCK_ACQUIRE),
-    **dict.fromkeys(("release", "release_lock", "__exit__"), Op.LOCK_RELEASE),
-    _REINIT: Op.LOCK_REINIT,
-}
-_RLOCK_METHODS = {
-    **dict.fromkeys(("acquire", "_acquire_restore", "__enter__"), Op.RLOCK_ACQUIRE),
-    **dict.fromkeys(("release", "__exit__"), Op.RLOCK_RELEASE),
-    "_release_save": Op.RLOCK_RELEASE_ALL,
-    _REINIT: Op.RLOCK_REINIT,
-}
 
 # Static functions, and an exported one that each alone calls.
 _WORLD_FUNCTIONS = {
@@ -58,10 +39,10 @@ def find(code: Disassembly, interpreter: Interpreter, level: Level) -> list[Prob
     functions += [ProbedFunction(code.required(name), op) for name, op in exported.items()]
     methods: list[ProbedFunction] = []
     if level >= Level.LOCKS:
-        methods += _methods(code, tables, "_thread.lock", _LOCK_METHODS, Op.LOCK_DEALLOC, layout.lock_mutex)
-        # Where the mutex lies at the same offset, the compiler may fold the two deallocs into one.
-        dealloc = Op.LOCK_DEALLOC if layout.rlock_mutex == layout.lock_mutex else Op.RLOCK_DEALLOC
-        methods += _methods(code, tables, "_thread.RLock", _RLOCK_METHODS, dealloc, layout.rlock_mutex)
+        methods = [
+            ProbedFunction(each.entry, each.op, each.hint, result=each.needs_result)
+            for each in lock_methods(code, tables, layout)
+        ]
     probes = probe_functions(code, functions + methods)
     if methods:
         probes += probe_copies(code, methods)
@@ -88,23 +69,3 @@ def _is_fragment(code: Disassembly, start: int) -> bool:
         code.piece(target) for target in targets if target is not None and not code.starts_piece(target)
     ]
     return any(jump.target == start for owner in owners for jump in code.exits(owner))
-
-
-def _methods(
-    code: Disassembly, tables: BuiltinTypes, name: str, ops: dict[str, Op], dealloc: Op, mutex: int
-) -> Iterator[ProbedFunction]:
-    """Yields a lock type's functions to probe. If it wraps a sem_t, libc's probes see all but acquires."""
-    found = tables.find_type(name)
-    if missing := sorted(ops.keys() - found.methods.keys() - _OPTIONAL_METHODS):
-        raise code.refusal(f"{name} has no method {missing[0]}")
-    for method, (entry, flags) in found.methods.items():
-        op = ops.get(method)
-        if op in (Op.LOCK_ACQUIRE, Op.RLOCK_ACQUIRE):
-            hint = Hint.FASTCALL if flags & _METH_FASTCALL else Hint.NONE
-            if flags & _METH_NOARGS or method == "_acquire_restore":
-                hint = Hint.NO_ARGUMENTS
-            yield ProbedFunction(entry, op, hint, result=mutex != ABSENT)
-        elif op is not None and (mutex != ABSENT or method == _REINIT):
-            yield ProbedFunction(entry, op)
-    if mutex != ABSENT:
-        yield ProbedFunction(found.dealloc, dealloc)

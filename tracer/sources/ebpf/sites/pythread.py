@@ -10,9 +10,9 @@ from ....binary.disassembly import Disassembly
 from ....binary.instruction import Flow, Instruction
 from ....cpython.interpreter import Interpreter
 from ....cpython.layout import Layout
+from ...ops import Hint, Op, Probe
 from .choice import ProbedFunction, probe_function, probe_functions
 from .copies import probe_inside
-from .ops import Hint, Op, Probe
 
 _RELEASE = "PyThread_release_lock"
 _MAX_CLONE_BYTES = 1024

@@ -1,4 +1,4 @@
-"""Defines what a uprobe means to the BPF program. bpf/gilscope.h repeats the numbers."""
+"""Defines what a watched call means to the probes. bpf/gilscope.h repeats the numbers."""
 
 from __future__ import annotations
 
@@ -80,6 +80,7 @@ class Hint(IntFlag):
     TRY = 32  # a PYTHREAD_ACQUIRE that only tries, whatever its arguments
     IF_KNOWN = 64  # a PYTHREAD_ACQUIRE that counts only for a lock which another probe has seen
     IF_TRY = 128  # one that counts only if its timeout and its flags are both 0
+    SUCCEEDED = 256  # a SEM_TRIED whose result is known to be 0. It fits no uprobe's cookie.
 
 
 @dataclass(frozen=True, slots=True)

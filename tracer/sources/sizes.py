@@ -6,9 +6,9 @@ import json
 import mmap
 import os
 
-from ....base.errors import GilscopeError
-from ....tracefile.levels import Level
-from ...options import Options
+from ...base.errors import GilscopeError
+from ...tracefile.levels import Level
+from ..options import Options
 
 # Entries of maps, and bytes of rings, which must be powers of two.
 RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}

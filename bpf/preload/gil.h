@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * Follows the GIL, through the conditions that it signals. Also says for how long a holder or a waiter had no
+ * CPU, as far as a thread can tell by itself, so that a busy host doesn't pass for a GIL hog.
+ */
+#pragma once
+
+#include "frames.h"
+#include "hits.h"
+#include "state.h"
+
+#include "../gil.h"
+
+#define USAGE_PERIOD_NS 1000000 /* A take reads the thread's usage if the last reading is older than this. */
+#define LONG_HOLD_NS 10000000
+
+/* Returns whether `address` is that of a mutex or a condition in the GIL that this thread used last. */
+static __always_inline int is_in_last_gil(const void *address)
+{
+	struct own_thread *me = self;
+
+	return has_self(me) && (u64)address - me->thread.last_gil < GIL_END_OFFSET;
+}
+
+static struct usage read_usage(s64 now)
+{
+	struct timespec cpu;
+	struct rusage counts;
+
+	system_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &cpu);
+	system_call(SYS_getrusage, RUSAGE_THREAD, &counts);
+	return (struct usage){ now, cpu.tv_sec * 1000000000LL + cpu.tv_nsec, counts.ru_nivcsw };
+}
+
+/* If the holder was preempted during a long hold, all its time off the CPU counts as that, and not as sleep. */
+static NOT_INLINED void end_long_hold(struct own_thread *me)
+{
+	struct usage before = me->usage, after = me->usage = read_usage(me->hit.now);
+	s64 off_cpu_ns = after.time - me->thread.order.gil.since - (after.cpu_ns - before.cpu_ns);
+
+	if (before.time && after.preemptions > before.preemptions && off_cpu_ns >= MIN_READY_NS)
+		emit_ready(&me->hit, off_cpu_ns, 0);
+}
+
+static NOT_INLINED void observe_cond_signal(struct call *call, pthread_cond_t *cond)
+{
+	struct own_thread *me = enter(call, cond);
+
+	if (!me)
+		return;
+	if (me->thread.order.gil.lock && (u64)cond == cond_of(&me->hit, me->thread.last_gil)) {
+		leave_python(me);
+		if (me->hit.now - me->thread.order.gil.since > LONG_HOLD_NS)
+			end_long_hold(me);
+	}
+	handle(me, OP_COND_SIGNAL, 0, (u64)cond);
+	if (me->thread.order.gil.lock && me->hit.now - me->usage.time > USAGE_PERIOD_NS)
+		me->usage = read_usage(me->hit.now);
+	leave(me);
+}
+
+/* Runs when a poll for the GIL has timed out. If that is late, the waiter had no CPU with which to ask. */
+static NOT_INLINED void end_poll(struct call *call, s64 began)
+{
+	struct own_thread *me = enter(call, 0);
+	s64 late_ns;
+
+	if (!me)
+		return;
+	late_ns = me->hit.now - began - process.target.switch_interval * 1000;
+	if (late_ns > USAGE_PERIOD_NS)
+		emit_ready(&me->hit, late_ns, 0);
+	leave(me);
+}
+
+EXPORTED int pthread_cond_signal(pthread_cond_t *cond)
+{
+	if (unforked && (is_in_last_gil(cond) || is_within(process.python_code, (u64)__builtin_return_address(0), 1)))
+		observe_cond_signal(CALL_OF(real.pthread_cond_signal), cond);
+	return REAL(pthread_cond_signal)(cond);
+}

@@ -1,0 +1,98 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* Finds the functions that the wrappers stand in front of. REAL(name) is the one that a call was meant for. */
+#pragma once
+
+#include "system.h"
+
+#define CONDITION_VERSION "GLIBC_2.3.2" /* x86-64 has an older kind of condition too: see versions.map */
+
+/* These came with glibc 2.30, so the headers of the oldest that is supported lack them. */
+int pthread_mutex_clocklock(pthread_mutex_t *, clockid_t, const struct timespec *);
+int pthread_rwlock_clockrdlock(pthread_rwlock_t *, clockid_t, const struct timespec *);
+int pthread_rwlock_clockwrlock(pthread_rwlock_t *, clockid_t, const struct timespec *);
+int pthread_cond_clockwait(pthread_cond_t *, pthread_mutex_t *, clockid_t, const struct timespec *);
+int sem_clockwait(sem_t *, clockid_t, const struct timespec *);
+
+/* A program that uses musl may inherit LD_PRELOAD. It must be able to load this library, and musl lacks these. */
+#pragma weak dlvsym
+#pragma weak dladdr1
+#pragma weak on_exit
+__attribute__((weak)) int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
+
+/* An allocator may call these first of all. */
+#define MUTEX_FUNCTIONS(X) X(pthread_mutex_lock) X(pthread_mutex_trylock) X(pthread_mutex_unlock)
+#define OTHER_FUNCTIONS(X) \
+	X(pthread_mutex_timedlock) X(pthread_mutex_clocklock) X(pthread_mutex_init) X(pthread_mutex_destroy) \
+	X(pthread_cond_signal) X(pthread_cond_wait) X(pthread_cond_timedwait) X(pthread_cond_clockwait) \
+	X(pthread_rwlock_rdlock) X(pthread_rwlock_tryrdlock) X(pthread_rwlock_timedrdlock) X(pthread_rwlock_clockrdlock) \
+	X(pthread_rwlock_wrlock) X(pthread_rwlock_trywrlock) X(pthread_rwlock_timedwrlock) X(pthread_rwlock_clockwrlock) \
+	X(pthread_rwlock_unlock) X(pthread_rwlock_init) X(pthread_rwlock_destroy) X(pthread_once) \
+	X(sem_wait) X(sem_trywait) X(sem_timedwait) X(sem_clockwait) X(sem_post) X(sem_init) X(sem_destroy) \
+	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(_exit) X(waitpid) X(wait4) \
+	X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime)
+
+static struct {
+#define X(name) __typeof__(&name) name;
+	MUTEX_FUNCTIONS(X) OTHER_FUNCTIONS(X)
+#undef X
+} real;
+
+static THREAD_LOCAL int is_in_dlsym;
+
+static int pretend_to_lock(pthread_mutex_t *mutex)
+{
+	return 0;
+}
+
+static int missing_function(void)
+{
+	return errno = ENOSYS;
+}
+
+static NOT_INLINED void *find_next(const char *name)
+{
+	int saved_errno = errno;
+	void *found = 0;
+
+	is_in_dlsym++;
+#if defined(GILSCOPE_x86_64)
+	if (dlvsym && !strncmp(name, "pthread_cond_", 13) && !strstr(name, "clock"))
+		found = dlvsym(RTLD_NEXT, name, CONDITION_VERSION);
+#endif
+	found = found ?: dlsym(RTLD_NEXT, name);
+	if (!found)
+		dlerror(); /* so that the program doesn't find our error */
+	is_in_dlsym--;
+	errno = saved_errno;
+	return found;
+}
+
+/*
+ * Finds a function that was called before the library's constructor has run. Before glibc 2.34, a thread's first
+ * dlsym allocates, and the allocator may lock a mutex. It is not in use yet, so those calls can do nothing.
+ */
+static NOT_INLINED void *find_real(const char *name, void **slot)
+{
+	if (slot < (void **)&real.pthread_mutex_timedlock) {
+		if (is_in_dlsym)
+			return pretend_to_lock;
+#define X(name) void *found_##name = find_next(#name);
+		MUTEX_FUNCTIONS(X)
+#undef X
+#define X(name) real.name = found_##name;
+		MUTEX_FUNCTIONS(X)
+#undef X
+		return *slot;
+	}
+	return *slot = find_next(name) ?: (void *)missing_function;
+}
+
+#define REAL(name) (real.name ?: (__typeof__(real.name))find_real(#name, (void **)&real.name))
+
+/* Finds them all, so that no later call needs dlsym, which takes the loader's lock. */
+static void find_all_real(void)
+{
+#define X(name) (void)REAL(name);
+	MUTEX_FUNCTIONS(X) OTHER_FUNCTIONS(X)
+#undef X
+}
