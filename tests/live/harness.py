@@ -26,7 +26,7 @@ PROGRAMS = Path(__file__).parents[1] / "programs"
 CASES = PROGRAMS / "cases"
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 TIMEOUT_S = 100 * SLOWDOWN
-engine_flags = os.environ.get("EF", "").split()
+engine_flags = []  # that `record` and `launched` add. The `source` fixture sets them.
 
 
 @dataclass

@@ -15,7 +15,7 @@ from tests.live.test_gil import SELF_TIMED, WITH_GIL
 from tests.probes.test_probe_hits import old_glibc
 from tests.pythons import BUILDS, build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 matrix = pytest.mark.matrix
 
 
@@ -37,6 +37,7 @@ def test_counts_frames_and_thread_names_are_exact(tmp_path, name):
 @pytest.mark.core
 @pytest.mark.parametrize("name", WITH_GIL)
 @pytest.mark.alone
+@pytest.mark.ebpf_only
 def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name):
     with running(python_for(name), "-c", builds.ON_CUE, script(tmp_path, SELF_TIMED)) as process:
         read_until(process.stdout, "\n")
@@ -127,6 +128,7 @@ def test_each_interpreters_gil_is_a_lock_of_its_own(tmp_path, name, level):
 
 
 @matrix
+@pytest.mark.ebpf_only
 def test_python_3_7_is_refused_by_name_when_launched_and_when_attached_to(tmp_path):
     python = python_for("pyenv-3.7")
     launched = record(tmp_path, "sh", "-c", f"{python} -c pass; true")
@@ -142,6 +144,7 @@ def test_python_3_7_is_refused_by_name_when_launched_and_when_attached_to(tmp_pa
 
 
 @matrix
+@pytest.mark.ebpf_only
 def test_a_python_on_musl_is_refused_by_name(tmp_path):
     """The program has an interpreter's symbols, and is really linked against musl and run by its loader."""
     if not shutil.which("musl-gcc"):

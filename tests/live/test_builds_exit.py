@@ -8,7 +8,7 @@ from tests.live.builds import config, headers
 from tests.live.harness import PROGRAMS, functions, library, record, script, threads_of
 from tests.pythons import BUILDS, build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 matrix = pytest.mark.matrix
 
 PROGRAM = """

@@ -8,7 +8,7 @@ from tests import pythons
 from tests.live.builds import headers, names
 from tests.live.harness import functions, library, record, script
 
-pytestmark = [pytest.mark.live, pytest.mark.matrix]
+pytestmark = [pytest.mark.live, pytest.mark.matrix, pytest.mark.both_sources]
 
 EXTENSION = """
     #include <Python.h>
@@ -102,7 +102,7 @@ PROGRAM = """
 
 
 @pytest.fixture(scope="module", params=["conda-3.13t", "conda-3.14t"])
-def recorded(request, tmp_path_factory):
+def recorded(request, tmp_path_factory, source):
     folder, python = tmp_path_factory.mktemp("free"), pythons.python_for(request.param)
     library(folder, EXTENSION, headers(python), name="ledger.c")
     library(folder, NEEDS_GIL, headers(python), name="needs_gil.c")

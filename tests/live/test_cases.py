@@ -8,7 +8,7 @@ import pytest
 from tests.live.harness import CASES, dump, findings, functions, record, running, threads_of, wait_until
 from tests.pythons import BUILDS, build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 wheels = pytest.mark.wheels
 
 WITH_GIL = [each for each in BUILDS if not each.id.endswith("t")]
@@ -60,6 +60,7 @@ def test_the_gil_against_sqlites_mutex(tmp_path, name, way):
 
 @pytest.mark.core
 @pytest.mark.parametrize(("engine", "serial"), [("libbpf", True), ("builtin", False), ("bcc", True)])
+@pytest.mark.ebpf_only
 def test_each_engine_finds_a_cycle_with_its_stacks(tmp_path, engine, serial):
     command = python_for("debian"), CASES / "sqlite_udf_gil_mutex.py", *(["--serial"] if serial else [])
     recorded = record(tmp_path, *command, flags=("--engine", engine, "--stop-on", "deadlock"))

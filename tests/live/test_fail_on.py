@@ -9,7 +9,7 @@ import pytest
 from tests.live.harness import record, run, script
 from tests.pythons import python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 SUITE = """
     import threading
@@ -58,7 +58,7 @@ def record_test(folder, test, *flags):
 
 
 @pytest.fixture(scope="module")
-def inverted(tmp_path_factory):
+def inverted(tmp_path_factory, source):
     return record_test(tmp_path_factory.mktemp("ci"), "test_inverted", "--fail-on", "error")
 
 

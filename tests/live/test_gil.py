@@ -14,7 +14,7 @@ from matplotlib.text import Text
 from tests.live.harness import PROGRAMS, WORKLOADS, attached, record, running, script, wait_until
 from tests.pythons import BUILDS, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 PRIME = 1009
 WITH_GIL = [build for build in BUILDS if not build.id.endswith("t")]
@@ -53,6 +53,7 @@ def test_gil_takes_are_counted_exactly(tmp_path, build, level):
     ("engine", "level"),
     [("builtin", "gil"), ("libbpf", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
 )
+@pytest.mark.ebpf_only
 def test_each_engine_counts_exactly(tmp_path, engine, level):
     recorded = check_count(tmp_path, "debian", "--engine", engine, "--level", level)
     assert open_trace(recorded.path).header.engine == engine
@@ -115,6 +116,7 @@ def test_holds_and_waits_agree_with_the_programs_own_timing(tmp_path, build):
     assert traced == pytest.approx(timed, rel=0.05)
 
 
+@pytest.mark.ebpf_only
 def test_attaching_to_a_server_and_leaving_does_not_disturb_it(tmp_path):
     with running(python_for("debian"), WORKLOADS / "echo.py", 1e6) as server:
         tasks = Path(f"/proc/{server.pid}/task")

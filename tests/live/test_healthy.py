@@ -7,7 +7,7 @@ import pytest
 from tests.live.harness import PROGRAMS, WORKLOADS, record
 from tests.pythons import python_for
 
-pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.live, pytest.mark.timeout(600), pytest.mark.both_sources]
 
 
 def check(recorded):

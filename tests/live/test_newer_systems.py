@@ -9,7 +9,7 @@ from tests.live.hung_jobs import WAYS, Answer, engine_environment  # noqa: F401
 from tests.live.test_hang_kinds import ANSWERS, BY_DUMP, PYTHONS, command
 from tests.pythons import NEWER_SYSTEMS, build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 ORDERS = PROGRAMS / "python_lock_orders.py"
 BLOCKING_WAYS = "calls", "arguments", "bound", "blocks", "conditions"

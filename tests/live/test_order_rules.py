@@ -8,7 +8,7 @@ from tests.live.harness import PROGRAMS, functions, record
 from tests.live.rules import about, rules, verdicts  # noqa: F401
 from tests.pythons import build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources(default=True)]
 KIND = "lock-order-inversion"
 
 # A part of the lock's name, the severity, and a part of the reason.
@@ -63,7 +63,7 @@ SILENT = [
         build, ["debian", "pyenv-3.11", "conda-3.14", "pyenv-3.8", "debian-13", "debian-sid", "bolt-3.13"]
     ),
 )
-def recorded(request, tmp_path_factory, rules):  # noqa: F811
+def recorded(request, tmp_path_factory, rules, source):  # noqa: F811
     command = python_for(request.param), PROGRAMS / "lock_orders.py", rules
     recorded = record(tmp_path_factory.mktemp("orders"), *command, flags=["--throws"])
     assert (recorded.status, recorded.stdout, recorded.json["lost_events"]) == (0, "finished\n", 0)

@@ -23,7 +23,7 @@ from tests.live.test_loss import sized
 from tests.machine import SLOWDOWN
 from tests.pythons import build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 KIND = "lock-order-inversion"
 
 
@@ -40,7 +40,7 @@ def objects(tmp_path_factory):
 @pytest.fixture(
     scope="module", params=map(build, ["debian", "pyenv-3.12", "conda-3.14", "conda-3.15", "debian-sid"])
 )
-def used(request, tmp_path_factory, objects):
+def used(request, tmp_path_factory, objects, source):
     recorded = record(
         tmp_path_factory.mktemp("used"), python_for(request.param), PROGRAMS / "objects.py", objects
     )
@@ -293,6 +293,7 @@ def test_a_guard_whose_stack_the_kernel_had_no_room_for_fails_the_gate(tmp_path,
 
 
 @pytest.mark.parametrize("name", ["held_before_attach", "idle_before_attach"])
+@pytest.mark.ebpf_only
 def test_what_began_before_the_attach_counts(tmp_path, name):
     with running(python_for("debian"), CASES / f"{name}.py") as target:
         target.stdout.readline()

@@ -23,7 +23,7 @@ from tests.live.harness import (
 from tests.machine import SLOWDOWN
 from tests.pythons import python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 COUNTER, CHECKPOINT = PROGRAMS / "count_signals.py", PROGRAMS / "checkpoint.py"
 STUBBORN = (
@@ -86,6 +86,7 @@ def test_each_signal_arrives_exactly_once(tmp_path, send):
     assert recorded.json["complete"]
 
 
+@pytest.mark.ebpf_only
 def test_sigusr1_ends_nothing(tmp_path):
     with launched(tmp_path, python_for("debian"), COUNTER, flags=("--grace", 0.1)) as recorded:
         read_until(recorded.process.stdout, "\n")

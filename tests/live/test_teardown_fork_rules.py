@@ -6,7 +6,7 @@ from tests.live.harness import PROGRAMS, functions, record, threads_of
 from tests.live.rules import about, rules  # noqa: F401
 from tests.pythons import build, python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources(default=True)]
 FORK, TEARDOWN = "fork-with-lock-held", "teardown-gil-use"
 
 
@@ -15,7 +15,7 @@ def play(folder, library, scenario, *flags, python="pyenv-3.11"):
 
 
 @pytest.fixture(scope="module", params=[build("pyenv-3.11"), build("conda-3.14")])
-def forks(request, tmp_path_factory, rules):  # noqa: F811
+def forks(request, tmp_path_factory, rules, source):  # noqa: F811
     recorded = play(tmp_path_factory.mktemp("forks"), rules, "forks", python=request.param)
     assert recorded.status == 0, recorded.stderr
     return recorded

@@ -12,7 +12,7 @@ import pytest
 from tests.live.harness import GILSCOPE, launched, read_until, record, running, script, wait_until
 from tests.pythons import python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 WAITING = "import sys; print('up', flush=True); sys.stdin.readline()"
 
@@ -65,6 +65,7 @@ def test_a_repl_that_is_killed_leaves_the_terminal_with_echo(tmp_path, end):
         assert (done.status, has_echo(screen)) == (137, True)
 
 
+@pytest.mark.ebpf_only
 def test_attached_to_a_process_elsewhere_it_shows_a_status_line(tmp_path):
     with running(python_for("debian"), "-c", WAITING) as target, terminal() as (screen, options):
         target.stdout.readline()

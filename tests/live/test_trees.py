@@ -37,7 +37,7 @@ from tests.live.harness import (
 )
 from tests.pythons import python_for
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.both_sources]
 
 WAYS = ["fork", "spawn", "forkserver", "subprocess", "exec", "thread-exec", "parent"]
 
@@ -63,7 +63,7 @@ def check_worker(recorded, pid, count):
 
 
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
+def family(tmp_path_factory, source):
     folder = tmp_path_factory.mktemp("family")
     inner = script(folder, f'exec "{python_for("debian")}" "{PROGRAMS / "family.py"}"', "inner.sh")
     with announcing_probes(folder) as environment:
@@ -116,6 +116,7 @@ HEADLESS = """
 
 @pytest.mark.core
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.ebpf_only
 def test_a_process_that_outlives_its_main_thread_is_counted_or_says_why_not(tmp_path, environment, when):
     multi, (readable, writable) = has_uprobe_multi(), os.pipe()
     command = python_for("debian"), script(tmp_path, HEADLESS), multi, readable
@@ -225,6 +226,7 @@ def frame_in(recorded, name):
     return frame
 
 
+@pytest.mark.ebpf_only
 def test_an_attached_processs_earlier_and_later_children_are_counted_exactly(joined):
     workers = re.findall(r"^(\d+) (\d+)$", joined.stdout, re.M)
     assert [count for _, count in workers] == ["101", "103", "107"]
@@ -233,6 +235,7 @@ def test_an_attached_processs_earlier_and_later_children_are_counted_exactly(joi
 
 
 @pytest.mark.parametrize("name", ["whole", "split"])
+@pytest.mark.ebpf_only
 def test_a_library_loaded_after_attaching_has_cxx_names_and_lines(joined, name):
     frame = frame_in(joined, f"{name}.so")
     assert (frame.function, Path(frame.file).name, frame.line) == (
@@ -244,6 +247,7 @@ def test_a_library_loaded_after_attaching_has_cxx_names_and_lines(joined, name):
     assert lock["acquisitions"] == 53
 
 
+@pytest.mark.ebpf_only
 def test_a_stripped_frame_has_an_offset_that_addr2line_takes(joined):
     frame = frame_in(joined, "bare.so")
     assert (frame.file, frame.line, bool(frame.build_id)) == (None, None, True)
@@ -252,6 +256,7 @@ def test_a_stripped_frame_has_an_offset_that_addr2line_takes(joined):
 
 
 @pytest.mark.skipif(not shutil.which("rustc"), reason="needs rustc")
+@pytest.mark.ebpf_only
 def test_a_rust_frame_has_its_name_and_line(joined):
     frame = frame_in(joined, "till.so")
     assert (frame.function, Path(frame.file).name, frame.line) == ("till::count", "till.rs", 4)

@@ -1,0 +1,22 @@
+"""Runs each test that is marked `both_sources` with eBPF, and again with the preloaded library."""
+
+import pytest
+
+from tests.live import harness
+
+
+@pytest.fixture(scope="module", autouse=True)
+def source(request):
+    """Is "ebpf" or "preload". A module's fixture that records must ask for it, to be made once for each."""
+    name = getattr(request, "param", "ebpf")
+    harness.engine_flags[:] = ("--engine", "preload") if name == "preload" else ()
+    yield name
+    harness.engine_flags.clear()
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    if mark := test.get_closest_marker("both_sources"):
+        preload = pytest.param("preload", marks=() if mark.kwargs.get("default") else pytest.mark.full)
+        sources = ["ebpf"] if test.get_closest_marker("ebpf_only") else ["ebpf", preload]
+        metafunc.parametrize("source", sources, indirect=True, scope="module")
