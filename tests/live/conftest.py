@@ -15,8 +15,14 @@ def source(request):
 
 
 def pytest_generate_tests(metafunc):
-    test = metafunc.definition
-    if mark := test.get_closest_marker("both_sources"):
+    if mark := metafunc.definition.get_closest_marker("both_sources"):
         preload = pytest.param("preload", marks=() if mark.kwargs.get("default") else pytest.mark.full)
-        sources = ["ebpf"] if test.get_closest_marker("ebpf_only") else ["ebpf", preload]
-        metafunc.parametrize("source", sources, indirect=True, scope="module")
+        metafunc.parametrize("source", ["ebpf", preload], indirect=True, scope="module")
+
+
+def pytest_collection_modifyitems(items):
+    def is_impossible(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return parameters.get("source") == "preload" and item.get_closest_marker("ebpf_only")
+
+    items[:] = [item for item in items if not is_impossible(item)]

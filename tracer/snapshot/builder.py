@@ -245,7 +245,7 @@ class SnapshotBuilder:
     def _site(self, thread: ThreadCopy, primitive: Kind, variable: str | None) -> Site:
         """Returns the Site of a thread. Threads with the same frames share one, which is named once."""
         capture, target = thread.capture, self._target
-        (natives, cut), start = thread.unwound, capture.stack_start
+        natives, cut, start = thread.unwound.frames, thread.unwound.cut, capture.stack_start
         size = natives[-1].cfa - natives[0].sp if natives else 0
         key = (
             id(natives),  # alike stacks share the list, and the threads keep it alive

@@ -108,7 +108,7 @@ class ThreadCopy:
         if not self.capture.registers:
             return _NO_FRAMES
         unwound = self.unwind_cache.unwind(self.capture.registers, stack)
-        if unwound.frames[-1].module is None:
+        if not unwound.frames or unwound.frames[-1].module is None:
             self.schedule = None  # its library may be known by the next time
         return unwound
 

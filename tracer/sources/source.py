@@ -55,8 +55,11 @@ class Probes(Protocol):
     """Controls and queries the probes that a source has set in one image."""
 
     since: int  # when it began to watch waits; 0 if the image itself says that, with a WHAT_WATCHED
-    window_since: int | None  # when it began to watch holds too; None while it doesn't
     missed_since_start: str | None  # why it could not watch all that was asked, if it never could
+
+    @property
+    def window_since(self) -> int | None:
+        """When it began to watch holds too. It is None while it doesn't."""
 
     def problem(self) -> str | None:
         """Returns why the image has turned out not to be watched, if so."""

@@ -48,7 +48,8 @@ class Checker:
         if is_sound.all():
             return events
         self.rejected += int((~is_sound).sum())
-        return events[is_sound]
+        sound: Table = events[is_sound]
+        return sound
 
     def order(self, record: bytes) -> bool:
         if len(record) < _ORDER_BYTES:

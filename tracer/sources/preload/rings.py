@@ -29,7 +29,7 @@ _OPEN = np.iinfo(np.uint64).max  # in place of a stamp, so that open chunks sort
 class _News(NamedTuple):
     """The chunks that have something to read or are finished, in the order in which they were written."""
 
-    index: np.ndarray
+    chunk: np.ndarray
     owner: np.ndarray
     start: np.ndarray
     end: np.ndarray
@@ -70,8 +70,8 @@ class ChunkRing:
         return _News(index[rows], owner[rows], start[rows], end[rows], is_finished[rows])
 
     def _done_with(self, news: _News) -> None:
-        finished = news.index[news.is_finished]
-        self._read[news.index] = news.end
+        finished = news.chunk[news.is_finished]
+        self._read[news.chunk] = news.end
         self._read[finished] = self._pool.heads[finished] = 0
         self._fence()
         self._pool.owners[finished] = 0
@@ -81,14 +81,14 @@ class ChunkRing:
         slots = np.arange(self._pool.bodies.shape[1] // size)
         is_new = (slots >= news.start[:, None] // size) & (slots < news.end[:, None] // size)
         chunks = self._pool.bodies[:, : len(slots) * size].view(f"V{size}")
-        records: Table = chunks[news.index][is_new].view(record)
+        records: Table = chunks[news.chunk][is_new].view(record)
         self._done_with(news)
         return self._checker.events(records, np.repeat(news.owner, is_new.sum(axis=1)))
 
     def drain(self) -> Iterator[memoryview]:
         assert self._is_sound
         news = self._news()
-        places = zip(news.index.tolist(), news.start.tolist(), news.end.tolist(), strict=True)
+        places = zip(news.chunk.tolist(), news.start.tolist(), news.end.tolist(), strict=True)
         copies = [self._pool.bodies[index, start:end].tobytes() for index, start, end in places]
         self._done_with(news)
         for data in copies:
