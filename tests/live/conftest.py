@@ -21,8 +21,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    def is_impossible(item):
+    def is_pointless(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return parameters.get("source") == "preload" and item.get_closest_marker("ebpf_only")
+        uses_no_source = parameters.get("way") == "dump"
+        return parameters.get("source") == "preload" and (
+            uses_no_source or item.get_closest_marker("ebpf_only")
+        )
 
-    items[:] = [item for item in items if not is_impossible(item)]
+    items[:] = [item for item in items if not is_pointless(item)]

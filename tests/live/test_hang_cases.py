@@ -88,6 +88,7 @@ def command(name):
 
 
 @pytest.mark.parametrize(("name", "way"), [case(name, way) for name in ANSWERS for way in WAYS])
+@pytest.mark.both_sources
 def test_a_case_gets_its_answer(tmp_path, name, way):
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name][1]
     WAYS[way](tmp_path, command(name), answer)

@@ -117,6 +117,7 @@ def hang(name, way):
 
 
 @pytest.mark.parametrize(("name", "way"), [hang(name, way) for name in ANSWERS for way in WAYS])
+@pytest.mark.both_sources
 def test_a_hang_is_explained(tmp_path, env, name, way):
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name]
     WAYS[way](tmp_path, command(name), answer, env=env)
