@@ -48,8 +48,11 @@ class ChunkRing:
         self._read = np.zeros(len(self._pool.owners), np.int64)  # bytes of each chunk
         self._fence = Fence()
 
+    def _claimed(self) -> np.ndarray:
+        return np.flatnonzero(self._pool.owners.copy())  # It passes twice over what it is given.
+
     def backlog(self) -> int:
-        heads = self._pool.heads[np.flatnonzero(self._pool.owners)]
+        heads = self._pool.heads[self._claimed()]
         is_closed = (heads["stamp"] > 0) & (heads["stamp"] <= self._header.stamps)
         return int(np.minimum(heads["used"][is_closed], self._pool.bodies.shape[1]).sum())
 
@@ -57,7 +60,7 @@ class ChunkRing:
         pool, ended = self._pool, [self.ended.popleft() for _ in range(len(self.ended))]
         last_stamp = self._header.stamps
         self._fence()
-        index = np.flatnonzero(pool.owners)
+        index = self._claimed()
         owner, stamp = pool.owners[index], pool.heads["stamp"][index]
         self._fence()
         end = np.minimum(pool.heads["used"][index], pool.bodies.shape[1]).astype(np.int64)
