@@ -141,6 +141,7 @@ enum what {
 	WHAT_PAGE = 12, WHAT_CODE = 13, WHAT_TABLE = 14,
 	/* These are notes too, of the preloaded library: it has begun to watch an image, or has had to stop. */
 	WHAT_WATCHED = 15, WHAT_UNWATCHED = 16,
+	WHAT_EXECING = 17, /* It is about to become the program `name`. With no name, that has failed. */
 };
 
 /* News of a process, a thread or an executable mapping. A mapping's note has only its pid, and no `image`. */

@@ -199,6 +199,45 @@ EXPORTED pid_t fork(void)
 	return pid;
 }
 
+/* ---- exec. A program that isn't Python says nothing of itself, and may be gone before the recorder looks. ---- */
+
+/* `path` is 0 once the exec has failed. */
+static NOT_INLINED void announce_exec(const char *path)
+{
+	char copy[sizeof(((struct note *)0)->path)] = "", *name;
+	struct own_thread *me;
+	struct note *note;
+
+	/* A child of vfork shares all this. */
+	if (!unforked || is_sandboxed || system_call(SYS_getpid) != process.pid || !(me = enter(CALL_OF(0), 0)))
+		return;
+	if (path)
+		bpf_probe_read_user_str(copy, sizeof(copy), (u64)path);
+	name = strrchr(copy, '/');
+	if ((note = begin_note(WHAT_EXECING, 0)))
+		strncpy(note->name, name ? name + 1 : copy, sizeof(note->name) - 1);
+	end_note();
+	leave(me);
+}
+
+#define EXEC(name, ...) \
+	int result; \
+\
+	announce_exec(path); \
+	result = REAL(name)(path, __VA_ARGS__); \
+	announce_exec(0); \
+	return result
+
+EXPORTED int execv(const char *path, char *const arguments[])
+{
+	EXEC(execv, arguments);
+}
+
+EXPORTED int execve(const char *path, char *const arguments[], char *const environment[])
+{
+	EXEC(execve, arguments, environment);
+}
+
 /* ---- Exits. The recorder is not every process's parent, so it can't ask the kernel for their statuses. ---- */
 
 static void observe_exit(int code, void *unused)

@@ -49,6 +49,8 @@ EXPORTED long syscall(long number, ...)
 		finish_wait(call, result && errno == ETIMEDOUT);
 		return result;
 	}
+	if (number == SYS_gettid && is_within(process.python_code, (u64)__builtin_return_address(0), 1))
+		observe(CALL_OF(real.syscall), OP_NATIVE_ID, 0, 0, 0);
 	if (number == SYS_seccomp && ((u32)a[0] == SECCOMP_CALL_FILTER ? a[2] != 0 : !(u32)a[0] && !(u32)a[1]))
 		stop_for_seccomp();
 	if (!real.syscall) /* An allocator may call this while it starts, and dlsym may allocate. */

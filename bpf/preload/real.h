@@ -28,8 +28,8 @@ __attribute__((weak)) int __register_atfork(void (*)(void), void (*)(void), void
 	X(pthread_rwlock_wrlock) X(pthread_rwlock_trywrlock) X(pthread_rwlock_timedwrlock) X(pthread_rwlock_clockwrlock) \
 	X(pthread_rwlock_unlock) X(pthread_rwlock_init) X(pthread_rwlock_destroy) X(pthread_once) \
 	X(sem_wait) X(sem_trywait) X(sem_timedwait) X(sem_clockwait) X(sem_post) X(sem_init) X(sem_destroy) \
-	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(_exit) X(waitpid) X(wait4) \
-	X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime)
+	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(execv) X(execve) X(_exit) X(waitpid) \
+	X(wait4) X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime)
 
 static struct {
 #define X(name) __typeof__(&name) name;

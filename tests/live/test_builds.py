@@ -68,7 +68,7 @@ def embedder(folder, python, linking, *more):
 @pytest.mark.parametrize(
     ("name", "linking"),
     [
-        ("pyenv-3.11", "late"),
+        pytest.param("pyenv-3.11", "late", marks=pytest.mark.ebpf_only),
         *(pytest.param(name, "shared", marks=matrix) for name in ("pyenv-3.8", "pyenv-3.13", "conda-3.14")),
         *(pytest.param(name, "static", marks=matrix) for name in ("pyenv-3.9", "pyenv-3.12")),
     ],

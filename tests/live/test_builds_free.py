@@ -121,6 +121,7 @@ def test_a_wait_for_a_pymutex_has_its_lock_and_its_stack(recorded):
     assert "<module>" in [frame.function for frame in site.frames]
 
 
+@pytest.mark.ebpf_only
 def test_only_pauses_with_another_thread_to_stop_are_listed_with_their_cause(recorded):
     stacks = [(names(pause["stack"]), pause["count"]) for pause in recorded.json["pauses"]]
     assert sum(count for stack, count in stacks if "collect_in_company" in stack) == 14  # two a collection
@@ -130,12 +131,14 @@ def test_only_pauses_with_another_thread_to_stop_are_listed_with_their_cause(rec
     assert "gc_collect" in table
 
 
+@pytest.mark.ebpf_only
 def test_the_import_that_turns_the_gil_on_is_named(recorded):
     finding = recorded.finding("gil-reenabled", "warning")
     assert "Importing needs_gil " in finding["summary"]
     assert "load_plugin" in functions(finding)
 
 
+@pytest.mark.ebpf_only
 def test_a_thread_that_came_into_a_suspended_section_is_seen(recorded):
     finding = recorded.finding("critical-section-suspended", "warning")
     assert "guarded_call" in finding["summary"]

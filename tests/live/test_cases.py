@@ -161,6 +161,7 @@ def test_a_fork_while_a_buffered_file_is_locked(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [build("conda-3.13t"), build("conda-3.14t")])
+@pytest.mark.ebpf_only
 def test_a_destructor_suspends_an_extensions_critical_section(tmp_path, name):
     command = python_for(name), CASES / "critical_section_clear.py"
     finding = record(tmp_path, *command).finding("critical-section-suspended", "warning")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.live.harness import PROGRAMS, library, record, run, script
 from tests.live.hung_jobs import WAYS, Answer, engine_environment  # noqa: F401
-from tests.live.test_hang_kinds import ANSWERS, BY_DUMP, PYTHONS, command
+from tests.live.test_hang_kinds import ANSWERS, BY_DUMP, PYTHONS, command, needs_of
 from tests.pythons import NEWER_SYSTEMS, build, python_for
 
 pytestmark = [pytest.mark.live, pytest.mark.both_sources]
@@ -36,6 +36,7 @@ def test_an_inversion_is_found_however_the_methods_are_called(tmp_path, python):
 
 
 @pytest.mark.parametrize("python", [build("debian-sid-3.15"), build("conda-3.15")])
+@pytest.mark.ebpf_only
 def test_each_hold_of_a_buffered_files_lock_is_seen(tmp_path, python):
     source = "file = open('/dev/null', 'wb')\nfor _ in range(777): file.write(b'x')\nimport os; os._exit(0)"
     recorded = record(tmp_path, python_for(python), "-c", source)
@@ -105,10 +106,17 @@ def test_a_deadlock_through_a_join_or_a_call_once_is_found(tmp_path, native_hang
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("python", NEWER_SYSTEMS)
-@pytest.mark.parametrize("name", [name for name in ANSWERS if name not in PYTHONS])
-def test_each_kind_of_hang_is_explained(tmp_path, engine_environment, python, name):  # noqa: F811
-    way = "record" if python == "debian-sid" else "dump"
+@pytest.mark.parametrize(
+    ("python", "way"),
+    [
+        pytest.param(*each.values, "record" if each.id == "debian-sid" else "dump", marks=each.marks)
+        for each in NEWER_SYSTEMS
+    ],
+)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs_of(name)) for name in ANSWERS if name not in PYTHONS]
+)
+def test_each_kind_of_hang_is_explained(tmp_path, engine_environment, python, way, name):  # noqa: F811
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name]
     if name == "native atfork_join":  # From 3.13, fork keeps new threads out before they ask for the GIL.
         answer = replace(answer, words=("inferred",))

@@ -226,6 +226,7 @@ CALL_GUARDS = """
 """
 
 
+@pytest.mark.ebpf_only
 def test_a_mutex_inside_a_guards_own_code_is_not_held_afterwards(tmp_path):
     built = library(tmp_path, GUARDS, "-Wl,-Bsymbolic", "-fno-inline", "-fno-ipa-ra", name="guards.c")
     recorded = record(tmp_path, python_for("debian"), script(tmp_path, CALL_GUARDS), built)

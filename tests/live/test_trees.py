@@ -73,12 +73,14 @@ def family(tmp_path_factory, source):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_each_kind_of_child_is_counted_exactly_under_nested_shell_scripts(family, way):
+def test_each_kind_of_child_is_counted_exactly_under_nested_shell_scripts(family, way, source):
     ((pid, count),) = re.findall(rf"^{way} (\d+) (\d+)$", family.stdout, re.M)
     process = check_worker(family, pid, count)
     assert process["exit"] == 0
     # Only what a launcher starts is held until it is probed. The others' delay is on record.
-    assert any(gap["process"] == process["id"] for gap in family.json["gaps"]) == (way != "parent")
+    # The library waits only for the first process of each build to be described.
+    is_late = (way == "parent") == (source == "preload")
+    assert any(gap["process"] == process["id"] for gap in family.json["gaps"]) == is_late
 
 
 def test_an_interpreter_behind_pyenvs_shim_is_watched_from_its_start(tmp_path):

@@ -93,7 +93,8 @@ def _unseen_by_preload(run: Run) -> Iterator[str]:
     yield "sleeps and waits for I/O or a CPU, except in snapshots"
     yield "who woke a thread"
     yield "where threads ran"
-    yield "glibc's own locks, such as the loader's"
+    yield "spin locks"
+    yield "the locks inside glibc, and inside a C++ runtime that a library keeps to itself"
     if any(process.free_threaded for process in run.processes):
         yield "stop-the-world pauses, suspended critical sections and imports that turn the GIL on"
     if any(p.python and int(p.python.split(".")[1]) >= 15 for p in run.processes):

@@ -42,6 +42,7 @@ class ImageFacts:
     target: int = 0  # that of its `struct target`
     threads: dict[int, int] = field(default_factory=dict)  # by tid, the address of its `struct thread`
     exit: tuple[int, int] | None = None  # the time and the wait status, as some process has reported them
+    becomes: tuple[int, bytes] | None = None  # the time and the program of an exec that it has announced
     is_missing: bool = False  # the last poll found it gone, with no status yet
 
 
@@ -118,6 +119,11 @@ class JobNotes:
         if status is None and not image.is_missing:  # its parent may be about to report it
             image.is_missing = True
             return
+        if image.becomes:  # and has ended before /proc could show that
+            since, name = image.becomes
+            note = self._begin("EXEC", pid, next(self._keys), since, image.key)
+            note.name, image, when = name, self.images[pid], max(when, since)
+            yield note
         self.forget(pid)
         unknown = abi.CONSTANTS["UNKNOWN_STATUS"]
         yield _Note(_WHAT["EXIT"], image.key, when, pid, pid, pid, unknown if status is None else status)
@@ -194,5 +200,7 @@ def _learn(image: ImageFacts, note: Any) -> None:
         image.threads.pop(note.tid, None)
     elif note.what == _WHAT["WATCHED"]:
         image.watched_since, image.locks, image.target = note.time, note.address, note.offset
+    elif note.what == _WHAT["EXECING"]:
+        image.becomes = (note.time, note.name) if note.name else None
     elif note.what == _WHAT["UNWATCHED"]:
         image.unwatched_since = note.time
