@@ -22,7 +22,7 @@ parser.add_argument("--rows", nargs="+", choices=overhead.ROWS, help="implies --
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="implies --part overhead")
 parser.add_argument("--cases", nargs="+", choices=scale.CASES, help="implies --part scale")
 parser.add_argument("--timeout", type=float, default=120, help="seconds for each command of --part scale")
-parser.add_argument("--pairs", type=int, default=5, help="runs behind each median (default: 5)")
+parser.add_argument("--pairs", type=int, default=9, help="runs behind each median (default: 9)")
 parser.add_argument("--scale", type=float, default=1, help="multiplies each workload's work")
 parser.add_argument("--soak", type=float, default=20, help="seconds for each long recording (default: 20)")
 parser.add_argument("--millions", type=int, nargs="*", default=[10], help="events in the long reports")

@@ -1,14 +1,18 @@
 """Runs a workload, and attaches a tool to it before it starts its timed part."""
 
 import contextlib
+import itertools
 import json
+import math
 import os
 import platform
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +23,7 @@ BIN = Path(sys.executable).parent
 GILSCOPE = BIN / "gilscope"
 # Without these, glibc's trimming of the heap moves an untraced run of train by a third.
 _STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": "1073741824", "MALLOC_MMAP_THRESHOLD_": "33554432"}
+_SILENT_START_S = 1
 
 
 class Failed(Exception):
@@ -58,7 +63,7 @@ class Timing:
 class ForkServer(contextlib.AbstractContextManager):
     """Copies of one workload, each forked from a process that has already paid for the imports."""
 
-    def __init__(self, workload, python, scratch):
+    def __init__(self, workload, python, scratch, launcher=()):
         self._workload = workload
         self._arguments = []
         if workload.name == "spin":
@@ -69,15 +74,28 @@ class ForkServer(contextlib.AbstractContextManager):
         if workload.name == "neighbour":
             self._bystander = scratch / "bystander"
             subprocess.run(["gcc", "-O2", "-o", self._bystander, HERE / "workloads/bystander.c"], check=True)
-        command = [python, HERE / "fork_server.py", workload.imports, workload.script]
+        command = [*launcher, python, HERE / "fork_server.py", workload.imports, workload.script]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP
         )
 
     def __exit__(self, *exception):
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def end(self):
+        """Lets the server and its launcher end by themselves."""
+        self._process.stdin.close()
+        if status := self._process.wait():
+            raise Failed(f"the launcher ended with status {status}")
+
+    def time(self, scale):
+        """Runs one copy to its end."""
+        self.fork(scale)
+        self.start()
+        return self.finish()
 
     def fork(self, scale):
         """The PID of a new copy, which waits for start()."""
@@ -128,7 +146,7 @@ def _load(port, seconds):
 
 
 class Tool(contextlib.AbstractContextManager):
-    """A tracer's process. The constructor returns once it has printed the word `ready`."""
+    """A tracer's process. The constructor returns once it has printed the word `ready`, if there is one."""
 
     def __init__(self, command, ready):
         environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
@@ -136,15 +154,20 @@ class Tool(contextlib.AbstractContextManager):
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
         )
         self._lines = []
+        if ready:
+            self._read_until(ready)
+        else:
+            time.sleep(_SILENT_START_S)
+        self._reader = threading.Thread(target=self._lines.extend, args=(self.process.stdout,))
+        self._reader.start()
+
+    def _read_until(self, ready):
         for line in self.process.stdout:
             self._lines.append(line)
             if re.match(rf"(\S+ )?{ready}\b", line):
-                break
-        else:
-            self.process.wait()
-            raise Failed(self._last_words())
-        self._reader = threading.Thread(target=self._lines.extend, args=(self.process.stdout,))
-        self._reader.start()
+                return
+        self.process.wait()
+        raise Failed(self._last_words())
 
     def __exit__(self, *exception):
         self.process.kill()
@@ -176,6 +199,21 @@ def count_events(trace):
     if not recording.complete or any(process.problem for process in recording.processes.values()):
         raise Failed("the trace is incomplete")
     return events
+
+
+def median_with_interval(values):
+    """The median, and the narrowest two of the values that enclose the true one with 95% confidence.
+
+    That holds for any distribution. It needs six values, and with fewer this gives their range.
+    """
+    values, count = sorted(values), len(values)
+    below = itertools.accumulate(math.comb(count, n) / 2**count for n in range(count))
+    skipped = max(0, sum(chance <= 0.025 for chance in below) - 1)
+    return statistics.median(values), values[skipped], values[-1 - skipped]
+
+
+def times(ratios):
+    return "{:.2f}\N{MULTIPLICATION SIGN} ({:.2f} to {:.2f})".format(*median_with_interval(ratios))
 
 
 def hardware():

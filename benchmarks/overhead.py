@@ -5,11 +5,13 @@ import re
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import (
     BIN,
+    GILSCOPE,
     HERE,
     WORKLOADS,
     Failed,
@@ -19,10 +21,12 @@ from benchmarks.harness import (
     count_events,
     print_table,
     record,
+    times,
 )
 from tests.pythons import python_for
 
 _HELGRIND_SCALE = 0.02
+_PROFILER_PYTHON = "conda-3.15"
 
 
 def _attached(forks, scale, attach):
@@ -43,6 +47,40 @@ def _gilscope(level, limit, forks, scale, scratch):
         timing = forks.finish()
         tool.wait()
     count_events(trace)
+    return timing
+
+
+def _launched(workload, python, scale, scratch, launcher=()):
+    with ForkServer(workload, python, scratch, launcher) as forks:
+        timing = forks.time(scale)
+        forks.end()
+    return timing
+
+
+def _preload(workload, python, scale, scratch):
+    trace = scratch / "run.gilscope"
+    launcher = GILSCOPE, "record", "--force", "--engine", "preload", "-o", trace, "--"
+    timing = _launched(workload, python, scale, scratch, launcher)
+    count_events(trace)
+    return timing
+
+
+def _thread_sanitizer(workload, python, scale, scratch):
+    """Its runtime watches the pthread calls of a program that was not compiled for it."""
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libtsan.so"], text=True).strip()
+    settings = f"LD_PRELOAD={runtime}", f"TSAN_OPTIONS=detect_deadlocks=1 exitcode=0 log_path={scratch}/tsan"
+    # It needs a layout of the address space that a kernel's randomization may not leave it.
+    return _launched(workload, python, scale, scratch, ("setarch", "-R", "env", *settings))
+
+
+def _sampling_profiler(forks, scale, scratch):
+    def attach(pid):
+        profiler = python_for(_PROFILER_PYTHON), "-m", "profiling.sampling", "attach", "--all-threads"
+        return Tool([*profiler, "--collapsed", "-o", scratch / "profile", str(pid)], ready=None)
+
+    with _attached(forks, scale, attach) as tool:
+        timing = forks.finish()
+        tool.wait()
     return timing
 
 
@@ -92,11 +130,15 @@ ROWS = {
     "gil": ("`--level gil`", partial(_gilscope, "gil", 0), "train echo web"),
     "locks": ("`--level locks`", partial(_gilscope, "locks", 0), "train echo web"),
     "limited": ("`--level locks --max-overhead 10`", partial(_gilscope, "locks", 10), "train echo web spin"),
+    "preload": ("`--engine preload`, level `locks`", _preload, "train echo web"),
     "textbook": ("textbook probes that only count", _textbook, "train echo"),
     "bcc-deadlock": ("BCC's `deadlock`", _bcc_deadlock, "train echo"),
     "py-spy": ("`py-spy record --gil`", _py_spy, "train echo web"),
+    "profiler": ("CPython 3.15's sampling profiler, on 3.15", _sampling_profiler, "echo web"),
+    "tsan": ("ThreadSanitizer's runtime, preloaded", _thread_sanitizer, "train echo web"),
     "helgrind": (f"Helgrind, on {_HELGRIND_SCALE:.0%} of the work", None, "echo"),
 }
+_LAUNCHERS = ("preload", "tsan")  # which can't attach, so both runs of a pair start afresh
 
 
 def _pair(row, workload, python, forks, scale, scratch):
@@ -105,21 +147,20 @@ def _pair(row, workload, python, forks, scale, scratch):
             raise Failed("only train and echo run under Helgrind")
         helgrind = ["valgrind", "--tool=helgrind", f"--log-file={scratch}/helgrind.log"]
         return _alone(workload, python, scale, []), _alone(workload, python, scale, helgrind)
-    runs = [partial(_untraced_run, forks, scale), partial(ROWS[row][1], forks, scale, scratch)]
-    timings = {run: run() for run in random.sample(runs, 2)}
+    with ExitStack() as stack:
+        if row == "profiler":  # It reads only its own version.
+            forks = stack.enter_context(ForkServer(workload, python_for(_PROFILER_PYTHON), scratch))
+        if row in _LAUNCHERS:
+            runs = [partial(run, workload, python, scale, scratch) for run in (_launched, ROWS[row][1])]
+        else:
+            runs = [partial(forks.time, scale), partial(ROWS[row][1], forks, scale, scratch)]
+        timings = {run: run() for run in random.sample(runs, 2)}
     return [timings[run] for run in runs]
-
-
-def _untraced_run(forks, scale):
-    forks.fork(scale)
-    forks.start()
-    return forks.finish()
 
 
 def _slowdown(pairs):
     ratios = [traced.seconds / plain.seconds for plain, traced in pairs]
-    text = f"{statistics.median(ratios):.2f}\N{MULTIPLICATION SIGN} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return text + _p99([traced for _, traced in pairs])
+    return times(ratios) + _p99([traced for _, traced in pairs])
 
 
 def _untraced(timings):
@@ -155,13 +196,15 @@ def run(options, scratch):
                     failures.append(f"- {row} on {name}: {failure}")
                 else:
                     cells[row, name] = _slowdown(pairs)
-                    if row != "helgrind":
+                    if row not in ("helgrind", "profiler"):
                         plain += [timing for timing, _ in pairs]
                 print(f"{name}, {row}: {cells[row, name]}", file=sys.stderr)
         if plain:
             cells["untraced", name] = _untraced(plain)
 
-    print(f"Slowdown: the median (and range) of {options.pairs} shuffled pairs. A lost event fails a cell.\n")
+    print(
+        f"Slowdown: the median (and its 95% interval) of {options.pairs} shuffled pairs. A lost event fails a cell.\n"
+    )
     labels = {"untraced": "untraced", **{row: ROWS[row][0] for row in rows}}
     print_table(
         ["", *names], [[label, *(cells.get((row, n), "") for n in names)] for row, label in labels.items()]

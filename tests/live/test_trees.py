@@ -78,8 +78,7 @@ def test_each_kind_of_child_is_counted_exactly_under_nested_shell_scripts(family
     process = check_worker(family, pid, count)
     assert process["exit"] == 0
     # Only what a launcher starts is held until it is probed. The others' delay is on record.
-    # The library waits only for the first process of each build to be described.
-    is_late = (way == "parent") == (source == "preload")
+    is_late = way != "parent" and source == "ebpf"
     assert any(gap["process"] == process["id"] for gap in family.json["gaps"]) == is_late
 
 
