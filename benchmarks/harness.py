@@ -34,7 +34,7 @@ class Failed(Exception):
 class Workload:
     name: str
     python: str  # a name of tests/pythons.py
-    size: float  # its argument: about a second and a half of work
+    size: float  # its argument: two or three seconds of work
     imports: str = ""
 
     @property
@@ -45,8 +45,8 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("train", "torch-2.13", 1, "torch torch._dynamo"),
-        Workload("echo", "pyenv-3.11", 1),
+        Workload("train", "torch-2.13", 4, "torch torch._dynamo"),
+        Workload("echo", "pyenv-3.11", 3),
         Workload("web", "pyenv-3.11", 2),
         Workload("spin", "pyenv-3.11", 2),
         Workload("neighbour", "pyenv-3.11", 1),
@@ -76,8 +76,9 @@ class ForkServer(contextlib.AbstractContextManager):
             subprocess.run(["gcc", "-O2", "-o", self._bystander, HERE / "workloads/bystander.c"], check=True)
         command = [*launcher, python, HERE / "fork_server.py", workload.imports, workload.script]
         pipe = subprocess.PIPE
+        streams = {"stdin": pipe, "stdout": pipe, "stderr": subprocess.DEVNULL if launcher else None}
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP
+            command, **streams, text=True, start_new_session=True, env=os.environ | _STEADY_HEAP
         )
 
     def __exit__(self, *exception):
@@ -134,7 +135,7 @@ class ForkServer(contextlib.AbstractContextManager):
     def _receive(self):
         if line := self._process.stdout.readline():
             return line.strip()
-        sys.exit(f"{self._workload.name} could not start")
+        raise Failed(f"{self._workload.name} could not start")
 
 
 def _load(port, seconds):

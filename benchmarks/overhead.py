@@ -202,9 +202,8 @@ def run(options, scratch):
         if plain:
             cells["untraced", name] = _untraced(plain)
 
-    print(
-        f"Slowdown: the median (and its 95% interval) of {options.pairs} shuffled pairs. A lost event fails a cell.\n"
-    )
+    print(f"Slowdown: the median of {options.pairs} shuffled pairs, and its 95% interval.")
+    print("A lost event fails a cell.\n")
     labels = {"untraced": "untraced", **{row: ROWS[row][0] for row in rows}}
     print_table(
         ["", *names], [[label, *(cells.get((row, n), "") for n in names)] for row, label in labels.items()]
