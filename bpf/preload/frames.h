@@ -26,11 +26,12 @@ static __always_inline u64 hash_own_python(struct hit *hit, struct step *step)
 {
 	struct own_thread *me = self;
 	int is_deep = !!(step->actions & DO_DEEP_SITE);
+	int is_returning = step->type == TYPE_ACQUIRE && step->request.kind == KIND_GIL;
 	struct frames_hash *known = &me->hashes[is_deep];
 
 	if (!step->tstate)
 		return 0;
-	if (!me->has_left_python || me->may_read_python || me->thread.order.gil.lock) {
+	if (!me->has_left_python || me->may_read_python || (me->thread.order.gil.lock && !is_returning)) {
 		me->has_left_python = 0;
 		return hash_frames(hit, step).site;
 	}
