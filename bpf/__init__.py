@@ -1,5 +1,7 @@
 """Holds the eBPF probes: their C source, which BCC compiles, and the objects that the other engines load.
 
+preload/ has the library that runs the same handlers inside a job, with no eBPF.
+
 The probes run in the kernel, on the threads of the traced processes. They write records to rings, and the
 *recorder*, which is gilscope's own process, reads them.
 
@@ -24,10 +26,11 @@ Files (each header includes what it uses):
 
 gilscope.bpf.c  The maps and the programs' entry points, for every engine.
 gilscope.h      The records and the map values. Python reads their layout from this file.
-build.py        Compiles the objects.
+build.py        Compiles the objects and the library.
 
   What the programs run:
-uprobes.h       Sends each uprobe's hit to its handler.
+uprobes.h       Finds out what a uprobe's hit means.
+calls.h         Sends each watched call to its handler.
 scheduler.h     Follows sleeps, wake-ups and preemption.
 timer.h         Samples the threads that run.
 processes.h     Follows fork, exec and exit.

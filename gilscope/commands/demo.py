@@ -17,7 +17,7 @@ from ..base.output import make_folder
 from ..session import Session
 from ..tracefile.reader import open_trace
 from ..tracer.options import Options
-from ..tracer.sources.ebpf import host
+from ..tracer.sources.registry import choose_source
 
 _PROGRAM = Path(__file__).with_name("demo_program.py")
 
@@ -30,13 +30,14 @@ def run(arguments: argparse.Namespace) -> int:
     """Runs the demo, and replaces the demo.gilscope and demo.png of an earlier run."""
     folder = arguments.output
     import_matplotlib()
-    host.check_host()  # before a folder is left behind
+    # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
+    options = Options(command=[sys.executable, "-IS", str(_PROGRAM)])
+    choose_source(options)  # which may refuse, before a folder is left behind
     make_folder(folder)
     trace, picture = Path(folder, "demo.gilscope"), Path(folder, "demo.png")
 
     print(f"Recording {safe(str(_PROGRAM))}: busy threads, and a deadlock that doesn't happen.\n", flush=True)
-    # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
-    outcome = Session(Options(command=[sys.executable, "-IS", str(_PROGRAM)]), trace, overwrite=True).run()
+    outcome = Session(options, trace, overwrite=True).run()
     if outcome.shortfall:
         raise outcome.shortfall
     if outcome.exit_code != 0:

@@ -14,6 +14,7 @@ from ..analysis.words import duration, listed, safe
 from ..base.errors import GilscopeError, HostError, TargetError
 from ..tracefile.levels import Level
 from ..tracer.cpython.interpreter import find_interpreter
+from ..tracer.options import Options
 from ..tracer.process import procfs
 from ..tracer.process.live_space import LiveAddressSpace
 from ..tracer.sources.ebpf import host, syscalls
@@ -22,6 +23,7 @@ from ..tracer.sources.ebpf.kernel import Kernel
 from ..tracer.sources.ebpf.overhead import time_trap
 from ..tracer.sources.ebpf.sites import plan
 from ..tracer.sources.ebpf.uprobes import UprobeHelper, Uprobes
+from ..tracer.sources.preload.source import PreloadSource
 
 _LOCKDOWN = Path("/sys/kernel/security/lockdown")
 
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Prints a line for each check. Returns 0 if recording would work, else 2."""
+    """Prints a line for each check. Returns 0 if recording with eBPF would work, else 2."""
     pid = arguments.pid
     ready = _check("/proc", _proc)
     privileged = _check("privileges", _privileges)
@@ -47,10 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
         ready = loaded
     else:
         _show("?", "engines", "not tried: repair the above first")
+    can_launch = _check("preload engine", _preload, optional=ready)
     if pid is not None:
         ready &= _check(f"process {pid}", partial(_target, pid))
 
-    print("\nReady to record." if ready else "\nNot ready to record.")
+    if can_launch and not ready and pid is None:
+        print("\nNot ready to record with eBPF. `gilscope record -- COMMAND` works, with the preload engine.")
+    else:
+        print("\nReady to record." if ready else "\nNot ready to record.")
     return 0 if ready else 2
 
 
@@ -109,6 +115,11 @@ def _engine(name: str) -> str:
         uprobes.detach(kernel.attach_tracepoints())
         cost = time_trap(uprobes)
     return f"loads the probes; a uprobe costs {duration(cost)} a hit"
+
+
+def _preload() -> str:
+    PreloadSource.check(Options(command=["python"]))
+    return "can launch a command, with no privileges"
 
 
 def _target(pid: int) -> str:

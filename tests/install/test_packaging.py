@@ -4,16 +4,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.live.test_privileges import CALLER, as_user
 from tests.vm.debian import container_root
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 FOLDERS = ["analysis", "bpf", "gilscope", "tracefile", "tracer"]
-OBJECTS = {"gilscope/bpf/gilscope-x86_64.bpf.o", "gilscope/bpf/gilscope-aarch64.bpf.o"}
+OBJECTS = {
+    f"gilscope/bpf/{name}"
+    for cpu in ("x86_64", "aarch64")
+    for name in (f"gilscope-{cpu}.bpf.o", f"libgilscope-{cpu}.so", f"libgilscope-{cpu}-throws.so")
+}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +28,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in FOLDERS:
         shutil.copytree(
-            CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.bpf.o")
+            CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.bpf.o", "*.so")
         )
     for file in CHECKOUT.iterdir():
         if file.is_file() and not file.name.startswith("."):
@@ -78,6 +84,23 @@ def test_a_fresh_install_runs_the_demo_with_no_compiler(origin, source, wheel, t
 
     assert "lock-order-inversion" in demo.stdout
     assert (tmp_path / "out/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.live
+@pytest.mark.wheels
+@pytest.mark.timeout(900)
+def test_a_user_with_no_capabilities_goes_from_pip_install_to_the_demos_report(wheel):
+    with tempfile.TemporaryDirectory() as home:
+        os.chown(home, CALLER, CALLER)
+        steps = f"""set -e
+            /usr/bin/python3 -m venv venv
+            venv/bin/pip install -q {shutil.copy(wheel, home)}
+            venv/bin/gilscope demo
+        """
+        away = {"cwd": home, "env": {**os.environ, "HOME": home}, "text": True}
+        text = subprocess.check_output([*as_user(CALLER), "sh", "-c", steps], **away)
+        assert Path(home, "gilscope-demo/demo.png").read_bytes().startswith(b"\x89PNG")
+    assert all(words in text for words in ("lock-order-inversion", "compute_tax", "The preload engine"))
 
 
 @pytest.mark.live

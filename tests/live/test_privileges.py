@@ -119,6 +119,19 @@ def test_these_capabilities_suffice_without_root_and_a_missing_one_is_named(fold
             assert (done.returncode, f"CAP_{missing.upper()}" in done.stderr) == (2, True), done.stderr
 
 
+def test_without_privileges_a_command_is_still_recorded_and_attaching_points_to_dump(folder):
+    if not can_be_run_by_all():
+        pytest.skip("gilscope is installed where other users can't read it")
+    unprivileged = *as_user(CALLER), GILSCOPE, "record"
+    done = finished(*unprivileged, "--", python_for("debian"), "-c", "", cwd=folder)
+    assert (done.returncode, "using --engine preload" in done.stderr) == (0, True), done.stderr
+    assert Recorded(folder / "run.gilscope").thread("MainThread")["gil_acquisitions"] > 0
+    with running(*as_user(CALLER), python_for("debian"), "-c", WAITING) as target:
+        target.stdout.readline()
+        done = finished(*unprivileged, "-o", "attached", "-p", target.pid, cwd=folder)
+    assert (done.returncode, "gilscope dump" in done.stderr) == (2, True), done.stderr
+
+
 def inflated(path):
     """The file, and every part of every chunk in it."""
     data = path.read_bytes()
