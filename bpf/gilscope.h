@@ -306,6 +306,7 @@ struct process {
 	u32 image;
 	u32 unused; /* padding */
 	u64 hits; /* how many uprobes it has hit, for the overhead limit */
+	u64 sleeps; /* how often its threads have gone to sleep, likewise */
 	s64 signalled[LOW_SIGNALS]; /* when it was last sent each signal that it doesn't ignore */
 };
 
@@ -406,7 +407,8 @@ struct thread {
 	u32 ready_flags; /* those of its next READY */
 	u32 context_version; /* its thread state's context_ver at its last WAIT or RUNNING */
 	u32 polls; /* how many polls in a row found that the GIL had not changed hands */
-	u32 hits; /* uprobe hits that are not yet in its process's total */
+	u16 hits; /* This and the next are not yet in its process's totals. */
+	u16 sleeps;
 	u32 steps; /* counts its steps, to time the reading of its name */
 	u32 next_name_step; /* the step at which its name is read next */
 	u64 unbalanced_in; /* the token of the window in which it last released a lock that it was not seen to take */

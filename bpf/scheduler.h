@@ -24,6 +24,21 @@ enum { STATE_UNINTERRUPTIBLE = 2, STATE_STOPPED = 4, STATE_TRACED = 8 };
 #define NOT_IN_CALL -1 /* the system call number of a thread that an interrupt or a fault took into the kernel */
 #define KERNEL_STACK_BYTES 16384 /* No task's kernel stack is smaller, or is used deeper. */
 
+#define SLEEPS_PER_FLUSH 8
+
+/* Counts a sleep for the overhead limit, as count_hit() counts a uprobe. */
+static __always_inline void count_sleep(struct thread *thread)
+{
+	struct process *process;
+
+	if (++thread->sleeps < SLEEPS_PER_FLUSH)
+		return;
+	thread->sleeps = 0;
+	process = lookup_process(&thread->pid);
+	if (process)
+		__atomic_fetch_add(&process->sleeps, SLEEPS_PER_FLUSH, __ATOMIC_RELAXED);
+}
+
 /* Returns the number of the system call that the thread with these saved registers is in. */
 static __always_inline s32 call_number(u64 registers)
 {
@@ -87,6 +102,8 @@ static __always_inline void fall_asleep(struct hit *hit, u32 state)
 	struct thread *thread = hit->thread;
 	struct step *step = &thread->step;
 
+	count_sleep(thread);
+	barrier();
 	read_call(step);
 	/* The cgroup freezer puts a running thread into a plain sleep. */
 	if (step->call == NOT_IN_CALL && !(state & STATE_UNINTERRUPTIBLE)) {

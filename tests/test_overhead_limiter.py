@@ -3,17 +3,18 @@
 import time
 
 import pytest
-from gilscope.tracer.sources.ebpf.overhead import OverheadLimiter
+from gilscope.tracer.sources.ebpf.overhead import OverheadLimiter, Usage
 
 HIT_NS, TICK_NS = 2_000, 5_000_000
 
 
 class FakeProbes:
-    def __init__(self, hits_per_tick):
+    def __init__(self, hits_per_tick, sleeps_per_tick=0):
         self.hits_per_tick, self.total, self.is_open, self.windows = hits_per_tick, 0, False, 0
+        self.sleeps_per_tick, self.sleeps = sleeps_per_tick, 0
 
-    def hits(self):
-        return self.total
+    def usage(self):
+        return None if self.total is None else Usage(self.total, self.sleeps)
 
     def open_window(self):
         self.windows += not self.is_open
@@ -28,6 +29,7 @@ def run(limiter, processes, ticks):
     for tick in range(1, ticks + 1):
         for process in processes:
             process.total += process.hits_per_tick * process.is_open
+            process.sleeps += process.sleeps_per_tick
         any_open = limiter.settle(start + tick * TICK_NS)
     return any_open
 
@@ -40,6 +42,15 @@ def test_windows_cost_half_the_limit_and_are_few(percent, hits_per_tick):
     run(limiter, [process], ticks)
     assert 100 * process.total * HIT_NS / (ticks * TICK_NS) == pytest.approx(percent / 2, rel=0.02)
     assert 1 < process.windows <= ticks * TICK_NS / 0.6e9 + 1
+
+
+@pytest.mark.parametrize(("sleeps_percent", "windows_percent"), [(4, 3), (8, 1), (10, 0.5), (40, 0.5)])
+def test_sleeps_are_paid_for_first_but_never_end_all_windows(sleeps_percent, windows_percent):
+    sleeps_per_tick = TICK_NS * sleeps_percent // 100 // (2 * HIT_NS)
+    limiter, process, ticks = OverheadLimiter(10, HIT_NS), FakeProbes(2_500, sleeps_per_tick), 200_000
+    limiter.add(process)
+    run(limiter, [process], ticks)
+    assert 100 * process.total * HIT_NS / (ticks * TICK_NS) == pytest.approx(windows_percent, rel=0.02)
 
 
 def test_a_quiet_process_is_watched_throughout_beside_a_busy_one():

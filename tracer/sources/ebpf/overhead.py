@@ -1,7 +1,7 @@
 """Keeps the probes' cost to each process under --max-overhead, by opening and closing windows.
 
-Each process has an allowance of time that grows at the permitted rate and pays for every probe hit.
-A window closes when it is spent, and the next opens when it is full again.
+Its sleeps, which are always watched, are paid for first. What they leave of the limit fills an allowance of
+time, which pays for every uprobe hit. A window closes when that is spent, and the next opens when it is full.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import ctypes
 import os
 import time
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ...binary.disassembly import Disassembly
 from ...process.glibc import find_glibc
@@ -22,16 +22,25 @@ from .uprobes import Uprobes
 # Setting a uprobe locks, for a moment, the address space of every process that maps the file. So
 # windows are few and long: an allowance takes this long to fill.
 _REFILL_NS = 600_000_000
-_WINDOW_SHARE = 0.5  # of the limit. The rest is for the futex tracepoints, which are always on.
+_WINDOW_SHARE = 0.5  # of what sleeps leave. The rest is for setting the uprobes, and for the recorder's work.
+_LEAST_LEFT = 0.1  # of the limit, so that even a process which sleeps too often gets a window now and then
+_SLEEP_FACTOR = 2  # a sleep and its wake-up, with the recorder's work on them, over a hit
 _WORK_FACTOR = 1.6  # a hit with the BPF program's work, over the bare trap that we can time on ourselves
 _TIMED_CALLS = 200
+
+
+class Usage(NamedTuple):
+    """What a process has done so far that the probes make slower."""
+
+    hits: int = 0  # of uprobes
+    sleeps: int = 0
 
 
 @dataclass
 class _Account:
     allowance_ns: float
     updated: int
-    hits: int = 0
+    usage: Usage
 
 
 class Windowed(Protocol):
@@ -40,8 +49,8 @@ class Windowed(Protocol):
     @property
     def is_open(self) -> bool: ...
 
-    def hits(self) -> int | None:
-        """Returns how many uprobes the process has hit so far, or None once its program has ended."""
+    def usage(self) -> Usage | None:
+        """Returns None once the process's program has ended."""
 
     def open_window(self) -> None: ...
 
@@ -51,30 +60,33 @@ class Windowed(Protocol):
 class OverheadLimiter:
     def __init__(self, percent: float, hit_cost_ns: float) -> None:
         """Makes a limiter. With a `percent` of 0, each process has one window that never closes."""
-        self._rate = percent / 100 * _WINDOW_SHARE
+        self._limit = percent / 100
+        self._full_ns = self._limit * _WINDOW_SHARE * _REFILL_NS
         self._hit_cost_ns = hit_cost_ns
         self._accounts: dict[Windowed, _Account] = {}
 
     def add(self, probes: Windowed) -> None:
         probes.open_window()
-        if self._rate:
-            self._accounts[probes] = _Account(self._rate * _REFILL_NS, time.monotonic_ns())
+        if self._limit:
+            self._accounts[probes] = _Account(self._full_ns, time.monotonic_ns(), Usage())
 
     def settle(self, now: int) -> bool:
-        """Charges each process for its hits, and returns whether any window is open."""
-        full = self._rate * _REFILL_NS
+        """Charges each process for what it has done, and returns whether any window is open."""
         for probes, account in list(self._accounts.items()):
-            hits = probes.hits()
-            if hits is None:
+            usage = probes.usage()
+            if usage is None:
                 del self._accounts[probes]
                 continue
+            allowed_ns = (now - account.updated) * self._limit
+            sleeps_ns = (usage.sleeps - account.usage.sleeps) * _SLEEP_FACTOR * self._hit_cost_ns
+            earned_ns = max(allowed_ns - sleeps_ns, allowed_ns * _LEAST_LEFT) * _WINDOW_SHARE
             # Hits made while probes went on or came off are paid for too.
-            earned = (now - account.updated) * self._rate - (hits - account.hits) * self._hit_cost_ns
-            account.allowance_ns = min(full, account.allowance_ns + earned)
-            account.hits, account.updated = hits, now
+            spent_ns = (usage.hits - account.usage.hits) * self._hit_cost_ns
+            account.allowance_ns = min(self._full_ns, account.allowance_ns + earned_ns - spent_ns)
+            account.usage, account.updated = usage, now
             if account.allowance_ns <= 0:
                 probes.close_window()
-            elif account.allowance_ns == full:
+            elif account.allowance_ns == self._full_ns:
                 probes.open_window()
         return any(probes.is_open for probes in list(self._accounts))
 

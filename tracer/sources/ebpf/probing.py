@@ -19,6 +19,7 @@ from ..map_values import describe, holds_of
 from ..ops import Probe
 from ..source import Subject
 from .kernel import Kernel
+from .overhead import Usage
 from .sites import plan
 from .uprobes import Plan, Uprobes
 
@@ -187,9 +188,9 @@ class EbpfProbes:
         target = self._kernel.targets.get(self._image)
         return target.starved if target else 0
 
-    def hits(self) -> int | None:
+    def usage(self) -> Usage | None:
         process = self._kernel.processes.get(self.pid)
-        return process.hits if process and process.image == self._image else None
+        return Usage(process.hits, process.sleeps) if process and process.image == self._image else None
 
     def _publish(self, **changes: int) -> None:
         self._settings = self._kernel.targets.get(self._image) or self._settings
@@ -205,7 +206,7 @@ class EbpfProbes:
     def _attach(self, probes: Plan, token: int) -> list[int]:
         # A perf event is tied to a thread, and the first may have exited. uprobe_multi wants the process.
         for tid in [self.pid] if self._uprobes.multi else procfs.thread_ids(self.pid):
-            if self.hits() is None:  # so the pid may be a stranger's by now
+            if self.usage() is None:  # so the pid may be a stranger's by now
                 break
             try:
                 return self._uprobes.attach(probes, tid, token)
