@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import figures, overhead, scale
+from benchmarks import figures, overhead, scale, startup
 from benchmarks.harness import WORKLOADS, hardware
 
-PARTS = {"overhead": overhead, "figures": figures, "scale": scale}
+PARTS = {"overhead": overhead, "startup": startup, "figures": figures, "scale": scale}
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
 parser.add_argument(
     "--part",
     choices=PARTS,
-    help="the workloads' slowdown, gilscope's own costs, or how they grow (default: all)",
+    help="the slowdown of work or of a start, gilscope's own costs, or how they grow (default: all)",
 )
 parser.add_argument("--rows", nargs="+", choices=overhead.ROWS, help="implies --part overhead")
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="implies --part overhead")

@@ -161,9 +161,9 @@ class Recorder:
         # Only now, so that the caller can say that it is recording before the command prints anything.
         while self._launch and self._answers:
             self._launch.answer(self._answers.pop(0))
-        busy = self._stacks.queued or self._snapshots.busy
+        busy = self._stacks.busy or self._snapshots.busy
         due = min(self._next_write, self._snapshots.next_sample)
-        if self._stacks.backlog:  # in the ring, which the other thread is about to drain
+        if self._stacks.has_more_coming:  # in the ring, which the other thread is about to drain
             due = min(due, time.monotonic_ns() + int(self._drain_pause_s * 1e9))
         self._poll.poll(1 if busy else max(0, due - time.monotonic_ns()) / 1e6)
         self._notes.read()

@@ -88,6 +88,7 @@ class StackReader:
         self._queues = tuple(deque[tuple[bytes, bytes]]() for _ in _MAX_QUEUED_BYTES)
         self._queued = self._dequeued = 0  # bytes, each counted by one thread
         self._named = 0
+        self._put_off = 0  # stacks that wait for a code object, or behind one that does
         self._last_queued = 0  # the time. All notes that the stacks so far need were there by then.
         self._compress = zstandard.ZstdCompressor(-1).compress
         self._decompress = zstandard.ZstdDecompressor().decompress
@@ -101,6 +102,15 @@ class StackReader:
     def backlog(self) -> int:
         """The same, or else how many bytes are still in the ring."""
         return self.queued or self._ring.backlog()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `name_until` has something to do now."""
+        return self.queued > self._put_off
+
+    @property
+    def has_more_coming(self) -> bool:
+        return bool(self._ring.backlog())
 
     def oldest(self, now: int) -> int:
         """Returns the time of the oldest stack that waits to be named, or `now` if none does."""
@@ -163,6 +173,7 @@ class StackReader:
         return any(code is not None and "importlib._bootstrap" in code.file for code in codes)
 
     def name_until(self, deadline: int, *, finishing: bool = False) -> None:
+        self._put_off = 0
         for queue in self._queues:
             while queue and (now := time.monotonic_ns()) < deadline:
                 if self._ring.backlog() > _URGENT_BACKLOG_BYTES and not finishing:
@@ -173,6 +184,7 @@ class StackReader:
                     self._notes.read()  # for its process, its thread and its libraries
                 frames = list(_FRAME.iter_unpack(record[_FRAMES_AT:]))
                 if now - head.time < _CODE_WAIT_NS and any(f[0] and f[0] not in self._codes for f in frames):
+                    self._put_off += len(queue)
                     break
                 queue.popleft()
                 self._named += 1
