@@ -142,6 +142,18 @@ def test_waits_that_never_overlapped_are_no_cycle():
     assert find_all(job.history.run()) == []
 
 
+def test_what_is_left_of_a_cycle_when_a_process_is_killed_is_no_second_deadlock():
+    job = Job(2)
+    parent, child, feeder = job.thread("parent"), job.thread("child", 2), job.thread("feeder", 2)
+    job.needs(parent, Resource.CHILD, process(2))
+    job.joins(child, feeder)
+    job.needs(feeder, Resource.PIPE_ROOM, process(1), Releaser(200, likely=False))
+    job.run()
+    job.needs(feeder, Resource.PIPE_ROOM, process(2))
+    job.history.add(Snapshot(2, 500 * MS, tuple(job.states[2])))
+    assert [(each.kind, len(each.processes)) for each in find_all(job.history.run())] == [("deadlock", 2)]
+
+
 # ---- Rules and their twins ----
 
 

@@ -105,9 +105,21 @@ def find_hangs(run: Run, moments: Moments) -> list[Hang]:
             if _has_lasted(hang):
                 key = frozenset((s.node.thread.id, s.link.wait and s.link.wait.lock) for s in hang.steps)
                 hangs[key] = hang
-    return [
-        hang for hang in hangs.values() if _is_certain(run, hang) or not any(map(moments.went_on, hang.nodes))
-    ]
+    lasting = [h for h in hangs.values() if _is_certain(run, h) or not any(map(moments.went_on, h.nodes))]
+    return _without_remains(lasting)
+
+
+def _without_remains(hangs: list[Hang]) -> list[Hang]:
+    """Leaves out what was left of a cycle after one of its processes had been ended."""
+    cycles = [hang for hang in hangs if len({node.process.id for node in hang.nodes}) > 1]
+    cycles.sort(key=lambda cycle: len(cycle.steps))
+    cycle_of = {(node.thread.id, node.first_seen): cycle for cycle in cycles for node in cycle.nodes}
+
+    def is_remains(hang: Hang) -> bool:
+        whole, *others = (cycle_of.get((node.thread.id, node.first_seen)) for node in hang.nodes)
+        return whole is not None and len(whole.steps) > len(hang.steps) and all(o is whole for o in others)
+
+    return [hang for hang in hangs if not is_remains(hang)]
 
 
 def causes(graph: Graph) -> list[Hang]:
