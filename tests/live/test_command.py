@@ -24,8 +24,11 @@ def refused(done, *words):
         assert word in done.stderr
 
 
-def test_without_privileges_it_says_to_use_sudo(tmp_path):
-    command = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", GILSCOPE, "record", "--", "true"]
+@pytest.mark.parametrize(
+    "target", [("--engine", "builtin", "--", "true"), ("-p", str(os.getpid()))], ids=["ebpf", "attach"]
+)
+def test_without_privileges_it_says_to_use_sudo(tmp_path, target):
+    command = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", GILSCOPE, "record", *target]
     refused(subprocess.run(command, capture_output=True, text=True, cwd=tmp_path), "privilege")
     assert list(tmp_path.iterdir()) == []
 

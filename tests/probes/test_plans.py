@@ -99,7 +99,8 @@ def test_a_types_functions_are_found_however_it_is_relocated(linking, tmp_path):
     (tmp_path / "type.c").write_text(TYPE)
     binary = Binary.open(compile_program(tmp_path / "type", tmp_path / "type.c", linking))
     tables = BuiltinTypes(Disassembly(binary))
-    expected = binary.address_of("dealloc"), {"acquire": (binary.address_of("take"), 130)}
+    method = binary.address_of("take"), 130, binary.address_of("methods") + 8
+    expected = binary.address_of("dealloc"), {"acquire": method}
     assert tables.find_type("some.type") == expected
     with pytest.raises(UnsupportedError, match=re.escape("0 definitions of the type other.type")):
         tables.find_type("other.type")

@@ -4,10 +4,14 @@ import sys
 import threading
 import time
 
+began = time.thread_time()
+sum(range(1_000_000))
+COUNT = int(1_000_000 * 0.12 / (time.thread_time() - began))  # which takes 0.12 s on any machine
+
 
 def crunch():
     while True:
-        sum(range(5_000_000))
+        sum(range(COUNT))
         time.sleep(0.05)
 
 
