@@ -112,12 +112,15 @@ def test_threads_of_one_name_are_told_apart_and_one_thread_is_named_once(recorde
 
 
 @pytest.mark.alone
-def test_waiting_to_be_signalled_is_not_contention(recorded):
+def test_waiting_to_be_signalled_is_not_contention(recorded, source):
     # From 3.14, a native thread inherits the name of the one that started it.
     [thread] = [t for t in recorded.json["threads"] if t["name"] == "wait_idly" and t["gil_acquisitions"]]
+    assert thread["lock_wait_ns"] < 40e6
+    if source == "preload":  # which misses sleeps, so it has no total to give
+        assert thread["other_wait_ns"] is None
+        return
     assert thread["other_wait_ns"] > 350e6  # ten waits of 50 ms, of which only the bare event may be for work
     assert thread["other_wait_ns"] + thread["idle_ns"] > 450e6
-    assert thread["lock_wait_ns"] < 40e6
 
 
 def test_a_hand_made_lock_is_a_wait_that_was_not_checked_for_order(recorded):

@@ -70,7 +70,7 @@ def to_gilscope_and_then_the_job(recorder, job, number):
         # Two copies count as one only if they arrive close together.
         pytest.param(as_timeout_does, marks=pytest.mark.alone),
         pytest.param(as_slurm_does, marks=pytest.mark.alone),
-        pytest.param(to_gilscope_and_then_the_job, marks=pytest.mark.alone),
+        pytest.param(to_gilscope_and_then_the_job, marks=[pytest.mark.alone, pytest.mark.ebpf_only]),
     ],
 )
 def test_each_signal_arrives_exactly_once(tmp_path, send):
