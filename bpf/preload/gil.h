@@ -27,19 +27,33 @@ static struct usage read_usage(s64 now)
 	struct timespec cpu;
 	struct rusage counts;
 
-	system_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &cpu);
+	/* Reading the clock often makes the kernel preempt the thread. That belongs to the time which begins now. */
 	system_call(SYS_getrusage, RUSAGE_THREAD, &counts);
-	return (struct usage){ now, cpu.tv_sec * 1000000000LL + cpu.tv_nsec, counts.ru_nivcsw };
+	system_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &cpu);
+	return (struct usage){ now, cpu.tv_sec * 1000000000LL + cpu.tv_nsec, counts.ru_nivcsw, counts.ru_nvcsw };
 }
 
-/* If the holder was preempted during a long hold, all its time off the CPU counts as that, and not as sleep. */
+/* In a long hold, time off the CPU counts as sleep only if the holder did sleep, and was never preempted. */
 static NOT_INLINED void end_long_hold(struct own_thread *me)
 {
 	struct usage before = me->usage, after = me->usage = read_usage(me->hit.now);
 	s64 off_cpu_ns = after.time - me->thread.order.gil.since - (after.cpu_ns - before.cpu_ns);
+	int only_slept = after.preemptions == before.preemptions && after.sleeps > before.sleeps;
 
-	if (before.time && after.preemptions > before.preemptions && off_cpu_ns >= MIN_READY_NS)
+	if (only_slept)
+		off_cpu_ns = me->held_up_ns;
+	if (before.time && off_cpu_ns >= MIN_READY_NS)
 		emit_ready(&me->hit, off_cpu_ns, 0);
+}
+
+/* Locks a mutex of the GIL that is taken. */
+static NOT_INLINED int wait_for_gil_mutex(pthread_mutex_t *mutex)
+{
+	s64 began = clock_now();
+	int result = real.pthread_mutex_lock(mutex);
+
+	self->held_up_ns += clock_now() - began;
+	return result;
 }
 
 static NOT_INLINED void observe_cond_signal(struct call *call, pthread_cond_t *cond)
@@ -59,23 +73,27 @@ static NOT_INLINED void observe_cond_signal(struct call *call, pthread_cond_t *c
 	leave(me);
 }
 
-/* Runs when a poll for the GIL has timed out. If that is late, the waiter had no CPU with which to ask. */
+/* Runs when a poll for the GIL has ended. If that is after its timeout, the waiter had no CPU with which to ask. */
 static NOT_INLINED void end_poll(struct call *call, s64 began)
 {
-	struct own_thread *me = enter(call, 0);
-	s64 late_ns;
+	s64 late_ns = clock_now() - began - process.target.switch_interval * 1000;
+	struct own_thread *me;
 
-	if (!me)
-		return;
-	late_ns = me->hit.now - began - process.target.switch_interval * 1000;
-	if (late_ns > USAGE_PERIOD_NS)
+	if (late_ns > USAGE_PERIOD_NS && (me = enter(call, 0))) {
 		emit_ready(&me->hit, late_ns, 0);
-	leave(me);
+		leave(me);
+	}
 }
 
 EXPORTED int pthread_cond_signal(pthread_cond_t *cond)
 {
+	struct own_thread *me = self;
+	int result;
+
 	if (unforked && (is_in_last_gil(cond) || is_within(process.python_code, (u64)__builtin_return_address(0), 1)))
 		observe_cond_signal(CALL_OF(real.pthread_cond_signal), cond);
-	return REAL(pthread_cond_signal)(cond);
+	result = REAL(pthread_cond_signal)(cond); /* It may wait for those whom it woke last time. */
+	if (is_in_last_gil(cond) && has_self(me) && me->thread.order.gil.lock)
+		me->held_up_ns = clock_now() - me->thread.order.gil.since;
+	return result;
 }

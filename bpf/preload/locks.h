@@ -56,8 +56,10 @@ EXPORTED int pthread_mutex_lock(pthread_mutex_t *mutex)
 	struct own_thread *me;
 	int result;
 
-	if (!unforked || is_in_last_gil(mutex))
+	if (!unforked)
 		return REAL(pthread_mutex_lock)(mutex);
+	if (is_in_last_gil(mutex))
+		return real.pthread_mutex_trylock(mutex) ? wait_for_gil_mutex(mutex) : 0;
 	if (watches(OP_MUTEX_LOCK) && (me = enter(call, mutex))) {
 		handle(me, OP_MUTEX_LOCK, 0, (u64)mutex);
 		leave(me);
@@ -119,7 +121,7 @@ EXPORTED int pthread_mutex_destroy(pthread_mutex_t *mutex)
 	began = is_gil ? clock_now() : 0; \
 	result = real.name(cond, mutex, ##__VA_ARGS__); \
 	finish_wait(call, result == ETIMEDOUT); \
-	if (is_gil && result == ETIMEDOUT) \
+	if (is_gil && is_timed) \
 		end_poll(call, began); \
 	return result
 

@@ -53,6 +53,7 @@ struct usage {
 	s64 time;
 	s64 cpu_ns;
 	s64 preemptions;
+	s64 sleeps;
 };
 
 struct own_thread {
@@ -80,6 +81,7 @@ struct own_thread {
 	u32 has_left_python;
 
 	struct usage usage;
+	s64 held_up_ns; /* in this hold, inside the GIL's own code. That is long only if another thread had no CPU. */
 	void *(*routine)(void *); /* with which it was created */
 	void *argument;
 	s64 created_at;

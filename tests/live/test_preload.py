@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
@@ -229,3 +230,23 @@ def test_cpythons_own_tests_give_the_same_results(tmp_path, name, suite):
         assert plain.wait() == recorded.status, recorded.stderr
     assert len(results(tmp_path / "plain.xml")) > 40
     assert results(tmp_path / "traced.xml") == results(tmp_path / "plain.xml")
+
+
+@pytest.mark.full
+@pytest.mark.alone
+def test_a_holder_that_has_no_cpu_is_no_hog(tmp_path):
+    source = """
+        import os, threading, time
+        def work(end=time.monotonic() + 10):
+            while time.monotonic() < end:
+                sum(range(60_000)), os.stat("/")
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """
+    with ExitStack() as stack:
+        pinned = "taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+        for _ in range(40):
+            stack.enter_context(running(*pinned, "sh", "-c", "while :; do :; done"))
+        recorded = preloaded(tmp_path, *pinned, python_for("debian"), script(tmp_path, source))
+    assert recorded.status == 0, recorded.stderr
+    assert "gil-hog" not in {each["kind"] for each in recorded.findings()}, recorded.stderr
