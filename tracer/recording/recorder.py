@@ -215,6 +215,7 @@ class Recorder:
 
     def _tidy(self, now: int) -> None:
         self._notes.end_the_missing()
+        self._note_commands_exit()
         if self.lost > self._lost_at_last_tidy:
             self._lost_at_last_tidy = self.lost
             self._notes.add_the_unknown()
@@ -226,6 +227,16 @@ class Recorder:
         self._tree.forget_ended(before)
         self._events.forget_threads(before)
         self._stacks.forget_ended()
+
+    def _note_commands_exit(self) -> None:
+        """Gives the command the status with which we reaped it, since a source may not have seen that."""
+        if not self._launch or self._launch.exit_code is None:
+            return
+        for image in self._tree.images.values():
+            is_command = image.pid == self._launch.pid and not image.record.execed
+            if is_command and not image.alive and image.record.exit is None:
+                image.update(exit=self._launch.exit_code)
+                return
 
     def _keep_draining(self) -> None:
         """Empties the rings, in a thread of its own. Each wake-up costs the target a little."""
@@ -268,6 +279,7 @@ class Recorder:
         end = time.monotonic_ns()
         self._events.drain()
         self._events.write(everything=True)
+        self._note_commands_exit()
         self._stacks.finish(lambda: bool(self._tree.living) or self._is_interrupted(), progress)
         if not self.ready:
             raise self._prober.error or self._saw_no_python()
