@@ -144,12 +144,12 @@ class Launch:
                 self._thread.join(0.2)
         if not (self._thread and self._thread.is_alive()):
             os.close(self.fd)
-        return self.exit_code
-
-    @property
-    def exit_code(self) -> int | None:
-        """The command's exit code, or minus its signal, once it has been reaped."""
         return None if self._status is None else os.waitstatus_to_exitcode(self._status)
+
+    def peek_exit_code(self) -> int | None:
+        """Returns what `close` will, or None while the command runs."""
+        unreaped = procfs.zombie_exit(self.pid)
+        return unreaped if self._status is None else os.waitstatus_to_exitcode(self._status)
 
     # A tracee belongs to the thread that seized it, so all that follows runs in one.
 

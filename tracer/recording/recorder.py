@@ -229,13 +229,13 @@ class Recorder:
         self._stacks.forget_ended()
 
     def _note_commands_exit(self) -> None:
-        """Gives the command the status with which we reaped it, since a source may not have seen that."""
-        if not self._launch or self._launch.exit_code is None:
+        """Gives the command the status that we know as its parent, since a source may have missed it."""
+        if not self._launch:
             return
         for image in self._tree.images.values():
             is_command = image.pid == self._launch.pid and not image.record.execed
             if is_command and not image.alive and image.record.exit is None:
-                image.update(exit=self._launch.exit_code)
+                image.update(exit=self._launch.peek_exit_code())
                 return
 
     def _keep_draining(self) -> None:
