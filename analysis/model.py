@@ -172,6 +172,9 @@ class Lock:
     mostly_held: bool = False  # for over half of all the time at Level.LOCKS, earlier periods included
     contended: int = 0  # requests that had to wait
     wait_ns: int = 0
+    # Of those, the short ones that were only summed. With any, the percentiles and the blame are estimates.
+    summed_waits: int = 0
+    summed_ns: int = 0
     wait_p50_ns: int | None = None
     wait_p99_ns: int | None = None
     wait_max_ns: int | None = None

@@ -34,7 +34,7 @@ class Failed(Exception):
 class Workload:
     name: str
     python: str  # a name of tests/pythons.py
-    size: float  # its argument: two or three seconds of work
+    size: float  # its argument: two to five seconds of work
     imports: str = ""
 
     @property
@@ -47,7 +47,7 @@ WORKLOADS = {
     for workload in (
         Workload("train", "torch-2.13", 4, "torch torch._dynamo"),
         Workload("echo", "pyenv-3.11", 3),
-        Workload("web", "pyenv-3.11", 2),
+        Workload("web", "pyenv-3.11", 5),
         Workload("spin", "pyenv-3.11", 2),
         Workload("neighbour", "pyenv-3.11", 1),
     )

@@ -46,6 +46,7 @@ balance.h       Notices when their holds are missed.
 lifetimes.h     The making and the destruction of locks.
 initializers.h  What one-time initializers do with the GIL.
 waits.h         Sleeps, and the lock that a futex wait is for.
+short_waits.h   Sums short waits for the GIL, under a limit on overhead.
 
   Steps:
 plan.h          What a handler can ask for.

@@ -27,6 +27,9 @@
 #define FILE_LISTENS 65536 /* a bit for a socket that listens */
 #define TIMER_PERIOD_NS 10300000 /* between two samples on one CPU; out of step with the switch interval */
 #define MIN_READY_NS 100000 /* A shorter time without a CPU makes no event. */
+#define SHORT_WAIT_NS 3000000 /* Only shorter waits are ever summed: see short_waits.h. */
+#define SUMMING_PERIOD_NS 47000000
+#define SUMMED_TIME_BITS 24 /* The `arg` of a SUMMED has microseconds in these low bits, and a count above them. */
 #define UNKNOWN_STATUS 4294967295 /* in place of a wait status that nobody has seen */
 #define UNKNOWN_WAKER 4294967295 /* in place of a tid: a task outside the recorder's PID namespace */
 
@@ -38,7 +41,7 @@ enum type {
 	TYPE_ACQUIRE = 1, TYPE_RELEASE = 2, TYPE_WAIT = 3, TYPE_WOKEN = 4, TYPE_SAMPLE = 5, TYPE_ENSURE = 6,
 	TYPE_ENSURE_RELEASE = 7, TYPE_THREAD_START = 8, TYPE_THREAD_EXIT = 9, TYPE_FORK = 10,
 	TYPE_FINALIZE = 11, TYPE_TEARDOWN = 12, TYPE_SIGNAL = 13, TYPE_THROW = 14, TYPE_SUSPEND = 15,
-	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17, TYPE_RUNNING = 19, TYPE_READY = 20,
+	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17, TYPE_RUNNING = 19, TYPE_READY = 20, TYPE_SUMMED = 21,
 };
 
 /* What sort of lock an event is about. tracefile/kinds.py has the traits of each kind. */
@@ -306,7 +309,7 @@ struct process {
 	u32 image;
 	u32 unused; /* padding */
 	u64 hits; /* how many uprobes it has hit, for the overhead limit */
-	u64 sleeps; /* how often its threads have gone to sleep, likewise */
+	u64 sleeps; /* what its threads' sleeps have cost, in hits */
 	s64 signalled[LOW_SIGNALS]; /* when it was last sent each signal that it doesn't ignore */
 };
 
@@ -326,8 +329,11 @@ struct target {
 	u32 level;
 	u32 attachment; /* the token of the probes that are always on */
 	u32 window; /* the token of the probes of `level`; 0 at LEVEL_WAITS */
+	u32 waits_per_period; /* how many short waits for the GIL are recorded in each period; 0 for all */
 	struct layout layout;
 	/* The probes write the rest. */
+	s64 period_end; /* when the present SUMMING_PERIOD_NS is over */
+	u64 waits_in_period; /* how many have been recorded in it */
 	u64 imbalances; /* how often the acquires and releases of a lock did not balance: see balance.h */
 	u32 deletes_left; /* how many more calls of operator delete are watched: see lifetimes.h */
 	u32 handovers; /* counts the holds that were ended by a thread other than their holder */
@@ -402,6 +408,12 @@ struct thread {
 	u64 futex_lock; /* the lock of the futex wait that is under way, or 0 */
 	u64 switch_number; /* the GIL's count of switches at this thread's last poll */
 	u64 postponed_site; /* the last site whose capture was put off for a sample */
+	s64 polls_since; /* when its present poll for the GIL began, outside a window; else 0 */
+	u32 is_left_out; /* 1 if no WAIT has been sent for that poll: see short_waits.h */
+	u32 waited_long; /* 1 if its last such poll was not short */
+	u32 gil_waits; /* how many have been recorded */
+	u32 summed_waits; /* how many have been summed since its last SUMMED */
+	u32 summed_ns; /* and their time */
 	u32 wait_kind; /* the kind of the wait that is under way, if that needs a WOKEN; else 0 */
 	u32 waker; /* the tid of the thread that last woke it; 0 for a timer, a device or the network */
 	u32 ready_flags; /* those of its next READY */

@@ -13,6 +13,7 @@
 #include "plan.h"
 #include "stacks.h"
 #include "steps.h"
+#include "short_waits.h"
 #include "threads.h"
 
 /* The recorder numbers its own images from 1, so those that the probes number have the top bit set. */
@@ -121,6 +122,7 @@ static __always_inline int handle_exit(u64 task)
 	signal = read_kernel_u64(task + hit.settings->task_signal);
 	others = read_kernel_u32(signal + hit.settings->signal_live);
 	if (load_target(&hit)) {
+		send_summed_waits(&hit);
 		emit_event(&hit, TYPE_THREAD_EXIT, KIND_NONE, 0, 0);
 		send_note(&hit, WHAT_THREAD_END, image, task, others && exits_alone(), BPF_RB_NO_WAKEUP);
 	}

@@ -13,6 +13,7 @@
 #include "maps.h"
 #include "memory.h"
 #include "plan.h"
+#include "short_waits.h"
 #include "stacks.h"
 #include "steps.h"
 #include "threads.h"
@@ -24,19 +25,21 @@ enum { STATE_UNINTERRUPTIBLE = 2, STATE_STOPPED = 4, STATE_TRACED = 8 };
 #define NOT_IN_CALL -1 /* the system call number of a thread that an interrupt or a fault took into the kernel */
 #define KERNEL_STACK_BYTES 16384 /* No task's kernel stack is smaller, or is used deeper. */
 
-#define SLEEPS_PER_FLUSH 8
+#define HITS_PER_SLEEP 2 /* what a sleep and its wake-up cost, with the recorder's work; a summed one costs 1 */
+#define SLEEPS_PER_FLUSH 16
 
 /* Counts a sleep for the overhead limit, as count_hit() counts a uprobe. */
 static __always_inline void count_sleep(struct thread *thread)
 {
 	struct process *process;
 
-	if (++thread->sleeps < SLEEPS_PER_FLUSH)
+	thread->sleeps += HITS_PER_SLEEP - thread->is_left_out;
+	if (thread->sleeps < SLEEPS_PER_FLUSH)
 		return;
-	thread->sleeps = 0;
 	process = lookup_process(&thread->pid);
 	if (process)
-		__atomic_fetch_add(&process->sleeps, SLEEPS_PER_FLUSH, __ATOMIC_RELAXED);
+		__atomic_fetch_add(&process->sleeps, thread->sleeps, __ATOMIC_RELAXED);
+	thread->sleeps = 0;
 }
 
 /* Returns the number of the system call that the thread with these saved registers is in. */
@@ -102,8 +105,6 @@ static __always_inline void fall_asleep(struct hit *hit, u32 state)
 	struct thread *thread = hit->thread;
 	struct step *step = &thread->step;
 
-	count_sleep(thread);
-	barrier();
 	read_call(step);
 	/* The cgroup freezer puts a running thread into a plain sleep. */
 	if (step->call == NOT_IN_CALL && !(state & STATE_UNINTERRUPTIBLE)) {
@@ -120,6 +121,11 @@ static __always_inline void fall_asleep(struct hit *hit, u32 state)
 	} else if (!thread->waits_for_gil) {
 		wait_in_call(hit);
 	}
+	barrier();
+	count_sleep(thread);
+	barrier();
+	if (!thread->is_left_out)
+		send_summed_waits(hit);
 	run_step(hit, 1);
 }
 
@@ -129,6 +135,8 @@ static __always_inline void resume(struct hit *hit)
 	struct thread *thread = hit->thread;
 	s64 since = thread->ready_since ?: thread->woken_at;
 
+	if (thread->polls_since && end_gil_poll(hit))
+		since = 0; /* That time is part of the summed wait. */
 	if (since && hit->now - since >= MIN_READY_NS)
 		emit_ready(hit, hit->now - since, thread->ready_flags);
 	if (thread->wait_kind)

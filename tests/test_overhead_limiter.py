@@ -46,7 +46,7 @@ def test_windows_cost_half_the_limit_and_are_few(percent, hits_per_tick):
 
 @pytest.mark.parametrize(("sleeps_percent", "windows_percent"), [(4, 3), (8, 1), (10, 0.5), (40, 0.5)])
 def test_sleeps_are_paid_for_first_but_never_end_all_windows(sleeps_percent, windows_percent):
-    sleeps_per_tick = TICK_NS * sleeps_percent // 100 // (2 * HIT_NS)
+    sleeps_per_tick = TICK_NS * sleeps_percent // 100 // HIT_NS
     limiter, process, ticks = OverheadLimiter(10, HIT_NS), FakeProbes(2_500, sleeps_per_tick), 200_000
     limiter.add(process)
     run(limiter, [process], ticks)

@@ -12,6 +12,8 @@ import numpy as np
 
 ADDRESS_BITS = 48
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
+SHORT_WAIT_NS = 3_000_000  # only shorter waits are ever SUMMED
+SUMMED_TIME_BITS = 24
 IO_EVENTS = "I/O events"  # the name of the Need in the Site of a wait in epoll
 
 EVENT = np.dtype(
@@ -84,6 +86,9 @@ class Type(IntEnum):
     # A timer found the thread on a CPU, at `site`. It does so once in each `arg` nanoseconds of running.
     RUNNING = 19
     READY = 20  # for the last `arg` microseconds, the thread could have run but had no CPU
+    # The thread has made short waits for the GIL `lock` that have no events. The low SUMMED_TIME_BITS of
+    # `arg` are their time in microseconds, and the rest is their number.
+    SUMMED = 21
 
 
 class Flag(IntFlag):

@@ -12,6 +12,7 @@ estimates.py       Estimates the stacks of GIL holds that were too short to be s
 history.py         Remembers what each thread did lately: it waited, had no CPU, or ran at some stack.
 instants.py        Picks moments that stand for a lot of waiting.
 wait_places.py     Sums every wait by its stack, and follows who woke whom.
+short_waits.py     Estimates the details of the short waits for the GIL that the probes only summed.
 holder_states.py   Splits the waiting for a lock by what its holder did meanwhile.
 loop_blocks.py     Finds the callbacks that keep an event loop from running.
 stalls.py          Finds long holds of the GIL, sleeps with it held, and convoys.

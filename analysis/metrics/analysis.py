@@ -10,6 +10,7 @@ from .blame import Blamer
 from .history import History
 from .loop_blocks import LoopWatch
 from .rare_events import RareEvents
+from .short_waits import ShortWaits
 from .stalls import Stalls
 from .totals import Totals
 from .unseen_holds import UnseenHolds
@@ -27,6 +28,7 @@ class Analysis:
         self.stalls = Stalls(self.timeline, self.history)
         self.blamer = Blamer(self.timeline, self.stalls, self.history)
         self.wait_places = WaitPlaces(self.timeline, self.history)
+        self.short_waits = ShortWaits(self.timeline)
         self.loop_watch = LoopWatch(self.timeline, self.history)
         self.rare_events = RareEvents(self.timeline)
         self.unseen_holds = UnseenHolds(self.timeline)
@@ -46,7 +48,7 @@ class Analysis:
 
     def begin_period(self, start: int) -> None:
         """Starts the figures afresh. What a finding may still need is kept."""
-        for part in self.totals, self.stalls, self.blamer, self.wait_places:
+        for part in self.totals, self.stalls, self.blamer, self.wait_places, self.short_waits:
             part.begin_period(start)
         for other in self.rare_events, self.history, self.loop_watch:
             other.begin_period()
@@ -58,7 +60,7 @@ class Analysis:
         self.loop_watch.renumber(new)
 
     def _add(self, step: Step, include_open: bool) -> None:
-        for part in self.totals, self.history, self.wait_places, self.loop_watch:
+        for part in self.totals, self.history, self.wait_places, self.short_waits, self.loop_watch:
             part.add(step, include_open)
         self.blamer.add(step, self.stalls.add(step, include_open), include_open)
         self.rare_events.add(step)
@@ -71,6 +73,7 @@ class Analysis:
             self.blamer.tally,
             self.blamer.holder_states.tally,
             self.wait_places,
+            self.short_waits,
             self.unseen_holds,
         ):
             part.move(new_locks)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..timeline.arrays import Array, expand, number_distinct, search, sums, time_order
+from ..timeline.arrays import Array, expand, number_distinct, repeats, search, sums, time_order
+from ..timeline.rows import LockSums
 from ..timeline.tables import Spans
 from .blame_tables import HoldParts
 
@@ -150,3 +151,16 @@ def longest_at(spans: Spans, lock: Array, time: Array) -> Array:
     begun = search(spans.lock, spans.start, lock, time, "right") - 1
     found = by_end[np.maximum.accumulate(rank)[begun]]
     return np.where((begun >= 0) & (spans.lock[found] == lock), found, -1)
+
+
+def time_with_any(spans: Spans, since: int) -> LockSums:
+    """Returns for how long after `since` each lock had at least one of these spans."""
+    if not len(spans):
+        return LockSums.empty()
+    # With starts and ends each sorted, the i-th pair covers the same time as the spans do.
+    order = time_order(spans.lock, spans.start)
+    lock, start = spans.lock[order], np.maximum(spans.start[order], since)
+    end = np.maximum(spans.end[time_order(spans.lock, spans.end)], since)
+    start = np.where(repeats(lock), np.maximum(start, np.roll(end, 1)), start)
+    heads = np.flatnonzero(~repeats(lock))
+    return LockSums(lock=lock[heads], value=np.add.reduceat(end - start, heads))

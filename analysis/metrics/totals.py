@@ -9,11 +9,12 @@ import numpy as np
 from ...tracefile.events import Type
 from ...tracefile.kinds import Kind
 from ...tracefile.levels import Level
-from ..timeline.arrays import Array, repeats, sums, time_order
+from ..timeline.arrays import Array, sums
 from ..timeline.renumbering import Renumbering
 from ..timeline.rows import LockSums, Rows, Tally
 from ..timeline.stream import Step, Timeline
 from ..timeline.tables import Spans
+from .overlap import time_with_any
 
 BINS_PER_DOUBLING = 32  # a bin's middle is within 1.1% of all that it holds
 
@@ -136,13 +137,4 @@ class Totals:
     def _add_gil_wanted(self, step: Step) -> None:
         waits = Spans.joined(step.waits, step.open_waits)
         waits = waits[self._locks.kind[waits.lock] == int(Kind.GIL)]
-        if not len(waits):
-            return
-        # With starts and ends each sorted, the i-th pair covers the same time as the waits do.
-        floor = max(self.start, step.before)
-        order = time_order(waits.lock, waits.start)
-        lock, start = waits.lock[order], np.maximum(waits.start[order], floor)
-        end = np.maximum(waits.end[time_order(waits.lock, waits.end)], floor)
-        start = np.where(repeats(lock), np.maximum(start, np.roll(end, 1)), start)
-        heads = np.flatnonzero(~repeats(lock))
-        self.gil_wanted.add(LockSums(lock=lock[heads], value=np.add.reduceat(end - start, heads)))
+        self.gil_wanted.add(time_with_any(waits, max(self.start, step.before)))

@@ -51,6 +51,8 @@ class WaitJoiner:
         `waits` are the WAITs among `events`, with their holders.
         """
         calls, endings = self._calls(events, waits, stretches, now)
+        # A WAIT that the probes sent late has no site, but the next poll of its request does.
+        calls.site = np.where((calls.site == 0) & endings.joins, following(calls.site, 0), calls.site)
         joined = np.zeros(len(calls), bool)
         joined[1:] = endings.joins[:-1]
         index = np.arange(len(calls))

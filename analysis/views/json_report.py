@@ -69,6 +69,7 @@ def to_json(report: Report) -> Json:
             | _fields(
                 lock, "acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns hold_ns signal"
             )
+            | _fields(lock, "summed_waits summed_ns")
             | {"holder_time": lock.holder_time and asdict(lock.holder_time)}
             for lock in run.locks
         ],

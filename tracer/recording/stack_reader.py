@@ -42,9 +42,9 @@ _MAX_CODES = 1 << 18
 _CODE_WAIT_NS = 50_000_000  # for a code object that lies behind another thread's unfinished record
 _URGENT_BACKLOG_BYTES = 2 << 20
 _SLICE_NS = 50_000_000
-# For the stacks that are left at the end. It is CPU time, so that a busy host loses no more of them.
-_HURRIED_CPU_NS, _LONGEST_CPU_NS = 500_000_000, 10_000_000_000
-_ASSURED_STACKS = 100  # at the end, so many are named however slow the host is
+# For the stacks that are left at the end: so much CPU time, but at least so many stacks. Thus a busy host
+# loses no more of them than an idle one, and a slow host names those of a small program.
+_WHEN_HURRIED, _WHEN_UNHURRIED = (500_000_000, 100), (10_000_000_000, 3000)
 _NO_TIME = "there was no time to name some stacks when the recording ended, so their events have none"
 
 
@@ -193,11 +193,11 @@ class StackReader:
 
     def finish(self, is_hurried: Callable[[], bool], progress: Callable[[int], None] | None = None) -> None:
         """Names the stacks that are left, as far as time allows. A Gap records those that are dropped."""
-        cpu_start, assured = time.thread_time_ns(), self._named + _ASSURED_STACKS
+        cpu_start, named_before = time.thread_time_ns(), self._named
         self.drain()
         while backlog := self.backlog:
-            limit_ns = _HURRIED_CPU_NS if is_hurried() else _LONGEST_CPU_NS
-            if time.thread_time_ns() - cpu_start > limit_ns and self._named >= assured:
+            limit_ns, assured = _WHEN_HURRIED if is_hurried() else _WHEN_UNHURRIED
+            if time.thread_time_ns() - cpu_start > limit_ns and self._named - named_before >= assured:
                 self._drop_the_rest()
                 return
             if progress:

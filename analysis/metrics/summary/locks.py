@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....tracefile.events import ADDRESS_MASK
+from ....tracefile.events import ADDRESS_MASK, SHORT_WAIT_NS
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ...model import Lock, Run
@@ -22,6 +22,7 @@ def add_locks(run: Run, period: Period) -> None:
     added = list(_named_locks(run, period, numbers))
     run.locks += added
     _set_totals(run, period, numbers, added)
+    _set_summed_waits(run, period)
     _set_distributions(run, period)
     by_age = np.argsort(period.locks.first_seen[numbers], kind="stable").tolist()
     _describe_gils(run, period, [added[index] for index in by_age if added[index].kind == Kind.GIL])
@@ -71,6 +72,13 @@ def _set_totals(run: Run, period: Period, numbers: Array, locks: list[Lock]) -> 
             lock.acquisitions, lock.hold_ns = acquisitions, None if lock.signal else hold_ns
 
 
+def _set_summed_waits(run: Run, period: Period) -> None:
+    times, counts = (each.rows() for each in (period.short_waits.summed_ns, period.short_waits.summed_count))
+    for lock, time_ns, count in tuples(period.ids.locks[times.lock], times.value, counts.value):
+        run.locks[lock].summed_ns += time_ns
+        run.locks[lock].summed_waits += count
+
+
 def _set_distributions(run: Run, period: Period) -> None:
     """Sets where each lock was waited for, and how long the waits were."""
     ids, totals = period.ids, period.analysis.totals
@@ -80,10 +88,14 @@ def _set_distributions(run: Run, period: Period) -> None:
         run.locks[ids.lock(number)].contended_sites = frozenset(pairs)
     for number, own in _by_lock(period, histogram):
         lock, bins = run.locks[ids.lock(number)], histogram[own[np.argsort(histogram.bin[own])]]
-        lock.wait_max_ns, lock.contended = int(period.locks.longest_wait_ns[number]), int(bins.value.sum())
+        lock.wait_max_ns = int(period.locks.longest_wait_ns[number])
+        lock.contended = int(bins.value.sum()) + lock.summed_waits
         middles = bin_middle(bins.bin)
         middles[-1] = lock.wait_max_ns
-        ranks = np.searchsorted(100 * np.cumsum(bins.value), [50 * lock.contended, 99 * lock.contended])
+        short = np.cumsum(bins.value * (middles < SHORT_WAIT_NS))  # these stand for the summed waits
+        bins.value = bins.value + np.diff(short * lock.summed_waits // max(short[-1], 1), prepend=0)
+        counts = np.cumsum(bins.value)
+        ranks = np.searchsorted(100 * counts, [50 * counts[-1], 99 * counts[-1]])
         lock.wait_p50_ns, lock.wait_p99_ns = middles[ranks].tolist()
         lock.wait_histogram = tuple(tuples(middles, bins.value))
 
@@ -99,7 +111,7 @@ def _by_lock(period: Period, rows: LockSums) -> Iterator[tuple[int, Array]]:
 def _describe_gils(run: Run, period: Period, gils: list[Lock]) -> None:
     """Numbers each process's GILs, which come oldest first, and gives it the figures of the busiest."""
     wanted = period.analysis.totals.gil_wanted.rows()
-    wanted_ns = dict(tuples(period.ids.locks[wanted.lock], wanted.value))
+    wanted_ns = dict(tuples(period.ids.locks[wanted.lock], period.short_waits.wanted_ns(wanted)[wanted.lock]))
     by_process: dict[int, list[Lock]] = {}
     for gil in gils:
         by_process.setdefault(gil.process, []).append(gil)

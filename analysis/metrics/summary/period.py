@@ -22,6 +22,7 @@ class Period:
         self.analysis, self.last = analysis, last
         self.recording, self.timeline = analysis.recording, analysis.timeline
         self.numbering, self.locks = analysis.timeline.numbering, analysis.timeline.locks
+        self.short_waits = analysis.short_waits
         self.start = min(analysis.totals.start, last.now)  # in the timeline's time
         self.record_shift_ns = shift_ns - self.recording.header.start  # from a record's time to the Run's
         self.ids = Renumbering(
@@ -33,7 +34,7 @@ class Period:
         )
         # The Run's id of each process, by the recording's id.
         self.process_ids = {id: self.ids.process(number) for id, number in self.numbering.processes.items()}
-        blame = analysis.blamer.tally.rows()
+        blame = analysis.short_waits.with_blame(analysis.blamer.tally.rows())
         signal = self.locks.signal[blame.lock]
         self.blame = blame[~signal]
         self.idle_blame = blame[signal]  # for waits on locks that turned out only later to be signals

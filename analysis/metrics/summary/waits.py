@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 
+import numpy as np
+
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need
 from ... import stacks
@@ -27,6 +29,7 @@ class _Sums:
     """A place, with the totals from which its order and its stack are chosen."""
 
     place: WaitPlace
+    summed_ns: int = 0  # the part of its waiting that the probes only summed
     threads: Counter[int] = field(default_factory=Counter)
     sites: Counter[int] = field(default_factory=Counter)
     enders: dict[tuple[int, bool, Hashable], Counter[tuple[int, int]]] = field(
@@ -36,7 +39,8 @@ class _Sums:
 
 def add_waits(run: Run, period: Period) -> None:
     counted, ids = period.analysis.wait_places, period.ids
-    rows = counted.places
+    rows = counted.places + period.short_waits.places(period.last.now)
+    is_summed = np.arange(len(rows)) >= len(counted.places)
     for_work = period.timeline.waits_for_work(rows.lock, rows.thread, rows.site, rows.assumed)
     places: dict[Hashable, _Sums] = {}
     by_stack: dict[tuple[int, int, int], _Sums] = {}  # by process, and by the timeline's lock and site
@@ -47,8 +51,8 @@ def add_waits(run: Run, period: Period) -> None:
         return frame and (frame.function, frame.file, frame.line)
 
     columns = rows.lock, rows.thread, rows.site, rows.assumed, rows.count, rows.total_ns, rows.max_ns
-    for lock, thread, site, assumed, count, total_ns, max_ns, first, last, is_idle in tuples(
-        *columns, rows.first + ids.shift_ns, rows.last + ids.shift_ns, for_work
+    for lock, thread, site, assumed, count, total_ns, max_ns, first, last, is_idle, summed in tuples(
+        *columns, rows.first + ids.shift_ns, rows.last + ids.shift_ns, for_work, is_summed
     ):
         process, stack = run.threads[ids.thread(thread)].process, ids.site(site)
         own = run.locks[ids.lock(lock)] if lock else None
@@ -76,6 +80,7 @@ def add_waits(run: Run, period: Period) -> None:
         _count(sums.place, count, total_ns, max_ns, first, last)
         sums.threads[ids.thread(thread)] += total_ns
         sums.sites[stack] += total_ns
+        sums.summed_ns += total_ns * summed
     _add_enders(run, period, by_stack)
     run.waits += _at_most(sorted(map(_finish, places.values()), key=lambda place: -place.total_ns))
 
@@ -123,7 +128,10 @@ def _add_enders(run: Run, period: Period, by_stack: dict[tuple[int, int, int], _
 
 def _finish(sums: _Sums) -> WaitPlace:
     place = sums.place
+    place.first, place.last = sorted((place.first, place.last))  # if none of its waits was recorded
     place.threads, place.site = _ranked(sums.threads), _ranked(sums.sites)[0]
+    place.sampled = sums.summed_ns > 0
+    scale = 1 + sums.summed_ns / max(place.total_ns - sums.summed_ns, 1)
     for (process, asleep, _), costs in sums.enders.items():
         threads, sites = Counter[int](), Counter[int]()
         for (thread, site), value in costs.items():
@@ -132,7 +140,7 @@ def _finish(sums: _Sums) -> WaitPlace:
         ender = Ender(
             process=process,
             threads=_ranked(threads),
-            total_ns=costs.total(),
+            total_ns=int(costs.total() * scale),
             site=_ranked(sites)[0],
             asleep=asleep,
         )

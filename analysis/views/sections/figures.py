@@ -63,7 +63,8 @@ def _gil_sentence(run: Run, process: RunProcess) -> str:
         about = "an estimated " if _is_sampled(process, Level.GIL) else ""
         facts.append(f"it was held {about}{percent(held)} of the time")
     if waited is not None:
-        facts.append(f"some thread was waiting for it {percent(waited)} of the time")
+        about = "an estimated " * any(lock.summed_waits for lock in run.locks if lock.process == process.id)
+        facts.append(f"some thread was waiting for it {about}{percent(waited)} of the time")
     opening = {
         "yes": "This process is limited by the GIL",
         "partly": "This process is limited by the GIL only part of the time",
@@ -127,7 +128,9 @@ def write_locks(writer: SectionWriter, run: Run) -> None:
         [
             _lock(run, lock),
             f"{lock.contended:,}",
-            *map(_time, (lock.wait_ns, lock.wait_p50_ns, lock.wait_p99_ns, lock.wait_max_ns)),
+            _time(lock.wait_ns),
+            *("~" * bool(lock.summed_waits) + _time(each) for each in (lock.wait_p50_ns, lock.wait_p99_ns)),
+            _time(lock.wait_max_ns),
         ]
         for lock in locks[:MAX_ROWS]
     ]

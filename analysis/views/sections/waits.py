@@ -56,7 +56,8 @@ def details(run: Run, place: WaitPlace) -> list[str]:
     """Returns lines on who waited at a place, and on what those did who were waited for."""
     names, _ = who(run, place.threads, place.tasks)
     longest = f", the longest {duration(place.max_ns)}" * (place.count > 1 and not place.sampled)
-    lines = [f"{names}: {'at least ' * place.sampled}{counted(place.count, 'wait')}{longest}"]
+    how_many = ("at least " if place.tasks else "about ") * place.sampled
+    lines = [f"{names}: {how_many}{counted(place.count, 'wait')}{longest}"]
     for group in Waits([place]).enders(run)[:_MAX_ENDERS]:
         if (share := ended_ns(group) / place.total_ns) >= _MIN_ENDER_SHARE:
             lines.append(f"for {percent(min(1, share))} of it, {meanwhile(run, group)}")
@@ -101,12 +102,8 @@ def locks_are_negligible(run: Run) -> bool:
 
 def holders_sentence(lock: Lock) -> str | None:
     """Says what a lock's holders did while others waited, or returns None if they only ran."""
-    time = lock.holder_time
-    if (
-        time is None
-        or not lock.wait_ns
-        or time.ready_ns + time.asleep_ns + time.handoff_ready_ns < lock.wait_ns / 10
-    ):
+    time, recorded_ns = lock.holder_time, lock.wait_ns - lock.summed_ns
+    if time is None or time.ready_ns + time.asleep_ns + time.handoff_ready_ns <= lock.wait_ns / 10:
         return None
     parts = {
         "its holder ran": time.running_ns,
@@ -115,8 +112,8 @@ def holders_sentence(lock: Lock) -> str | None:
         "it was free, but its next holder had no CPU": time.handoff_ready_ns,
     }
     told = (
-        f"{what} for {percent(min(1, ns / lock.wait_ns))}"
+        f"{what} for {percent(min(1, ns / recorded_ns))}"
         for what, ns in parts.items()
-        if ns >= lock.wait_ns / 50
+        if ns >= recorded_ns / 50
     )
     return f"Of the waiting for {lock_phrase(lock)}, by samples: {'; '.join(told)}."

@@ -70,6 +70,11 @@ def coverage(run: Run) -> Iterator[str]:
         yield f"Not watched: {'; '.join(missed)}. `record --level locks` sees them all."
     if any(header.is_preloaded for header in run.headers):
         yield f"The preload engine doesn't see {'; '.join(_unseen_by_preload(run))}. The eBPF engines do."
+    if summed := sum(lock.summed_waits for lock in run.locks):
+        yield (
+            f"To keep to --max-overhead, {counted(summed, 'short wait')} for the GIL were only summed, so "
+            "timelines lack them. Where they were made, and behind whom, is estimated from those recorded."
+        )
     if run.start > 0:
         yield f"The events of the first {duration(run.start)} were not kept."
     if unordered:

@@ -1,12 +1,14 @@
 """Keeps the probes' cost to each process under --max-overhead, by opening and closing windows.
 
-Its sleeps, which are always watched, are paid for first. What they leave of the limit fills an allowance of
-time, which pays for every uprobe hit. A window closes when that is spent, and the next opens when it is full.
+A process's sleeps, which are always watched, are paid for first. What they leave of the limit fills an
+allowance of time, which pays for every uprobe hit. A window closes when that is spent, and the next opens
+when it is full.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import NamedTuple, Protocol
 from ...binary.disassembly import Disassembly
 from ...process.glibc import find_glibc
 from ...process.live_space import LiveAddressSpace
+from .. import abi
 from ..ops import Op
 from .sites.choice import ProbedFunction, probe_function
 from .uprobes import Uprobes
@@ -24,7 +27,7 @@ from .uprobes import Uprobes
 _REFILL_NS = 600_000_000
 _WINDOW_SHARE = 0.5  # of what sleeps leave. The rest is for setting the uprobes, and for the recorder's work.
 _LEAST_LEFT = 0.1  # of the limit, so that even a process which sleeps too often gets a window now and then
-_SLEEP_FACTOR = 2  # a sleep and its wake-up, with the recorder's work on them, over a hit
+_SHORT_WAITS_SHARE = 0.1  # of the limit, for recording short waits for the GIL. The probes sum the rest.
 _WORK_FACTOR = 1.6  # a hit with the BPF program's work, over the bare trap that we can time on ourselves
 _TIMED_CALLS = 200
 
@@ -33,7 +36,7 @@ class Usage(NamedTuple):
     """What a process has done so far that the probes make slower."""
 
     hits: int = 0  # of uprobes
-    sleeps: int = 0
+    sleeps: int = 0  # in as many hits as they cost
 
 
 @dataclass
@@ -65,6 +68,12 @@ class OverheadLimiter:
         self._hit_cost_ns = hit_cost_ns
         self._accounts: dict[Windowed, _Account] = {}
 
+    @property
+    def waits_per_period(self) -> int:
+        """How many short waits for the GIL a process may have recorded in each period, or 0 for all."""
+        affordable_ns = self._limit * _SHORT_WAITS_SHARE * abi.CONSTANTS["SUMMING_PERIOD_NS"]
+        return math.ceil(affordable_ns / max(self._hit_cost_ns, 1))
+
     def add(self, probes: Windowed) -> None:
         probes.open_window()
         if self._limit:
@@ -78,7 +87,7 @@ class OverheadLimiter:
                 del self._accounts[probes]
                 continue
             allowed_ns = (now - account.updated) * self._limit
-            sleeps_ns = (usage.sleeps - account.usage.sleeps) * _SLEEP_FACTOR * self._hit_cost_ns
+            sleeps_ns = (usage.sleeps - account.usage.sleeps) * self._hit_cost_ns
             earned_ns = max(allowed_ns - sleeps_ns, allowed_ns * _LEAST_LEFT) * _WINDOW_SHARE
             # Hits made while probes went on or came off are paid for too.
             spent_ns = (usage.hits - account.usage.hits) * self._hit_cost_ns

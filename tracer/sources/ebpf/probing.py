@@ -101,8 +101,9 @@ class EbpfProbes:
             self._uprobes.detach(self._delete_links)
             self._deletes, self._delete_links = {}, []
 
-    def start(self, subject: Subject) -> None:
+    def start(self, subject: Subject, waits_per_period: int) -> None:
         """Sets the probes that are always on."""
+        self._settings.waits_per_period = waits_per_period
         loaded = [module.binary for module in subject.space.modules]
         for binary in [*loaded, *plan.likely_cxx_runtimes(subject.space, subject.interpreter)]:
             self.add_library(binary)

@@ -114,7 +114,7 @@ class EbpfSource:
     def probe(self, subject: Subject) -> EbpfProbes:
         probes = EbpfProbes(self._kernel, self._uprobes, self._options, subject)
         try:
-            probes.start(subject)
+            probes.start(subject, self._limiter.waits_per_period)
             self._limiter.add(probes)
         except GilscopeError:
             probes.end(time.monotonic_ns())

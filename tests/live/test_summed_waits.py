@@ -1,0 +1,51 @@
+"""Under --max-overhead, a process that hands over the GIL all the time has most waits only summed."""
+
+import pytest
+
+from tests.live.harness import functions, record, script
+from tests.machine import SLOWDOWN
+from tests.pythons import python_for
+
+pytestmark = pytest.mark.live
+
+# It prints how often the kernel says that its threads slept.
+CHATTER = """
+    import ctypes, resource, sys, threading, time
+    libc, end = ctypes.CDLL(None), time.monotonic() + float(sys.argv[1])
+
+    def chat():
+        while time.monotonic() < end:
+            sum(range(2000))
+            libc.getpid()
+
+    def hog():
+        ctypes.PyDLL(None).usleep(300_000)
+
+    threads = [threading.Thread(target=chat, name=f"chat-{n}") for n in range(4)]
+    for thread in threads:
+        thread.start()
+    time.sleep(float(sys.argv[1]) / 2)
+    hog()
+    for thread in threads:
+        thread.join()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw)
+"""
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("limit", [0, 1])
+def test_no_wait_goes_uncounted_and_a_long_one_is_still_explained(tmp_path, limit):
+    flags = "--level", "waits", "--max-overhead", limit
+    seconds = 2 * SLOWDOWN**0.5
+    recorded = record(tmp_path, python_for("debian"), script(tmp_path, CHATTER), seconds, flags=flags)
+    slept, report = int(recorded.stdout), recorded.json
+    [gil] = (lock for lock in report["locks"] if lock["kind"] == "gil")
+    assert ("were only summed" in recorded.stderr) == (gil["summed_waits"] > 0) == bool(limit)
+    assert gil["summed_waits"] >= limit * slept / 4
+    polls = gil["wait_ns"] / 5e6  # A long wait is one request, and many sleeps.
+    assert 0.95 * slept - polls < gil["contended"] <= slept
+    assert sum(row["wait_ns"] for row in report["blame"] if row["lock_id"] == gil["id"]) == gil["wait_ns"]
+    assert sum(row["total_ns"] for row in report["waits"] if row["lock_id"] == gil["id"]) == gil["wait_ns"]
+    assert all(thread["unwatched_ns"] >= 0 for thread in report["threads"])
+    assert gil["wait_max_ns"] > 290e6
+    assert any("hog" in functions(each) for each in recorded.findings() if each["kind"] == "gil-hog")
