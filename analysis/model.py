@@ -56,6 +56,9 @@ INTERVAL = np.dtype(
     ]
 )
 
+# A span that the program named with gilscope.label. The name is the `text` of its site. Depths count from 1.
+LABEL_SPAN = np.dtype([("start", "<i8"), ("end", "<i8"), ("thread", "<i4"), ("site", "<i4"), ("depth", "u1")])
+
 # tracefile's ORDER with the Run's times and ids: `lock` and `held` index Run.locks.
 RUN_ORDER = np.dtype(
     [
@@ -424,6 +427,7 @@ class Run:
     waits: list[WaitPlace] = field(default_factory=list)  # the greatest first
     starved_holders: list[StarvedHolder] = field(default_factory=list)
     loop_blocks: list[LoopBlocks] = field(default_factory=list)
+    labels: Table = field(default_factory=lambda: np.empty(0, LABEL_SPAN))
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
     past_hangs: PastHangs = field(default_factory=PastHangs)
 
@@ -456,6 +460,28 @@ class Run:
         """Returns what identifies a lock in every reading of a live analysis, where its id may change."""
         process = self.processes[self.locks[lock].process]
         return process.trace, process.id_in_trace, self.locks[lock].key
+
+    def label_at(self, thread: int, time: int | None) -> str | None:
+        """Returns the innermost label that was active for a thread at that time.
+
+        A thread without one gets that of its process's main thread, or else of a parent process's.
+        """
+        if time is None or not len(self.labels):
+            return None
+        active = self.labels[(self.labels["start"] <= time) & (time <= self.labels["end"])]
+        by_thread = {own: site for _, own, site in sorted(active[["depth", "thread", "site"]].tolist())}
+        by_process = {
+            self.threads[id].process: site
+            for id, site in by_thread.items()
+            if self.threads[id].tid == self.process_of(id).pid
+        }
+        site, process = by_thread.get(thread), self.process_of(thread)
+        for _ in self.processes:  # a damaged trace may have a cycle of parents
+            site = site or by_process.get(process.id)
+            if site or process.parent is None:
+                break
+            process = self.processes[process.parent]
+        return self.sites[site].text if site else None
 
     def process_of(self, thread: int) -> RunProcess:
         return self.processes[self.threads[thread].process]

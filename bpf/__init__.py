@@ -45,6 +45,7 @@ pylocks.h       Python's locks and semaphores.
 balance.h       Notices when their holds are missed.
 lifetimes.h     The making and the destruction of locks.
 initializers.h  What one-time initializers do with the GIL.
+labels.h        The program's own labels.
 waits.h         Sleeps, and the lock that a futex wait is for.
 short_waits.h   Sums short waits for the GIL, under a limit on overhead.
 

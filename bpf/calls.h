@@ -10,6 +10,7 @@
 #include "helpers.h"
 #include "holds.h"
 #include "initializers.h"
+#include "labels.h"
 #include "lifetimes.h"
 #include "locks.h"
 #include "memory.h"
@@ -190,6 +191,8 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		return on_critical_section(hit, TYPE_RESUME, first);
 	case OP_WARN_FORMAT:
 		return on_warning(hit, registers[REG_ARG2], registers[REG_ARG3]);
+	case OP_MESSAGE:
+		return on_message(hit, first);
 	case OP_SIGACTION: /* Finalization restores the signal handlers early on. */
 		check_finalizing(hit);
 		return;

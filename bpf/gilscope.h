@@ -42,6 +42,7 @@ enum type {
 	TYPE_ENSURE_RELEASE = 7, TYPE_THREAD_START = 8, TYPE_THREAD_EXIT = 9, TYPE_FORK = 10,
 	TYPE_FINALIZE = 11, TYPE_TEARDOWN = 12, TYPE_SIGNAL = 13, TYPE_THROW = 14, TYPE_SUSPEND = 15,
 	TYPE_RESUME = 16, TYPE_GIL_ENABLED = 17, TYPE_RUNNING = 19, TYPE_READY = 20, TYPE_SUMMED = 21,
+	TYPE_LABEL = 22,
 };
 
 /* What sort of lock an event is about. tracefile/kinds.py has the traits of each kind. */
@@ -65,7 +66,7 @@ enum teardown {
 /* Which function a uprobe is on. tracer/sources/ops.py explains this enum and `hint`. */
 enum op {
 	OP_RESULT = 1, OP_THREAD_EXIT = 2, OP_THROW = 3, OP_STOP_WORLD = 4, OP_START_WORLD = 5,
-	OP_WARN_FORMAT = 6, OP_SIGACTION = 7, OP_NATIVE_ID = 8,
+	OP_WARN_FORMAT = 6, OP_SIGACTION = 7, OP_NATIVE_ID = 8, OP_MESSAGE = 9,
 	OP_COND_SIGNAL = 10, OP_ENSURE = 11, OP_ENSURE_RELEASE = 12, OP_SUSPEND = 13, OP_RESUME = 14,
 	OP_MUTEX_LOCK = 20, OP_MUTEX_UNLOCK = 21, OP_MUTEX_TRY = 22, OP_COND_WAIT = 23, OP_INIT = 24,
 	OP_DESTROY = 25, OP_RW_READ = 26, OP_RW_WRITE = 27, OP_RW_TRY_READ = 28, OP_RW_TRY_WRITE = 29,
@@ -228,7 +229,7 @@ struct capture {
 	u8 kind;
 	u64 cut; /* not 0 if there were more Python frames */
 	struct text thread_name;
-	struct text text; /* a THROW's type, or the module of a GIL_ENABLED */
+	struct text text; /* a THROW's type, the module of a GIL_ENABLED, or a LABEL's name */
 	struct frame frames[MAX_FRAMES]; /* innermost first */
 	u64 new_count; /* This field and the next are only the probes' working space. */
 	struct new_code new_codes[MAX_NEW_CODES];
@@ -332,6 +333,7 @@ struct target {
 	u32 waits_per_period; /* how many short waits for the GIL are recorded in each period; 0 for all */
 	struct layout layout;
 	/* The probes write the rest. */
+	u64 order_round; /* An order is new if it has not been made in this round: see labels.h. */
 	s64 period_end; /* when the present SUMMING_PERIOD_NS is over */
 	u64 waits_in_period; /* how many have been recorded in it */
 	u64 imbalances; /* how often the acquires and releases of a lock did not balance: see balance.h */

@@ -57,7 +57,7 @@ static __always_inline void send_order(struct hit *hit, struct hold *request)
 		count_loss(hit->settings, CAUSE_NESTING, hit->now);
 		return;
 	}
-	key = mix_hash(mix_hash(request->site, request->lock), thread->held_hash ^ request->birth ^ gil);
+	key = mix_hash(mix_hash(request->site + hit->target->order_round, request->lock), thread->held_hash ^ request->birth ^ gil);
 	/* It matters whether the GIL was held without a break since the first held lock was taken. */
 	key = mix_hash(key, request->flags ^
 			    (depth ? (u64)(order->gil.since - thread->held[0].since) >> 63 << HOLD_FLAG_BITS : 0));

@@ -269,7 +269,7 @@ static __always_inline void describe_step(struct layout *layout, struct step *st
 	barrier();
 	if (step->type == TYPE_GIL_ENABLED) {
 		read_text(layout, &capture->text, step->text);
-	} else if (step->type == TYPE_THROW) {
+	} else if (step->type == TYPE_THROW || step->type == TYPE_LABEL) {
 		capture->text.width = 1;
 		capture->text.size = bpf_probe_read_user_str(capture->text.data, TEXT_BYTES, step->text) - 1;
 	}

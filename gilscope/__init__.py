@@ -35,13 +35,28 @@ if TYPE_CHECKING:
     from .analysis.findings.finding import Evidence, Finding
     from .api import Trace, dump, load, record
     from .base.errors import GilscopeError
+    from .block import tracing
+    from .labels import label
     from .tracefile.records import Frame
 
-__all__ = ["Evidence", "Finding", "Frame", "GilscopeError", "Trace", "dump", "load", "record"]
+__all__ = [
+    "Evidence",
+    "Finding",
+    "Frame",
+    "GilscopeError",
+    "Trace",
+    "dump",
+    "label",
+    "load",
+    "record",
+    "tracing",
+]
 
 _MODULE_OF = {
     **dict.fromkeys(("Trace", "dump", "load", "record"), ".api"),
     **dict.fromkeys(("Evidence", "Finding"), ".analysis.findings.finding"),
+    "label": ".labels",
+    "tracing": ".block",
     "Frame": ".tracefile.records",
     "GilscopeError": ".base.errors",
 }

@@ -17,6 +17,7 @@ from .analysis.report import Report, build
 from .analysis.views import plot
 from .analysis.views.exports import export
 from .analysis.views.json_report import to_json
+from .analysis.views.lanes.choice import has_timeline
 from .analysis.views.text import render
 from .analysis.words import counted, duration
 from .base.errors import GilscopeError
@@ -39,6 +40,13 @@ class Trace:
         run = self._report.run
         counts = f"{counted(len(run.threads), 'thread')}, {counted(len(self.findings), 'finding')}"
         return f"<Trace of {duration(run.watched_ns)}: {counts}{'' if self.complete else ', incomplete'}>"
+
+    def _repr_html_(self) -> str:
+        """Returns what Jupyter shows: the verdict, the findings and the plot."""
+        from .analysis.views.html.notebook import summary
+
+        has_plot = has_timeline(self._report.run)
+        return summary(self._report, plot.picture(self._report) if has_plot else None, self.report())
 
     @property
     def verdict(self) -> Verdict:
@@ -95,6 +103,13 @@ class Trace:
 
         return tables.waits(self._report.run)
 
+    @cached_property
+    def labels(self) -> DataFrame:
+        """A table of the spans that the program named with `gilscope.label`, in order of start."""
+        from .analysis.views.exports import tables
+
+        return tables.labels(self._report.run)
+
     def plot(
         self, start: float | None = None, end: float | None = None, threads: Sequence[str] | None = None
     ) -> Figure:
@@ -110,7 +125,9 @@ class Trace:
         return to_json(self._report)
 
     def export(
-        self, format: Literal["html", "perfetto", "parquet", "folded"], path: str | os.PathLike[str]
+        self,
+        format: Literal["html", "perfetto", "parquet", "folded", "flamegraph"],
+        path: str | os.PathLike[str],
     ) -> None:
         """Writes the trace in another tool's format, as `gilscope export` does."""
         export(self._report, format, Path(path))

@@ -89,6 +89,7 @@ class Type(IntEnum):
     # The thread has made short waits for the GIL `lock` that have no events. The low SUMMED_TIME_BITS of
     # `arg` are their time in microseconds, and the rest is their number.
     SUMMED = 21
+    LABEL = 22  # the thread is now in `arg` labels. Site.text is the innermost one's name.
 
 
 class Flag(IntFlag):

@@ -153,7 +153,7 @@ class Site:
     cut: bool = False  # outer frames are missing
     primitive: Kind = Kind.NONE  # for a wait, what the frames show that it waits on
     variable: str | None = None  # the Python lock taken here, such as "logging._lock" or "Handler.lock"
-    text: str | None = None  # a thrown type, or an imported module
+    text: str | None = None  # a thrown type, an imported module, or a label's name
     sections: tuple[int, ...] = ()  # indexes of the frames that opened the critical sections in force
     need: Need | None = None  # for a recorded wait that is for no lock, what it is for. It has no releasers.
     purpose: Purpose | None = None  # for a recorded wait, why the thread waits

@@ -164,7 +164,7 @@ class RetainedState:
         return np.array(processes, np.int64)[np.searchsorted(ids, threads)]
 
     def _still_open(self, events: Table) -> Table:
-        """Returns the ACQUIREs and WAITs that nothing has ended, and the milestones."""
+        """Returns the ACQUIREs, WAITs and LABELs that nothing has ended, and the milestones."""
         types, threads, locks, flags = (events[name].copy() for name in ("type", "thread", "lock", "flags"))
 
         def last(rows: Column, *keys: Column) -> Column:
@@ -181,7 +181,9 @@ class RetainedState:
         waits = waits[types[waits] == Type.WAIT]
 
         milestones = last(of(*_MILESTONES), threads, types)
-        kept: Table = events[np.sort(np.concatenate([waits, takes, milestones]))]
+        labels = last(of(Type.LABEL, Type.THREAD_EXIT), threads)
+        labels = labels[(types[labels] == Type.LABEL) & (events["site"][labels] != 0)]
+        kept: Table = events[np.sort(np.concatenate([waits, takes, milestones, labels]))]
         return kept
 
     def _forget_signals(self, previous_cut: int) -> None:

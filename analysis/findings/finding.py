@@ -27,6 +27,7 @@ class Evidence:
     time: int | None = None  # on the Run's clock
     side: int = 0  # evidence with the same number belongs together; in a cycle, the index of its Edge
     marked: tuple[int, ...] = ()  # indexes of the frames that the finding is about
+    label: str | None = None  # the innermost gilscope.label that was active; under pytest, the test
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ loop_blocks.py     Finds the callbacks that keep an event loop from running.
 stalls.py          Finds long holds of the GIL, sleeps with it held, and convoys.
 switch_interval.py Tells which switch interval a process had at each time.
 rare_events.py     Keeps forks, throws and the like, the snapshots, and what is left open.
+labels.py          Keeps the spans that the program has named itself.
 unseen_holds.py    Keeps the holds that began before the watching did, which the lock order lacks.
 forgetting.py      Drops what has ended from a live analysis.
 summary/           Adds the result to a Run.

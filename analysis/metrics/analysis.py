@@ -8,6 +8,7 @@ from ..timeline.stream import Step, Timeline
 from ..timeline.stretches import kept_from
 from .blame import Blamer
 from .history import History
+from .labels import Labels
 from .loop_blocks import LoopWatch
 from .rare_events import RareEvents
 from .short_waits import ShortWaits
@@ -31,10 +32,12 @@ class Analysis:
         self.short_waits = ShortWaits(self.timeline)
         self.loop_watch = LoopWatch(self.timeline, self.history)
         self.rare_events = RareEvents(self.timeline)
+        self.labels = Labels()
         self.unseen_holds = UnseenHolds(self.timeline)
         self.begin_period(kept_from(recording))
 
     def feed(self, batch: Table) -> None:
+        self.labels.add(batch)
         self._add(self.timeline.step(batch), include_open=False)
         if self.timeline.lock_table.needs_grouping:
             self._group_locks()
@@ -50,7 +53,7 @@ class Analysis:
         """Starts the figures afresh. What a finding may still need is kept."""
         for part in self.totals, self.stalls, self.blamer, self.wait_places, self.short_waits:
             part.begin_period(start)
-        for other in self.rare_events, self.history, self.loop_watch:
+        for other in self.rare_events, self.history, self.loop_watch, self.labels:
             other.begin_period()
 
     def renumber(self, new: Renumbering) -> None:

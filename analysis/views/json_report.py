@@ -144,7 +144,8 @@ def finding_json(finding: Finding) -> Json:
         "merged_ids": list(finding.merged_ids),
         "locks": list(finding.locks),
         "evidence": [
-            _fields(item, "process tid thread role") | {"stack": _stack(item.stack), "stack_cut": item.cut}
+            _fields(item, "process tid thread role label")
+            | {"stack": _stack(item.stack), "stack_cut": item.cut}
             for item in finding.evidence
         ],
         "cycle": [asdict(edge) for edge in finding.cycle],

@@ -15,7 +15,7 @@ cxx.h         The guards of static variables, operator delete and throws.
 threads.h     The start and the end of threads.
 images.h      fork, exec and exit.
 crashes.h     Fatal signals, and the job's own handlers for them.
-libc.h        Bare futexes, seccomp and unmapping.
+libc.h        Bare futexes, labels, seccomp and unmapping.
 
   What they rest on:
 hits.h        Runs the handlers for one call.

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Wraps the rest of libc that matters here: bare futexes, seccomp, and the unmapping of memory. */
+/* Wraps the rest of libc that matters here: bare futexes, labels, seccomp, and the unmapping of memory. */
 #pragma once
 
 #include "crashes.h"
@@ -56,6 +56,13 @@ EXPORTED long syscall(long number, ...)
 	if (!real.syscall) /* An allocator may call this while it starts, and dlsym may allocate. */
 		return with_errno(system_call(number, a[0], a[1], a[2], a[3], a[4], a[5]));
 	return real.syscall(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+/* See ../labels.h. */
+EXPORTED long a64l(const char *text)
+{
+	observe(CALL_OF(real.a64l), OP_MESSAGE, 0, text, 0);
+	return REAL(a64l)(text);
 }
 
 EXPORTED int prctl(int option, ...)

@@ -37,8 +37,8 @@ def test_the_gils_signal_is_probed_at_level_gil_only():
         [probe for m in interpreter.libc.modules for probe in plan.libc_probes(m.binary, interpreter, level)]
         for level in Level
     )
-    assert ops(waits) == {Op.THREAD_EXIT, Op.SIGACTION}
-    assert ops(gil) == {Op.THREAD_EXIT, Op.SIGACTION, Op.COND_SIGNAL}
+    assert ops(waits) == {Op.THREAD_EXIT, Op.SIGACTION, Op.MESSAGE}
+    assert ops(gil) == {Op.THREAD_EXIT, Op.SIGACTION, Op.MESSAGE, Op.COND_SIGNAL}
     assert set(gil) - set(locks) == {probe for probe in gil if probe.op is Op.COND_SIGNAL}
 
 

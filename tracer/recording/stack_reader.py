@@ -60,6 +60,10 @@ def _python_text(raw: Any) -> str | None:
     return bytes(raw.data)[: raw.size].decode(_ENCODINGS[raw.width], errors="replace")
 
 
+def _utf8_text(raw: Any) -> str:
+    return bytes(raw.data)[: raw.size].decode(errors="replace")
+
+
 def _call(head: Any) -> RecordedCall:
     """Returns the system call in a WAIT's `struct capture`."""
     name = CPU.syscall_name(head.call) if head.call >= 0 else ""
@@ -243,7 +247,7 @@ class StackReader:
             futex_op=head.arguments[1] & 0xFFFFFFFF if on_futex else None,
             futex_value=head.arguments[2] & 0xFFFFFFFF if on_futex else 0,
             sections=tuple(filter(None, head.sections)),
-            text=_python_text(head.text),
+            text=_utf8_text(head.text) if head.type == Type.LABEL else _python_text(head.text),
         )
         natives, cut = native_frames(capture, image.space)
         site = name_unwound(capture, natives, cut, image.space, image.interpreter)

@@ -20,6 +20,7 @@ class Op(IntEnum):
     WARN_FORMAT = 6  # PyErr_WarnFormat, which announces that an import turned the GIL on
     SIGACTION = 7  # which finalization calls early on
     NATIVE_ID = 8  # _thread.get_native_id, which a new Thread calls at once
+    MESSAGE = 9  # a64l, through which gilscope.label speaks
 
     COND_SIGNAL = 10  # the GIL's take and drop at level gil. Level locks reads them from its mutexes.
     ENSURE = 11

@@ -5,6 +5,7 @@ To add a format, write a module with a `write(report, path)`, and add its line t
 perfetto.py, protobuf.py   A trace for the Perfetto UI, and its wire format.
 parquet.py, tables.py      Parquet files, and the pandas tables that they and the Python API share.
 folded.py                  Folded stacks for flame graphs.
+flamegraph.py              Flame graphs, as a picture.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ _FORMATS = {
     "perfetto": _Format("Perfetto", ".perfetto"),
     "parquet": _Format("Parquet", ".parquet", needs="pyarrow"),
     "folded": _Format("folded stacks", ".folded"),
+    "flamegraph": _Format("a flame graph", ".flamegraph"),
 }
 FORMATS = tuple(_FORMATS)
 

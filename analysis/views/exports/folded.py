@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ... import stacks
-from ...model import Cause, Run
+from ...model import Cause, Run, State
 from ...report import Report
 from ...words import safe
 from ..lanes.legend import WAITS
@@ -22,7 +22,7 @@ def write(report: Report, path: Path) -> None:
 
 def _folded(run: Run) -> Iterator[bytes]:
     lines: Counter[str] = Counter()
-    for (lock, thread, site), ns in _waits(run).items():
+    for (_, lock, thread, site), ns in wait_totals(run, WAITS).items():
         lines[_line(run, "wait", lock, run.threads[thread].name, site)] += ns
     for row in run.blame:
         nobody = "[hand-off]" if row.cause is Cause.HANDOFF else "[holder not seen]"
@@ -31,11 +31,12 @@ def _folded(run: Run) -> Iterator[bytes]:
     yield "".join(f"{line} {ns}\n" for line, ns in sorted(lines.items()) if ns).encode()
 
 
-def _waits(run: Run) -> Counter[tuple[int, int, int]]:
-    totals: Counter[tuple[int, int, int]] = Counter()
+def wait_totals(run: Run, states: Sequence[State]) -> Counter[tuple[int, int, int, int]]:
+    """Returns the time spent in these states, by state, lock, thread and site."""
+    totals: Counter[tuple[int, int, int, int]] = Counter()
     for batch in run.intervals():
-        waits = batch[np.isin(batch["state"], WAITS)]
-        keys, which = np.unique(waits[["lock", "thread", "site"]], return_inverse=True)
+        waits = batch[np.isin(batch["state"], states)]
+        keys, which = np.unique(waits[["state", "lock", "thread", "site"]], return_inverse=True)
         sums = np.zeros(len(keys), np.int64)
         np.add.at(sums, which, waits["end"] - np.maximum(waits["start"], run.start))
         totals.update(dict(zip(keys.tolist(), sums.tolist(), strict=True)))

@@ -57,6 +57,7 @@ def write(report: Report, path: Path) -> None:
 def _packets(run: Run, findings: Sequence[Finding]) -> Iterator[bytes]:
     writer = _PacketWriter(run)
     writer.add_notes(findings)
+    writer.add_labels()
     yield writer.take()
     for batch in run.intervals():
         writer.add_intervals(batch[np.lexsort((batch["end"], batch["start"]))])
@@ -139,6 +140,11 @@ class _PacketWriter:
         for window in sorted(self._run.coverage, key=lambda window: window.start):
             name = self._name(f"level {window.level.name.lower()}")
             self._slice(self._processes[window.process], "watched", window.start, window.end, name)
+
+    def add_labels(self) -> None:
+        for start, end, thread, site, _ in self._run.labels.tolist():
+            name = self._name(self._run.sites[site].text or "")
+            self._slice(self._threads[thread], "labels", start, end, name)
 
     def _slice(self, parent: int, group: str, start: int, end: int, *parts: bytes) -> None:
         track = self._row(parent, group, start, end)

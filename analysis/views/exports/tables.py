@@ -73,6 +73,12 @@ COLUMNS = {
         "wait_ns": _INT,
         **dict.fromkeys(("estimated", "summed"), "bool"),
     },
+    "labels": {
+        **_WHERE,
+        "tid": _INT,
+        **dict.fromkeys(("thread", "label"), _TEXT),
+        **dict.fromkeys(("depth", "start_ns", "end_ns", "duration_ns"), _INT),
+    },
     "findings": {
         **_WHERE,
         **dict.fromkeys(("id", "kind", "severity", "summary", "advice"), _TEXT),
@@ -178,6 +184,20 @@ def blame(run: Run) -> pd.DataFrame:
                 *(row.wait_ns, row.estimated, row.summed),
             )
             for row in run.blame
+        ),
+    )
+
+
+def labels(run: Run) -> pd.DataFrame:
+    return _frame(
+        "labels",
+        (
+            (
+                *_where(run, run.threads[thread].process),
+                *(run.threads[thread].tid, run.threads[thread].name, run.sites[site].text),
+                *(depth, start, end, end - start),
+            )
+            for start, end, thread, site, depth in run.labels.tolist()
         ),
     )
 

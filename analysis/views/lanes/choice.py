@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from ....base.errors import GilscopeError
 from ....tracefile.events import Type
+from ....tracefile.recording import Table
 from ...findings.finding import Finding
 from ...model import Run, RunThread
 from ...naming import own_name
@@ -20,6 +21,7 @@ from ...words import duration, listed, safe
 from .legend import SEVERITY_COLORS, TEXT_COLOR
 
 MAX_LANES = 256
+MAX_LABEL_DEPTH = 3
 MAX_PLOTTED_PROCESSES = 24  # a picture can't be scrolled, as the page can
 
 
@@ -89,6 +91,14 @@ def choose_lanes(
     processes = set(list(dict.fromkeys(thread.process for thread in ranked))[:max_processes])
     kept = [thread for thread in ranked if thread.process in processes][:MAX_LANES]
     return sorted(kept, key=lambda thread: (thread.process, thread.start, thread.id))
+
+
+def choose_labels(run: Run, lanes: Sequence[RunThread], start: int, end: int, limit: int) -> Table:
+    """Returns the longest of the labels that these lanes have in a stretch, in order of start."""
+    spans = run.labels[(run.labels["end"] > start) & (run.labels["start"] < end)]
+    spans = spans[(lane_numbers(run, lanes)[spans["thread"]] >= 0) & (spans["depth"] <= MAX_LABEL_DEPTH)]
+    longest: Table = spans[np.sort(np.argsort(spans["start"] - spans["end"], kind="stable")[:limit])]
+    return longest
 
 
 def lane_numbers(run: Run, lanes: Sequence[RunThread]) -> npt.NDArray[np.int64]:

@@ -36,6 +36,7 @@ STATES = {
 }
 OFF_GIL = Look("is without the GIL", "#cde7f7")
 UNWATCHED = Look("not waiting; holds not watched", "#f6f0d8")
+LABEL = Look("a label of the program's own", "#e4defa")
 LOST = Look("events lost", "#b3261e")
 UNSEEN = Look("not fully watched", FAINT_COLOR)
 

@@ -55,6 +55,17 @@ def save(
         raise GilscopeError(
             f"Can't tell a picture's format from the name {safe(str(path))}.", "End it in .png, .svg or .pdf."
         )
-    picture = io.BytesIO()
-    figure(report, start, end, threads).savefig(picture, format=path.suffix[1:].lower(), dpi="figure")
-    write_view(path, [picture.getvalue()])
+    write_view(path, [picture(report, path.suffix[1:].lower(), start, end, threads)])
+
+
+def picture(
+    report: Report,
+    format: str = "png",
+    start: float | None = None,
+    end: float | None = None,
+    threads: Sequence[str] | None = None,
+) -> bytes:
+    """Returns `figure` as the bytes of a file."""
+    file = io.BytesIO()
+    figure(report, start, end, threads).savefig(file, format=format, dpi="figure")
+    return file.getvalue()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PatchCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Rectangle
 
@@ -15,10 +16,11 @@ from ....tracefile.levels import Level
 from ...model import NOBODY, Run, RunThread, State
 from ...words import duration
 from ..lanes.bins import Floats
-from ..lanes.choice import Marker, distinct_names, process_title
+from ..lanes.choice import Marker, choose_labels, distinct_names, process_title
 from ..lanes.legend import (
     BODY,
     FAINT_COLOR,
+    LABEL,
     LONG_WAIT_NS,
     LOST,
     OFF_GIL,
@@ -35,6 +37,8 @@ from .pixel_figure import LANE_PX, LEFT_PX, WIDTH_PX, PixelFigure, text_width, t
 
 HATCHES = {LOST: "xxx", UNSEEN: "///"}
 _HEADING_PX = 26
+_LABEL_PX = 16
+_MAX_LABELS = 3000
 _FLAG_ROWS = 3
 FLAG_HEIGHT_PX = 22
 MAX_MARKERS = 100
@@ -49,11 +53,16 @@ class LanePainter:
         self._lane_height = int(np.clip(640 // len(lanes), 13, 44))
         self._tops: dict[int, int] = {}  # of each thread's lane
         self._extents: dict[int, tuple[int, int]] = {}  # of each process's lanes
+        self._labels = choose_labels(run, lanes, measures.start, measures.end, _MAX_LABELS)
+        self._label_rows = dict(
+            sorted(self._labels[["thread", "depth"]].tolist())
+        )  # by thread, above its lane
         self.height = 0
         for thread in lanes:
             if thread.process not in self._extents:
                 self.height += _HEADING_PX
             first = self._extents.get(thread.process, (self.height,))[0]
+            self.height += _LABEL_PX * self._label_rows.get(thread.id, 0)
             self._tops[thread.id] = self.height
             self.height += self._lane_height
             self._extents[thread.process] = first, self.height
@@ -89,6 +98,7 @@ class LanePainter:
         axes.set_yticks([])
         axes.grid(False)
         axes.spines["left"].set_visible(False)
+        self._draw_labels(figure, axes, top)
         self._shade_gaps(axes)
         self._shade_pauses(figure, axes, top)
         self._label_waits(figure, axes, top)
@@ -134,6 +144,17 @@ class LanePainter:
         below = [(STATES[state], shares[state]) for state in STRIP]
         self.looks |= {look for look, share in (*layers, *below) if share.max() > 0.01}
         return np.concatenate([_paint_layers(layers, body), _paint_layers(below, strip)])
+
+    def _draw_labels(self, figure: PixelFigure, axes: Axes, top: int) -> None:
+        boxes = []
+        for start, end, thread, site, depth in self._labels.tolist():
+            y = self._tops[thread] - _LABEL_PX * (self._label_rows[thread] - depth + 1)
+            boxes.append(Rectangle((start, y), end - start, _LABEL_PX - 1))
+            if (room := self._x(end) - self._x(start)) > 30:
+                name = self._run.sites[site].text or ""
+                figure.write(LEFT_PX + self._x(start) + 3, top + y + _LABEL_PX / 2, name, room - 6, 7)
+        style: dict[str, Any] = {"facecolor": LABEL.color, "edgecolor": "white", "linewidth": 0.4}
+        axes.add_collection(PatchCollection(boxes, **style), autolim=False)
 
     def _shade_gaps(self, axes: Axes) -> None:
         """Hatches the gaps. They are merged by pixel, since an overloaded recorder may store thousands."""

@@ -2,6 +2,7 @@
 
 writer.py    What a section is written to.
 verdict.py   The verdict's tone and first words, and the finding behind it.
+evidence.py  One thread's part in a finding.
 threads.py   Where every thread is at the end of a dump or of a standstill.
 tasks.py     The same for asyncio's tasks.
 waits.py     Where threads waited and for whom, and where each thread's time went.

@@ -175,12 +175,7 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
         doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
         figure = f"{duration(time):>8} {percent(time / everything):>4}  "
         writer.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
-        held, waited = _holders(holders[key]), listed((name for name, _ in waiters[key].most_common()), 3)
-        writer.prose(
-            f"{held} kept {waited} from {key[0]}" if held else f"{waited} waited for {key[0]}",
-            "dim",
-            indent=17,
-        )
+        writer.prose(_who_kept_whom(holders[key], waiters[key], key[0]), "dim", indent=17)
     if rest := everything - sum(time for _, time in shown):
         writer.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
     worst = max((lock for lock in run.locks if not lock.signal), key=lambda lock: lock.wait_ns)
@@ -192,6 +187,17 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
             "the least are summed.",
             "dim",
         )
+
+
+def _who_kept_whom(holders: Counter[str], waiters: Counter[str], lock: str) -> str:
+    """Words one row of blame so that no thread seems to block itself."""
+    others = listed((name for name, _ in waiters.most_common() if name not in holders), 3)
+    if not holders:
+        return f"{others} waited for {lock}"
+    if holders.keys().isdisjoint(waiters):
+        return f"{_holders(holders)} kept {others} from {lock}"
+    who = _holders(holders) if len(holders) > 1 else f"the threads named {_holders(holders)}"
+    return f"{who} kept one another{f', and {others},' if others else ''} from {lock}"
 
 
 def _holders(costs: Counter[str]) -> str:

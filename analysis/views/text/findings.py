@@ -12,6 +12,7 @@ from ...naming import thread_ids, thread_title
 from ...report import Report
 from ...words import clip, counted, duration
 from ..sections import verdict
+from ..sections.evidence import role
 from ..sections.watched import several_processes
 from .terminal_writer import TerminalWriter
 
@@ -98,9 +99,9 @@ def _write_evidence(
     writer: TerminalWriter, run: Run, item: Evidence, before: Evidence | None, limit: int
 ) -> None:
     if before and before.thread_id == item.thread_id:
-        writer.prose(f"and {item.role}:")
+        writer.prose(f"and {role(item, before)}:")
     else:
         process = run.processes[item.process]
         title = thread_title(process, item.thread, item.tid)
-        writer.prose(f" ({thread_ids(process, item.tid)}) {item.role}:", lead=(title, "bold"))
+        writer.prose(f" ({thread_ids(process, item.tid)}) {role(item)}:", lead=(title, "bold"))
     writer.stack(item.stack, item.marked, cut=item.cut, limit=limit)

@@ -39,11 +39,13 @@ _MAY_FAIL = {
 
 def find(code: Disassembly, level: Level) -> list[Probe]:
     """Returns the probes that one of glibc's libraries needs at this level."""
-    # Before 2.34, libc's functions of these names only forward to libpthread's.
+    a64l = code.binary.exported("a64l")
+    functions = [] if a64l is None else [ProbedFunction(a64l, Op.MESSAGE)]
+    # Before 2.34, libc's functions of the other names only forward to libpthread's.
     if code.binary.exported("pthread_create") is None:
-        return []
+        return probe_functions(code, functions)
     always = {"pthread_exit": Op.THREAD_EXIT, "sigaction": Op.SIGACTION}
-    functions = [ProbedFunction(code.required(name), op) for name, op in always.items()]
+    functions += [ProbedFunction(code.required(name), op) for name, op in always.items()]
     if level is Level.GIL:
         functions.append(ProbedFunction(code.required("pthread_cond_signal"), Op.COND_SIGNAL))
     if level is not Level.LOCKS:
