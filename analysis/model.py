@@ -315,6 +315,7 @@ class RunSnapshot:
     finalizing: bool = False
     forked: bool = False
     caught_signals: int = 0
+    frozen: bool = False
 
     @cached_property
     def states(self) -> dict[int, RunThreadState]:

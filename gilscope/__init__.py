@@ -12,6 +12,8 @@ tracer/            Watches processes, and writes traces. It loads the probes in 
 analysis/          Turns traces into figures, findings and views. It and tracer/ don't import each other.
 
 api.py             The Python API.
+block.py           `tracing`, for one block of the calling process.
+labels.py          `label`.
 session.py         Runs one recording to a file.
 live_findings.py   Looks for findings while that recording goes on.
 dumping.py         Takes a dump.
@@ -20,10 +22,12 @@ terminal.py        The user's terminal.
 stdio.py           Standard output and standard error that may fail.
 
 ui/                Flags, messages and screens, from which the commands are built.
+watching/          The parts of `gilscope watch`.
 
 commands/          One module for each command.
 
 cli.py             The `gilscope` program.
+pytest_plugin/     `pytest --gilscope`.
 """
 
 from __future__ import annotations

@@ -138,6 +138,12 @@ def _check_stall(stall: float) -> None:
         raise GilscopeError(f"stall can't be {stall!r}.", "Give a number of seconds above 0.")
 
 
+def level_named(name: str) -> Level:
+    if name not in ("waits", "gil", "locks"):
+        raise GilscopeError(f"There is no level {name!r}.", "Choose waits, gil or locks.")
+    return Level[name.upper()]
+
+
 def load(*paths: str | os.PathLike[str], stall: float = DEFAULT_STALL_S) -> Trace:
     """Opens and analyzes one or more traces. Several are lined up by wall clock.
 
@@ -172,12 +178,10 @@ def record(
         raise GilscopeError("The command must be a list of words.", 'For example: ["python", "train.py"].')
     if bool(command) == bool(pids):
         raise GilscopeError("Give either a command or pids.", "A command is launched; pids are attached to.")
-    if level not in ("waits", "gil", "locks"):
-        raise GilscopeError(f"There is no level {level!r}.", "Choose waits, gil or locks.")
     options = Options(
         command=[os.fspath(word) for word in command or ()],
         pids=tuple(pids),
-        level=Level[level.upper()],
+        level=level_named(level),
         max_overhead=max_overhead,
         duration=duration,
         keep_last=keep_last,

@@ -12,7 +12,7 @@ from .base.errors import GilscopeError
 
 _MARK = b"\0gilscop"
 _HEAD = struct.Struct("=8sqQ")  # the mark, a hash of the text, and how many labels the thread is in
-_REPEAT_ORDERS = 0xFFFFFFFF
+_REPEAT_ORDERS, _TAKE_SNAPSHOTS = 0xFFFFFFFF, 0xFFFFFFFE  # requests, in place of that number
 _MAX_TEXT_BYTES = 500
 
 _send = ctypes.PyDLL(None).a64l  # PyDLL keeps the GIL, so a label doesn't change which thread runs
@@ -54,3 +54,8 @@ def announce() -> None:
 def repeat_orders() -> None:
     """Has this process's lock orders recorded again from now on. Each is otherwise sent only while new."""
     _send(_HEAD.pack(_MARK, 0, _REPEAT_ORDERS))
+
+
+def ask_for_snapshots() -> None:
+    """Has the recorder take two rounds of snapshots. tracer/recording/event_reader.py looks out for this."""
+    _send(_HEAD.pack(_MARK, 0, _TAKE_SNAPSHOTS))

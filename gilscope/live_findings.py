@@ -70,14 +70,14 @@ class LiveFindings:
     """Looks for findings as they form. Give `sink` all that is recorded, and call `check` often."""
 
     def __init__(
-        self, header: Header, stop_on: Selection | None, suppressions: Suppressions | None, stall_s: float
+        self, header: Header, suppressions: Suppressions | None, stall_s: float, read_every_s: float | None
     ) -> None:
-        self._suppressions, self._stall_s = suppressions, stall_s
+        """Without `read_every_s`, it finds only hangs, since events are expensive to analyze as they come."""
+        self._suppressions, self._stall_s, self._read_every_s = suppressions, stall_s, read_every_s or 0.0
         self._checked = 0.0
         self._load_analysis_at = time.monotonic() + _LOAD_ANALYSIS_AFTER_S
         self._snapshots = 0
-        # Any other kind shows only in the events, which are expensive to analyze as they come.
-        if stop_on and stop_on != type(stop_on)(frozenset(["deadlock"])):
+        if read_every_s:
             from .analysis.run import Live
 
             self.sink: Recording = Live(header)
@@ -94,14 +94,22 @@ class LiveFindings:
         if isinstance(recording, _LatestSnapshots):
             if not fresh or not recording.may_hang():
                 return None
-        elif not fresh and now - self._checked < _CHECK_EVERY_S:
+        elif not fresh and now - self._checked < self._read_every_s:
             return None
+        return self.read()
+
+    def read(self) -> Report:
         from .analysis.report import from_run
         from .analysis.run import Live, analyze
 
-        self._checked = now
+        recording, self._checked = self.sink, time.monotonic()
         run = recording.read() if isinstance(recording, Live) else analyze([recording])
         return from_run(run, self._suppressions, stall_s=self._stall_s)
+
+
+def check_period(stop_on: Selection | None) -> float | None:
+    """Returns how often --stop-on needs the events analyzed, or None if the snapshots are enough."""
+    return _CHECK_EVERY_S if stop_on and stop_on != type(stop_on)(frozenset(["deadlock"])) else None
 
 
 def with_deadlocked_gil(report: Report) -> set[int]:

@@ -7,14 +7,15 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import signals
 from .base import output
 from .base.errors import GilscopeError
-from .live_findings import LiveFindings, with_deadlocked_gil
+from .base.transaction import Transaction
+from .live_findings import LiveFindings, check_period, with_deadlocked_gil
 from .terminal import restoring_modes
 from .tracefile.recording import Sink, Tee
 from .tracefile.records import End, Header
@@ -59,6 +60,9 @@ class SessionListener:
     def on_naming(self, stacks: int) -> None:
         """Is called after the recording has ended, while so many stacks are still to be given names."""
 
+    def on_end(self) -> None:
+        """Is called last, once the trace is whole."""
+
 
 class Session:
     """One recording to a file, from its start to the end of the command that it launched."""
@@ -73,22 +77,28 @@ class Session:
         stop_on: Selection | None = None,
         suppressions: Suppressions | None = None,
         received: Sequence[signals.Received] = (),
+        read_every_s: float | None = None,
     ) -> None:
-        """Prepares a recording. `received` is a list to which the caller's handlers add signals."""
+        """Prepares a recording. `received` is a list to which the caller's handlers add signals.
+
+        With `read_every_s`, the listener gets figures and findings of every kind that often, and at the end.
+        """
         if bool(options.command) == bool(options.pids):
             raise GilscopeError(
                 "Name either processes or a command to record.",
                 "For example: gilscope record -p 1234, or: gilscope record -- python train.py",
             )
+        options = replace(options, trace_path=str(Path(path).absolute()))
         self.recorder = Recorder(options, self._open, self._is_interrupted)
         self.reason: str | None = None  # why it is ending, once it is
         self._path, self._overwrite = Path(path), overwrite
         self._listener = listener or SessionListener()
         self._stop_on, self._suppressions = stop_on, suppressions
+        self._read_every_s = read_every_s
         self._received, self._signals_handled = received, 0
         self._last_received: dict[int, int] = {}
         self._files = ExitStack()
-        self._ended_command = False
+        self._ended_command = self._is_stopped = False
 
     def run(self) -> Outcome:
         """Records until the end. If no interpreter was ever probed, this raises and leaves no file.
@@ -110,6 +120,15 @@ class Session:
             shortfall=recorder.shortfall,
         )
 
+    def save_copy(self, path: Path, reason: str) -> None:
+        """Writes what has been recorded so far as a whole trace. It is for the listener to call."""
+        with Transaction() as files, files.create(path) as copy, output.writing(path):
+            self._writer.copy(copy, reason)
+
+    def stop(self) -> None:
+        """Ends the recording, and leaves all the processes running."""
+        self._is_stopped = True
+
     def _is_interrupted(self) -> bool:
         return any(number in signals.ENDING for number, _ in self._received)
 
@@ -118,7 +137,8 @@ class Session:
         file = self._files.enter_context(output.create(self._path, overwrite=self._overwrite))
         self._files.callback(self._remove_if_unused, file)
         self._writer = TraceWriter(file, header, None if keep_last is None else int(keep_last * 1e9))
-        self._findings = LiveFindings(header, self._stop_on, self._suppressions, self.recorder.options.stall)
+        stall_s, read_every_s = self.recorder.options.stall, self._read_every_s or check_period(self._stop_on)
+        self._findings = LiveFindings(header, self._suppressions, stall_s, read_every_s)
         return Tee(self._writer, self._findings.sink)
 
     def _remove_if_unused(self, file: output.Output) -> None:
@@ -138,13 +158,18 @@ class Session:
             self._listener.on_step(recorder)
             self._obey_signals_and_duration()
             self._obey_findings()
-            if not running or (self.reason and not recorder.job):
+            if not running or self._is_stopped or (self.reason and not recorder.job):
                 break
             if now - flushed >= _FLUSH_EVERY_S:
                 flushed = now
                 self._writer.flush()
             running = recorder.step()
-        self._writer.close(End(recorder.finish(self._listener.on_naming), self.reason or "exited"))
+        end = End(recorder.finish(self._listener.on_naming), self.reason or "exited")
+        self._writer.close(end)
+        if self._read_every_s:  # a crash or a teardown bug shows only in the last events
+            self._findings.sink.add(end)
+            self._listener.on_findings(self._findings.read())
+        self._listener.on_end()
 
     def _wait_for_command_after(self, error: BaseException) -> None:
         """Stops tracing, keeps what can be kept, and stays until a launched command has ended."""

@@ -40,6 +40,7 @@ fields.py           Records as JSON.
 
   Writing:
 writer.py           Writes a trace as it is recorded.
+excerpt.py          Copies one span of one process out of a trace.
 flight.py           The flight recorder, which keeps only the latest events.
 retained.py         What it retains over a cut.
 retained_sites.py   The stacks among that.

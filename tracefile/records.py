@@ -30,6 +30,7 @@ class KillReason(IntEnum):
     INTERRUPTED = 2  # the user would not wait any longer
     DEADLOCKED = 3  # its GIL was deadlocked, so it could run no Python handler
     REFUSED = 4  # its interpreter can't be probed, and it had run no Python yet
+    HUNG = 5  # it hung under pytest, and could not be made to fail its test
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,10 @@ class Header:
     def is_preloaded(self) -> bool:
         """Whether a library in the job recorded it. That sees waits on futexes, and no other sleep."""
         return self.engine == "preload"
+
+    @property
+    def is_core(self) -> bool:
+        return self.engine == "core"
 
     @property
     def tells_purposes(self) -> bool:
@@ -252,6 +257,7 @@ class Snapshot:
     finalizing: bool = False
     forked: bool = False  # the process was made by fork, and has not called exec
     caught_signals: int = 0  # bit N - 1 is set if it has a handler for signal N
+    frozen: bool = False  # it is from a core file, so one snapshot shows that its threads don't move
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +280,7 @@ class TaskState:
     for_work: bool = False  # it has nothing to do
     still_ns: int = 0  # for so long every reading found it at this point, with a future at one address
     waited_ns: int = 0  # this very wait has lasted so long, at least. For a slot, nobody got one meanwhile.
+    frozen: bool = False  # as in Snapshot
 
 
 @dataclass(frozen=True, slots=True)

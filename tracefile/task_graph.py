@@ -64,4 +64,4 @@ def find_cycles(tasks: Iterable[TaskState]) -> list[Cycle]:
 
 def _is_blocked(task: TaskState) -> bool:
     has_lasted = task.still_ns >= (MIN_INFERRED_STILL_NS if task.inferred else MIN_STILL_NS)
-    return has_lasted and bool(task.releasers) and not (task.open or task.timed)
+    return (has_lasted or task.frozen) and bool(task.releasers) and not (task.open or task.timed)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -42,11 +45,14 @@ class TraceWriter:
         self._events: list[Table] = []
         self._orders: list[Table] = []
         self._rows = 0
-        self._latest = 0
+        self._latest = 0  # the time of the last event
+        self._vouched = header.start  # the latest end of a Coverage
         self._failure: TraceFileError | None = None
         self._closed = False
 
     def add(self, record: Record) -> None:
+        if isinstance(record, Coverage):
+            self._vouched = max(self._vouched, record.end)
         if isinstance(record, Site):
             self._sites.append(record)
         elif not (self._flight and self._flight.retained.has_forgotten(record)):
@@ -88,6 +94,19 @@ class TraceWriter:
             self._closed = True
             if self._flight:
                 self._flight.close()
+
+    def copy(self, file: BinaryIO, reason: str) -> None:
+        """Writes the trace so far into another file, with an end. The trace's own file must be open."""
+        if not self._closed:
+            self._write_pending()
+        # Not by its path, which another user may be able to change.
+        with Path(f"/proc/self/fd/{self._appender.file.fileno()}").open("rb") as own:
+            shutil.copyfileobj(own, file)
+        if not self._closed:
+            appender, kept_from = copy.copy(self._appender), self._flight and self._flight.kept_from
+            appender.file = file
+            for payload in fields.pack_records([End(max(self._latest, self._vouched), reason, kept_from)]):
+                appender.append(payload)
 
     def _count(self, table: Table) -> None:
         self._rows += len(table)

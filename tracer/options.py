@@ -12,6 +12,7 @@ from ..tracefile.resources import DEFAULT_STALL_S
 
 DEFAULT_OVERHEAD_PERCENT = 10.0
 DEFAULT_GRACE_S = 30.0
+TRACE_VARIABLE = "GILSCOPE_TRACE"  # under the preload engine, it tells `gilscope.tracing` where the trace is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Options:
     engine: str = "auto"
     ignored_signals: Sequence[int] = ()  # for the command to inherit
     environment: Mapping[str, str] | None = None  # the command's, if not our own
+    trace_path: str = ""  # the file that is written, if it is one
 
     def __post_init__(self) -> None:
         amounts = {"max_overhead": self.max_overhead, "grace": self.grace}

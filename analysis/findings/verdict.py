@@ -14,6 +14,7 @@ from .finding import Finding, JobState
 from .gil_limit import limited_by_gil
 from .waiting import explain, limiting_waits
 from .waits.chains import chain_from
+from .waits.graph import Node
 from .waits.moments import Moments
 from .waits.wording import clause
 
@@ -42,6 +43,12 @@ def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
             return Verdict(state, f"{opening}. {_answer(finding)}")
     if reason := _why_unknown(run):
         return Verdict("unknown", f"Too little was seen to say: {reason}.")
+    if at_work := [n for n in _python_nodes(moments) if n.snapshot.frozen and not n.idle]:
+        return Verdict(
+            "unknown",
+            "No deadlock shows in this core file, and a core can't say how long a wait had lasted. "
+            f"When it was written, {_chain_clause(run, _longest_chain(at_work))}",
+        )
     if limit := _limit(run, findings):
         return Verdict("limited", limit)
     serious = [finding for finding in findings if finding.severity != "info"]
@@ -124,13 +131,25 @@ def _why_unknown(run: Run) -> str:
 
 def _under_way(run: Run, moments: Moments) -> str:
     """Tells of the longest wait or call that was under way at the end. It may be the user's problem."""
-    nodes = [node for graph in moments.last for node in graph.nodes if node.runs_python]
-    nodes = [node for node in nodes if node.process.own_exit is None and not node.process.execed]
+    nodes = _python_nodes(moments)
     if lasting := [node for node in nodes if not node.idle and node.age_ns >= _WORTH_TELLING_NS]:
-        chain = max(map(chain_from, lasting[:100]), key=lambda chain: (len(chain), chain[0].age_ns))
-        text = f"For {duration(chain[0].age_ns)} so far, {clause(run, chain[0])}"
-        return text + (f"; behind it, {clause(run, chain[-1])}." if len(chain) > 1 else ".")
+        chain = _longest_chain(lasting)
+        return f"For {duration(chain[0].age_ns)} so far, {_chain_clause(run, chain)}"
     if nodes and all(node.idle for node in nodes):
         main = max(nodes, key=lambda node: node.is_main)
         return f"Every thread is idle: {clause(run, main)}."
     return ""
+
+
+def _python_nodes(moments: Moments) -> list[Node]:
+    """Returns the Python threads at the end, of the processes that had not ended by themselves."""
+    nodes = (node for graph in moments.last for node in graph.nodes if node.runs_python)
+    return [node for node in nodes if node.process.own_exit is None and not node.process.execed]
+
+
+def _longest_chain(nodes: Sequence[Node]) -> Sequence[Node]:
+    return max(map(chain_from, nodes[:100]), key=lambda chain: (len(chain), chain[0].age_ns))
+
+
+def _chain_clause(run: Run, chain: Sequence[Node]) -> str:
+    return clause(run, chain[0]) + (f"; behind it, {clause(run, chain[-1])}." if len(chain) > 1 else ".")

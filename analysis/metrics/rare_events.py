@@ -258,4 +258,5 @@ class RareEvents:
             finalizing=snapshot.finalizing,
             forked=snapshot.forked,
             caught_signals=snapshot.caught_signals,
+            frozen=snapshot.frozen,
         )

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from ...tracefile.events import Flag, Type
 from ...tracefile.records import Frame
+from ..comparison import Comparison
 from ..findings import Finding
 from ..findings.describe import holder_name
 from ..findings.waits.chains import main_link
@@ -137,6 +138,28 @@ def write_json(report: Report, out: IO[str]) -> None:
         else:
             out.write(compact(value))
     out.write("\n}\n")
+
+
+def comparison_json(comparison: Comparison) -> Json:
+    """Returns what `gilscope diff --json` prints."""
+
+    def side(report: Report) -> Json:
+        return {"verdict": asdict(report.verdict), "watched_ns": report.run.watched_ns}
+
+    return {
+        "schema": SCHEMA,
+        "before": side(comparison.before),
+        "after": side(comparison.after),
+        "findings": {
+            name: list(map(finding_json, getattr(comparison, name))) for name in ("gone", "new", "remaining")
+        },
+        "waits": [
+            _fields(each, "on place")
+            | {f"{name}_ns_per_s": round(getattr(each, name) * 1e9) for name in ("before", "after", "change")}
+            for each in comparison.waits
+        ],
+        "caveats": comparison.caveats,
+    }
 
 
 def finding_json(finding: Finding) -> Json:

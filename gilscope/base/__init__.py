@@ -8,4 +8,5 @@ hidden_files.py     Files that are written out of sight, and named when they are
 sudo.py             The user who called sudo, called the *invoking user*.
 imports.py          Imports numpy and matplotlib without their side effects.
 working_folder.py   Leaves the working folder while a library that would read it runs.
+own_program.py      Starts one of gilscope's modules in a Python of its own.
 """

@@ -68,7 +68,12 @@ def probing_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_rules(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--fail-on", metavar="WHAT", help="exit 1 on a severity or worse, or on a comma list of kinds")
-    add("--suppress", metavar="FILE", help="finding ids, and globs on functions or libraries, to leave out")
+    add_suppress(parser)
+
+
+def add_suppress(parser: argparse.ArgumentParser) -> None:
+    about = "finding ids, and globs on functions or libraries, to leave out"
+    parser.add_argument("--suppress", metavar="FILE", help=about)
 
 
 def add_stall(parser: argparse.ArgumentParser) -> None:

@@ -27,12 +27,15 @@ def parse_selection(text: str | None, flag: str) -> Selection | None:
 
 def rules(arguments: argparse.Namespace) -> tuple[Selection | None, Suppressions | None]:
     """Returns what --fail-on and --suppress ask for."""
-    suppressions = None
-    if arguments.suppress is not None:
-        from ..analysis.findings import suppress
+    return parse_selection(arguments.fail_on, "--fail-on"), suppressions(arguments)
 
-        suppressions = suppress.load(arguments.suppress)
-    return parse_selection(arguments.fail_on, "--fail-on"), suppressions
+
+def suppressions(arguments: argparse.Namespace) -> Suppressions | None:
+    if arguments.suppress is None:
+        return None
+    from ..analysis.findings import suppress
+
+    return suppress.load(arguments.suppress)
 
 
 def load(

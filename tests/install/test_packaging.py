@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.live.test_privileges import CALLER, as_user
+from tests.live.test_privileges import CALLER
+from tests.live.users import as_user
 from tests.vm.debian import container_root
 
 CHECKOUT = Path(__file__).resolve().parents[2]

@@ -1,4 +1,7 @@
-"""Runs each test that is marked `both_sources` with eBPF, and again with the preloaded library."""
+"""Shared fixtures. A test that is marked `both_sources` runs with eBPF, and with the preloaded library."""
+
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +15,14 @@ def source(request):
     harness.engine_flags[:] = ("--engine", "preload") if name == "preload" else ()
     yield name
     harness.engine_flags.clear()
+
+
+@pytest.fixture
+def folder():
+    """One that every user can write to, without the sticky bit that makes the kernel guard links."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o777)
+        yield Path(name)
 
 
 def pytest_generate_tests(metafunc):

@@ -16,7 +16,8 @@ import pytest
 from tests.live import harness
 from tests.live.harness import CASES, GILSCOPE, TIMEOUT_S, WORKLOADS, dump, running
 from tests.live.hung_jobs import HANGS, SETTLE_S, STALL, started, summaries
-from tests.live.test_privileges import CALLER, as_user, finished
+from tests.live.test_privileges import CALLER
+from tests.live.users import as_user, finished
 from tests.machine import SLOWDOWN
 from tests.pythons import build, python_for
 

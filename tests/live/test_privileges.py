@@ -6,8 +6,6 @@ import os
 import shutil
 import struct
 import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 import zstandard
@@ -15,7 +13,6 @@ from gilscope.tracefile import chunks
 
 from tests.live.harness import (
     GILSCOPE,
-    TIMEOUT_S,
     Recorded,
     library,
     record,
@@ -24,6 +21,7 @@ from tests.live.harness import (
     script,
     tell,
 )
+from tests.live.users import as_user, finished
 from tests.pythons import python_for
 
 pytestmark = pytest.mark.live
@@ -31,26 +29,6 @@ pytestmark = pytest.mark.live
 CALLER, OTHER = 54321, 54322  # ids that need no account
 AS_SUDO = {"SUDO_UID": str(CALLER), "SUDO_GID": str(CALLER)}
 WAITING = "print(flush=True); input()"
-
-
-@pytest.fixture
-def folder():
-    """One that every user can write to, without the sticky bit that makes the kernel guard links."""
-    with tempfile.TemporaryDirectory() as name:
-        Path(name).chmod(0o777)
-        yield Path(name)
-
-
-def as_user(uid, capabilities=()):
-    given = ",".join(["-all", *(f"+{name}" for name in capabilities)])
-    ids = f"--reuid={uid}", f"--regid={uid}", "--clear-groups"
-    return "setpriv", *ids, f"--inh-caps={given}", f"--ambient-caps={given}"
-
-
-def finished(*command, **options):
-    with running(*command, stderr=subprocess.PIPE, **options) as process:
-        stdout, stderr = process.communicate(timeout=TIMEOUT_S)
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
 @pytest.mark.skipif(not shutil.which("sudo"), reason="needs sudo")

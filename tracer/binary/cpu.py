@@ -26,6 +26,13 @@ class Cpu:
     relative_relocation: int
     mutex_size: int  # of glibc's pthread_mutex_t
     syscalls: dict[str, int]
+    # How a system call is made: its instruction, and the registers of its number, arguments and result.
+    call_instruction: bytes
+    call_number: int
+    call_arguments: tuple[int, ...]
+    call_result: int
+    # Where a signal's trampoline has the interrupted registers: their distance from sp, and their order.
+    signal_registers: tuple[int, tuple[int, ...]]
 
     def from_pt_regs(self, raw: bytes) -> dict[int, int]:
         """Returns the registers in a struct pt_regs, by DWARF number."""
@@ -80,6 +87,11 @@ X86_64 = Cpu(
     relative_relocation=8,
     mutex_size=40,
     syscalls={name: n for name, (n, _) in _SYSCALLS.items()},
+    call_instruction=bytes.fromhex("0f05"),
+    call_number=0,
+    call_arguments=(5, 4, 1, 10, 8, 9),
+    call_result=0,
+    signal_registers=(40, (*range(8, 16), 5, 4, 6, 3, 1, 0, 2, 7, 16)),
 )
 
 ARM64 = Cpu(
@@ -99,6 +111,11 @@ ARM64 = Cpu(
     relative_relocation=1027,
     mutex_size=48,
     syscalls={name: n for name, (_, n) in _SYSCALLS.items() if n is not None},
+    call_instruction=bytes.fromhex("010000d4"),
+    call_number=8,
+    call_arguments=tuple(range(6)),
+    call_result=0,
+    signal_registers=(128 + 176 + 8, tuple(range(33))),
 )
 
 BY_MACHINE = {cpu.machine: cpu for cpu in (X86_64, ARM64)}

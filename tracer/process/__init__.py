@@ -1,6 +1,6 @@
 """Reads a process: its threads, memory, mappings and files.
 
-The packages above read a process only through these interfaces, which a core file can implement too:
+The packages above read a process only through these interfaces:
 
 view.py                ProcessView: threads, registers, memory, mappings and descriptors.
 host.py                Host: the open files, sockets and file locks that lie between processes.
@@ -18,6 +18,12 @@ mapped_files.py        Lists a process's mappings, and opens the files behind th
 procfs.py              Parses /proc. It also finds processes, their parents and their names.
 cgroups.py             For how long its CPU quota has kept a process from running.
 sleep_clock.py         When a sleeping thread last ran.
+
+And these for a core file:
+
+core.py                CoreProcess and CoreMemory.
+core_file.py           Parses the file.
+core_space.py          CoreSpace, which finds the binaries and checks them.
 
 glibc.py               Where glibc keeps a thread's id and a lock's owner.
 capabilities.py        Which capabilities gilscope itself has.

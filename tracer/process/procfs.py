@@ -8,7 +8,7 @@ import platform
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
@@ -29,7 +29,7 @@ _PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
 _SHORT_FILE_BYTES = 4096
 _MAX_CLOCKS = 16
 # FUTEX_WAIT and FUTEX_WAIT_BITSET, if private or on the real-time clock. Without a flag, it may be a poll.
-_FUTEX_WAITS = {op | flags for op in (0, 9) for flags in (0x80, 0x100, 0x180)}
+FUTEX_WAITS = {op | flags for op in (0, 9) for flags in (0x80, 0x100, 0x180)}
 _TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 
 
@@ -121,18 +121,18 @@ def syscall(pid: int, tid: int) -> Syscall | None:
         return None
     number, *arguments, sp, pc = [int(field, 0) for field in fields]
     if number == CPU.syscalls["restart_syscall"]:
-        number = _resumed_call(arguments) or number
+        number = resumed_call(arguments) or number
     return Syscall(number, tuple(arguments), sp, pc) if sp else None
 
 
-def _resumed_call(arguments: list[int]) -> int | None:
+def resumed_call(arguments: Sequence[int]) -> int | None:
     """Returns the call that a stop interrupted, as far as its arguments tell. bpf/scheduler.h repeats this.
 
     The kernel resumes only a timed futex wait, a sleep or a poll in this way.
     """
     if arguments[0] < _MAX_CLOCKS:
         return CPU.syscalls["clock_nanosleep"] if arguments[2] else None
-    return CPU.syscalls["futex"] if arguments[1] & 0xFFFFFFFF in _FUTEX_WAITS and arguments[3] else None
+    return CPU.syscalls["futex"] if arguments[1] & 0xFFFFFFFF in FUTEX_WAITS and arguments[3] else None
 
 
 def is_asleep(pid: int, tid: int) -> bool:
@@ -321,11 +321,18 @@ def check_readable(pid: int) -> int:
 def process_name(pid: int) -> str:
     """Returns the program, with a Python's script or module. Other arguments may be secrets."""
     words = _read(f"/proc/{pid}/cmdline").decode(errors="replace").rstrip("\0").split("\0")
+    name = python_name(words) or _read(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace")
+    return name or _program(words)
+
+
+def python_name(words: list[str]) -> str:
+    """Returns the program and the script or module of a command line, or "" if it is no Python's."""
+    return f"{_program(words)} {_script(words[1:])}".strip() if _PYTHON.fullmatch(_program(words)) else ""
+
+
+def _program(words: list[str]) -> str:
     # A program that sets its title may put the whole command line into the first word.
-    program = words[0].partition(" ")[0].rpartition("/")[2]
-    if not _PYTHON.fullmatch(program):
-        return _read(f"/proc/{pid}/comm").removesuffix(b"\n").decode(errors="replace") or program
-    return f"{program} {_script(words[1:])}".strip()
+    return "".join(words[:1]).partition(" ")[0].rpartition("/")[2]
 
 
 def _script(arguments: list[str]) -> str:

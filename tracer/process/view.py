@@ -50,6 +50,7 @@ class ProcessView(ABC):
     """
 
     host = Host()  # what lies between it and other processes
+    is_frozen = False  # all its threads were stopped at one moment, for good
 
     def __init__(self, pid: int, space: AddressSpace) -> None:
         self.pid = pid

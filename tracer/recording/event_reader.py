@@ -24,6 +24,7 @@ _ORDER_HEAD = np.dtype(abi.struct("order"))
 # A thread can be preempted between reading the clock and writing its event. One that is later than
 # this gets the time of the last event that went out.
 _REORDER_NS = 100_000_000
+_TAKE_SNAPSHOTS = 0xFFFFFFFE  # as a LABEL's depth, it is a request: see gilscope/labels.py
 _MAX_QUEUED_EVENTS = 1_000_000  # beyond that they wait in the ring, which counts what it must drop
 
 
@@ -39,6 +40,7 @@ class EventReader:
     def __init__(self, source: Source, tree: Tree, notes: NoteReader, sink: Sink) -> None:
         self.events = self.lost = 0
         self.written_until = 0  # all events up to this time have gone out
+        self.snapshots_wanted = False  # by `gilscope.tracing`. The reader clears it.
         self._source, self._tree, self._notes, self._sink = source, tree, notes, sink
         self._event_ring, self._order_ring = source.ring("events"), source.ring("orders")
         self._drained: deque[tuple[Table, int]] = deque()  # with the time up to which the ring is empty
@@ -70,6 +72,9 @@ class EventReader:
         raw = np.take(raw, np.argsort(raw["time"], kind="stable"))  # which copies raw bytes too
         count = len(raw) if everything else int(np.searchsorted(raw["time"], limit))
         raw, self._pending = raw[:count], raw[count:]
+        labels = np.flatnonzero(raw["type"] == Type.LABEL)
+        if len(requests := labels[raw["arg"][labels] == _TAKE_SNAPSHOTS]):
+            raw, count, self.snapshots_wanted = np.delete(raw, requests), count - len(requests), True
         events = self._convert(raw)
         self.written_until = max(self.written_until, limit, int(events["time"][-1]) if count else 0)
         self._sink.add_events(events)

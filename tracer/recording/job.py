@@ -107,7 +107,7 @@ class Job:
 
     def kill(self, pids: Iterable[int], reason: KillReason) -> None:
         for pid in pids:
-            if self._send(pid, signal.SIGKILL):
+            if self.send(pid, signal.SIGKILL):
                 self.killed.setdefault(pid, reason)
 
     def step(self) -> None:
@@ -116,7 +116,7 @@ class Job:
             if now - received >= SAME_SIGNAL_NS:
                 del self._to_pass_on[number]
                 if not self._has_had(self.root, number, received):
-                    self._send(self.root, number)
+                    self.send(self.root, number)
         if shutdown := self._shutdown:
             living = self._source.followed()
             if self._is_overdue(shutdown):
@@ -139,7 +139,7 @@ class Job:
                     continue
                 # Workers and background commands often ignore Ctrl-C, and count on their parent to end them.
                 deaf = pid != self.root and procfs.ignores_signal(pid, shutdown.signal)
-                self._send(pid, signal.SIGTERM if deaf else shutdown.signal)
+                self.send(pid, signal.SIGTERM if deaf else shutdown.signal)
             shutdown.untold.remove(pid)
             shutdown.told[pid] = now
 
@@ -170,7 +170,7 @@ class Job:
         self._counted[pid, number] = sent
         return True
 
-    def _send(self, pid: int, number: int) -> bool:
+    def send(self, pid: int, number: int) -> bool:
         """Signals a process only if it is in the job. A pid is unfollowed before it can be reused."""
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError), ExitStack() as stack:
             stack.callback(os.close, fd := os.open(f"/proc/{pid}", os.O_RDONLY))  # it serves as a pidfd

@@ -86,6 +86,10 @@ class Recorder:
         return self._snapshots.snapshots
 
     @property
+    def unnamed_stacks(self) -> int:
+        return self._stacks.queued
+
+    @property
     def shortfall(self) -> GilscopeError | None:
         """Returns why some process has fewer probes than were asked for, if that is gilscope's failure."""
         return self._prober.shortfall if self._started else None
@@ -211,6 +215,9 @@ class Recorder:
         self._snapshots.see(written)
         for child, lock, kind in self._inherited_locks.see(written, self._events.upcoming()):
             self._events.insert(child, Type.REINIT, lock, kind)
+        if self._events.snapshots_wanted:
+            self._events.snapshots_wanted = False
+            self._snapshots.ask_for_rounds()
         self._snapshots.schedule(self._events.written_until)
 
     def _tidy(self, now: int) -> None:
@@ -254,6 +261,10 @@ class Recorder:
                     self._events.drain()
         except BaseException as error:  # for `step` to raise
             self._drain_failure = error
+
+    def take_snapshots(self) -> None:
+        """Writes what every process is doing now, with its stacks. That takes up to half a second."""
+        self._snapshots.take_last(with_stacks=True)
 
     def end_command(self, number: int, received: int | None) -> None:
         """Tells the launched command to end, with a signal that we `received` then, or by our own choice."""

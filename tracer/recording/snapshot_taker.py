@@ -222,10 +222,14 @@ class SnapshotTaker:
                 state.to_take = state.to_take or 1  # only a snapshot tells a worker's role and its rank
             yield
         if self._watch.is_worth_writing(stays, self._cost + time.thread_time_ns() - self._slice_start):
-            for image in self._readable():
-                state = self._state(image)
-                state.to_take, state.with_stacks = 2, True
-            self._due = deque(self._readable())
+            self.ask_for_rounds()
+
+    def ask_for_rounds(self) -> None:
+        """Asks for two snapshots of every process, with stacks."""
+        for image in self._readable():
+            state = self._state(image)
+            state.to_take, state.with_stacks = 2, True
+        self._due = deque(self._readable())
 
     def _readable(self) -> list[Image]:
         """Returns the living processes, without the Pythons that were refused."""
@@ -242,7 +246,7 @@ class SnapshotTaker:
     def _gil_is_stuck(self, image: Image, now: int) -> bool:
         return image.probes is not None and now - image.probes.gil_stuck_at() < _LONG_WAIT_NS
 
-    def take_last(self) -> None:
+    def take_last(self, *, with_stacks: bool = False) -> None:
         """Takes a snapshot of each process, and a second where a hang needs confirming, as time allows."""
         if self._taking:
             self._taking.close()  # what it has read is kept, and used again
@@ -260,7 +264,7 @@ class SnapshotTaker:
                 deque(self._take(image, stacks=True), maxlen=0)
             else:
                 state = self._state(image := first.popleft())
-                deque(self._take(image, stacks=False), maxlen=0)
+                deque(self._take(image, stacks=with_stacks), maxlen=0)
                 if state.unconfirmed and state.snapshot:
                     second.append((state.snapshot.time + _LAST_PAUSE_NS, image))
                 if not first and any(self._state(each).may_be_stuck for each in images):

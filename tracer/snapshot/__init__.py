@@ -12,6 +12,7 @@ purpose.py        Tells a wait for work from a wait in the middle of work.
 stillness.py      Follows a thread that runs or wakes, and stays at one point.
 tasks/            Finds out what asyncio's tasks wait for, and who holds that.
 dump.py           Finds the live processes for `gilscope dump`, and takes rounds of snapshots of them.
+core_dump.py      Takes the one snapshot of a core file.
 
 recorded_waits.py uses the same rules to say what a recorded wait was for.
 

@@ -277,6 +277,7 @@ class SnapshotBuilder:
             finalizing=self.finalizing,
             forked=self._forked,
             caught_signals=self._caught_signals,
+            frozen=self._target.view.is_frozen,
         )
 
     def finish(self, sink: Sink) -> SnapshotResult | None:

@@ -33,6 +33,7 @@ class NativeFrame:
     function: range | None  # in the binary's own addresses
     cleanup: bool  # its FDE has a personality routine
     address: int  # in the binary's own addresses, and within the call if `pc` is a return address
+    is_signal: bool = False  # it is the trampoline that a signal's handler returns to
 
 
 class UnwindInput(NamedTuple):
@@ -136,7 +137,7 @@ def unwind(
             break
         if rule.signal:
             address += returned  # a trampoline is returned to, but made no call
-        frame = NativeFrame(pc, sp, sp, module, rule.function, rule.cleanup, address)
+        frame = NativeFrame(pc, sp, sp, module, rule.function, rule.cleanup, address, rule.signal)
         frames.append(frame)
         if rule.outermost:
             return frames, False

@@ -41,9 +41,10 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 def _certainty(run: Run, hang: Hang) -> Iterator[str]:
     """Yields sentences that say whether the deadlock is proven or inferred, and from what."""
     if hang.is_proven:
+        moved = "was being woken" if hang.snapshot.frozen else "moved between two snapshots"
         yield (
             "This is proven: who can end each wait was read or recorded, no wait has a timeout, and none of "
-            "these threads moved between two snapshots."
+            f"these threads {moved}."
         )
         return
     links = [step.link for step in hang.steps if step.link.inferred]
@@ -64,6 +65,8 @@ def _certainty(run: Run, hang: Hang) -> Iterator[str]:
                 f"This is inferred: nothing records who should wake {waiter}, but no thread that could can "
                 "go on."
             )
+    if hang.snapshot.frozen and any(link.open and not link.owed for link in links):
+        yield "A core file doesn't show which signals a process handles. A handler could end that wait too."
     if ignored := [node for node in hang.ignored() if node.keeps_house]:
         names = listed((who(run, node) for node in ignored), 3)
         yield (

@@ -32,7 +32,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 def _idler(main: Node, graph: Graph) -> Node | None:
     """Returns the idle thread that an exit waits for, unless the process still has work or can get more."""
     exiting = any(stacks.in_threading(frame) and frame.function == "_shutdown" for frame in main.frames)
-    if not exiting or not main.blocked or main.age_ns < MIN_INFERRED_NS or not main.links[0].wait:
+    if not exiting or not main.blocked or not main.has_lasted(MIN_INFERRED_NS) or not main.links[0].wait:
         return None
     joined = [other for other in members(main.links[0].likely) if other is not main]
     # A script may start a server's threads and then end, on purpose.

@@ -35,7 +35,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 def _lost_threads(node: Node, graph: Graph) -> list[Node] | None:
     """Returns the parent's threads that this one waits for, as far as seen. None means that it is no bug."""
     need = node.links[0].need if len(node.links) == 1 else None
-    if not need or not node.blocked or not node.runs_python or node.age_ns < MIN_INFERRED_NS:
+    if not need or not node.blocked or not node.runs_python or not node.has_lasted(MIN_INFERRED_NS):
         return None
     own = [other for other in graph.by_process[node.process.id] if other is not node]
     parents = graph.by_process.get(-1 if node.process.parent is None else node.process.parent, [])

@@ -24,7 +24,7 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
     latest: dict[int, tuple[Node, Graph, RunProcess]] = {}  # by the process that died
     for graph in context.moments.graphs if killed else ():
         for node in sorted(graph.nodes, key=_lost_its_holder):
-            has_lasted = node.age_ns >= MIN_INFERRED_NS or (node.stuck and _lost_its_holder(node))
+            has_lasted = node.has_lasted(MIN_INFERRED_NS) or (node.stuck and _lost_its_holder(node))
             dead = _awaited(node, killed) if has_lasted else None
             if dead and not context.moments.went_on(node):
                 latest[dead.id] = node, graph, dead

@@ -43,6 +43,10 @@ class Node:
         since = self.first_seen if recorded is None else min(recorded, self.first_seen)
         return max(now - since, state.asleep_ns, state.still_ns)
 
+    def has_lasted(self, time_ns: int) -> bool:
+        """Whether it has been there too long to be just passing. In a core file, nothing passes."""
+        return self.snapshot.frozen or self.age_ns >= time_ns
+
     @property
     def is_main(self) -> bool:
         return self.thread.tid == self.process.pid

@@ -110,7 +110,7 @@ def find_hangs(run: Run, moments: Moments) -> list[Hang]:
 
 
 def _without_remains(hangs: list[Hang]) -> list[Hang]:
-    """Leaves out what was left of a cycle after one of its processes had been ended."""
+    """Leaves out a hang whose threads have not moved since they were all in one larger cycle of processes."""
     cycles = [hang for hang in hangs if len({node.process.id for node in hang.nodes}) > 1]
     cycles.sort(key=lambda cycle: len(cycle.steps))
     cycle_of = {(node.thread.id, node.first_seen): cycle for cycle in cycles for node in cycle.nodes}
@@ -268,7 +268,7 @@ def _has_lasted(hang: Hang) -> bool:
         age < MIN_PAST_HOUSEKEEPERS_NS or any(n.state.asleep_ns >= age for n in housekeepers)
     ):
         return False  # each must have gone round since, without waking anyone
-    return age >= MIN_INFERRED_NS or any(
+    return all(node.has_lasted(MIN_INFERRED_NS) for node in sleepers) or any(
         link.need and link.need.resource == Resource.SPIN for link in _links(hang)
     )
 

@@ -30,7 +30,7 @@ def connect(run: Run, graph: Graph, cut: int) -> None:
             state.timed or (state.waits_for is not None and state.waits_for.timed)
         ) and not node.waits_for_gil
         waits = bool(node.links) and not timed and not any(link.outside for link in node.links)
-        node.blocked = state.state == "parked" or (still and waits)
+        node.blocked = state.state == "parked" or ((still or node.snapshot.frozen) and waits)
         node.idle = state.purpose != Purpose.WORKING
     for nodes in graph.by_process.values():
         _find_turn_takers(nodes)

@@ -64,9 +64,10 @@ def _deadlock(words: TaskWords, cycle: Cycle, kind: str) -> Finding:
 def _certainty(tasks: Sequence[TaskState]) -> Iterator[str]:
     inferred = [task for task in tasks if task.inferred]
     if not inferred:
+        moved = "was ready to run" if tasks[0].frozen else "moved between two readings"
         yield (
             "This is proven: who can end each wait was read from the tasks, no wait has a timeout, and none "
-            "of these tasks moved between two readings. It lasts until one of them is cancelled."
+            f"of these tasks {moved}. It lasts until one of them is cancelled."
         )
     if any(task.resource is Resource.TASK_LOCK for task in inferred):
         yield _HOLDER_IS_INFERRED

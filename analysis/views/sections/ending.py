@@ -17,6 +17,7 @@ _WHY_KILLED = {
     KillReason.INTERRUPTED: "at Ctrl-C, without waiting any longer",
     KillReason.DEADLOCKED: "without waiting, since no Python handler can run while the GIL is deadlocked",
     KillReason.REFUSED: "before it had run any Python",
+    KillReason.HUNG: "since a test could not go on otherwise",
 }
 
 

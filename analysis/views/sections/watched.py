@@ -42,6 +42,12 @@ def subject(run: Run) -> str:
 
 def coverage(run: Run) -> Iterator[str]:
     """Yields sentences on what was watched, and for how long."""
+    if all(header.is_core for header in run.headers):
+        yield (
+            "One moment, from a core file. It doesn't show how long each wait had lasted, other processes, "
+            "or where pipes and sockets led. `gilscope dump -p PID` sees those."
+        )
+        return
     if all(header.level is None for header in run.headers):
         looks = max(Counter(snapshot.process for snapshot in run.snapshots).values(), default=0)
         yield (
@@ -124,6 +130,8 @@ def caveats(run: Run) -> Iterator[str]:
     if not run.complete:
         yield "The trace is incomplete: it was cut short or damaged."
     yield from run.warnings[:_MAX_LISTED]
+    if all(header.is_core for header in run.headers):  # whose gaps are binaries that it lacks
+        yield from (f"Of this core's binaries, {gap.cause}." for gap in run.gaps[:_MAX_LISTED])
     if run.lost_events:
         lost = counted(run.lost_events, "event was", "events were")
         yield f"{lost} lost. Nothing is inferred across those gaps."

@@ -2,9 +2,10 @@
 
 report.py            Puts the report together.
 findings.py          Writes the findings.
+comparison.py        Writes the comparison of two traces.
 terminal_writer.py   Wraps, aligns and styles the lines.
 """
 
-from .report import print_finding, print_report, render
+from .report import print_finding, print_report, render, render_finding
 
-__all__ = ["print_finding", "print_report", "render"]
+__all__ = ["print_finding", "print_report", "render", "render_finding"]

@@ -67,6 +67,15 @@ def render(report: Report, *, full_stacks: bool = False) -> str:
     return out.getvalue()
 
 
+def render_finding(run: Run, finding: Finding, *, with_summary: bool = True) -> str:
+    """Returns one finding as plain text."""
+    out = io.StringIO()
+    writer = TerminalWriter(Console(file=out, force_terminal=False, color_system=None))
+    write_finding(writer, run, finding, with_summary=with_summary)
+    writer.print()
+    return out.getvalue().strip("\n")
+
+
 def _headline(report: Report) -> tuple[str, str]:
     numbers = Counter(finding.severity for finding in report.findings)
     serious = [severity for severity in SEVERITIES[:0:-1] if numbers[severity]]

@@ -46,6 +46,8 @@ def find(waiter: Waiter) -> Sequence[Need] | None:
     futex, pid = thread.futex, process.view.pid
     if futex is None or (thread.capture.futex_op or 0) & FUTEX_PRIVATE or lock is None or lock.holder:
         return None
+    if process.view.is_frozen:  # A core file doesn't say who else has that memory.
+        return (Need(Resource.SHARED_SIGNAL, "a lock or a semaphore in shared memory"),)
     mappings = job_mappings(process)
     mapping = next((each for each in mappings.get(pid, ()) if each.start <= futex < each.end), None)
     if mapping is None:

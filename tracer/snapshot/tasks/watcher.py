@@ -272,6 +272,7 @@ class TaskWatcher:
                     for_work=first.for_work,
                     still_ns=min(map(self.still_ns, group)),
                     waited_ns=self.waited_ns(first),
+                    frozen=self._target.view.is_frozen,
                 )
             )
         left_out = self.left_out + sum(map(len, dropped))

@@ -18,7 +18,7 @@ from ....bpf.build import library_name
 from ....tracefile.levels import Level
 from ....tracefile.records import Gap, Header
 from ...binary.cpu import CPU
-from ...options import Options
+from ...options import TRACE_VARIABLE, Options
 from ...process import procfs, spare_descriptors
 from .. import abi
 from ..losses import LossCounter
@@ -83,7 +83,11 @@ class PreloadSource:
         # Ours goes last, so that an allocator or a sanitizer stays first. One from an outer gilscope goes.
         others = _SEPARATORS.split(base.get("LD_PRELOAD", ""))
         kept = [each for each in others if each and not Path(each).name.startswith("libgilscope-")]
-        return {"LD_PRELOAD": ":".join([*kept, str(_library(self._options))]), _VARIABLE: self._address}
+        return {
+            "LD_PRELOAD": ":".join([*kept, str(_library(self._options))]),
+            _VARIABLE: self._address,
+            TRACE_VARIABLE: self._options.trace_path,
+        }
 
     def ring(self, name: RingName) -> ChunkRing:
         return self._rings[name]

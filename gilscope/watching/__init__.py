@@ -1,0 +1,6 @@
+"""The parts of `gilscope watch`, which stays beside a service for weeks.
+
+watcher.py   Decides when to save a trace, and logs that.
+folder.py    The folder of saved traces, and its size limit.
+metrics.py   The figures for Prometheus.
+"""
