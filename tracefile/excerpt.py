@@ -11,7 +11,7 @@ import numpy as np
 from .arrays import join, last_of_each
 from .events import EVENT, Type
 from .recording import Recording, Table
-from .records import End, LockName, Record, Snapshot, ThreadState
+from .records import Coverage, End, Gap, LockName, Record, Snapshot, TaskWaits, ThreadState
 from .writer import TraceWriter
 
 _WAIT_CHANGES = (Type.WAIT, Type.WOKEN, Type.ACQUIRE, Type.THREAD_EXIT)
@@ -89,7 +89,8 @@ class Excerpt:
 
     def _what_was_watched(self, trace: Recording) -> Iterator[Record]:
         processes = self._processes(trace)
-        for span in (*trace.coverage.values(), *trace.gaps, *trace.task_waits):
+        spans: list[Coverage | Gap | TaskWaits] = [*trace.coverage.values(), *trace.gaps, *trace.task_waits]
+        for span in spans:
             if span.process in (None, *processes) and span.start <= self.end and span.end >= self.start:
                 yield replace(span, start=max(span.start, self.start), end=min(span.end, self.end))
         # The snapshots just after the end may show a hang that formed before it.

@@ -103,7 +103,7 @@ class TraceWriter:
         with Path(f"/proc/self/fd/{self._appender.file.fileno()}").open("rb") as own:
             shutil.copyfileobj(own, file)
         if not self._closed:
-            appender, kept_from = copy.copy(self._appender), self._flight and self._flight.kept_from
+            appender, kept_from = copy.copy(self._appender), self._flight.kept_from if self._flight else None
             appender.file = file
             for payload in fields.pack_records([End(max(self._latest, self._vouched), reason, kept_from)]):
                 appender.append(payload)

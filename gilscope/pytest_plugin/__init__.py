@@ -4,6 +4,7 @@ With the flag, pytest starts over under a recorder, which needs no root.
 
 recorder.py   Records that second pytest, answers it, and ends its deadlocks.
 tests.py      Runs inside it, and inside xdist's workers: it labels each test, and reports the findings.
+results.py    Chooses and words the findings.
 mailbox.py    The folder through which the two speak.
 """
 

@@ -10,28 +10,25 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import pytest
 
 from .. import signals
-from ..analysis.findings import Finding, is_hang, selection, suppress
+from ..analysis.findings import is_hang, selection, suppress
 from ..analysis.report import Report
 from ..analysis.views.sections import watched
-from ..analysis.views.text import render_finding
 from ..analysis.words import counted, safe
 from ..base.errors import GilscopeError
 from ..base.sudo import give_to_invoking_user
-from ..base.transaction import Transaction
 from ..session import Session, SessionListener
 from ..tracefile.records import KillReason
 from ..tracer.options import Options
 from ..tracer.process import procfs
 from ..tracer.recording.job import Job
 from ..tracer.recording.recorder import Recorder
-from ..ui import reporting
 from . import mailbox
 from .mailbox import Mailbox
+from .results import add_to_junit, as_text, load_about_tests, tests_of
 
 _SETTLE_S, _LONGEST_SETTLE_S = 0.6, 30.0  # after the tests, for their last events and stacks to be written
 _SIGNAL_EVERY_S = 0.5
@@ -61,6 +58,10 @@ class _TestsListener(SessionListener):
         self._tests_ended: float | None = None
         self.session: Session
 
+    @property
+    def has_stopped_tests(self) -> bool:
+        return bool(self._deadlocked)
+
     def on_findings(self, report: Report) -> None:
         for finding in (each for each in report.findings if is_hang(each) and each.severity == "error"):
             pids = [report.run.processes[process].pid for process in finding.processes]
@@ -68,7 +69,7 @@ class _TestsListener(SessionListener):
             if not listening and (job := self.session.recorder.job):  # a test's own subprocess
                 job.kill(pids, KillReason.HUNG)
             for pid in set(listening) - self._deadlocked.keys():
-                self._mailbox.put(mailbox.DEADLOCK.format(pid), _text(report, finding))
+                self._mailbox.put(mailbox.DEADLOCK.format(pid), as_text(report, finding))
                 self._deadlocked[pid] = _Deadlocked(finding.id, time.monotonic(), time.monotonic())
 
     def on_step(self, recorder: Recorder) -> None:
@@ -100,7 +101,7 @@ class _TestsListener(SessionListener):
     def _answer(self) -> None:
         copy = self._mailbox.folder / "so-far.gilscope"
         self.session.save_copy(copy, "tests ended")
-        report = reporting.load([copy], self.suppressions)
+        report = load_about_tests(copy, self.suppressions)
         copy.unlink()
         failures = self.failures(report)
         self.reported = set(failures)
@@ -112,7 +113,7 @@ class _TestsListener(SessionListener):
 
     def failures(self, report: Report) -> dict[str, str]:
         """Returns the text of each reason to fail the run, by its name."""
-        found = {each.id: _text(report, each) for each in report.findings if self._fail_on.matches(each)}
+        found = {each.id: as_text(report, each) for each in report.findings if self._fail_on.matches(each)}
         others = [finding for finding in report.findings if finding.id not in found]
         if doubts := self._fail_on.failures(report.run, others):
             found["incomplete"] = "gilscope may have missed a finding:\n" + "\n".join(doubts)
@@ -121,7 +122,7 @@ class _TestsListener(SessionListener):
     def _summary(self, report: Report, failures: dict[str, str]) -> list[str]:
         serious = [finding for finding in report.findings if finding.severity != "info"]
         lines = [
-            f"{each.severity} {each.id}{_tests_of(each)}: {each.summary}" for each in serious[:_MAX_LISTED]
+            f"{each.severity} {each.id}{tests_of(each)}: {each.summary}" for each in serious[:_MAX_LISTED]
         ]
         lines += [f"And {len(serious) - _MAX_LISTED:,} more."] * (len(serious) > _MAX_LISTED)
         lines = lines or [f"No errors or warnings in {watched.subject(report.run)}."]
@@ -129,16 +130,6 @@ class _TestsListener(SessionListener):
         if failures or self._keeps_trace:
             lines.append(f"For the whole report: gilscope report {self._path}")
         return list(map(safe, lines))
-
-
-def _tests_of(finding: Finding) -> str:
-    labels = dict.fromkeys(side.label for side in finding.evidence if side.label)
-    return f" ({', '.join(labels)})" if labels else ""
-
-
-def _text(report: Report, finding: Finding) -> str:
-    """Returns a finding as text. pytest's short summary shows the first line."""
-    return f"{safe(finding.summary)}\n\n{render_finding(report.run, finding, with_summary=False)}"
 
 
 def _record(request: dict[str, Any], box: Mailbox, path: Path) -> tuple[int, bool]:
@@ -157,7 +148,7 @@ def _record(request: dict[str, Any], box: Mailbox, path: Path) -> tuple[int, boo
         )
         exit_code = listener.session.run().exit_code or 0
     # A bug at the exit shows only now, and so does all that a pytest which was killed could not report.
-    failures = listener.failures(reporting.load([path], listener.suppressions))
+    failures = listener.failures(load_about_tests(path, listener.suppressions))
     if late := {name: text for name, text in failures.items() if name not in (listener.reported or ())}:
         when = (
             "pytest ended before it could report this" if listener.reported is None else "found at the exit"
@@ -166,32 +157,13 @@ def _record(request: dict[str, Any], box: Mailbox, path: Path) -> tuple[int, boo
             print(f"\nFAILED gilscope::{name} ({when}) - {text}")
         print(f"For the whole report: gilscope report {path}")
         if request["junit"]:
-            _add_to_junit(
+            add_to_junit(
                 Path(os.path.expandvars(request["junit"])).expanduser(), late, listener.reported is None
             )
-    if failures and exit_code <= 0:
+    is_our_stop = listener.has_stopped_tests and exit_code == pytest.ExitCode.INTERRUPTED  # as xdist takes it
+    if failures and (exit_code <= 0 or is_our_stop):
         return pytest.ExitCode.TESTS_FAILED, True
     return exit_code if exit_code >= 0 else 128 - exit_code, bool(failures)
-
-
-def _add_to_junit(path: Path, failures: dict[str, str], is_stale: bool) -> None:
-    """Adds a suite of these failures to pytest's XML, or writes that alone if the file `is_stale`."""
-    suites = (
-        ElementTree.Element("testsuites")
-        if is_stale or not path.exists()
-        else ElementTree.parse(path).getroot()
-    )
-    count = str(len(failures))
-    suite = ElementTree.SubElement(
-        suites, "testsuite", name="gilscope", tests=count, failures=count, errors="0"
-    )
-    for name, text in failures.items():
-        case = ElementTree.SubElement(suite, "testcase", classname="gilscope", name=name)
-        ElementTree.SubElement(case, "failure", message=text.partition("\n")[0]).text = text
-    with Transaction() as files:
-        files.make_folder(path.parent)
-        with files.create(path, overwrite=True) as file:
-            file.write(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True))
 
 
 def main(request: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from .mailbox import Mailbox
 
 _POLL_S = 0.05
 _TEARDOWN_PATIENCE_S = 5.0  # after a deadlock, before a fixture's teardown is taken to be stuck too
+_WHY_STOPPED = "gilscope has found a deadlock, behind which later tests could hang"
 _PHASES: tuple[Literal["setup", "call", "teardown"], ...] = ("setup", "call", "teardown")
 
 
@@ -60,6 +61,13 @@ class RecordedTests:
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self) -> None:
+        """Stops xdist once a worker has been killed for a deadlock. It may give the same test to the next."""
+        controller: Any = self._config.pluginmanager.getplugin("dsession")
+        if any(self._mailbox.folder.glob(mailbox.DEADLOCK.format("*"))):
+            controller.shouldstop = _WHY_STOPPED
 
     def pytest_report_header(self) -> str:
         return "gilscope: recording the tests"

@@ -62,8 +62,9 @@ def dump_core(path: str, executable: str | None = None, root: str = "/") -> Reco
         python=interpreter.version_text,
         free_threaded=interpreter.free_threaded,
     )
-    for record in (*taken.threads, taken.describe(process)):
-        recording.add(record)
+    recording.add(taken.describe(process))
+    for thread in taken.threads:
+        recording.add(thread)
     for cause in _what_is_missing(space):
         recording.add(Gap(1, cause, end, end))
     # A job that hangs is sent SIGABRT or SIGQUIT by another process. A handler then raises it again.

@@ -72,8 +72,8 @@ def _waiting(run: Run) -> _Box:
     for place in run.waits:
         if place.tasks and not place.for_work:
             totals[place.process, f"a task waits for {place.on} (sampled)", place.site] += place.total_ns
-    for lock in run.locks:
-        totals[lock.process, "short waits for the GIL, summed", 0] += lock.summed_ns
+    for gil in run.locks:
+        totals[gil.process, "short waits for the GIL, summed", 0] += gil.summed_ns
     for (process, what, site), ns in totals.items():
         root.add([*_labels(run, process, site), (what, _WHAT)], ns)
     return root
