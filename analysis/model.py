@@ -56,6 +56,9 @@ INTERVAL = np.dtype(
     ]
 )
 
+# A thread's stack at one moment.
+SAMPLE = np.dtype([("time", "<i8"), ("thread", "<i4"), ("site", "<i4")])
+
 # A span that the program named with gilscope.label. The name is the `text` of its site. Depths count from 1.
 LABEL_SPAN = np.dtype([("start", "<i8"), ("end", "<i8"), ("thread", "<i4"), ("site", "<i4"), ("depth", "u1")])
 
@@ -430,6 +433,7 @@ class Run:
     loop_blocks: list[LoopBlocks] = field(default_factory=list)
     labels: Table = field(default_factory=lambda: np.empty(0, LABEL_SPAN))
     replay: Callable[[int, int], Iterator[Table]] = _no_intervals
+    samples: Callable[[], Iterator[Table]] = lambda: iter(())  # reads the events again, as `intervals` does
     past_hangs: PastHangs = field(default_factory=PastHangs)
 
     def intervals(self, start: int | None = None, end: int | None = None) -> Iterator[Table]:

@@ -17,6 +17,7 @@ from .model import PastHangs, Run
 from .naming import label_processes
 from .timeline.intervals import replay
 from .timeline.order_selection import select_orders
+from .timeline.samples import read_samples
 from .timeline.stream import BATCH_EVENTS, rebatched
 
 
@@ -25,7 +26,7 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
     wall_start = min((recording.header.wall_start for recording in recordings), default=0)
     run = Run([], wall_start, 0, sites=[Site(0, ())])
     done, total = 0, sum(recording.event_count for recording in recordings)
-    replays, starts = [], []
+    replays, samplers, starts = [], [], []
     for recording in recordings:
         analysis = Analysis(recording)
         orders, left_out = select_orders(recording)
@@ -46,6 +47,7 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
         replays.append(
             partial(replay, analysis.timeline, period.ids, period.merged_sites, analysis.totals.start)
         )
+        samplers.append(partial(read_samples, analysis.timeline.numbering, period.ids))
         starts.append(shift + period.start)
         run.duration_ns = max(run.duration_ns, shift + last.now)
 
@@ -54,6 +56,7 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
             yield from one(start, end)
 
     run.start, run.replay = min(starts, default=0), intervals
+    run.samples = lambda: (batch for one in samplers for batch in one())
     return _sorted(run)
 
 

@@ -84,6 +84,15 @@ WITH_DWARF = [each for each in BUILDS if each.id.startswith(("pyenv-", "conda-")
 NEWER_SYSTEMS = [build(name) for name in ("debian-13", "debian-sid", "bolt-3.13")]
 
 
+def geckodriver():
+    """The path of Firefox's driver, which Debian 12 doesn't package."""
+    if found := shutil.which("geckodriver"):
+        return found
+    if not (ENVS / "geckodriver/.ready").exists():
+        _make("geckodriver", ENVS / "geckodriver")
+    return str(ENVS / "geckodriver/bin/geckodriver")
+
+
 def python_for(name):
     """The path of the named interpreter. Skips the test if this machine can't have it."""
     if name not in NAMES:
@@ -119,10 +128,12 @@ def _from_pyenv(version):
 
 
 def _make(name, folder):
-    if name in _CONDA:
+    if name in _CONDA or name == "geckodriver":
         if not shutil.which("micromamba"):
             pytest.skip(f"{name} comes from conda-forge: put micromamba on PATH")
-        steps = [["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *_CONDA[name]]]
+        steps = [
+            ["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *_CONDA.get(name, [name])]
+        ]
     elif name.startswith("bolt-"):
         if not shutil.which(bolt.BOLT):
             pytest.skip(f"{name} is made with BOLT: apt-get install bolt-19")

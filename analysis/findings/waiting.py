@@ -16,7 +16,7 @@ from ..wait_model import Ender, WaitPlace
 from ..words import listed, percent
 
 # A thread that waits for these has chosen to pause, or has handed its work to others.
-_DELIBERATE = (
+DELIBERATE = (
     Resource.TIME,
     Resource.SIGNAL,
     Resource.CHILD,
@@ -99,7 +99,7 @@ def ended_ns(enders: Iterable[Ender]) -> int:
 def is_deliberate(place: WaitPlace) -> bool:
     """Returns whether the waiter has chosen to pause, or has handed its work to others."""
     # A task that waits for an event is told of no ender, and has mostly asked another task for its result.
-    return place.resource in _DELIBERATE or (bool(place.tasks) and not place.ended_by)
+    return place.resource in DELIBERATE or (bool(place.tasks) and not place.ended_by)
 
 
 def inside_work(run: Run) -> list[WaitPlace]:

@@ -13,6 +13,7 @@ earlier_holds.py      Adds the hold of a GIL that began before the watching did.
 earlier_waits.py      Adds the waits that began before the watching did.
 intervals.py          Reads the events a second time, for the views that draw each hold and wait.
 gilstate.py           Pairs PyGILState_Ensure and PyGILState_Release, for that second pass.
+samples.py            Reads the samples of stacks again, for the same views.
 
 These serve all of them, and ../metrics too:
 

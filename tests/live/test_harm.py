@@ -95,6 +95,7 @@ def test_attaching_and_being_killed_at_any_moment_leaves_no_mark(tmp_path, round
                     time.sleep(chance.uniform(0, 0.3))
                 assert not is_stopped(target.pid)
                 process.kill()
+                process.wait()  # or `running` would kill its helper too, in the middle of its work
             wait_until(lambda: not patched(target.pid))
             assert not is_stopped(target.pid)
 

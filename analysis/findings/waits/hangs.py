@@ -74,9 +74,12 @@ class Hang:
 
     @property
     def time(self) -> int:
-        """When it formed, or else when it was first seen."""
+        """When it formed, as far as that is known: when the last of its threads went to sleep."""
         recorded = [wait.since for wait in self.waits if wait.since is not None]
-        return max(recorded) if len(recorded) == len(self.steps) else max(n.first_seen for n in self.nodes)
+        if len(recorded) == len(self.steps):
+            return max(recorded)
+        sleepers = [node for node in self.nodes if not node.waits_for_gil] or self.nodes
+        return max(0, *(node.snapshot.time - node.age_ns for node in sleepers))
 
     def state(self, thread: int) -> RunThreadState:
         return self.graph.by_thread[thread].state

@@ -1,4 +1,4 @@
-"""The HTML report: one file that needs no network. All but its timeline can be read without scripts."""
+"""The HTML report: one file that needs no network. All but its timeline can be read without a script."""
 
 from __future__ import annotations
 
@@ -6,26 +6,39 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import datetime, timezone
 from importlib.resources import files
-from itertools import groupby
 from pathlib import Path
 
-from ...findings.finding import Edge, Evidence, Finding
 from ...model import Run
-from ...naming import thread_ids, thread_phrase, thread_title
 from ...report import Report
 from ...words import counted, duration, listed
 from ..lanes.choice import has_timeline
 from ..outfile import write_view
 from ..sections import verdict, watched
+from .findings import MAX_EVIDENCE, MAX_FINDINGS, findings_section
 from .html_writer import figure_sections, state_sections
-from .markup import Markup, cycle, stack, tag
+from .markup import Markup, table, tag
 from .timeline_data import timeline_data
+from .wait_graph import wait_graph
 
-MAX_FINDINGS = 60
-_MAX_EVIDENCE = 12
+_SCRIPTS: tuple[str, ...] = ("base", "tables", "copy")
+_TIMELINE_SCRIPTS = (
+    "data",
+    "view",
+    "pixels",
+    "draw",
+    "legend",
+    "parts",
+    "detail",
+    "waits",
+    "address",
+    "input",
+)
+_SEARCH = (
+    '<div class="scripted" id="bar"><input id="search" type="search" aria-label="Search" autocomplete="off" '
+    'placeholder="Search findings, threads, locks and functions (press /)"></div>'
+)
 
 
 def write(report: Report, path: Path) -> None:
@@ -34,27 +47,27 @@ def write(report: Report, path: Path) -> None:
 
 def _document(report: Report) -> str:
     run, findings = report.run, report.findings
-    style, script = (
-        files(__package__).joinpath(name).read_text("utf-8") for name in ("style.css", "timeline.js")
-    )
     programs = [process for process in run.processes if process.python] or run.processes
     title = f"gilscope: {listed(dict.fromkeys(process.name for process in programs), 3)}"
     opening, rest = verdict.split(report.verdict)
-    answer = tag(f"p.verdict.{verdict.tone(report)}", tag("b", opening), rest)
-    body = [tag("h1", title), answer, tag("p.faint", _facts(run))]
+    body = [tag(f"p.verdict.{verdict.tone(report)}", tag("b", opening), rest)]
+    body += [tag("header", tag("h1", title), tag("span.faint", _facts(run))), Markup(_SEARCH)]
     body += [tag("p.notice", note) for note in watched.caveats(run)]
-    body += [tag("h2", "Findings"), *_findings(report)]
-    shown = [item for finding in findings[:MAX_FINDINGS] for item in finding.evidence[:_MAX_EVIDENCE]]
+    body += [*wait_graph(report), tag("h2", "Findings"), *findings_section(report)]
+    shown = [item for finding in findings[:MAX_FINDINGS] for item in finding.evidence[:MAX_EVIDENCE]]
     body += state_sections(report, shown)
+    names, scripts = _SCRIPTS, []
     if has_timeline(run):
         data, notes = timeline_data(run, findings)
-        body += _timeline(notes)
+        body.append(tag("section.scripted", *_timeline(notes)))
         # Without "<", no name can end the script element.
         encoded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-        scripts = [tag("script", Markup(encoded), id="data", type="application/json")]
-        scripts.append(tag("script", Markup(script)))
-    else:
-        scripts = []
+        names, scripts = (
+            names + _TIMELINE_SCRIPTS,
+            [tag("script", Markup(encoded), id="data", type="application/json")],
+        )
+    style, script = _read("style.css"), "\n".join(_read(f"script/{name}.js") for name in names)
+    scripts.append(tag("script", Markup(script)))
     policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     head = tag(
         "head",
@@ -65,6 +78,10 @@ def _document(report: Report) -> str:
     )
     whole = tag("html", head, tag("body", *body, *figure_sections(run), *scripts), lang="en")
     return f"<!doctype html>\n{whole}\n"
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _digest(source: str) -> str:
@@ -85,91 +102,30 @@ def _facts(run: Run) -> str:
     return " · ".join(filter(None, facts))
 
 
-def _findings(report: Report) -> list[Markup]:
-    run, findings = report.run, report.findings
-    cause = verdict.cause(report)
-    numbered = sorted(enumerate(findings[:MAX_FINDINGS], 1), key=lambda pair: pair[1] is not cause)
-    parts = [
-        _finding(run, number, finding, with_summary=finding is not cause) for number, finding in numbered
-    ]
-    if len(findings) > MAX_FINDINGS:
-        parts.append(tag("p.notice", f"{len(findings) - MAX_FINDINGS:,} more are in the text report."))
-    if not findings:
-        parts.append(tag("p", "None."))
-    if report.suppressed:
-        parts.append(tag("p", f"Suppressed: {listed(finding.id for finding in report.suppressed)}."))
-    return [*parts, tag("p.faint", "What was watched. ", " ".join(watched.coverage(run)))]
-
-
-def _finding(run: Run, number: int, finding: Finding, *, with_summary: bool) -> Markup:
-    facts = [finding.id]
-    if watched.several_processes(run):
-        facts.append(f"in {listed(run.processes[process].label for process in finding.processes)}")
-    if finding.cost_ns:
-        facts.append(f"cost others {duration(finding.cost_ns)}")
-    heading = (
-        tag("span.badge", finding.severity),
-        f"{number}. {finding.kind}",
-        tag("span.faint", " · ".join(facts)),
-    )
-    parts = [tag("summary", *heading), *[tag("p", finding.summary)] * with_summary]
-    if finding.cycle:
-        parts.append(cycle(_named_cycle(run, finding), only_locks=len(finding.locks) >= len(finding.cycle)))
-    evidence = sorted(finding.evidence[:_MAX_EVIDENCE], key=lambda each: each.side)
-    parts.append(
-        tag("div.sides", *(_side(run, list(side)) for _, side in groupby(evidence, lambda each: each.side)))
-    )
-    if len(finding.evidence) > _MAX_EVIDENCE:
-        parts.append(tag("p.faint", "More stacks are in the text report."))
-    parts += [tag("p", note) for note in finding.notes]
-    parts.append(tag("p.advice", tag("b", "What to change: "), finding.advice))
-    if finding.time is not None and finding.time >= run.start and has_timeline(run):
-        thread = finding.threads[0] if finding.threads else -1
-        parts.append(tag("button", "Show on the timeline", data_time=finding.time, data_thread=thread))
-    return tag(
-        f"details.finding.{finding.severity}", *parts, **({} if finding.severity == "info" else {"open": ""})
-    )
-
-
-def _named_cycle(run: Run, finding: Finding) -> Sequence[Edge]:
-    """Returns the finding's cycle. One across processes says which is which, as each has a MainThread."""
-    if len({item.process for item in finding.evidence}) < 2:
-        return finding.cycle
-    names = {
-        (item.side, item.thread): thread_phrase(run, run.threads[item.thread_id])
-        for item in finding.evidence
-        if item.thread_id is not None
-    }
-    return [replace(e, thread=names.get((side, e.thread), e.thread)) for side, e in enumerate(finding.cycle)]
-
-
-def _side(run: Run, evidence: Sequence[Evidence]) -> Markup:
-    parts = []
-    for each in evidence:
-        process = run.processes[each.process]
-        ids = "" if process.is_only_python else f"({thread_ids(process, each.tid)}) "
-        title = thread_title(process, each.thread, each.tid)
-        parts.append(tag("h3", title, " ", tag("span.role", ids + each.role)))
-        parts.append(stack(each.stack, each.marked, cut=each.cut))
-    return tag("div.side", *parts)
-
-
 def _timeline(notes: Sequence[str]) -> list[Markup]:
     buttons = {"in": "Zoom in", "out": "Zoom out", "all": "Show all", "longest": "Next longest wait"}
-    hint = "Click a wait for its holder. Wheel or W and S to zoom; drag or A and D to pan."
+    keys = "Ctrl+wheel, W, S: zoom · drag, A, D: pan · N, P: through the list of waits · J, K: along a thread"
+    controls = *(tag("button", label, id=name) for name, label in buttons.items()), tag("span", id="range")
+    explorer = (
+        tag("div", *controls, tag("span.faint", keys), id="controls"),
+        tag("div", id="legend"),
+        tag("canvas", id="axis"),
+        tag("div", tag("div", tag("canvas", id="lanes"), id="extent"), id="scroller"),
+        tag("p.faint", id="hover"),
+        tag("div", id="detail", aria_live="polite"),
+    )
+    choices = {"": "anything but sleeps and joins", "all": "anything"}
+    head = "length", "from", "thread", "for", "where", "holder at its start"
     return [
         tag("h2", "Timeline", id="timeline"),
         *(tag("p.notice", note) for note in notes),
+        tag("div", *explorer, id="explorer"),
+        tag("h2", "Each wait", id="wait-heading"),
         tag(
-            "div",
-            *(tag("button", label, id=name) for name, label in buttons.items()),
-            tag("span", id="range"),
-            tag("span.faint", hint),
-            id="controls",
+            "label",
+            "For ",
+            tag("select", *(tag("option", text, value=key) for key, text in choices.items()), id="lock"),
         ),
-        tag("div", id="legend"),
-        tag("canvas", id="axis"),
-        tag("div", tag("div", tag("canvas", id="lanes", tabindex=0), id="extent"), id="scroller"),
-        tag("p.faint", id="hover"),
-        tag("div", id="detail", aria_live="polite"),
+        table(head, [], (2, 3, 4, 5), id="wait-list"),
+        tag("p.more", tag("button", "Show more", id="more-waits"), tag("span.faint", id="wait-count")),
     ]

@@ -1,30 +1,29 @@
-"""Writes the sections that the text report also has as HTML, and adds the holders' stacks to the blame."""
+"""Writes the sections that the text report also has as HTML."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ....tracefile.records import Frame
 from ...findings import Evidence
-from ...model import Basis, Run
+from ...model import Run
 from ...report import Report
-from ...words import duration
 from ..sections import figures, waits
 from ..sections.ending import write_ending
 from ..sections.threads import write_threads
 from ..sections.writer import Part
-from . import markup
+from . import markup, tables
 from .markup import Markup, tag
 
 _MAX_PARTS = 500
-_MAX_BLAMED_STACKS = 10
 
 
 class HtmlWriter:
     """A SectionWriter that collects HTML elements in `parts`."""
 
-    full_stacks = False
+    full_stacks = True
+    max_rows = tables.MAX_ROWS
+    see_also = ", which this page leaves out"
 
     def __init__(self) -> None:
         self.parts: list[Markup] = []
@@ -44,10 +43,7 @@ class HtmlWriter:
         self.parts.append(tag("p.indented" if indent > 2 else "p", *pieces))
 
     def table(self, head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
-        def row(cell: str, cells: Sequence[str]) -> Markup:
-            return tag("tr", *(tag(cell if i in left else f"{cell}.number", c) for i, c in enumerate(cells)))
-
-        self.parts.append(tag("table", row("th", head), *(row("td", cells) for cells in rows)))
+        self.parts.append(markup.table(head, rows, left))
 
     def stack(
         self, frames: Sequence[Frame], marked: Collection[int] = (), *, cut: bool = False, limit: int = 12
@@ -64,36 +60,22 @@ def state_sections(report: Report, shown: Sequence[Evidence]) -> list[Markup]:
     states, ending = HtmlWriter(), HtmlWriter()
     write_threads(states, report, shown)
     if len(states.parts) > _MAX_PARTS:
-        states.parts[_MAX_PARTS:] = [tag("p.notice", "More threads are in the text report.")]
+        states.parts[_MAX_PARTS:] = [tag("p.notice", "This page leaves out the other threads.")]
     write_ending(ending, report.run)
     return [tag("section", *states.parts, id="states"), tag("section", *ending.parts, id="ending")]
 
 
 def figure_sections(run: Run) -> list[Markup]:
-    places, blame, rest = HtmlWriter(), HtmlWriter(), HtmlWriter()
+    places, rest = HtmlWriter(), HtmlWriter()
     waits.write_places(places, run)
     waits.write_thread_times(places, run)
-    figures.write_blame(blame, run)
-    for write in (figures.write_gil, figures.write_locks, figures.write_throws, figures.write_pauses):
+    for write in (figures.write_gil, figures.write_throws, figures.write_pauses):
         write(rest, run)
+    worst = max((lock for lock in run.locks if not lock.signal), key=lambda lock: lock.wait_ns, default=None)
+    holders = [tag("p", sentence)] if worst and (sentence := waits.holders_sentence(worst)) else []
     return [
-        tag("section", *places.parts, id="waits"),
-        tag("section", *blame.parts, *_blamed_stacks(run), id="blame"),
+        tag("section", *places.parts, *tables.places(run), id="waits"),
+        tag("section", *tables.locks(run), id="locks"),
+        tag("section", *tables.blame(run), *holders, id="blame"),
         tag("section", *rest.parts),
     ]
-
-
-def _blamed_stacks(run: Run) -> list[Markup]:
-    totals: Counter[tuple[int, int, Basis, bool]] = Counter()
-    for row in run.blame:
-        if run.sites[row.site].frames:
-            totals[row.lock, row.site, row.basis, row.estimated] += row.wait_ns
-    sides = []
-    for (lock, site, basis, estimated), ns in totals.most_common(_MAX_BLAMED_STACKS):
-        role = "while its holder was here" if basis is Basis.DURING else "which was taken here"
-        role += " (estimated)" * estimated
-        heading = tag(
-            "h3", duration(ns), " ", tag("span.role", f"of waiting for {run.locks[lock].name}, {role}")
-        )
-        sides.append(tag("div.side", heading, markup.stack(run.sites[site].frames, cut=run.sites[site].cut)))
-    return [tag("details", tag("summary", "The holders' stacks"), tag("div.sides", *sides))] if sides else []

@@ -29,6 +29,18 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     return Markup(f"<{element}{opening}>{inside}</{element}>")
 
 
+def table(
+    head: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int], **attributes: object
+) -> Markup:
+    """Returns a table that scrolls sideways on a narrow screen. The columns not in `left` have numbers."""
+
+    def row(cell: str, cells: Sequence[str]) -> Markup:
+        return tag("tr", *(tag(cell if i in left else f"{cell}.number", c) for i, c in enumerate(cells)))
+
+    body = tag("tbody", *(row("td", cells) for cells in rows))
+    return tag("div.wide", tag("table", tag("thead", row("th", head)), body, **attributes))
+
+
 class StackLine(NamedTuple):
     """One line of a stack. `style` holds its CSS classes."""
 

@@ -1,29 +1,40 @@
-"""Chooses what timeline.js draws: the longest intervals exactly, and the rest as averages."""
+"""Chooses what the page's script draws: the longest intervals exactly, and the rest as averages."""
 
 from __future__ import annotations
 
 import base64
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
 
 from ....tracefile.levels import Level
 from ....tracefile.recording import Table
+from ....tracefile.records import Frame
 from ...findings.finding import Finding
-from ...model import NOBODY, Basis, Run, State
+from ...findings.waiting import DELIBERATE
+from ...model import INTERVAL, NOBODY, SAMPLE, Run, State
+from ...stacks import own_frame
+from ...timeline.rows import tuples
 from ...words import clip, safe
 from ..lanes import legend
 from ..lanes.bins import Floats, LongestIntervals
-from ..lanes.choice import choose_lanes, distinct_names, markers, process_title
+from ..lanes.choice import choose_labels, choose_lanes, distinct_names, markers, process_title
 from ..lanes.measure import LaneBins, Stretches, watched
+from .findings import MAX_FINDINGS
+from .focus import Focus
 from .markup import StackLine, stack_lines
+from .tables import lock_name
+from .wait_parts import WaitParts
 
 MAX_INTERVALS = 60_000  # of waits, and as many again of the rest
 MAX_STACKS = 3_000
 MAX_LOCK_NAMES = 10_000
+_MAX_SAMPLES = 40_000
+_MAX_LABELS = 20_000
 _MAX_AVERAGES = 200_000  # over all lanes
 _MAX_STRETCHES = 2_000  # of each process and type
 
@@ -34,21 +45,37 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
     shape = (min(2000, _MAX_AVERAGES // len(lanes)), *run.watched)
     everything, exact = LaneBins(run, lanes, *shape), LaneBins(run, lanes, *shape)
     waits, others = LongestIntervals(MAX_INTERVALS), LongestIntervals(MAX_INTERVALS)
+    focus = Focus(findings[:MAX_FINDINGS])
     for batch in run.intervals():
         own = everything.add(batch)
-        is_wait = np.isin(own["state"], legend.WAITS)
+        is_wait = np.isin(own["state"], (*legend.WAITS, State.WAIT_OTHER))
         waits.add(own[is_wait])
         others.add(own[~is_wait])
-    kept = exact.add(np.concatenate([waits.intervals(), others.intervals()]))
+        focus.add(own)
+    kept = np.concatenate([waits.intervals(), others.intervals()])
+    is_whole = len(kept) == waits.seen + others.seen and len(lanes) == len(run.threads)
+    kept = _with(kept, focus.intervals())
+    for_locks = kept[np.isin(kept["state"], legend.WAITS) & (kept["lock"] != NOBODY)]
+    parts = WaitParts(run, for_locks)
+    for batch in [kept] if is_whole else run.intervals():
+        parts.add(batch)
+    kept = exact.add(_with(kept, parts.explaining.intervals()))
     simplified = len(kept) < waits.seen + others.seen
     averages = _averages(everything.shares(), exact.shares())
-    usual = _usual_stacks(run, kept)
-    # `kept` starts with the longest waits, so theirs are the last stacks to go.
-    wanted = list(dict.fromkeys([*(site for site, _ in usual.values()), *kept["site"].tolist()]))
+    samples = _samples(
+        run, np.concatenate([focus.intervals(), waits.intervals(), kept[kept["state"] == State.HOLD_GIL]])
+    )
+    # `kept` and `samples` start with those of the longest waits, so theirs are the last stacks to go.
+    mixed = zip_longest(kept["site"].tolist(), samples["site"].tolist(), fillvalue=0)
+    wanted = list(dict.fromkeys(chain(focus.intervals()["site"].tolist(), *mixed)))
     sites = wanted[:MAX_STACKS]
+    samples = np.sort(samples, order="time")
+    parts_of = dict(zip(for_locks.tolist(), tuples(*parts.held_and_free()), strict=True))
+    labels = choose_labels(run, lanes, *run.watched, _MAX_LABELS)
+    label_numbers = {site: number for number, site in enumerate(dict.fromkeys(labels["site"].tolist()))}
     lines: dict[StackLine, int] = {}
     stacks = {
-        site: [lines.setdefault(line, len(lines)) for line in stack_lines(run.sites[site].frames, 20)]
+        site: [lines.setdefault(line, len(lines)) for line in _lines(run.sites[site].frames)]
         for site in sites
     }
     locks = [lock for lock in dict.fromkeys(kept["lock"].tolist()) if lock != NOBODY]
@@ -67,36 +94,47 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         "body": [state.value for state in legend.BODY],
         "strip": [state.value for state in legend.STRIP],
         "states": {state.value: asdict(look) for state, look in legend.STATES.items()},
-        "looks": {name: asdict(getattr(legend, name)) for name in ("OFF_GIL", "UNWATCHED", "LOST", "UNSEEN")},
+        "looks": {
+            name: asdict(getattr(legend, name))
+            for name in ("OFF_GIL", "UNWATCHED", "LABEL", "LOST", "UNSEEN")
+        },
         "processes": {process: _process(run, process, windows) for process in processes},
         "threads": {
             t: _name(names[t]) for t in {*kept["holder"].tolist(), *(t.id for t in lanes)} - {NOBODY}
         },
         "lanes": [
             {"id": thread.id, "process": thread.process, "start": thread.start, "end": thread.end}
-            | _columns(kept[kept["thread"] == thread.id])
+            | _columns(kept[kept["thread"] == thread.id], parts_of)
+            | _sample_columns(samples[samples["thread"] == thread.id])
+            | {"labels": _label_rows(labels[labels["thread"] == thread.id], label_numbers)}
             | {"averages": base64.b64encode(averages[number].tobytes()).decode() if simplified else ""}
             for number, thread in enumerate(lanes)
         ],
-        "locks": {lock: _name(run.locks[lock].name) for lock in locks[:MAX_LOCK_NAMES]},
+        "locks": {lock: _name(lock_name(run, run.locks[lock])) for lock in locks[:MAX_LOCK_NAMES]},
         "activities": {
             site: _name(legend.activity(run, State(code), NOBODY, site)) for code, site in by_site if site
         },
-        "usualStacks": {",".join(map(str, key)): found for key, found in usual.items()},
+        "deliberate": [
+            site for _, site in by_site if (need := run.sites[site].need) and need.resource in DELIBERATE
+        ],
+        "labels": [_name(run.sites[site].text or "") for site in label_numbers],
+        "findings": (foci := focus.of_findings()),
         "stacks": stacks,
         "lines": list(lines),
-        "markers": [asdict(marker) for marker in markers(run, findings)[:500]],
+        "markers": [asdict(marker) for marker in markers(run, _flagged(findings, foci))[:500]],
     }
     notes = []
     if simplified:
         notes.append(
             f"Simplified: the {len(kept):,} longest of {waits.seen + others.seen:,} intervals are exact."
-            " The others are drawn as averages and can't be clicked. A Perfetto export has them."
+            " The others are drawn as averages and can't be clicked."
         )
     if len(lanes) < len(run.threads):
         notes.append(f"Simplified: only the {len(lanes)} busiest of {len(run.threads):,} threads are drawn.")
     if len(sites) < len(wanted):
         notes.append(f"Simplified: {len(sites):,} of {len(wanted):,} stacks are kept, for the longest waits.")
+    if len(labels) < len(run.labels):
+        notes.append(f"Simplified: {len(labels):,} of {len(run.labels):,} labels are drawn.")
     if len(locks) > MAX_LOCK_NAMES:
         notes.append(f"Simplified: {MAX_LOCK_NAMES:,} of {len(locks):,} locks are named on the timeline.")
     return data, notes
@@ -106,8 +144,60 @@ def _name(name: str) -> str:
     return clip(safe(name), 120)
 
 
-def _columns(intervals: Table) -> dict[str, Any]:
+def _lines(frames: Sequence[Frame]) -> list[StackLine]:
+    own = own_frame(frames)
+    return stack_lines(frames, 14, [frames.index(own)] if own else [])
+
+
+def _with(kept: Table, more: Table) -> Table:
+    """Returns the kept intervals, and after them those of `more` that they lack."""
+    known = set(kept[np.isin(kept["start"], more["start"])].tolist())
+    new = [row for row in dict.fromkeys(more.tolist()) if row not in known]
+    return np.concatenate([kept, np.array(new, INTERVAL)])
+
+
+def _samples(run: Run, intervals: Table) -> Table:
+    """Returns the samples from during these intervals. Those of the first come first, and go last."""
+    # Each piece of time is ranked by the first of the intervals that covers it.
+    edges = np.unique(np.append(intervals["start"], intervals["end"] + 1))
+    ranks = np.full(len(edges) + 1, len(intervals))
+    pieces = tuples(*(np.searchsorted(edges, intervals[edge], "right") for edge in ("start", "end")))
+    for rank, (first, last) in reversed(list(enumerate(pieces))):
+        ranks[first : last + 1] = rank
+    kept: Table = np.empty(0, SAMPLE)
+    for batch in run.samples():
+        kept = np.concatenate([kept, batch])
+        rank_of = ranks[np.searchsorted(edges, kept["time"], "right")]
+        kept = kept[np.argsort(rank_of, kind="stable")[: min(_MAX_SAMPLES, (rank_of < len(intervals)).sum())]]
+    return kept
+
+
+def _flagged(findings: Sequence[Finding], foci: Sequence[dict[str, Any] | None]) -> list[Finding]:
+    """Returns the findings with the times at which their intervals show that they began."""
+    return [
+        replace(each, time=focus["time"]) if focus else each for each, focus in zip_longest(findings, foci)
+    ]
+
+
+def _sample_columns(samples: Table) -> dict[str, Any]:
     return {
+        "sampleTimes": np.diff(samples["time"], prepend=0).tolist(),
+        "sampleSites": samples["site"].tolist(),
+    }
+
+
+def _label_rows(spans: Table, numbers: dict[int, int]) -> list[list[tuple[int, int, int]]]:
+    """Returns the start, the end and the name's number of a thread's labels, in one list for each depth."""
+    return [
+        [(start, end, numbers[site]) for start, end, _, site, _ in spans[spans["depth"] == depth].tolist()]
+        for depth in np.unique(spans["depth"])
+    ]
+
+
+def _columns(intervals: Table, parts_of: dict[tuple[int, ...], tuple[int, ...]]) -> dict[str, Any]:
+    rows = enumerate(intervals.tolist())
+    return {
+        "parts": {index: parts for index, row in rows if any(parts := parts_of.get(row, ()))},
         "starts": np.diff(intervals["start"], prepend=0).tolist(),
         "lengths": (intervals["end"] - intervals["start"]).tolist(),
         **{f"{name}s": intervals[name].tolist() for name in ("state", "lock", "site", "holder")},
@@ -119,16 +209,6 @@ def _averages(everything: Floats, exact: Floats) -> np.typing.NDArray[np.uint8]:
     free = 1 - exact
     free[:, list(legend.BODY)] = 1 - exact[:, list(legend.BODY)].sum(axis=1, keepdims=True)
     return np.round(255 * np.clip((everything - exact) / np.maximum(free, 1e-6), 0, 1)).astype(np.uint8)
-
-
-def _usual_stacks(run: Run, kept: Table) -> dict[tuple[int, int, int], tuple[int, bool]]:
-    """Returns each (lock, waiter, holder)'s most blamed stack, and whether it was seen during a hold."""
-    shown = set(zip(kept["lock"].tolist(), kept["thread"].tolist(), strict=True))
-    usual: dict[tuple[int, int, int], tuple[int, bool]] = {}
-    for row in run.blame:
-        if row.holder is not None and row.site and (row.lock, row.waiter) in shown and len(usual) < 20_000:
-            usual.setdefault((row.lock, row.waiter, row.holder), (row.site, row.basis is Basis.DURING))
-    return usual
 
 
 def _process(run: Run, process: int, windows: dict[Level, Stretches]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ... import stacks
 from ...findings.gil_limit import limited_by_gil, runs_without_gil
-from ...model import SEVERAL_THREADS, Basis, Cause, Lock, Run, RunProcess, RunThread
+from ...model import SEVERAL_THREADS, Basis, Blame, Cause, Lock, Run, RunProcess, RunThread
 from ...naming import lock_phrase, own_name, python_processes, thread_title
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
@@ -18,7 +18,6 @@ from .waits import holders_sentence
 from .watched import several_processes
 from .writer import SectionWriter
 
-MAX_THREADS = 12
 MAX_PROCESSES = 4  # with more, there is one row for each process
 MAX_ROWS = 10
 MAX_THROWS = 5
@@ -42,10 +41,10 @@ def write_gil(writer: SectionWriter, run: Run) -> None:
                 _share(p.gil_contention),
                 limited_by_gil(p) or "-",
             ]
-            for p in processes[:MAX_ROWS]
+            for p in processes[: writer.max_rows]
         ]
         writer.table(["process", "threads", "held", "waited for", "limited by it"], rows)
-        _more(writer, len(processes) - MAX_ROWS, "process", "processes")
+        _more(writer, len(processes) - writer.max_rows, "process", "processes")
         processes = processes[:1]
     for process in processes:
         writer.heading(f"The GIL in {process.label}" if several_processes(run) else "The GIL")
@@ -104,7 +103,7 @@ def _thread_table(writer: SectionWriter, process: RunProcess, threads: Sequence[
         ]
 
     ranked = sorted(threads, key=lambda t: -((t.gil_hold_ns or 0) * scale + (t.gil_wait_ns or 0)))
-    cut = len(ranked) if len(ranked) <= MAX_THREADS + 1 else MAX_THREADS
+    cut = len(ranked) if len(ranked) <= writer.max_rows + 1 else writer.max_rows
     rows = [row(own_name(process, thread), [thread]) for thread in ranked[:cut]]
     if rest := ranked[cut:]:
         rows.append(row(f"{len(rest):,} more threads", rest))
@@ -143,22 +142,15 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
     holders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     waiters: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     estimated: Counter[tuple[str, str]] = Counter()
-    places: dict[int, str] = {}
+    codes: dict[tuple[Kind, int, Cause, Basis, bool], str] = {}
     titles = [thread_title(run.processes[t.process], t.name, t.tid) for t in run.threads]
     for blame in run.blame:
         lock = run.locks[blame.lock]
         if lock.signal or lock.kind == Kind.IDLE:
             continue
-        if blame.cause != Cause.HELD:
-            code = "(hand-off: nobody held it)" if blame.cause == Cause.HANDOFF else "(holder not seen)"
-        elif blame.mixed and not blame.site:
-            code = "(other stacks, summed)"
-        elif not run.sites[blame.site].frames:
-            code = "(holds too short to sample)" if lock.kind == Kind.GIL else "(no stack)"
-        else:
-            if blame.site not in places:
-                places[blame.site] = stacks.place(run.sites[blame.site].frames)
-            code = "taken in " * (blame.basis == Basis.TAKEN) + places[blame.site]
+        if (alike := (lock.kind, blame.site, blame.cause, blame.basis, blame.mixed)) not in codes:
+            codes[alike] = blamed_code(run, blame)
+        code = codes[alike]
         key = "the GIL" if lock.kind == Kind.GIL else lock_phrase(lock), code
         totals[key] += blame.wait_ns
         estimated[key] += blame.wait_ns * blame.estimated
@@ -175,7 +167,7 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
         doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
         figure = f"{duration(time):>8} {percent(time / everything):>4}  "
         writer.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
-        writer.prose(_who_kept_whom(holders[key], waiters[key], key[0]), "dim", indent=17)
+        writer.prose(who_kept_whom(holders[key], waiters[key], key[0]), "dim", indent=17)
     if rest := everything - sum(time for _, time in shown):
         writer.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
     worst = max((lock for lock in run.locks if not lock.signal), key=lambda lock: lock.wait_ns)
@@ -189,7 +181,18 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
         )
 
 
-def _who_kept_whom(holders: Counter[str], waiters: Counter[str], lock: str) -> str:
+def blamed_code(run: Run, blame: Blame) -> str:
+    """Returns where the holder was, or why that is not known."""
+    if blame.cause != Cause.HELD:
+        return "(hand-off: nobody held it)" if blame.cause == Cause.HANDOFF else "(holder not seen)"
+    if blame.mixed and not blame.site:
+        return "(other stacks, summed)"
+    if not run.sites[blame.site].frames:
+        return "(holds too short to sample)" if run.locks[blame.lock].kind == Kind.GIL else "(no stack)"
+    return "taken in " * (blame.basis == Basis.TAKEN) + stacks.place(run.sites[blame.site].frames)
+
+
+def who_kept_whom(holders: Counter[str], waiters: Counter[str], lock: str) -> str:
     """Words one row of blame so that no thread seems to block itself."""
     others = listed((name for name, _ in waiters.most_common() if name not in holders), 3)
     if not holders:
@@ -243,10 +246,10 @@ def write_pauses(writer: SectionWriter, run: Run) -> None:
             duration(pause.total_ns),
             duration(pause.longest_ns),
         ]
-        for pause in stops[:MAX_ROWS]
+        for pause in stops[: writer.max_rows]
     ]
     writer.table(["cause", "thread", "pauses", "total", "max"], rows, left=(0, 1))
-    _more(writer, len(stops) - MAX_ROWS, "cause")
+    _more(writer, len(stops) - writer.max_rows, "cause")
 
 
 def _lock(run: Run, lock: Lock) -> str:
@@ -257,7 +260,7 @@ def _lock(run: Run, lock: Lock) -> str:
 def _more(writer: SectionWriter, number: int, noun: str, plural: str = "") -> None:
     if number > 0:
         writer.prose(
-            f"… and {counted(number, f'more {noun}', plural and f'more {plural}')}: see --json", "dim"
+            f"… and {counted(number, f'more {noun}', plural and f'more {plural}')}{writer.see_also}", "dim"
         )
 
 

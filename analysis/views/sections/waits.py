@@ -13,7 +13,6 @@ from .writer import SectionWriter
 
 MAX_PLACES = 6
 MAX_DELIBERATE_PLACES = 3
-MAX_THREADS = 12
 _MIN_SHARE = 0.01  # of the period, for a place to be listed
 _MIN_ENDER_SHARE = 0.1  # of a place's waiting
 _MAX_ENDERS = 2
@@ -69,7 +68,7 @@ def write_thread_times(writer: SectionWriter, run: Run) -> None:
     if not threads:
         return
     threads.sort(key=lambda thread: (thread.idle_ns or 0) - _watched_ns([thread]))
-    cut = len(threads) if len(threads) <= MAX_THREADS + 1 else MAX_THREADS
+    cut = len(threads) if len(threads) <= writer.max_rows + 1 else writer.max_rows
     groups = [(who(run, [thread.id])[0], [thread]) for thread in threads[:cut]]
     groups += [(f"{len(threads) - cut:,} more threads", threads[cut:])] * (cut < len(threads))
     shares = [_shares(some) for _, some in groups]

@@ -97,7 +97,7 @@ def coverage(run: Run) -> Iterator[str]:
     for cause, length in missing.most_common(_MAX_LISTED):
         yield f"{counted(causes[cause], 'gap')}, {duration(length)} in all: {cause.rstrip('.')}."
     if len(causes) > _MAX_LISTED:
-        yield f"Gaps of {len(causes) - _MAX_LISTED:,} more causes are in --json."
+        yield f"There are gaps of {len(causes) - _MAX_LISTED:,} more causes."
 
 
 def _unseen_by_preload(run: Run) -> Iterator[str]:

@@ -14,6 +14,8 @@ class SectionWriter(Protocol):
     """Lays out a section. Any string may hold a name from the target, so the writer makes each one safe."""
 
     full_stacks: bool  # nothing is to be left out to save room
+    max_rows: int  # of threads or of processes, in a table
+    see_also: str  # follows the count of what is left out, and says where that is
 
     def heading(self, title: str) -> None:
         """Starts a section."""

@@ -21,6 +21,9 @@ WIDTH_COLUMNS = 110  # of prose, and of everything when not on a terminal
 class TerminalWriter:
     """A SectionWriter that collects lines for a terminal or a log, until `print` is called."""
 
+    max_rows = 12
+    see_also = ": see --json"
+
     def __init__(self, out: IO[str] | Console, *, full_stacks: bool = False) -> None:
         self._console = out if isinstance(out, Console) else Console(file=out)
         self._lines: list[Text] = []

@@ -1,0 +1,130 @@
+"""The page's tables of waits, locks and blame. They are longer than the text report's, and have stacks."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from ....tracefile.kinds import Kind
+from ... import stacks
+from ...findings.waiting import Waits, ended_ns, meanwhile, own_frame, who
+from ...model import Basis, Cause, Lock, Run
+from ...naming import thread_phrase
+from ...wait_model import WaitPlace
+from ...words import duration, percent
+from ..lanes.choice import has_timeline
+from ..sections.figures import blamed_code, who_kept_whom
+from ..sections.watched import several_processes
+from . import markup
+from .markup import Markup, table, tag
+
+MAX_ROWS = 1000
+_MAX_STACKS = 100  # in each table
+_Row = TypeVar("_Row")
+
+
+def _section(
+    title: str,
+    head: Sequence[str],
+    rows: Sequence[_Row],
+    cells: Callable[[int, _Row], list[str]],
+    left: Collection[int],
+) -> list[Markup]:
+    if not rows:
+        return []
+    shown = [cells(number, row) for number, row in enumerate(rows[:MAX_ROWS])]
+    rest = [tag("p.faint", f"The {len(rows) - MAX_ROWS:,} smallest are not on this page.")] * (
+        len(rows) > MAX_ROWS
+    )
+    return [tag("h2", title), table(head, shown, left), *rest]
+
+
+def _with_stack(run: Run, text: str, site: int, number: int) -> str:
+    if number >= _MAX_STACKS or not run.sites[site].frames:
+        return text
+    return tag("details", tag("summary", text), markup.stack(run.sites[site].frames, cut=run.sites[site].cut))
+
+
+def places(run: Run) -> list[Markup]:
+    def cells(number: int, place: WaitPlace) -> list[str]:
+        frame, enders = own_frame(run, place.site), Waits([place]).enders(run)
+        share = percent(min(1, ended_ns(enders[0]) / max(place.total_ns, 1))) if enders else ""
+        return [
+            "~" * place.sampled + duration(place.total_ns),
+            "~" * place.sampled + f"{place.count:,}",
+            duration(place.max_ns),
+            _with_stack(run, stacks.label(frame) if frame else "(no stack)", place.site, number),
+            place.on + " (waiting for work)" * place.for_work,
+            who(run, place.threads, place.tasks)[0],
+            f"for {share} of it, {meanwhile(run, enders[0])}" if enders else "",
+        ]
+
+    head = "total", "waits", "longest", "where", "for", "who", "meanwhile"
+    return _section(
+        "Every place where threads waited",
+        head,
+        sorted(run.waits, key=lambda p: p.for_work),
+        cells,
+        (3, 4, 5, 6),
+    )
+
+
+def lock_name(run: Run, lock: Lock) -> str:
+    return f"{lock.name} in {run.processes[lock.process].label}" if several_processes(run) else lock.name
+
+
+def locks(run: Run) -> list[Markup]:
+    def cells(_: int, lock: Lock) -> list[str]:
+        about = "~" * bool(lock.summed_waits)
+        return [
+            lock_name(run, lock),
+            f"{lock.contended:,}",
+            duration(lock.wait_ns),
+            *(about + duration(each or 0) for each in (lock.wait_p50_ns, lock.wait_p99_ns)),
+            duration(lock.wait_max_ns or 0),
+            tag("button.scripted", "List its waits", data_lock=lock.id) if has_timeline(run) else "",
+        ]
+
+    contended = [
+        lock for lock in run.locks if lock.contended and not lock.signal and lock.kind.traits.is_lock
+    ]
+    contended.sort(key=lambda lock: -lock.wait_ns)
+    return _section(
+        "Most contended locks", ("lock", "waits", "total", "p50", "p99", "max", ""), contended, cells, (0, 6)
+    )
+
+
+def blame(run: Run) -> list[Markup]:
+    totals, estimated = Counter[tuple[int, str]](), Counter[tuple[int, str]]()
+    sites: dict[tuple[int, str], int] = {}  # the greatest
+    holders: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    waiters: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    titles, codes = (
+        [thread_phrase(run, thread) for thread in run.threads],
+        dict[tuple[int, int, Cause, Basis, bool], str](),
+    )
+    for row in run.blame:
+        if not run.locks[row.lock].signal and run.locks[row.lock].kind != Kind.IDLE:
+            if (alike := (row.lock, row.site, row.cause, row.basis, row.mixed)) not in codes:
+                codes[alike] = blamed_code(run, row)
+            sites.setdefault(key := (row.lock, codes[alike]), row.site)
+            totals[key] += row.wait_ns
+            estimated[key] += row.wait_ns * row.estimated
+            waiters[key][titles[row.waiter]] += row.wait_ns
+            if (holder := run.holder_name(row)) is not None:
+                holders[key][holder if row.holder is None else titles[row.holder]] += row.wait_ns
+
+    def cells(number: int, key: tuple[int, str]) -> list[str]:
+        return [
+            duration(totals[key]),
+            percent(totals[key] / everything),
+            percent(estimated[key] / totals[key]) if estimated[key] else "",
+            _with_stack(run, key[1], sites[key], number),
+            who_kept_whom(holders[key], waiters[key], lock_name(run, run.locks[key[0]])),
+        ]
+
+    everything, head = totals.total(), ("waiting", "share", "estimated", "what the holder did", "who")
+    return _section(
+        "Who made whom wait", head, [key for key, ns in totals.most_common() if ns], cells, (3, 4)
+    )
