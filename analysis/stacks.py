@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain, groupby, takewhile
+from itertools import chain, groupby, takewhile, zip_longest
 
 from ..tracefile.records import Frame, Owner
 from ..tracefile.stdlib import is_threading
@@ -231,7 +231,21 @@ def own_frame(frames: Sequence[Frame]) -> Frame | None:
 
 def callback_frame(frames: Sequence[Frame]) -> Frame | None:
     """Returns the function that a user can change, of those that an event loop's callback runs."""
-    return own_frame([*takewhile(lambda frame: not _EVENT_LOOP.search(frame.file or ""), frames)] or frames)
+    return own_frame(_callback(frames) or frames)
+
+
+def is_cell(frames: Sequence[Frame]) -> bool:
+    """Whether an event loop's callback runs top-level code that is no import, as a notebook's cell is."""
+    callback = [frame for frame in _callback(frames) if frame.python]
+    has_loop = len(callback) < sum(frame.python for frame in frames)
+    return has_loop and any(
+        frame.function == "<module>" and not (caller and in_import(caller))
+        for frame, caller in zip_longest(callback, callback[1:])
+    )
+
+
+def _callback(frames: Sequence[Frame]) -> list[Frame]:
+    return list(takewhile(lambda frame: not _EVENT_LOOP.search(frame.file or ""), frames))
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:

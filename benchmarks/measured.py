@@ -77,9 +77,12 @@ class Command(contextlib.AbstractContextManager):
 
     def interrupt(self):
         """Sends what Ctrl-C sends, and returns the time."""
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGINT)
+        self.send(signal.SIGINT)
         return time.monotonic()
+
+    def send(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, number)
 
     def finish(self, statuses=(0,)):
         """Waits for the command's end, and returns what it used."""

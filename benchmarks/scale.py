@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +22,7 @@ LOCKS = (100_000, 1_000_000)
 RECORD_S = 5
 MAX_CPU_GROWTH = 12  # for ten times the threads
 MAX_LATE_S = 1
+FOLDER_MB = 50
 FLAT_MB = 2  # memory is flat if it grows by no more in the second half of a run, however long that is
 
 
@@ -113,7 +114,27 @@ class Bench:
         row.output_bytes = trace.stat().st_size
         return row
 
-    def _soak(self, *arguments):
+    def watch(self):
+        folder, sizes_mb = self._scratch / "watched", []
+
+        def save_and_weigh(command):
+            sizes_mb.append(sum(size_of(path) for path in folder.glob("*")) / 1e6)
+            if len(sizes_mb) % 2 == 0 and folder.exists():
+                command.send(signal.SIGUSR1)
+
+        def size_of(path):
+            with suppress(FileNotFoundError):
+                return path.stat().st_size
+            return 0
+
+        flags = "--keep-last", self._soak_s / 20, "--max-size", FOLDER_MB, "--metrics", ":0"
+        row = self._soak("watch", "-o", folder, *flags, at_each_sample=save_and_weigh)
+        first, second = max(sizes_mb[:50]), max(sizes_mb[50:])
+        row.measured += f"; folder {first:.1f} and {second:.1f} MB"
+        row.limits[f"a tenth over its {FOLDER_MB} MB of disk"] = max(first, second) <= 1.1 * FOLDER_MB
+        return row
+
+    def _soak(self, *arguments, at_each_sample=lambda command: None):
         with (
             self._running("server_churn") as pid,
             Command(*arguments, "-p", pid, timeout_s=self._soak_s + self._timeout_s) as command,
@@ -122,6 +143,7 @@ class Bench:
             for _ in range(100):
                 time.sleep(self._soak_s / 100)
                 samples.append(command.memory_mb())
+                at_each_sample(command)
             command.interrupt()
             usage = command.finish(statuses=(0, 128 + signal.SIGINT))
         if None in samples:
@@ -197,6 +219,7 @@ CASES = {
     "locks": ("`report`, {:,} distinct locks", LOCKS),
     "top": ("`top`, {:g} s of short threads", None),
     "keep-last": ("`record --keep-last --stop-on`, {:g} s of short threads", None),
+    "watch": ("`watch --metrics`, {:g} s of short threads, and 50 traces saved", None),
 }
 
 

@@ -35,6 +35,11 @@ class RecentRecording(Recording):
         # Ids are given in order, so one up to these that isn't known was forgotten.
         self._forgotten_thread = self._forgotten_process = -1
 
+    @property
+    def complete(self) -> bool:
+        """It lacks an End only because the recording goes on, so nothing is missing from it."""
+        return not self.warnings
+
     def add(self, record: Record) -> None:
         match record:
             case Thread() if record.id <= self._forgotten_thread and record.id not in self.threads:

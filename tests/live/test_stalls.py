@@ -145,6 +145,22 @@ def test_a_blocking_call_in_a_task_is_counted_and_timed(tmp_path):
     assert "in call_billing" in finding["summary"]
 
 
+@pytest.mark.full
+def test_a_slow_import_blocks_a_loop_but_a_notebooks_cell_is_meant_to(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(0.3)")
+    source = """
+        import asyncio
+        async def main():
+            import slow
+            await asyncio.sleep(0.01)
+            exec(compile("import time; time.sleep(0.3)", "cell.py", "exec"))
+        asyncio.run(main())
+    """
+    recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=WAITS)
+    assert "slow.py" in recorded.finding("event-loop-blocked", "warning")["summary"]
+    assert "cell.py" in recorded.finding("event-loop-blocked", "info")["summary"]
+
+
 @pytest.mark.parametrize(
     ("python", "loop"),
     [

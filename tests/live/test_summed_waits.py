@@ -49,3 +49,5 @@ def test_no_wait_goes_uncounted_and_a_long_one_is_still_explained(tmp_path, limi
     assert all(thread["unwatched_ns"] >= 0 for thread in report["threads"])
     assert gil["wait_max_ns"] > 290e6
     assert any("hog" in functions(each) for each in recorded.findings() if each["kind"] == "gil-hog")
+    recorded.trace.export("html", page := tmp_path / "page.html")
+    assert ("of short waits for the GIL were only summed" in page.read_text()) == bool(limit)

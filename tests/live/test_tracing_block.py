@@ -112,3 +112,18 @@ def test_a_block_that_hangs_prints_its_deadlock_and_leaves_its_trace(tmp_path):
         process.wait()
         wait_until(lambda: gilscope.load(tmp_path / "a.gilscope").complete)
     assert gilscope.load(tmp_path / "a.gilscope").verdict.state == "hung"
+
+
+@pytest.mark.full
+def test_in_jupyter_a_cell_shows_the_verdict_and_the_plot_and_nothing_else(tmp_path):
+    import nbclient
+    import nbformat
+
+    block = "import gilscope, time\nwith gilscope.tracing() as run:\n    time.sleep(0.3)\nrun.trace"
+    cells = [*map(nbformat.v4.new_code_cell, [block, "run.trace.threads", "print(run.trace.report())"])]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    client = nbclient.NotebookClient(notebook, timeout=60, resources={"metadata": {"path": tmp_path}})
+    [trace], [table], [report] = (cell.outputs for cell in client.execute().cells)
+    assert all(part in trace.data["text/html"] for part in ("No hang or stall was seen", "<img"))
+    assert all(part in table.data["text/html"] for part in ("<table", "MainThread"))
+    assert "What was watched" in report.text

@@ -97,6 +97,7 @@ def test_each_bug_is_saved_once_and_a_signal_saves_too(tmp_path, service):
     assert all(thread["stack"] for thread in asked.to_dict()["threads"] if thread["state"] != "running")
     assert metrics["gilscope_findings_total", "gil-hog", "warning"] == 1
     assert metrics["gilscope_wait_seconds_total", "false", "gil"] > 0.3
+    assert metrics["gilscope_state", "healthy"] + metrics["gilscope_state", "limited"] == 1
     assert 0 <= metrics["gilscope_gil_utilization", "python3 program.py"] <= 1
     assert service.poll() is None
 

@@ -44,17 +44,20 @@ def _finding(run: Run, blocks: LoopBlocks) -> Finding:
     else:
         instead = "asyncio.sleep" if sleeps else "an asynchronous version of that call"
         advice = f"Don't block in {code}. Await {instead}, or run it in a thread (asyncio.to_thread)."
+    notes = ["Time spent computing is estimated from samples."] * (asleep < _MOSTLY)
+    if is_cell := stacks.is_cell(site.frames):
+        notes.append("It looks like a notebook's cell, which always blocks the loop that runs it.")
     return Finding(
         id=make_id(KIND, python_identity([frame] if frame else site.frames)),
         kind=KIND,
-        severity="warning",
-        job_state="limited",
+        severity="info" if is_cell else "warning",
+        job_state=None if is_cell else "limited",
         limited_by="its event loop",
         summary=f"The event loop of {thread_phrase(run, thread)} was blocked for {often}"
         f" in {code}, which {how}.",
         advice=advice,
         evidence=(evidence(run, thread.id, "kept the loop from running", blocks.site, blocks.time),),
-        notes=("Time spent computing is estimated from samples.",) * (asleep < _MOSTLY),
+        notes=tuple(notes),
         time=blocks.time,
         processes=(thread.process,),
         count=blocks.count,

@@ -133,7 +133,7 @@ def _finding(
         severity="warning",
         job_state="limited",
         summary=summary,
-        advice=_advice(frames),
+        advice=_advice(run, frames),
         locks=(run.locks[lock].name,),
         evidence=(evidence(run, thread, "held the GIL", site, time, also=[stacks.python_caller(frames)]),),
         time=time,
@@ -144,7 +144,7 @@ def _finding(
     )
 
 
-def _advice(frames: Sequence[Frame]) -> str:
+def _advice(run: Run, frames: Sequence[Frame]) -> str:
     inner = [frame for frame in frames if frame.python or frame.owner == Owner.PROGRAM][:1]
     if any(frame.function.lstrip("_").startswith(("gc_collect", "PyGC_Collect")) for frame in frames):
         return (
@@ -165,9 +165,12 @@ def _advice(frames: Sequence[Frame]) -> str:
             "another process. If it is your own code, release the GIL around the part that touches no "
             "Python object (Py_BEGIN_ALLOW_THREADS, gil_scoped_release, `with nogil`)."
         )
-    what = (
-        "makes one long call into C" if called else "did not get to its next one, though no C call was seen"
-    )
+    if called:
+        what = "makes one long call into C"
+    elif any(header.is_preloaded for header in run.headers):
+        what = "did not get to its next one, perhaps in a call into C, which the preload engine can't see"
+    else:
+        what = "did not get to its next one, though no C call was seen"
     return (
         f"Python changes threads only between bytecodes, and {stacks.to_change(frames)} {what}. Give it "
         "less at a time, or move it to another process (ProcessPoolExecutor). A shorter switch interval "

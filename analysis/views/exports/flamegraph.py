@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 from ....base.errors import GilscopeError
 from ... import stacks
 from ...model import Cause, Run, State
+from ...naming import lock_phrase
 from ...report import Report
 from ...words import duration, percent, safe
 from ..lanes.choice import caveats, has_timeline
@@ -86,9 +87,9 @@ def _holding(run: Run) -> _Box:
         words = {
             Cause.HELD: "holds {}",
             Cause.HANDOFF: "nobody holds {}",
-            Cause.UNKNOWN: "{}: holder not seen",
+            Cause.UNKNOWN: "the holder of {} was not seen",
         }
-        what = words[row.cause].format(lock.name) + " (estimated)" * row.estimated
+        what = words[row.cause].format(lock_phrase(lock)) + " (estimated)" * row.estimated
         root.add([*_labels(run, lock.process, row.site), (what, _WHAT)], row.wait_ns)
     return root
 

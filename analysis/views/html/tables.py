@@ -10,7 +10,7 @@ from ....tracefile.kinds import Kind
 from ... import stacks
 from ...findings.waiting import Waits, ended_ns, meanwhile, own_frame, who
 from ...model import Basis, Cause, Lock, Run
-from ...naming import thread_phrase
+from ...naming import lock_phrase, thread_phrase
 from ...wait_model import WaitPlace
 from ...words import duration, percent
 from ..lanes.choice import has_timeline
@@ -70,8 +70,9 @@ def places(run: Run) -> list[Markup]:
     )
 
 
-def lock_name(run: Run, lock: Lock) -> str:
-    return f"{lock.name} in {run.processes[lock.process].label}" if several_processes(run) else lock.name
+def lock_name(run: Run, lock: Lock, *, in_sentence: bool = False) -> str:
+    name = lock_phrase(lock) if in_sentence else lock.name
+    return f"{name} in {run.processes[lock.process].label}" if several_processes(run) else name
 
 
 def locks(run: Run) -> list[Markup]:
@@ -121,7 +122,7 @@ def blame(run: Run) -> list[Markup]:
             percent(totals[key] / everything),
             percent(estimated[key] / totals[key]) if estimated[key] else "",
             _with_stack(run, key[1], sites[key], number),
-            who_kept_whom(holders[key], waiters[key], lock_name(run, run.locks[key[0]])),
+            who_kept_whom(holders[key], waiters[key], lock_name(run, run.locks[key[0]], in_sentence=True)),
         ]
 
     everything, head = totals.total(), ("waiting", "share", "estimated", "what the holder did", "who")

@@ -22,7 +22,7 @@ from ...timeline.rows import tuples
 from ...words import clip, safe
 from ..lanes import legend
 from ..lanes.bins import Floats, LongestIntervals
-from ..lanes.choice import choose_labels, choose_lanes, distinct_names, markers, process_title
+from ..lanes.choice import choose_labels, choose_lanes, distinct_names, markers, process_title, summed_notes
 from ..lanes.measure import LaneBins, Stretches, watched
 from .findings import MAX_FINDINGS
 from .focus import Focus
@@ -123,7 +123,7 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         "lines": list(lines),
         "markers": [asdict(marker) for marker in markers(run, _flagged(findings, foci))[:500]],
     }
-    notes = []
+    notes = summed_notes(run)
     if simplified:
         notes.append(
             f"Simplified: the {len(kept):,} longest of {waits.seen + others.seen:,} intervals are exact."

@@ -141,6 +141,13 @@ def markers(run: Run, findings: Sequence[Finding]) -> list[Marker]:
     ]
 
 
+def summed_notes(run: Run) -> list[str]:
+    """Returns a sentence on the waits that have no intervals, if there are any."""
+    summed_ns = sum(lock.summed_ns for lock in run.locks)
+    note = f"{duration(summed_ns)} of short waits for the GIL were only summed, so timelines lack them."
+    return [note] * bool(summed_ns)
+
+
 def caveats(run: Run) -> list[str]:
     """Returns what a reader must know before trusting the picture."""
     notes = [] if run.complete else ["The trace is incomplete."]
@@ -148,6 +155,7 @@ def caveats(run: Run) -> list[str]:
         notes.append(f"{run.lost_events:,} events were lost.")
     if any(process.problem for process in run.processes):
         notes.append("An interpreter could not be probed.")
+    notes += summed_notes(run)
     if run.start:
         notes.append(f"The first {duration(run.start)} were not kept.")
     return notes

@@ -63,14 +63,14 @@ def print_finding(run: Run, finding: Finding, out: IO[str] | Console, *, full_st
 def render(report: Report, *, full_stacks: bool = False) -> str:
     """Returns the report as plain text."""
     out = io.StringIO()
-    print_report(report, Console(file=out, force_terminal=False, color_system=None), full_stacks=full_stacks)
+    print_report(report, _plain_console(out), full_stacks=full_stacks)
     return out.getvalue()
 
 
 def render_finding(run: Run, finding: Finding, *, with_summary: bool = True) -> str:
     """Returns one finding as plain text."""
     out = io.StringIO()
-    writer = TerminalWriter(Console(file=out, force_terminal=False, color_system=None))
+    writer = TerminalWriter(_plain_console(out))
     write_finding(writer, run, finding, with_summary=with_summary)
     writer.print()
     return out.getvalue().strip("\n")
@@ -85,3 +85,8 @@ def _headline(report: Report) -> tuple[str, str]:
     if report.suppressed:
         text += f" ({len(report.suppressed):,} suppressed)"
     return text, "bold green" if verdict.tone(report) == "good" else "bold"
+
+
+def _plain_console(out: IO[str]) -> Console:
+    """In Jupyter, rich would otherwise show the text in the cell, and write nothing to `out`."""
+    return Console(file=out, force_terminal=False, force_jupyter=False, color_system=None)

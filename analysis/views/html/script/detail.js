@@ -7,7 +7,7 @@ function sentence({ lane, index, time }) {
   const process = data.processes[lane.process];
   const inside = (stretches) => stretches.some(([start, end]) => start <= time && time <= end);
   const gaps = ["LOST", "UNSEEN"].filter((gap) => inside(process[gap])).map((gap) => data.looks[gap].label);
-  const labels = lane.labels.flatMap((spans) => spans.filter((span) => inside([span])).map((span) => data.labels[span[2]]));
+  const labels = lane.labels.flat().flatMap((span) => (inside([span]) ? [data.labels[span[2]]] : []));
   let words = data.looks[inside(process.holds) ? "OFF_GIL" : "UNWATCHED"].label;
   if (index >= 0) {
     const from = moment(lane.starts[index], lane.starts[index], lane.ends[index]);
@@ -23,8 +23,9 @@ function stackPanel(name, role, { site, caption } = {}) {
     return element("li", style, element("b", "", func), " ", element("span", "", where));
   });
   const heading = element("h3", "", name, " ", element("span", "role", role));
-  if (!lines.length) return element("div", "side", heading, element("p", "faint", "This page has no stack from that time."));
-  return element("div", "side", heading, element("p", "faint", caption), element("ol", "stack", ...lines));
+  const side = (words, ...more) => element("div", "side", heading, element("p", "faint", words), ...more);
+  if (!lines.length) return side("This page has no stack from that time.");
+  return side(caption, element("ol", "stack", ...lines));
 }
 
 function ownStack({ lane, index }) {

@@ -3,7 +3,7 @@
 const processes = Object.values(data.processes);
 const occurs = (state) => data.lanes.some((lane) => lane.states.includes(state));
 const absent = new Set([
-  ...["LOST", "UNSEEN"].filter((gapType) => !processes.some((p) => p[gapType].length)).map((gapType) => data.looks[gapType]),
+  ...["LOST", "UNSEEN"].map((gap) => (processes.some((process) => process[gap].length) ? null : data.looks[gap])),
   ...[WORLD_STOPPED, WAIT_OTHER, READY].map((state) => (occurs(state) ? null : data.states[state])),
   data.labels.length ? null : data.looks.LABEL,
   data.lanes.some((lane) => lane.states.includes(GILSTATE) || lane.averages.length) ? null : data.states[GILSTATE],

@@ -14,8 +14,9 @@ function stackBetween(lane, start, end) {
     const since = moment(lane.starts[sleep], start, end);
     return { site: lane.sites[sleep], caption: `From ${since} on, it ${activity(lane, sleep)} here:` };
   }
+  const samples = lane.sampleTimes.flatMap((time, i) => (start <= time && time <= end ? [i] : []));
   const bySite = Map.groupBy(
-    lane.sampleTimes.flatMap((time, i) => (start <= time && time <= end && data.stacks[lane.sampleSites[i]] ? [i] : [])),
+    samples.filter((i) => data.stacks[lane.sampleSites[i]]),
     (i) => lane.sampleSites[i],
   );
   const [own] = [...bySite.values()].sort((a, b) => b.length - a.length);
@@ -40,7 +41,8 @@ function holdersOf(lane, index) {
   const holders = data.lanes.flatMap((other) => {
     if (other.process !== lane.process) return [];
     const overlap = (i) => overlapOf(other, i, start, end);
-    const holds = within(other, start, end).filter((i) => other.locks[i] === lock && isHold(other.states[i]) && overlap(i) > 0);
+    const holdsIt = (i) => other.locks[i] === lock && isHold(other.states[i]) && overlap(i) > 0;
+    const holds = within(other, start, end).filter(holdsIt);
     if (!holds.length) return [];
     const [longest] = holds.toSorted((a, b) => overlap(b) - overlap(a));
     const ns = holds.reduce((sum, i) => sum + overlap(i), 0);
@@ -57,6 +59,7 @@ function partsOf({ lane, index }) {
   // Readers hold a lock together, and so share the time.
   for (const holder of known > held ? holders : []) holder.ns *= held / known;
   const unnamed = holders.splice(MAX_NAMED_HOLDERS);
+  const more = unnamed.length === 1 ? "One more thread" : `${unnamed.length} more threads`;
   const first = lane.holders[index];
   const unwatched = { ns: lane.lengths[index] - held - free, words: "Holds of this lock were not watched" };
   if (first >= 0 && !holders.some((holder) => holder.thread === first)) {
@@ -66,7 +69,7 @@ function partsOf({ lane, index }) {
   }
   return [
     ...holders,
-    { ns: unnamed.reduce((sum, holder) => sum + holder.ns, 0), words: `${unnamed.length} more threads held it` },
+    { ns: unnamed.reduce((sum, holder) => sum + holder.ns, 0), words: `${more} held it` },
     { ns: held - known, words: "Others held it, in holds that this page leaves out" },
     { ns: free, words: "Nobody held it: a waiter was being woken, or had no CPU" },
     unwatched,

@@ -9,7 +9,8 @@ function placeOf(site) {
 }
 
 const allWaits = data.lanes
-  .flatMap((lane) => lane.states.flatMap((state, index) => (isWaitInWork(state) ? [{ lane, index, time: lane.starts[index] }] : [])))
+  .flatMap((lane) => lane.starts.map((time, index) => ({ lane, index, time })))
+  .filter(({ lane, index }) => isWaitInWork(lane.states[index]))
   .sort((a, b) => b.lane.lengths[b.index] - a.lane.lengths[a.index]);
 const places = new Map();
 const WAIT_COLUMNS = [
@@ -28,12 +29,14 @@ let [listed, listedRows] = [allWaits, LIST_PAGE_ROWS];
 function showList() {
   const rowOf = (spot) => {
     const [length, time, ...words] = WAIT_COLUMNS.map((column) => column(spot));
-    const cells = [button(duration(length), null), formatTime(time, 1e6, data.end)].map((text) => element("td", "number", text));
+    const numbers = [button(duration(length), null), formatTime(time, 1e6, data.end)];
+    const cells = numbers.map((text) => element("td", "number", text));
     const row = element("tr", "", ...cells, ...words.map((text) => element("td", "", text)));
     return Object.assign(row, { onclick: () => visitWhole(spot) });
   };
   byId("wait-list").tBodies[0].replaceChildren(...listed.slice(0, listedRows).map(rowOf));
-  byId("wait-count").textContent = `${Math.min(listedRows, listed.length)} of ${listed.length.toLocaleString("en")} waits`;
+  const total = listed.length.toLocaleString("en");
+  byId("wait-count").textContent = `${Math.min(listedRows, listed.length)} of ${total} waits`;
   byId("more-waits").hidden = listed.length <= listedRows;
 }
 
@@ -42,7 +45,8 @@ function filterList() {
   const deliberate = new Set(data.deliberate);
   const isChosen = ({ lane, index }) =>
     lock ? lock === "all" || lane.locks[index] === Number(lock) : !deliberate.has(lane.sites[index]);
-  const matches = (spot) => !byId("search").value || matchesSearch(WAIT_COLUMNS.slice(2).map((column) => column(spot)).join(" "));
+  const wordsOf = (spot) => WAIT_COLUMNS.slice(2).map((column) => column(spot));
+  const matches = (spot) => !byId("search").value || matchesSearch(wordsOf(spot).join(" "));
   listed = allWaits.filter((spot) => isChosen(spot) && matches(spot));
   listedRows = LIST_PAGE_ROWS;
   showList();
@@ -68,8 +72,11 @@ makeSortable(byId("wait-list"), (column, sign) => {
   allWaits.sort((a, b) => sign * (value(a) > value(b) ? 1 : value(a) < value(b) ? -1 : 0));
   filterList();
 });
-const waitedLocks = new Set(allWaits.filter(({ lane, index }) => isWait(lane.states[index])).map(({ lane, index }) => lane.locks[index]));
-byId("lock").append(...[...waitedLocks].filter((lock) => lock in data.locks).map((lock) => new Option(data.locks[lock], lock)));
+const lockWaits = allWaits.filter(({ lane, index }) => isWait(lane.states[index]));
+const waitedLocks = new Set(lockWaits.map(({ lane, index }) => lane.locks[index]));
+for (const lock of waitedLocks) {
+  if (lock in data.locks) byId("lock").append(new Option(data.locks[lock], lock));
+}
 byId("lock").onchange = () => {
   filterList();
   rememberSoon();
