@@ -23,11 +23,13 @@ PROBING = (
 RULES = "--fail-on --suppress --stall"
 FLAGS = {
     "record": f"{PROBING} {RULES} -o --output --force --keep-last --grace --stop-on --throws",
-    "dump": f"{RULES} -p --pid -o --output --force --json --full-stacks",
+    "dump": f"{RULES} -p --pid -o --output --force --json --full-stacks --core --executable --root",
     "top": PROBING,
+    "watch": f"{PROBING} -o --output --save-on --keep-last --max-size --metrics --stall --suppress",
+    "diff": "--json --stall",
     "report": f"{RULES} --json --full-stacks",
     "plot": "-o --output --from --to --thread",
-    "export": "-o --output --format=html|perfetto|parquet|folded",
+    "export": "-o --output --format=html|perfetto|parquet|folded|flamegraph",
     "demo": "-o --output",
     "doctor": "-p --pid",
 }
@@ -45,7 +47,7 @@ KEYS = {
     "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
     "idle_ns state syscall waits_for holder_tid holds stack other_wait_ns ready_ns running_ns unwatched_ns",
     "locks": "id process name kind acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns "
-    "hold_ns signal holder_time",
+    "hold_ns signal holder_time summed_waits summed_ns",
     "holder_time": "running_ns ready_ns asleep_ns handoff_ready_ns",
     "waits": "process threads tasks on for_work count total_ns max_ns sampled resource lock_id stack "
     "ended_by",
@@ -53,7 +55,7 @@ KEYS = {
     "blame": "process lock_id lock waiter waiter_tid holder holder_tid wait_ns holder_stack cause "
     "stack_basis estimated",
     "findings": "id kind severity summary advice locks evidence cycle notes processes time_ns count cost_ns",
-    "evidence": "process tid thread role stack stack_cut",
+    "evidence": "process tid thread role label stack stack_cut",
     "cycle": "thread held wanted",
     "stack": FRAME,
     "holder_stack": FRAME,
@@ -89,15 +91,19 @@ def test_a_real_trace_of_the_second_format_opens_whole_and_gives_its_waits():
 
 
 def test_the_public_names_stay():
-    assert " ".join(gilscope.__all__) == "Evidence Finding Frame GilscopeError Trace dump load record"
+    public = "Evidence Finding Frame GilscopeError Trace dump label load record tracing"
+    assert " ".join(gilscope.__all__) == public
     members = " ".join(name for name in dir(gilscope.Trace) if not name.startswith("_"))
     assert members == (
-        "blame complete export findings intervals locks lost_events plot report threads to_dict verdict waits"
+        "blame complete export findings intervals labels locks lost_events plot report threads to_dict "
+        "verdict waits"
     )
     parameters = {
         gilscope.load: "paths",
         gilscope.dump: "pid",
         gilscope.record: "command pids output level duration max_overhead keep_last grace throws engine",
+        gilscope.tracing: "output level max_overhead stall overwrite",
+        gilscope.label: "name",
         gilscope.Trace.plot: "self start end threads",
         gilscope.Trace.export: "self format path",
         gilscope.Finding: "id kind severity summary advice locks evidence",

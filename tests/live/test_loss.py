@@ -140,7 +140,7 @@ def test_a_ring_overflow_is_counted_exactly_shown_and_makes_fail_on_fail(tmp_pat
     # Each recorder has a timer and a clock of its own, so only the other events are the same in both.
     kept, true = (np.concatenate([*open_trace(each.path).events()])["type"] for each in (lossy, whole))
     missing = np.isin(true, BY_THE_CLOCK, invert=True).sum() - np.isin(kept, BY_THE_CLOCK, invert=True).sum()
-    assert 0 <= lost - missing <= np.isin(true, BY_THE_CLOCK).sum() + 1 < 100
+    assert 0 <= lost - missing <= np.isin(true, BY_THE_CLOCK).sum() + 1 < 100 * SLOWDOWN
     assert (whole.json["lost_events"], causes(lossy)) == (0, {"the ring buffer overflowed"})
     assert (lossy.status, lossy.findings()) == (1, [])
     assert f"{lost:,} events lost" in lossy.stderr

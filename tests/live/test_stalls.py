@@ -102,19 +102,23 @@ def test_the_time_that_a_thread_ran_is_what_its_own_clock_says(tmp_path):
     assert thread["ready_ns"] > 200e6
 
 
+@pytest.fixture(scope="module")
+def exhausted(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("pool"), python_for("debian"), CASES / "exhausted_pool.py")
+
+
 @pytest.mark.core
-def test_an_exhausted_pool_is_named_with_those_who_had_it(tmp_path):
-    recorded = record(tmp_path, python_for("debian"), CASES / "exhausted_pool.py")
-    finding = recorded.finding("pool-starved", "warning")
-    waiter, holder = finding["evidence"]
+def test_an_exhausted_pool_is_named_with_those_who_had_it(exhausted):
+    waiter, holder = exhausted.finding("pool-starved", "warning")["evidence"]
     assert "checkout" in names(waiter["stack"])
     assert next(frame["function"] for frame in holder["stack"] if frame["python"]) == "client"
-    top = recorded.json["waits"][0]
-    assert (top["on"], top["for_work"], recorded.json["verdict"]["state"]) == (
-        "pool, a queue.Queue",
-        False,
-        "limited",
-    )
+    top = exhausted.json["waits"][0]
+    assert (top["on"], top["for_work"]) == ("pool, a queue.Queue", False)
+
+
+def test_an_exhausted_pool_limits_its_job(exhausted):
+    """This needs a real CPU. Under emulation, starting Python takes most of the job's time."""
+    assert exhausted.json["verdict"]["state"] == "limited"
 
 
 def test_a_semaphore_is_a_pool_too(tmp_path):

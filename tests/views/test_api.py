@@ -19,23 +19,10 @@ def trace(tmp_path):
     return gilscope.load(scenes.write_trace(scenes.contended(), tmp_path / "run.gilscope"))
 
 
-def test_the_public_names_are_pinned_and_no_module_hides_one():
-    assert gilscope.__all__ == [
-        "Evidence",
-        "Finding",
-        "Frame",
-        "GilscopeError",
-        "Trace",
-        "dump",
-        "load",
-        "record",
-    ]
+def test_no_module_hides_a_public_name():
     assert all(callable(getattr(gilscope, name)) for name in gilscope.__all__)
     # Importing a submodule binds its name in the package, over a function of that name.
     assert not {module.name for module in pkgutil.iter_modules(gilscope.__path__)} & set(gilscope.__all__)
-    members = "blame complete export findings intervals locks lost_events plot report threads to_dict verdict"
-    members += " waits"
-    assert [name for name in dir(gilscope.Trace) if not name.startswith("_")] == members.split()
 
 
 @pytest.mark.parametrize(

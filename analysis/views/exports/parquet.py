@@ -44,6 +44,7 @@ def write(report: Report, folder: Path) -> None:
         "locks": tables.locks,
         "blame": tables.blame,
         "waits": tables.waits,
+        "labels": tables.labels,
         "findings": lambda run: tables.findings(run, report.findings),
     }
     with Transaction() as files:
