@@ -110,13 +110,13 @@ def command(name, python="debian"):
     return python_for(PYTHONS.get(name, python)), HANGS / f"{program}.py", *arguments
 
 
-def needs_of(name):
+def marks_of(name):
     return [pytest.mark.ebpf_only] * (name == "native spin_lock")
 
 
 def hang(name, way):
     marks = [pytest.mark.full] * ((name, way) not in IN_DEFAULT_SUITE)
-    marks += [*build(PYTHONS.get(name, "debian")).marks, *needs_of(name)]
+    marks += [*build(PYTHONS.get(name, "debian")).marks, *marks_of(name)]
     return pytest.param(name, way, marks=marks, id=f"{name.split(maxsplit=1)[1]}-{way}")
 
 

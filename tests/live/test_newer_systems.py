@@ -6,7 +6,7 @@ import pytest
 
 from tests.live.harness import PROGRAMS, library, record, run, script
 from tests.live.hung_jobs import WAYS, Answer, engine_environment  # noqa: F401
-from tests.live.test_hang_kinds import ANSWERS, BY_DUMP, PYTHONS, command, needs_of
+from tests.live.test_hang_kinds import ANSWERS, BY_DUMP, PYTHONS, command, marks_of
 from tests.pythons import NEWER_SYSTEMS, build, python_for
 
 pytestmark = [pytest.mark.live, pytest.mark.both_sources]
@@ -114,7 +114,7 @@ def test_a_deadlock_through_a_join_or_a_call_once_is_found(tmp_path, native_hang
     ],
 )
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=needs_of(name)) for name in ANSWERS if name not in PYTHONS]
+    "name", [pytest.param(name, marks=marks_of(name)) for name in ANSWERS if name not in PYTHONS]
 )
 def test_each_kind_of_hang_is_explained(tmp_path, engine_environment, python, way, name):  # noqa: F811
     answer = (way == "dump" and BY_DUMP.get(name)) or ANSWERS[name]

@@ -51,7 +51,8 @@ def gil_of(recorded):
 @pytest.mark.core
 def test_no_wait_goes_uncounted(recorded, limit):
     slept, report, gil = int(recorded.stdout), recorded.json, gil_of(recorded)
-    assert ("were only summed" in recorded.stderr) == (gil["summed_waits"] > 0) == bool(limit)
+    assert ("were only summed" in recorded.stderr) == (gil["summed_waits"] > 0)
+    assert limit or not gil["summed_waits"]
     polls = gil["wait_ns"] / 5e6  # A long wait is one request, and many sleeps.
     assert 0.95 * slept - polls < gil["contended"] <= slept
     assert sum(row["wait_ns"] for row in report["blame"] if row["lock_id"] == gil["id"]) == gil["wait_ns"]

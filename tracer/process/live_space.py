@@ -37,7 +37,7 @@ class LiveAddressSpace(AddressSpace):
         self._look_again()
         mappings, whole = self._files.code_mappings()
         listed = {}
-        for mapping in sorted(mappings, key=lambda mapping: mapping.offset):  # for _is_stray
+        for mapping in sorted(mappings, key=lambda mapping: mapping.offset):  # for _is_second_mapping
             module = self._listed.get(mapping)
             listed[mapping] = module if module and module.until == FOREVER else self._list(time, mapping)
         if whole:
@@ -56,7 +56,7 @@ class LiveAddressSpace(AddressSpace):
             else:
                 binary = Binary.adopt(self._files.open_mapping(mapping), mapping.path)
             bias = load_bias(binary, mapping.start, mapping.offset)
-            if bias is not None and not self._is_stray(binary, bias, mapping.offset):
+            if bias is not None and not self._is_second_mapping(binary, bias, mapping.offset):
                 return self.add(Module(binary, bias, self.root, time, listed=True))
         return None
 
@@ -66,7 +66,7 @@ class LiveAddressSpace(AddressSpace):
         fitting: list[tuple[Binary, int]] = []
         for binary in self._candidates(address, length, path):
             bias = load_bias(binary, address, offset, length)
-            if bias is not None and not self._is_stray(binary, bias, offset):
+            if bias is not None and not self._is_second_mapping(binary, bias, offset):
                 fitting.append((binary, bias))
         if not fitting:
             return None
@@ -75,7 +75,7 @@ class LiveAddressSpace(AddressSpace):
         binary, bias = fitting[-1] if fitting[-1][0].path == fitting[0][0].path else fitting[0]
         return self.add(Module(binary, bias, self.root, time))
 
-    def _is_stray(self, binary: Binary, bias: int, offset: int) -> bool:
+    def _is_second_mapping(self, binary: Binary, bias: int, offset: int) -> bool:
         """Returns whether a mapping is a second one of a piece of a loaded binary, as libffi makes.
 
         Taken for a module, it would cover its neighbours.
