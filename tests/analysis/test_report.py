@@ -211,6 +211,14 @@ def test_a_suppressed_finding_is_counted_but_not_shown():
     assert GREEN in colored(build([idle_dump().recording()]))
 
 
+def test_throws_with_equal_stacks_are_one_row():
+    h = busy()
+    one = h.thread("one")
+    for time, function in enumerate(["fail", "fail", "other"], 3):
+        h.event(Type.THROW, time, one, site=h.site(function, text="c10::Error"))
+    assert [each["count"] for each in to_json(build([h.recording()]))["throws"]] == [2, 1]
+
+
 def test_the_json_has_the_promised_keys():
     h = busy()
     one, two, lock = h.thread("one"), h.thread("two"), h.lock("m")

@@ -10,6 +10,7 @@ from gilscope.tracer.cpython.runtime import Runtime
 from gilscope.tracer.process.live import LiveMemory
 from gilscope.tracer.snapshot.threads import ThreadReader
 from gilscope.tracer.stacks.merge import name_unwound, native_frames
+from gilscope.tracer.stacks.symbolize import describe
 
 from tests.pythons import BUILDS, python_for
 from tests.snapshot.stuck import PROGRAMS, running, settled, target_of
@@ -60,6 +61,19 @@ def test_a_cut_or_missing_native_stack_keeps_every_python_frame(site_of):
     assert cut.cut
     assert (cut.frames[0].owner, cut.frames[-len(python) :]) == (Owner.SYSTEM, python)
     assert site_of("left", registers={}).frames == python
+
+
+def test_an_opcodes_own_function_is_left_out(site_of, monkeypatch):
+    """No build here has a tail-calling eval loop, so the interpreter's innermost frame is named as one."""
+    before = site_of("left").frames
+    opcode = next(frame for frame in before if frame.owner == Owner.INTERPRETER and not frame.python)
+
+    def renamed(*arguments):
+        frame = describe(*arguments)
+        return replace(frame, function="_TAIL_CALL_CALL") if frame == opcode else frame
+
+    monkeypatch.setattr("gilscope.tracer.stacks.merge.describe", renamed)
+    assert site_of("left").frames == tuple(frame for frame in before if frame != opcode)
 
 
 def test_a_section_belongs_to_the_frame_whose_stack_it_lies_in(site_of):

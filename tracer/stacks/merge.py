@@ -32,6 +32,9 @@ _SYSTEM = re.compile(
     r"(lib(c|pthread|dl|rt|m|stdc\+\+|gcc_s|c\+\+|c\+\+abi|unwind)|ld-linux[\w-]*|linux-vdso)(-[0-9a-f]+)?\.so.*"
 )
 _EVAL = "_PyEval_EvalFrameDefault"
+# A tail-calling eval loop has a function for each opcode. They are left out, since specializing an opcode
+# would otherwise make two places of one.
+_OPCODE = "_TAIL_CALL_"
 _GIL_PROBE = re.compile(r"pthread_(mutex_unlock|cond_signal)")  # our own probe's frame, which is left out
 
 _in_eval_loop: WeakKeyDictionary[Binary, dict[int, bool]] = WeakKeyDictionary()
@@ -92,8 +95,10 @@ def merge(
             cut = True
             break
         if len(frames) == first:
-            frames += _native_frames(native, interpreter, with_runtime_lines)
-            first = len(frames) - 1
+            named = _native_frames(native, interpreter, with_runtime_lines)
+            if not (runs and named[-1].function.startswith(_OPCODE)):
+                frames += named
+                first = len(frames) - 1
         section_frames |= {section: first for section in capture.sections if _frame_holds(native, section)}
     frames += [frame for _, run in runs for frame in run]
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...model import RUN_ORDER, Held, Run, Waiting
+from ....tracefile.events import Type
+from ...model import RUN_ORDER, Held, RareEvent, Run, Waiting
 from ...timeline.rows import tuples
 from .period import Period
 
@@ -22,7 +23,7 @@ def add_details(run: Run, period: Period) -> None:
     def true_wait(wait: Waiting) -> Waiting:
         return replace(wait, idle=run.locks[wait.lock].signal)
 
-    for event in map(ids.rare_event, rare.events.values()):
+    for event in _with_throws_joined(run, map(ids.rare_event, rare.events.values())):
         event.held, event.others = true_holds(event.held), true_holds(event.others)
         event.children = [period.process_ids[id] for id in event.children if id in period.process_ids]
         run.rare_events.append(event)
@@ -41,6 +42,18 @@ def add_details(run: Run, period: Period) -> None:
     run.convoys += map(ids.convoy, stalls.convoys.values())
     _add_orders(run, period)
     _add_unseen_holds(run, period)
+
+
+def _with_throws_joined(run: Run, events: Iterable[RareEvent]) -> Iterable[RareEvent]:
+    """Makes one of the throws whose sites differ only in what no stack shows, such as its depth in bytes."""
+    joined: dict[object, RareEvent] = {}
+    for number, event in enumerate(events):
+        site = run.sites[event.site]
+        key = (event.thread, event.flags, site.text, site.frames) if event.type == Type.THROW else number
+        if (first := joined.setdefault(key, event)) is not event:
+            first.count += event.count
+            first.time, first.last = min(first.time, event.time), max(first.last, event.last)
+    return joined.values()
 
 
 def _add_orders(run: Run, period: Period) -> None:
