@@ -99,12 +99,22 @@ def test_a_core_gives_the_verdict_and_the_findings_of_a_dump(tmp_path, write, fl
 
 
 @pytest.mark.full
+@needs_kernel_cores
 @pytest.mark.parametrize("python", BUILDS)
 def test_every_build_is_read(tmp_path, python):
-    report, text = read(core_of(tmp_path, python_for(python), script(tmp_path, CYCLE)))
+    report, text = read(core_of(tmp_path, python_for(python), script(tmp_path, CYCLE), write=by_kernel))
     [finding] = findings(report)
     assert finding["kind"] == "deadlock", text
     assert all(name in functions(finding) for name in ("transfer", "review")), text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("python", BUILDS)
+def test_a_core_by_gcore_gives_the_deadlock_or_says_that_it_lacks_stacks(tmp_path, python):
+    report, text = read(core_of(tmp_path, python_for(python), script(tmp_path, CYCLE)))
+    lacks_stacks = "lacks the stacks of 1 of its 2 threads" in " ".join(text.split())
+    assert report["verdict"]["state"] == ("unknown" if lacks_stacks else "hung"), text
+    assert not lacks_stacks or python.startswith("debian-sid")
 
 
 @pytest.mark.full

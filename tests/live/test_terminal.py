@@ -93,7 +93,7 @@ def test_attached_to_a_process_on_the_same_terminal_it_shows_none(tmp_path):
 @pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "C"}, {}], ids=str)
 def test_the_job_gets_exactly_our_callers_environment(tmp_path, locale, source):
     environment = {"PATH": os.defpath, "ODD": "a=b\udcff", **locale}
-    without_ours = "-u LD_PRELOAD -u GILSCOPE_PRELOAD" * (source == "preload")
+    without_ours = "-u LD_PRELOAD -u GILSCOPE_PRELOAD -u GILSCOPE_TRACE" * (source == "preload")
     command = "sh", "-c", f'env {without_ours} | od -c; "$0" -c ""', python_for("debian")
     expected = subprocess.check_output(command, env=environment, text=True)
     assert record(tmp_path, *command, env=environment).stdout == expected

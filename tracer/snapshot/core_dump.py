@@ -18,6 +18,7 @@ from ..process import procfs
 from ..process.core import CoreProcess
 from ..process.core_file import CoreFile
 from ..process.core_space import CoreSpace
+from ..process.space import PAGE_BYTES
 from ..stacks.unwind import unwind
 from .builder import SnapshotTarget, take_snapshot
 from .resources.waiter import JobView
@@ -65,7 +66,7 @@ def dump_core(path: str, executable: str | None = None, root: str = "/") -> Reco
     recording.add(taken.describe(process))
     for thread in taken.threads:
         recording.add(thread)
-    for cause in _what_is_missing(space):
+    for cause in (*_missing_binaries(space), *_blank_stacks(core)):
         recording.add(Gap(1, cause, end, end))
     # A job that hangs is sent SIGABRT or SIGQUIT by another process. A handler then raises it again.
     aborted = core.signal == signal.SIGABRT and core.sender == core.pid and not was_handled
@@ -117,7 +118,18 @@ def _name(core: CoreFile) -> str:
     return procfs.python_name(words[: -1 if len(core.command) > _WHOLE_COMMAND_CHARS else None]) or core.name
 
 
-def _what_is_missing(space: CoreSpace) -> list[str]:
+def _missing_binaries(space: CoreSpace) -> list[str]:
     causes = [f"{path} {problem}, so stacks are cut there" for path, problem in space.problems.items()]
     unchecked = "some have no header in it, so they may have changed since"
-    return causes + [unchecked] * bool(space.unchecked)
+    return [f"Of this core's binaries, {cause}" for cause in causes + [unchecked] * bool(space.unchecked)]
+
+
+def _blank_stacks(core: CoreFile) -> list[str]:
+    """From glibc 2.42 a stack's mapping begins with a guard that can't be read, and gcore may skip it all."""
+    tops = (CPU.from_pt_regs(thread.registers)[CPU.sp] for thread in core.threads)
+    blank = sum(not any(core.stored(top, PAGE_BYTES)) for top in tops)
+    cause = (
+        f"This core lacks the stacks of {blank} of its {len(core.threads)} threads, so a deadlock may be "
+        "missed. If it is from gcore, let the kernel write one instead"
+    )
+    return [cause] * bool(blank)

@@ -130,8 +130,8 @@ def caveats(run: Run) -> Iterator[str]:
     if not run.complete:
         yield "The trace is incomplete: it was cut short or damaged."
     yield from run.warnings[:_MAX_LISTED]
-    if all(header.is_core for header in run.headers):  # whose gaps are binaries that it lacks
-        yield from (f"Of this core's binaries, {gap.cause}." for gap in run.gaps[:_MAX_LISTED])
+    if all(header.is_core for header in run.headers):  # whose gaps say what it lacks
+        yield from (f"{gap.cause}." for gap in run.gaps[:_MAX_LISTED])
     if run.lost_events:
         lost = counted(run.lost_events, "event was", "events were")
         yield f"{lost} lost. Nothing is inferred across those gaps."

@@ -336,6 +336,7 @@ async def computing():
     async with lock:
         waiting = asyncio.create_task(child(lock))
         await asyncio.sleep(0)
+        print("ready", flush=True)
         time.sleep(LONG_S)
     await waiting
 
@@ -357,7 +358,7 @@ async def crowd():
 
 async def main(names):
     tasks = [asyncio.create_task(globals()[name](), name=name) for name in names]
-    await asyncio.sleep(0.1 * ("computing" not in names))
+    await asyncio.sleep(0.1)  # which never ends beside `computing`
     print("ready", flush=True)
     await asyncio.gather(*tasks)
 
