@@ -7,6 +7,7 @@ import sys
 import pytest
 from gilscope.tracer.process import procfs
 from gilscope.tracer.snapshot.dump import INTERVAL_NS, dump
+from gilscope.tracer.snapshot.tasks.dumping import TaskDump
 
 from gilscope.base.errors import TargetError, UnsupportedError
 from tests.pythons import build, python_for
@@ -42,6 +43,20 @@ def test_a_child_that_is_not_yet_reaped_shows_how_it_ended():
     with running(python_for("debian"), "-c", f"import os; {end_child}; {WAIT}") as process:
         parent, child = dump([process.pid]).processes.values()
     assert (parent.end, child.end is not None, child.exit, child.problem) == (None, True, -9, None)
+
+
+def test_a_child_that_ends_before_its_first_snapshot_has_ended(monkeypatch):
+    def after_ending_the_child(targets):
+        os.kill(pid := targets[-1].view.pid, 9)
+        while procfs.zombie_exit(pid) is None:
+            os.sched_yield()
+        return TaskDump(targets)
+
+    monkeypatch.setattr(sys.modules[dump.__module__], "TaskDump", after_ending_the_child)
+    program = f"import os; os.fork() or os.read(os.pipe()[0], 1); {WAIT}"
+    with running(python_for("debian"), "-c", program) as process:
+        parent, child = dump([process.pid]).processes.values()
+    assert (parent.end, child.end is not None, child.exit) == (None, True, -9)
 
 
 def test_the_switch_interval_is_read():

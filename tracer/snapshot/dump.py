@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from ...base.errors import TargetError, UnsupportedError
@@ -44,12 +45,21 @@ def dump(
         if not any(map(_has_lock_cycle, latest.values())) and _stays_put(targets, latest, int(stall * 1e9)):
             _take_two_rounds(targets, recording)
         tasks.write((taken.snapshot for taken in latest.values()), recording, int(stall * 1e9))
+    _end_those_that_left(recording)
     if not any(recording.processes[snapshot.process].python for snapshot in recording.snapshots):
         raise TargetError(
             f"{_named(roots)} ended before it could be read.", "Use `gilscope record` to see how."
         )
     recording.add(End(time.monotonic_ns(), "dump"))
     return recording
+
+
+def _end_those_that_left(recording: Recording) -> None:
+    """Notes the end of each process that was listed, but gone before its first snapshot."""
+    seen = {snapshot.process for snapshot in recording.snapshots}
+    for process in list(recording.processes.values()):
+        if process.id not in seen and process.end is None and procfs.is_ending(process.pid):
+            recording.add(replace(process, end=time.monotonic_ns(), exit=procfs.zombie_exit(process.pid)))
 
 
 def _take_two_rounds(targets: list[SnapshotTarget], recording: Recording) -> dict[int, SnapshotResult]:
