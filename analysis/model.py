@@ -466,27 +466,5 @@ class Run:
         process = self.processes[self.locks[lock].process]
         return process.trace, process.id_in_trace, self.locks[lock].key
 
-    def label_at(self, thread: int, time: int | None) -> str | None:
-        """Returns the innermost label that was active for a thread at that time.
-
-        A thread without one gets that of its process's main thread, or else of a parent process's.
-        """
-        if time is None or not len(self.labels):
-            return None
-        active = self.labels[(self.labels["start"] <= time) & (time <= self.labels["end"])]
-        by_thread = {own: site for _, own, site in sorted(active[["depth", "thread", "site"]].tolist())}
-        by_process = {
-            self.threads[id].process: site
-            for id, site in by_thread.items()
-            if self.threads[id].tid == self.process_of(id).pid
-        }
-        site, process = by_thread.get(thread), self.process_of(thread)
-        for _ in self.processes:  # a damaged trace may have a cycle of parents
-            site = site or by_process.get(process.id)
-            if site or process.parent is None:
-                break
-            process = self.processes[process.parent]
-        return self.sites[site].text if site else None
-
     def process_of(self, thread: int) -> RunProcess:
         return self.processes[self.threads[thread].process]

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -37,9 +37,6 @@ _HOW_TO_START = (
     "Start Python as root: sudo {python} ... Or, without root, start it or Jupyter with: "
     "gilscope record --engine preload --keep-last 600 -- {python} ..."
 )
-
-# What records a block. Entering it starts the recording, and gives a function that ends it and returns it.
-Recorder = AbstractContextManager[Callable[[Excerpt], Recording]]
 
 
 class TracedBlock:

@@ -46,13 +46,13 @@ class TraceWriter:
         self._orders: list[Table] = []
         self._rows = 0
         self._latest = 0  # the time of the last event
-        self._vouched = header.start  # the latest end of a Coverage
+        self._watched_until = header.start  # the latest end of a Coverage
         self._failure: TraceFileError | None = None
         self._closed = False
 
     def add(self, record: Record) -> None:
         if isinstance(record, Coverage):
-            self._vouched = max(self._vouched, record.end)
+            self._watched_until = max(self._watched_until, record.end)
         if isinstance(record, Site):
             self._sites.append(record)
         elif not (self._flight and self._flight.retained.has_forgotten(record)):
@@ -105,7 +105,9 @@ class TraceWriter:
         if not self._closed:
             appender, kept_from = copy.copy(self._appender), self._flight.kept_from if self._flight else None
             appender.file = file
-            for payload in fields.pack_records([End(max(self._latest, self._vouched), reason, kept_from)]):
+            for payload in fields.pack_records(
+                [End(max(self._latest, self._watched_until), reason, kept_from)]
+            ):
                 appender.append(payload)
 
     def _count(self, table: Table) -> None:

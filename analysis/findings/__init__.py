@@ -4,6 +4,7 @@ To add a kind of finding, write a module in kinds/ that ends with a `DETECTOR`, 
 registry.py.
 
 registry.py     The list of detectors, and `find_all`, which runs them.
+labels.py       Gives evidence the labels that were active.
 kinds/          One module for each kind of finding.
 detector.py     What such a module declares, and what it is given.
 finding.py      What it returns.

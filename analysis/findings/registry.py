@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from graphlib import TopologicalSorter
 from importlib import import_module
 
@@ -13,6 +12,7 @@ from . import kinds
 from .crashes import find_crashes
 from .detector import Context, Detector
 from .finding import Finding
+from .labels import with_labels
 from .merge import merge
 from .waits.hangs import find_hangs
 from .waits.moments import Moments
@@ -67,18 +67,8 @@ def find_all(
             finding for finding in earlier if finding.severity == "error" or is_hang(finding)
         ]
         found[detector] = list(detector.find(run, context))
-    merged = [_with_labels(run, finding) for each in detectors for finding in merge(run, found[each])]
+    merged = [with_labels(run, finding) for each in detectors for finding in merge(run, found[each])]
     return sorted(merged, key=lambda finding: -finding.rank)
-
-
-def _with_labels(run: Run, finding: Finding) -> Finding:
-    if not len(run.labels):
-        return finding
-    labelled = (
-        item if item.thread_id is None else replace(item, label=run.label_at(item.thread_id, item.time))
-        for item in finding.evidence
-    )
-    return replace(finding, evidence=tuple(labelled))
 
 
 def is_hang(finding: Finding) -> bool:

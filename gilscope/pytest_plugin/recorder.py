@@ -32,8 +32,8 @@ from .results import add_to_junit, as_text, load_about_tests, tests_of
 
 _SETTLE_S, _LONGEST_SETTLE_S = 0.6, 30.0  # after the tests, for their last events and stacks to be written
 _SIGNAL_EVERY_S = 0.5
-_DEAF_S = 2.0  # A process that has not handled the signal by then can run no Python.
-_LONGEST_S = 30.0  # for one that has, to finish
+_ANSWER_TIMEOUT_S = 2.0  # A process that has not handled the signal by then can run no Python.
+_FINISH_TIMEOUT_S = 30.0  # for one that has, to finish
 _MAX_LISTED = 10
 
 
@@ -92,7 +92,7 @@ class _TestsListener(SessionListener):
         for pid, state in self._deadlocked.items():
             if (has_failed := self._mailbox.take(mailbox.HEARD.format(pid))) is not None:
                 state.heard, state.has_failed_a_test = now, has_failed
-            if now - state.heard > _DEAF_S or now - state.since > _LONGEST_S:
+            if now - state.heard > _ANSWER_TIMEOUT_S or now - state.since > _FINISH_TIMEOUT_S:
                 job.kill([pid], KillReason.HUNG)
             elif now >= state.next_signal:
                 state.next_signal = now + _SIGNAL_EVERY_S

@@ -28,19 +28,19 @@ _KEY = (
     "Width is time. Callers are on top. Orange is your code, pale orange other Python, and blue native code."
 )
 
-Label = tuple[str, str]  # a box's text and its colour
+Caption = tuple[str, str]  # a box's text and its colour
 
 
 @dataclass
 class _Box:
     total_ns: int = 0
-    children: dict[Label, _Box] = field(default_factory=lambda: defaultdict(_Box))
+    children: dict[Caption, _Box] = field(default_factory=lambda: defaultdict(_Box))
 
-    def add(self, labels: Sequence[Label], ns: int) -> None:
+    def add(self, captions: Sequence[Caption], ns: int) -> None:
         box = self
         box.total_ns += ns
-        for label in labels:
-            box = box.children[label]
+        for caption in captions:
+            box = box.children[caption]
             box.total_ns += ns
 
 
@@ -73,10 +73,10 @@ def _waiting(run: Run) -> _Box:
     for place in run.waits:
         if place.tasks and not place.for_work:
             totals[place.process, f"a task waits for {place.on} (sampled)", place.site] += place.total_ns
-    for gil in run.locks:
-        totals[gil.process, "short waits for the GIL, summed", 0] += gil.summed_ns
+    for each in run.locks:
+        totals[each.process, "short waits for the GIL, summed", 0] += each.summed_ns
     for (process, what, site), ns in totals.items():
-        root.add([*_labels(run, process, site), (what, _WHAT)], ns)
+        root.add([*_captions(run, process, site), (what, _WHAT)], ns)
     return root
 
 
@@ -90,11 +90,11 @@ def _holding(run: Run) -> _Box:
             Cause.UNKNOWN: "the holder of {} was not seen",
         }
         what = words[row.cause].format(lock_phrase(lock)) + " (estimated)" * row.estimated
-        root.add([*_labels(run, lock.process, row.site), (what, _WHAT)], row.wait_ns)
+        root.add([*_captions(run, lock.process, row.site), (what, _WHAT)], row.wait_ns)
     return root
 
 
-def _labels(run: Run, process: int, site: int) -> Iterator[Label]:
+def _captions(run: Run, process: int, site: int) -> Iterator[Caption]:
     if not run.processes[process].is_only_python:
         yield run.processes[process].label, _WHAT
     frames = [frame for frame in run.sites[site].frames if not stacks.is_plumbing(frame)]

@@ -11,9 +11,9 @@ from ....tracefile.recording import Table
 from ...findings import Finding, is_hang
 from ...model import INTERVAL, State
 from ..lanes.bins import lengths
+from .findings import MAX_EVIDENCE
 
 _SLACK_NS = 1_000_000  # A hold begins a little after the request that a finding names.
-_MAX_SIDES = 12
 _WAITS = State.WAIT_GIL, State.WAIT_LOCK, State.WAIT_OTHER, State.IDLE
 _HOLDS = State.HOLD_GIL, State.HOLD_LOCK
 
@@ -26,7 +26,7 @@ class Focus:
         self._sides = [
             (number, item.thread_id, item.time)
             for number, finding in enumerate(findings)
-            for item in finding.evidence[:_MAX_SIDES]
+            for item in finding.evidence[:MAX_EVIDENCE]
             if item.thread_id is not None and item.time is not None
         ]
         self._best: dict[int, tuple[tuple[int, int], Table]] = {}  # by the index of a side, with its rank

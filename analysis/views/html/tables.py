@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from ....tracefile.kinds import Kind
 from ... import stacks
 from ...findings.waiting import Waits, ended_ns, meanwhile, own_frame, who
-from ...model import Basis, Cause, Lock, Run
+from ...model import Lock, Run
 from ...naming import lock_phrase, thread_phrase
 from ...wait_model import WaitPlace
 from ...words import duration, percent
 from ..lanes.choice import has_timeline
-from ..sections.figures import blamed_code, who_kept_whom
+from ..sections.blame import BlameGroup, group_blame, who_kept_whom
 from ..sections.watched import several_processes
 from . import markup
 from .markup import Markup, table, tag
@@ -97,35 +95,19 @@ def locks(run: Run) -> list[Markup]:
 
 
 def blame(run: Run) -> list[Markup]:
-    totals, estimated = Counter[tuple[int, str]](), Counter[tuple[int, str]]()
-    sites: dict[tuple[int, str], int] = {}  # the greatest
-    holders: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-    waiters: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
-    titles, codes = (
-        [thread_phrase(run, thread) for thread in run.threads],
-        dict[tuple[int, int, Cause, Basis, bool], str](),
-    )
-    for row in run.blame:
-        if not run.locks[row.lock].signal and run.locks[row.lock].kind != Kind.IDLE:
-            if (alike := (row.lock, row.site, row.cause, row.basis, row.mixed)) not in codes:
-                codes[alike] = blamed_code(run, row)
-            sites.setdefault(key := (row.lock, codes[alike]), row.site)
-            totals[key] += row.wait_ns
-            estimated[key] += row.wait_ns * row.estimated
-            waiters[key][titles[row.waiter]] += row.wait_ns
-            if (holder := run.holder_name(row)) is not None:
-                holders[key][holder if row.holder is None else titles[row.holder]] += row.wait_ns
+    titles = [thread_phrase(run, thread) for thread in run.threads]
+    groups = [group for group in group_blame(run, titles, lambda lock: lock.id) if group.wait_ns]
+    everything = sum(group.wait_ns for group in groups)
 
-    def cells(number: int, key: tuple[int, str]) -> list[str]:
+    def cells(number: int, group: BlameGroup[int]) -> list[str]:
+        lock = lock_name(run, run.locks[group.lock], in_sentence=True)
         return [
-            duration(totals[key]),
-            percent(totals[key] / everything),
-            percent(estimated[key] / totals[key]) if estimated[key] else "",
-            _with_stack(run, key[1], sites[key], number),
-            who_kept_whom(holders[key], waiters[key], lock_name(run, run.locks[key[0]], in_sentence=True)),
+            duration(group.wait_ns),
+            percent(group.wait_ns / everything),
+            percent(group.estimated_ns / group.wait_ns) if group.estimated_ns else "",
+            _with_stack(run, group.code, group.site, number),
+            who_kept_whom(group.holders, group.waiters, lock),
         ]
 
-    everything, head = totals.total(), ("waiting", "share", "estimated", "what the holder did", "who")
-    return _section(
-        "Who made whom wait", head, [key for key, ns in totals.most_common() if ns], cells, (3, 4)
-    )
+    head = "waiting", "share", "estimated", "what the holder did", "who"
+    return _section("Who made whom wait", head, groups, cells, (3, 4))

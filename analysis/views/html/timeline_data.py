@@ -54,12 +54,12 @@ def timeline_data(run: Run, findings: Sequence[Finding]) -> tuple[dict[str, Any]
         focus.add(own)
     kept = np.concatenate([waits.intervals(), others.intervals()])
     is_whole = len(kept) == waits.seen + others.seen and len(lanes) == len(run.threads)
-    kept = _with(kept, focus.intervals())
+    kept = _with_more(kept, focus.intervals())
     for_locks = kept[np.isin(kept["state"], legend.WAITS) & (kept["lock"] != NOBODY)]
     parts = WaitParts(run, for_locks)
     for batch in [kept] if is_whole else run.intervals():
         parts.add(batch)
-    kept = exact.add(_with(kept, parts.explaining.intervals()))
+    kept = exact.add(_with_more(kept, parts.explaining.intervals()))
     simplified = len(kept) < waits.seen + others.seen
     averages = _averages(everything.shares(), exact.shares())
     samples = _samples(
@@ -149,7 +149,7 @@ def _lines(frames: Sequence[Frame]) -> list[StackLine]:
     return stack_lines(frames, 14, [frames.index(own)] if own else [])
 
 
-def _with(kept: Table, more: Table) -> Table:
+def _with_more(kept: Table, more: Table) -> Table:
     """Returns the kept intervals, and after them those of `more` that they lack."""
     known = set(kept[np.isin(kept["start"], more["start"])].tolist())
     new = [row for row in dict.fromkeys(more.tolist()) if row not in known]

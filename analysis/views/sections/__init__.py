@@ -2,6 +2,7 @@
 
 writer.py    What a section is written to.
 verdict.py   The verdict's tone and first words, and the finding behind it.
+blame.py     Who made whom wait, grouped by lock and code.
 evidence.py  One thread's part in a finding.
 threads.py   Where every thread is at the end of a dump or of a standstill.
 tasks.py     The same for asyncio's tasks.

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ....tracefile.events import Flag, Type
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
-from ... import stacks
 from ...findings.gil_limit import limited_by_gil, runs_without_gil
-from ...model import SEVERAL_THREADS, Basis, Blame, Cause, Lock, Run, RunProcess, RunThread
+from ...model import Lock, Run, RunProcess, RunThread
 from ...naming import lock_phrase, own_name, python_processes, thread_title
 from ...words import counted, duration, listed, percent
 from ..pauses import cause, pauses
+from .blame import group_blame, who_kept_whom
 from .waits import holders_sentence
 from .watched import several_processes
 from .writer import SectionWriter
@@ -21,7 +21,6 @@ from .writer import SectionWriter
 MAX_PROCESSES = 4  # with more, there is one row for each process
 MAX_ROWS = 10
 MAX_THROWS = 5
-MIN_NAMED_SHARE = 0.05  # of the waiting at one stack, for a holder to be named beside summed ones
 
 
 def write_gil(writer: SectionWriter, run: Run) -> None:
@@ -138,37 +137,20 @@ def write_locks(writer: SectionWriter, run: Run) -> None:
 
 
 def write_blame(writer: SectionWriter, run: Run) -> None:
-    totals: Counter[tuple[str, str]] = Counter()
-    holders: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    waiters: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    estimated: Counter[tuple[str, str]] = Counter()
-    codes: dict[tuple[Kind, int, Cause, Basis, bool], str] = {}
     titles = [thread_title(run.processes[t.process], t.name, t.tid) for t in run.threads]
-    for blame in run.blame:
-        lock = run.locks[blame.lock]
-        if lock.signal or lock.kind == Kind.IDLE:
-            continue
-        if (alike := (lock.kind, blame.site, blame.cause, blame.basis, blame.mixed)) not in codes:
-            codes[alike] = blamed_code(run, blame)
-        code = codes[alike]
-        key = "the GIL" if lock.kind == Kind.GIL else lock_phrase(lock), code
-        totals[key] += blame.wait_ns
-        estimated[key] += blame.wait_ns * blame.estimated
-        waiters[key][titles[blame.waiter]] += blame.wait_ns
-        if (holder := run.holder_name(blame)) is not None:
-            holders[key][holder if blame.holder is None else titles[blame.holder]] += blame.wait_ns
-    everything = totals.total()
+    groups = group_blame(run, titles, lambda lock: "the GIL" if lock.kind == Kind.GIL else lock_phrase(lock))
+    everything = sum(group.wait_ns for group in groups)
     if not everything:
         return
     writer.heading("Who made whom wait")
-    shown = [(key, time) for key, time in totals.most_common(MAX_ROWS) if time >= everything / 200]
-    for key, time in shown:
-        share = estimated[key] / time
+    shown = [group for group in groups[:MAX_ROWS] if group.wait_ns >= everything / 200]
+    for group in shown:
+        share = group.estimated_ns / group.wait_ns
         doubt = "" if share < 0.05 else " (estimated)" if share > 0.95 else f" ({percent(share)} estimated)"
-        figure = f"{duration(time):>8} {percent(time / everything):>4}  "
-        writer.line(figure, (key[1], "bold"), (doubt, "dim"), indent=2)
-        writer.prose(who_kept_whom(holders[key], waiters[key], key[0]), "dim", indent=17)
-    if rest := everything - sum(time for _, time in shown):
+        figure = f"{duration(group.wait_ns):>8} {percent(group.wait_ns / everything):>4}  "
+        writer.line(figure, (group.code, "bold"), (doubt, "dim"), indent=2)
+        writer.prose(who_kept_whom(group.holders, group.waiters, group.lock), "dim", indent=17)
+    if rest := everything - sum(group.wait_ns for group in shown):
         writer.line((f"{duration(rest):>8} {percent(rest / everything):>4}  all the rest", "dim"), indent=2)
     worst = max((lock for lock in run.locks if not lock.signal), key=lambda lock: lock.wait_ns)
     if sentence := holders_sentence(worst):
@@ -179,37 +161,6 @@ def write_blame(writer: SectionWriter, run: Run) -> None:
             "the least are summed.",
             "dim",
         )
-
-
-def blamed_code(run: Run, blame: Blame) -> str:
-    """Returns where the holder was, or why that is not known."""
-    if blame.cause != Cause.HELD:
-        return "(hand-off: nobody held it)" if blame.cause == Cause.HANDOFF else "(holder not seen)"
-    if blame.mixed and not blame.site:
-        return "(other stacks, summed)"
-    if not run.sites[blame.site].frames:
-        return "(holds too short to sample)" if run.locks[blame.lock].kind == Kind.GIL else "(no stack)"
-    return "taken in " * (blame.basis == Basis.TAKEN) + stacks.place(run.sites[blame.site].frames)
-
-
-def who_kept_whom(holders: Counter[str], waiters: Counter[str], lock: str) -> str:
-    """Words one row of blame so that no thread seems to block itself."""
-    others = listed((name for name, _ in waiters.most_common() if name not in holders), 3)
-    if not holders:
-        return f"{others} waited for {lock}"
-    if holders.keys().isdisjoint(waiters):
-        return f"{_holders(holders)} kept {others} from {lock}"
-    who = _holders(holders) if len(holders) > 1 else f"the threads named {_holders(holders)}"
-    return f"{who} kept one another{f', and {others},' if others else ''} from {lock}"
-
-
-def _holders(costs: Counter[str]) -> str:
-    """Names the holders, the costliest first. Summed ones can't be counted."""
-    names = [name for name, _ in costs.most_common() if name != SEVERAL_THREADS]
-    if SEVERAL_THREADS not in costs:
-        return listed(names, 3)
-    great = [name for name in names[:2] if costs[name] >= MIN_NAMED_SHARE * costs.total()]
-    return listed([*great, "other threads"]) if great else "several threads"
 
 
 def write_throws(writer: SectionWriter, run: Run) -> None:
