@@ -219,6 +219,16 @@ def test_throws_with_equal_stacks_are_one_row():
     assert [each["count"] for each in to_json(build([h.recording()]))["throws"]] == [2, 1]
 
 
+def test_throws_under_different_locks_stay_apart():
+    h = busy()
+    one, lock = h.thread("one"), h.lock("m")
+    h.event(Type.THROW, 3, one, site=h.site("fail", text="c10::Error"))
+    h.event(Type.ACQUIRE, 4, one, lock)
+    h.event(Type.THROW, 5, one, site=h.site("fail", text="c10::Error"))
+    h.event(Type.RELEASE, 6, one, lock)
+    assert [each["locks"] for each in to_json(build([h.recording()]))["throws"]] == [[], ["m"]]
+
+
 def test_the_json_has_the_promised_keys():
     h = busy()
     one, two, lock = h.thread("one"), h.thread("two"), h.lock("m")

@@ -48,8 +48,9 @@ def _with_throws_joined(run: Run, events: Iterable[RareEvent]) -> Iterable[RareE
     """Makes one of the throws whose sites differ only in what no stack shows, such as its depth in bytes."""
     joined: dict[object, RareEvent] = {}
     for number, event in enumerate(events):
-        site = run.sites[event.site]
-        key = (event.thread, event.flags, site.text, site.frames) if event.type == Type.THROW else number
+        site, locks = run.sites[event.site], tuple(held.lock for held in event.held)
+        throw = event.thread, event.flags, locks, site.text, site.frames
+        key = throw if event.type == Type.THROW else number
         if (first := joined.setdefault(key, event)) is not event:
             first.count += event.count
             first.time, first.last = min(first.time, event.time), max(first.last, event.last)
