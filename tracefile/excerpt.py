@@ -27,9 +27,11 @@ class Excerpt:
     end: int
 
     def is_complete_in(self, trace: Recording) -> bool:
-        """Whether a trace that is still being written has two snapshots from after the end."""
-        own = (each for each in trace.snapshots if trace.processes[each.process].pid == self.pid)
-        return sum(each.time > self.end for each in own) >= 2
+        """Whether a trace that is still being written covers the end, and has two snapshots from after it."""
+        own = {id for id, process in trace.processes.items() if process.pid == self.pid}
+        covered = (each.end for each in trace.coverage.values() if each.process in own)
+        later = sum(each.process in own and each.time > self.end for each in trace.snapshots)
+        return max(covered, default=0) >= self.end and later >= 2
 
     def lacks_stacks_in(self, trace: Recording) -> bool:
         """Whether some of its events have sites that the trace has not named, or not yet."""

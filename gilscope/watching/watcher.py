@@ -23,7 +23,7 @@ from .folder import Folder
 if TYPE_CHECKING:
     from .metrics import Metrics
 
-_SETTLE_S = 1.0  # before a trace is saved, so that it has the stacks and the events of the moment
+_CATCH_UP_S = 5.0  # at most, before a trace is saved, so that it has the stacks and the events of the moment
 _LEAST_PAUSE_S = 10.0  # between two traces of findings. Those that come meanwhile share the next one.
 _TIDY_EVERY_S = 10.0
 _MAX_REMEMBERED = 100_000  # ids of findings
@@ -47,7 +47,7 @@ class Watcher(SessionListener):
         self._pause_s = min(_LEAST_PAUSE_S, keep_last_s / 2)
         self._known: dict[str, None] = {}  # the ids that have been saved, the oldest first
         self._unsaved: list[Finding] = []
-        self._save_findings_at = self._save_request_at = self._tidy_at = self._not_before = 0.0
+        self._found_at = self._requested_at = self._tidy_at = self._not_before = 0.0
         self._has_started = False
 
     def on_step(self, recorder: Recorder) -> None:
@@ -57,12 +57,12 @@ class Watcher(SessionListener):
             pids = listed(map(str, recorder.options.pids))
             log(f"watching {pids}, and recording to {self._folder.flight}. SIGUSR1 saves a trace.")
         new, self._signals_handled = self._received[self._signals_handled :], len(self._received)
-        if any(each.number == signal.SIGUSR1 for each in new) and not self._save_request_at:
+        if any(each.number == signal.SIGUSR1 for each in new) and not self._requested_at:
             recorder.take_snapshots()
-            self._save_request_at = time.monotonic() + _SETTLE_S
-        if 0 < self._save_request_at <= now:
+            self._requested_at = time.monotonic()
+        if self._requested_at and _can_save(recorder, self._requested_at):
             self._save_request()
-        if self._unsaved and self._save_findings_at <= now:
+        if self._unsaved and self._not_before <= now and _can_save(recorder, self._found_at):
             self._save_findings()
         if self._tidy_at <= now:
             self._tidy_at = now + _TIDY_EVERY_S
@@ -83,18 +83,18 @@ class Watcher(SessionListener):
                 log(f"{_title(finding)} is in {earlier} already: {finding.summary}")
                 continue
             if not self._unsaved:
-                self._save_findings_at = max(time.monotonic() + _SETTLE_S, self._not_before)
+                self._found_at = time.monotonic()
             self._unsaved.append(finding)
 
     def on_end(self) -> None:
         """Saves what was still waiting when the recording ended."""
-        if self._save_request_at:
+        if self._requested_at:
             self._save_request()
         if self._unsaved:
             self._save_findings()
 
     def _save_request(self) -> None:
-        self._save_request_at = 0
+        self._requested_at = 0
         log(f"SIGUSR1: {self._save('SIGUSR1')}")
 
     def _save_findings(self) -> None:
@@ -122,6 +122,10 @@ class Watcher(SessionListener):
                 log(f"removed {path}, to keep to --max-size")
         except GilscopeError as error:
             log(error.cause)
+
+
+def _can_save(recorder: Recorder, moment: float) -> bool:
+    return recorder.has_caught_up(int(moment * 1e9)) or time.monotonic() > moment + _CATCH_UP_S
 
 
 def _title(finding: Finding) -> str:

@@ -12,6 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gilscope
+from gilscope.tracefile.reader import open_trace
 from gilscope.watching.folder import Folder
 from tests.live.harness import GILSCOPE, TIMEOUT_S, read_until, run, running, script, tell
 from tests.pythons import python_for
@@ -87,6 +88,7 @@ def test_each_bug_is_saved_once_and_a_signal_saves_too(tmp_path, service):
         watch.log += read_until(watch.stderr, "saved in")
         ask(service, "hog")
         assert "Another" in run("watch", "-p", service.pid, "-o", folder).stderr
+        asked_at = time.monotonic_ns()
         watch.send_signal(signal.SIGUSR1)
         watch.log += read_until(watch.stderr, "SIGUSR1: saved in")
         metrics = scrape(watch.log)
@@ -94,6 +96,7 @@ def test_each_bug_is_saved_once_and_a_signal_saves_too(tmp_path, service):
     assert len([line for line in watch.log.splitlines() if "gil-hog" in line]) == 1, watch.log
     assert (hog.complete, asked.complete) == (True, True)
     assert "gil-hog" in {each.kind for each in hog.findings}
+    assert max(each.end for each in open_trace(*folder.glob("*SIGUSR1*")).coverage.values()) >= asked_at
     assert all(thread["stack"] for thread in asked.to_dict()["threads"] if thread["state"] != "running")
     assert metrics["gilscope_findings_total", "gil-hog", "warning"] == 1
     assert metrics["gilscope_wait_seconds_total", "false", "gil"] > 0.3

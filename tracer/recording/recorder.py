@@ -66,7 +66,7 @@ class Recorder:
         self._drain_failure: BaseException | None = None
         self._started = self._command_has_ended = False
         self._answers: list[bool] = []  # for the programs that the launcher holds: whether each is Python
-        self._next_write = self._next_tidy = self._lost_at_last_tidy = 0
+        self._next_write = self._next_tidy = self._lost_at_last_tidy = self._covered_until = 0
 
     @property
     def ready(self) -> bool:
@@ -85,9 +85,9 @@ class Recorder:
     def snapshots(self) -> int:
         return self._snapshots.snapshots
 
-    @property
-    def unnamed_stacks(self) -> int:
-        return self._stacks.queued
+    def has_caught_up(self, moment: int) -> bool:
+        """Returns whether the sink has the events, stacks and coverage up to a moment."""
+        return self._covered_until >= moment and self._stacks.oldest(moment) >= moment
 
     @property
     def shortfall(self) -> GilscopeError | None:
@@ -226,8 +226,9 @@ class Recorder:
         if self.lost > self._lost_at_last_tidy:
             self._lost_at_last_tidy = self.lost
             self._notes.add_the_unknown()
+        self._covered_until = self._events.written_until
         for image in self._tree.living.values():
-            write_coverage(image, self._events.written_until)
+            write_coverage(image, self._covered_until)
         note_throttling(image for image in self._tree.living.values() if image.probes)
         # A stack that is still to be named needs its process and thread. On a busy host there is always one.
         before = max(self._stacks.oldest(now), now - _LONGEST_LINGER_NS) - _LINGER_NS
