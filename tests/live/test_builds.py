@@ -49,9 +49,9 @@ def test_attaching_at_level_waits_sees_a_gil_wait_with_its_holder(tmp_path, name
     assert (worst["holder"], "hold" in builds.names(worst["holder_stack"])) == ("hold", True)
 
 
-def embedder(folder, python, linking, *more):
+def embedder(folder, python, linking, *more, libraries=None):
     variables = config(python)
-    shared = Path(variables["LIBDIR"], f"libpython{variables['LDVERSION']}.so")
+    shared = Path(libraries or variables["LIBDIR"], f"libpython{variables['LDVERSION']}.so")
     static = Path(variables["LIBPL"], variables["LIBRARY"])
     flags = {
         "shared": [shared, f"-Wl,-rpath,{shared.parent}"],
@@ -82,6 +82,22 @@ def test_a_program_that_embeds_python_is_read_as_exactly(tmp_path, name, linking
         )
     builds.check_tour(recorded)
     assert bool(recorded.json["gaps"]) == (linking == "late")
+
+
+@matrix
+@pytest.mark.parametrize("level", ["waits", "locks"])
+def test_a_shared_libpython_whose_thread_state_is_a_thread_local_is_read_as_exactly(tmp_path, level):
+    python = python_for("debian-sid-3.15")
+    [loader] = Path(config(python)["prefix"]).glob("lib/*-linux-gnu/ld-linux*")
+    flags = f"-Wl,--dynamic-linker,{loader},--disable-new-dtags,--allow-shlib-undefined"
+    command = embedder(tmp_path, python, "shared", flags, libraries=loader.parent)
+    if level == "locks":
+        builds.check_tour(record(tmp_path, *command, TOUR))
+        return
+    recorded = record(tmp_path, *command, script(tmp_path, SELF_TIMED), flags=("--level", level))
+    rows = [row for row in recorded.json["blame"] if (row["lock"], row["waiter"]) == ("GIL", "want_gil")]
+    worst = max(rows, key=lambda row: row["wait_ns"])
+    assert (worst["holder"], "hold" in builds.names(worst["holder_stack"])) == ("hold", True)
 
 
 @matrix

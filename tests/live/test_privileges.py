@@ -6,6 +6,8 @@ import os
 import shutil
 import struct
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -23,6 +25,7 @@ from tests.live.harness import (
 )
 from tests.live.users import as_user, finished
 from tests.pythons import python_for
+from tests.vm.debian import unpack_sudo_rs
 
 pytestmark = pytest.mark.live
 
@@ -31,17 +34,31 @@ AS_SUDO = {"SUDO_UID": str(CALLER), "SUDO_GID": str(CALLER)}
 WAITING = "print(flush=True); input()"
 
 
-@pytest.mark.skipif(not shutil.which("sudo"), reason="needs sudo")
-def test_under_sudo_the_command_runs_as_the_caller_who_owns_the_trace(folder, tmp_path):
-    """The account and its rule exist only in a mount namespace of the test's own."""
+@pytest.fixture(params=["sudo", pytest.param("sudo-rs", marks=pytest.mark.matrix)])
+def sudo(request):
+    if request.param == "sudo":
+        yield shutil.which("sudo") or pytest.skip("needs sudo")
+        return
+    with tempfile.TemporaryDirectory() as root:
+        Path(root).chmod(0o755)
+        yield unpack_sudo_rs(Path(root))
+
+
+def test_under_sudo_the_command_runs_as_the_caller_who_owns_the_trace(folder, tmp_path, sudo):
+    """The account, its rule and the set-user-ID copy exist only in a mount namespace of the test's own."""
     files = {
         "passwd": f"root:*:0:0::/root:/bin/sh\ncaller:*:{CALLER}:{CALLER}::/home/caller:/bin/sh\n",
         "group": f"root:x:0:\ncaller:x:{CALLER}:\nextra:x:{OTHER}:caller\n",
-        "sudoers": f"Defaults !pam_acct_mgmt, !pam_session\ncaller ALL=(root) NOPASSWD: {GILSCOPE}\n",
+        "sudoers": f"caller ALL=(root) NOPASSWD: {GILSCOPE}\n",
+        "pam.d/sudo": "".join(f"{each} required pam_permit.so\n" for each in ("auth", "account", "session")),
     }
+    (tmp_path / "etc/pam.d").mkdir(parents=True)
     for name, text in files.items():
-        script(tmp_path, text, name).chmod(0o440 if name == "sudoers" else 0o644)
-    mounts = "".join(f"mount --bind {tmp_path / name} /etc/{name} && " for name in files)
+        script(tmp_path / "etc", text, name).chmod(0o440 if name == "sudoers" else 0o644)
+    mounts = (
+        f"mount -t overlay -o lowerdir={tmp_path}/etc:/etc overlay /etc && "
+        f"mount -t tmpfs tmpfs /mnt && install -m 4755 {sudo} /mnt/sudo &&"
+    )
     source = """
         import json, os
         powers = [line.split()[1] for line in open("/proc/self/status") if line[:6] in ("CapPrm", "CapEff")]
@@ -49,7 +66,7 @@ def test_under_sudo_the_command_runs_as_the_caller_who_owns_the_trace(folder, tm
         print(json.dumps([ids, sorted(os.getgroups()), os.environ["HOME"], [int(p, 16) for p in powers]]))
     """
     caller = "setpriv", f"--reuid={CALLER}", f"--regid={CALLER}", "--init-groups"
-    command = "sudo", "-n", GILSCOPE, "record", "--", python_for("debian"), script(folder, source)
+    command = "/mnt/sudo", "-n", GILSCOPE, "record", "--", python_for("debian"), script(folder, source)
     done = finished("unshare", "-m", "sh", "-c", f'{mounts} exec "$@"', "sh", *caller, *command, cwd=folder)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [[CALLER] * 6, [CALLER, OTHER], "/home/caller", [0, 0]]

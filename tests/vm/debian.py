@@ -64,13 +64,29 @@ def newer_python(suite, package):
         for header in root.glob("usr/include/*-linux-gnu/python3*/pyconfig.h"):
             shutil.copy(header, root / "usr/include" / header.parent.name)
         python = (root / "usr/bin" / package).resolve()
-        [loader] = root.glob("usr/lib/*-linux-gnu/ld-linux*")
-        patch = "--set-interpreter", loader, "--force-rpath", "--set-rpath", loader.parent
-        subprocess.run(["patchelf", *patch, python], check=True)
+        _use_libraries_of(root, python)
         library = root / "usr/lib" / python.name
         subprocess.run([python, "-m", "compileall", "-q", "-j0", library], check=True, stdout=sys.stderr)
 
     return cached(f"{package}-{suite}", make) / "usr/bin" / package
+
+
+def unpack_sudo_rs(root):
+    """Unpacks sid's sudo-rs into a folder, and returns its path. It runs on the host, without set-user-ID."""
+    with tempfile.TemporaryDirectory() as scratch:
+        apt = Apt(_architecture(), Path(scratch), "sid")
+        apt.download_with_dependencies("sudo-rs")
+        apt.unpack(root)
+    program = (root / "usr/bin/sudo-rs").resolve()
+    program.chmod(0o755)
+    _use_libraries_of(root, program)
+    return program
+
+
+def _use_libraries_of(root, program):
+    [loader] = root.glob("usr/lib/*-linux-gnu/ld-linux*")
+    patch = "--set-interpreter", loader, "--force-rpath", "--set-rpath", loader.parent
+    subprocess.run(["patchelf", *patch, program], check=True)
 
 
 def _architecture():
