@@ -23,6 +23,7 @@
 BPF_RINGBUF_OUTPUT(captures, SIZE_captures / PAGE_SIZE_HERE);
 BPF_ARRAY(settings, struct settings, 1);
 BPF_ARRAY(losses, struct loss, CAUSES);
+BPF_ARRAY(summed_threads, struct summed_threads, 1);
 BPF_HASH(processes, u32, struct process, SIZE_processes);
 BPF_HASH(targets, u32, struct target, SIZE_targets);
 BPF_HASH(threads, u32, struct thread, SIZE_threads);
@@ -34,6 +35,7 @@ BPF_RINGBUF_OUTPUT(notes, SIZE_notes / PAGE_SIZE_HERE);
 
 static __always_inline struct settings *lookup_settings(u32 *key) { return settings.lookup(key); }
 static __always_inline struct loss *lookup_loss(u32 *key) { return losses.lookup(key); }
+static __always_inline struct summed_threads *lookup_summed_threads(u32 *key) { return summed_threads.lookup(key); }
 static __always_inline struct process *lookup_process(u32 *key) { return processes.lookup(key); }
 static __always_inline struct target *lookup_target(u32 *key) { return targets.lookup(key); }
 static __always_inline struct thread *lookup_thread(u32 *key) { return threads.lookup(key); }
@@ -92,6 +94,13 @@ struct {
 } losses SEC(".maps");
 
 struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, u32);
+	__type(value, struct summed_threads);
+} summed_threads SEC(".maps");
+
+struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, SIZED_AT_LOAD);
 	__type(key, u32);
@@ -148,6 +157,10 @@ struct {
 
 static __always_inline struct settings *lookup_settings(u32 *key) { return bpf_map_lookup_elem(&settings, key); }
 static __always_inline struct loss *lookup_loss(u32 *key) { return bpf_map_lookup_elem(&losses, key); }
+static __always_inline struct summed_threads *lookup_summed_threads(u32 *key)
+{
+	return bpf_map_lookup_elem(&summed_threads, key);
+}
 static __always_inline struct process *lookup_process(u32 *key) { return bpf_map_lookup_elem(&processes, key); }
 static __always_inline struct target *lookup_target(u32 *key) { return bpf_map_lookup_elem(&targets, key); }
 static __always_inline struct thread *lookup_thread(u32 *key) { return bpf_map_lookup_elem(&threads, key); }

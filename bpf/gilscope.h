@@ -27,8 +27,10 @@
 #define FILE_LISTENS 65536 /* a bit for a socket that listens */
 #define TIMER_PERIOD_NS 10300000 /* between two samples on one CPU; out of step with the switch interval */
 #define MIN_READY_NS 100000 /* A shorter time without a CPU makes no event. */
+#define HITS_PER_SLEEP 2 /* what a sleep and its wake-up cost, with the recorder's work; a summed one costs 1 */
 #define SHORT_WAIT_NS 3000000 /* Only shorter waits are ever summed: see short_waits.h. */
 #define SUMMING_PERIOD_NS 47000000
+#define MAX_SUMMED_THREADS 256 /* at one time, on the whole host */
 #define SUMMED_TIME_BITS 24 /* The `arg` of a SUMMED has microseconds in these low bits, and a count above them. */
 #define UNKNOWN_STATUS 4294967295 /* in place of a wait status that nobody has seen */
 #define UNKNOWN_WAKER 4294967295 /* in place of a tid: a task outside the recorder's PID namespace */
@@ -410,9 +412,9 @@ struct thread {
 	u64 futex_lock; /* the lock of the futex wait that is under way, or 0 */
 	u64 switch_number; /* the GIL's count of switches at this thread's last poll */
 	u64 postponed_site; /* the last site whose capture was put off for a sample */
-	s64 polls_since; /* when its present poll for the GIL began, outside a window; else 0 */
-	u32 is_left_out; /* 1 if no WAIT has been sent for that poll: see short_waits.h */
-	u32 waited_long; /* 1 if its last such poll was not short */
+	s64 gil_sleep_since; /* when its present sleep for the GIL began, if a WOKEN is to end that; else 0 */
+	u32 is_left_out; /* 1 if no WAIT has been sent for that sleep: see short_waits.h */
+	u32 waited_long; /* 1 from such a sleep that was not short, until a poll is */
 	u32 gil_waits; /* how many have been recorded */
 	u32 summed_waits; /* how many have been summed since its last SUMMED */
 	u32 summed_ns; /* and their time */
@@ -466,6 +468,12 @@ struct loss {
 	u64 count;
 	s64 first; /* the time of the first loss that the recorder has not yet acknowledged */
 	s64 last; /* the time of the latest loss */
+};
+
+/* The threads whose waits may be left out. It is the only entry of the `summed_threads` map: see short_waits.h. */
+struct summed_threads {
+	s64 next_check;
+	u32 tids[MAX_SUMMED_THREADS]; /* each at its remainder, or 0 */
 };
 
 /* What the probes need to know of the kernel and the recorder. It is the only entry of the `settings` map. */

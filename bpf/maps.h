@@ -11,6 +11,7 @@
 /* Each of these returns a pointer into the map, or 0 if the key is not there. */
 static __always_inline struct settings *lookup_settings(u32 *key);
 static __always_inline struct loss *lookup_loss(u32 *cause);
+static __always_inline struct summed_threads *lookup_summed_threads(u32 *key);
 static __always_inline struct process *lookup_process(u32 *pid);
 static __always_inline struct target *lookup_target(u32 *image);
 static __always_inline struct thread *lookup_thread(u32 *tid);

@@ -25,7 +25,6 @@ enum { STATE_UNINTERRUPTIBLE = 2, STATE_STOPPED = 4, STATE_TRACED = 8 };
 #define NOT_IN_CALL -1 /* the system call number of a thread that an interrupt or a fault took into the kernel */
 #define KERNEL_STACK_BYTES 16384 /* No task's kernel stack is smaller, or is used deeper. */
 
-#define HITS_PER_SLEEP 2 /* what a sleep and its wake-up cost, with the recorder's work; a summed one costs 1 */
 #define SLEEPS_PER_FLUSH 16
 
 /* Counts a sleep for the overhead limit, as count_hit() counts a uprobe. */
@@ -116,6 +115,9 @@ static __always_inline void fall_asleep(struct hit *hit, u32 state)
 	barrier();
 	if (step->call == SYS_FUTEX && is_futex_wait(step->arguments[1]) && !(state & STATE_UNINTERRUPTIBLE)) {
 		wait_on_futex(hit);
+		barrier();
+		if (thread->wait_kind == KIND_GIL)
+			begin_gil_sleep(hit);
 	} else if (is_pause(step) && check_finalizing(hit)) {
 		plan_teardown(hit, TEARDOWN_PARKED);
 	} else if (!thread->waits_for_gil) {
@@ -135,7 +137,7 @@ static __always_inline void resume(struct hit *hit)
 	struct thread *thread = hit->thread;
 	s64 since = thread->ready_since ?: thread->woken_at;
 
-	if (thread->polls_since && end_gil_poll(hit))
+	if (thread->gil_sleep_since && end_gil_sleep(hit))
 		since = 0; /* That time is part of the summed wait. */
 	if (since && hit->now - since >= MIN_READY_NS)
 		emit_ready(hit, hit->now - since, thread->ready_flags);

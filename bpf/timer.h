@@ -13,6 +13,7 @@
 #include "maps.h"
 #include "plan.h"
 #include "python.h"
+#include "short_waits.h"
 #include "sites.h"
 #include "stacks.h"
 #include "threads.h"
@@ -71,10 +72,13 @@ static __always_inline int handle_timer(void)
 	struct step *step;
 	u64 hogging, frame, flags;
 
-	if (!hit.settings || !load_living_thread(&hit) || !load_target(&hit))
+	if (!hit.settings)
+		return 0;
+	hit.now = clock_now(hit.settings);
+	send_lasting_waits(&hit);
+	if (!load_living_thread(&hit) || !load_target(&hit))
 		return 0;
 	thread = hit.thread;
-	hit.now = clock_now(hit.settings);
 	/* If this timer is late, the host of a virtual machine had taken the CPU away. */
 	if (thread->last_on_cpu && hit.now - thread->last_on_cpu > 2 * TIMER_PERIOD_NS)
 		emit_ready(&hit, hit.now - thread->last_on_cpu - TIMER_PERIOD_NS, 0);

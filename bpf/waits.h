@@ -14,7 +14,6 @@
 #include "plan.h"
 #include "pylocks.h"
 #include "python.h"
-#include "short_waits.h"
 
 enum { FUTEX_OP_WAIT = 0, FUTEX_OP_LOCK_PI = 6, FUTEX_OP_WAIT_BITSET = 9, FUTEX_OP_LOCK_PI2 = 13 };
 #define FUTEX_OP_MASK 127
@@ -73,11 +72,6 @@ static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed
 	} else {
 		thread->futex_lock = gil;
 		thread->wait_kind = KIND_GIL;
-		thread->polls_since = polls ? hit->now : 0;
-		if (polls && may_sum_wait(hit)) {
-			thread->is_left_out = 1;
-			step->actions = 0;
-		}
 	}
 }
 

@@ -207,9 +207,9 @@ class TaskSampler:
 
     def work(self) -> None:
         """Goes on with a round of samples if one is due, for one slice of time."""
-        now, cpu_ns = time.monotonic_ns(), time.thread_time_ns()
-        if now < self.next_sample:
+        if (now := time.monotonic_ns()) < self.next_sample:
             return
+        cpu_ns = time.thread_time_ns()
         if self._round is None:
             if self._paid_until <= now:
                 self._paid_until, self._advances = max(self._paid_until, now - _SAVINGS_NS), _MAX_ADVANCES

@@ -72,7 +72,7 @@ class OverheadLimiter:
     def waits_per_period(self) -> int:
         """How many short waits for the GIL a process may have recorded in each period, or 0 for all."""
         affordable_ns = self._limit * _SHORT_WAITS_SHARE * abi.CONSTANTS["SUMMING_PERIOD_NS"]
-        return math.ceil(affordable_ns / max(self._hit_cost_ns, 1))
+        return math.ceil(affordable_ns / max(abi.CONSTANTS["HITS_PER_SLEEP"] * self._hit_cost_ns, 1))
 
     def add(self, probes: Windowed) -> None:
         probes.open_window()

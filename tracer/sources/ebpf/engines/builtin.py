@@ -85,6 +85,7 @@ def _shapes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int, int, int]]:
     return {
         "settings": (_ARRAY, 4, size("settings"), 1),
         "losses": (_ARRAY, 4, size("loss"), abi.CONSTANTS["CAUSES"]),
+        "summed_threads": (_ARRAY, 4, size("summed_threads"), 1),
         "processes": (_HASH, 4, size("process"), sizes["processes"]),
         "targets": (_HASH, 4, size("target"), sizes["targets"]),
         "threads": (_HASH, 4, size("thread"), sizes["threads"]),
