@@ -147,9 +147,9 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 	case OP_PYTHREAD_ACQUIRE: {
 		u64 wait = hint & HINT_TRY ? 0 : registers[REG_ARG1];
 
-		if (hint & HINT_IF_TRY && (wait || (u32)registers[REG_ARG2]))
+		if (hint & HINT_ONLY_TRIES && (wait || (u32)registers[REG_ARG2]))
 			return;
-		if (hint & HINT_IF_KNOWN && !known_lock(hit, first))
+		if (hint & HINT_ONLY_KNOWN_LOCKS && !known_lock(hit, first))
 			return;
 		check_acquire(hit, first);
 		barrier();

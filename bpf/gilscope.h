@@ -83,7 +83,7 @@ enum op {
 
 enum hint {
 	HINT_NO_ARGUMENTS = 1, HINT_FASTCALL = 2, HINT_IN_ARGUMENT = 4, HINT_TIMEOUT = 8, HINT_FROM_FRAME_POINTER = 16,
-	HINT_TRY = 32, HINT_IF_KNOWN = 64, HINT_IF_TRY = 128,
+	HINT_TRY = 32, HINT_ONLY_KNOWN_LOCKS = 64, HINT_ONLY_TRIES = 128,
 	HINT_SUCCEEDED = 256, /* Only the preloaded library gives this one, for a SEM_TRIED. */
 };
 

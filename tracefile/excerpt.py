@@ -35,19 +35,21 @@ class Excerpt:
 
     def lacks_stacks_in(self, trace: Recording) -> bool:
         """Whether some of its events have sites that the trace has not named, or not yet."""
-        used = (np.unique(events["site"]).tolist() for events in self._events(trace))
+        batches = self._events(trace, self._threads(trace))
+        used = (np.unique(events["site"]).tolist() for events in batches)
         return any(site and site not in trace.sites for sites in used for site in sites)
 
     def write(self, trace: Recording, file: BinaryIO) -> None:
         header = trace.header
         wall_start = header.wall_start + self.start - header.start
         writer = TraceWriter(file, replace(header, start=self.start, wall_start=wall_start))
-        for record in self._names(trace):
+        threads = sorted(set(self._threads(trace)) - self._ended_earlier(trace))
+        for record in self._names(trace, threads):
             writer.add(record)
-        for events in self._events(trace):
+        for events in self._events(trace, threads):
             writer.add_events(events)
         orders = trace.orders()
-        orders = orders[np.isin(orders["thread"], self._threads(trace))]
+        orders = orders[np.isin(orders["thread"], threads)]
         writer.add_orders(orders[(orders["time"] >= self.start) & (orders["time"] <= self.end)])
         for record in self._what_was_watched(trace):
             writer.add(record)
@@ -65,21 +67,33 @@ class Excerpt:
         processes = self._processes(trace)
         return [thread.id for thread in trace.threads.values() if thread.process in processes]
 
-    def _names(self, trace: Recording) -> Iterator[Record]:
+    def _ended_earlier(self, trace: Recording) -> set[int]:
+        """Returns the threads that exited before the start, except any that a snapshot still caught."""
+        ended: set[int] = set()
+        for events in trace.events():
+            is_early_exit = (events["type"] == Type.THREAD_EXIT) & (events["time"] < self.start)
+            ended.update(events["thread"][is_early_exit].tolist())
+        later = (snapshot for snapshot in trace.snapshots if snapshot.time >= self.start)
+        return ended - {state.thread for snapshot in later for state in snapshot.threads}
+
+    def _names(self, trace: Recording, threads: list[int]) -> Iterator[Record]:
         processes = self._processes(trace)
         for process in (trace.processes[id] for id in sorted(processes)):
             if (process.end or 0) > self.end:
                 process = replace(process, end=None, exit=None, execed=False)
             yield replace(process, parent=process.parent if process.parent in processes else None)
-        yield from (trace.threads[id] for id in self._threads(trace))
+        yield from (trace.threads[id] for id in threads)
         yield from trace.sites.values()
         yield from (LockName(*key, name) for key, name in trace.lock_names.items() if key[0] in processes)
 
-    def _events(self, trace: Recording) -> Iterator[Table]:
+    def _events(self, trace: Recording, threads: list[int]) -> Iterator[Table]:
         """Yields the events of the span, after the earlier ones that still hold at its start."""
-        threads, lasting = self._threads(trace), np.empty(0, EVENT)
+        lasting = np.empty(0, EVENT)
         for events in trace.events():
-            events = events[np.isin(events["thread"], threads) & (events["time"] <= self.end)]
+            # Without its start, a thread that began later would seem to have run all along.
+            is_wanted = (events["time"] <= self.end) | (events["type"] == Type.THREAD_START)
+            events = events[is_wanted & np.isin(events["thread"], threads)]
+            events["time"] = np.minimum(events["time"], self.end)
             is_early = events["time"] < self.start
             lasting = _still_true(join([lasting, events[is_early]]))
             if not is_early.all():

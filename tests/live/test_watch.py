@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+from gilscope.tracefile.reader import open_trace
 from prometheus_client.parser import text_string_to_metric_families
 
 import gilscope
-from gilscope.tracefile.reader import open_trace
 from gilscope.watching.folder import Folder
 from tests.live.harness import GILSCOPE, TIMEOUT_S, read_until, run, running, script, tell
 from tests.pythons import python_for

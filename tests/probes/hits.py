@@ -121,7 +121,7 @@ def _calls(samples, by_id):
         if probe.op in (Op.RESULT, Op.ONCE_DONE):
             if call := pending.pop(sp, None):
                 call.result = first if Hint.IN_ARGUMENT in probe.hint else result
-        elif Hint.IF_TRY in probe.hint:
+        elif Hint.ONLY_TRIES in probe.hint:
             continue  # It repeats the call that led to it, or is of no PyThread lock.
         elif probe.op is Op.SEM_TRIED:
             calls.append(Call(probe, first, second, result))

@@ -79,8 +79,8 @@ class Hint(IntFlag):
     TIMEOUT = 8  # it has a timeout. A PYTHREAD_ACQUIRE's is the second argument, and negative for none.
     FROM_FRAME_POINTER = 16  # `pushed` counts from the frame pointer
     TRY = 32  # a PYTHREAD_ACQUIRE that only tries, whatever its arguments
-    IF_KNOWN = 64  # a PYTHREAD_ACQUIRE that counts only for a lock which another probe has seen
-    IF_TRY = 128  # one that counts only if its timeout and its flags are both 0
+    ONLY_KNOWN_LOCKS = 64  # a PYTHREAD_ACQUIRE that counts only for a lock which another probe has seen
+    ONLY_TRIES = 128  # one that counts only if its timeout and its flags are both 0
     SUCCEEDED = 256  # a SEM_TRIED whose result is known to be 0. It fits no uprobe's cookie.
 
 

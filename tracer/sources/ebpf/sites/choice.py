@@ -55,7 +55,7 @@ def entry_probe(
 ) -> Probe:
     """Returns the cheapest sound probe on a path from a function's entry, past `skip` instructions."""
     arguments = 1 if Hint.NO_ARGUMENTS in hint else _ARGUMENT_COUNTS.get(op, 1)
-    arguments += Hint.IF_TRY in hint
+    arguments += Hint.ONLY_TRIES in hint
     # A post retries its compare-and-swap in a loop, and the BPF program drops the repeats.
     joins = set() if op is Op.SEM_POST else _joins(code, path)
     stepped, pushed = None, 0

@@ -49,7 +49,7 @@ def _clones(code: Disassembly, probed: set[int]) -> Iterator[ProbedFunction]:
     listings = (code.piece(start).values() for start in code.callers(_RELEASE))
     callees = {each.target for listing in listings for each in listing if each.flow is Flow.CALL}
     general = code.required("_PyMutex_LockTimed")
-    yield ProbedFunction(general, Op.PYTHREAD_ACQUIRE, Hint.IF_TRY, result=True)
+    yield ProbedFunction(general, Op.PYTHREAD_ACQUIRE, Hint.ONLY_TRIES, result=True)
     for entry in sorted(filter(None, callees - probed - {general})):
         if not code.starts_piece(entry) or len(code.binary.function_at(entry) or ()) > _MAX_CLONE_BYTES:
             continue
@@ -57,7 +57,7 @@ def _clones(code: Disassembly, probed: set[int]) -> Iterator[ProbedFunction]:
         if _sets_lock_bit(listing):
             # One that can sleep may also be the slow path of other PyMutexes, whose releases are inline.
             can_sleep = any(each.flow is Flow.CALL for each in listing)
-            hint = Hint.TRY | (Hint.IF_KNOWN if can_sleep else Hint.NONE)
+            hint = Hint.TRY | (Hint.ONLY_KNOWN_LOCKS if can_sleep else Hint.NONE)
             yield ProbedFunction(entry, Op.PYTHREAD_ACQUIRE, hint, result=True)
 
 
