@@ -48,7 +48,8 @@ class PlaceList:
         for number, place in enumerate(self._rows[first : first + limit], first):
             mark = ("›", "bold") if number == self._chosen else " "  # noqa: RUF001
             names, _ = who(self._run, place.threads, place.tasks)
-            words = f"{names} {waits.title(self._run, place)}{' (idle)' * place.for_work}"
+            # The names come last, since they can be long and the line is cut at its end.
+            words = f"{waits.title(self._run, place)}{' (idle)' * place.for_work}: {names}"
             page.line(mark, f"{duration(place.total_ns):>9}  ", (words, "dim" if place.for_work else ""))
 
     def write_open(self, page: SectionWriter) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..analysis.findings import Finding
+from ..analysis.findings import Finding, is_hang
 from ..analysis.findings.selection import Selection
 from ..analysis.report import Report
 from ..analysis.words import listed, safe
@@ -98,7 +98,8 @@ class Watcher(SessionListener):
         log(f"SIGUSR1: {self._save('SIGUSR1')}")
 
     def _save_findings(self) -> None:
-        findings, self._unsaved = sorted(self._unsaved, key=lambda finding: -finding.rank), []
+        findings = sorted(self._unsaved, key=lambda finding: (finding.rank, is_hang(finding)), reverse=True)
+        self._unsaved = []
         self._not_before = time.monotonic() + self._pause_s
         outcome = self._save(findings[0].id)
         for finding in findings:

@@ -37,6 +37,16 @@ SERVICE = """
         with state:
             time.sleep(4)
 
+    def deadlock():
+        other = threading.Lock()
+        def take(first, second):
+            with first:
+                time.sleep(0.05)
+                with second:
+                    pass
+        for locks in (state, other), (other, state):
+            threading.Thread(target=take, args=locks, daemon=True).start()
+
     def crash():
         ctypes.string_at(0)
 
@@ -119,6 +129,15 @@ def test_a_stall_and_a_crash_are_saved_and_a_later_watch_knows_them(tmp_path, se
     [stall], [crash], [left] = (saved(folder, reason) for reason in ("stall", "crash", "flight"))
     assert (stall.verdict.state, crash.verdict.state, left.complete) == ("stalled", "crashed", True)
     assert "the processes have ended" in watch.log
+
+
+@pytest.mark.full
+def test_a_trace_of_several_findings_is_named_after_the_hang(tmp_path, service):
+    folder = tmp_path / "traces"
+    with watching(service, folder, "--max-overhead", 0) as watch:
+        ask(service, "deadlock")
+        read_until(watch.stderr, "error deadlock-")
+    assert [trace.verdict.state for trace in saved(folder, "deadlock")] == ["hung"]
 
 
 def test_a_full_folder_loses_its_oldest_traces_and_those_of_findings_last(tmp_path):

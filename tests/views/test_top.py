@@ -58,6 +58,14 @@ def test_many_threads_leave_room_for_the_rest_on_a_small_screen():
     assert all(part in text for part in ("more threads", "Who made whom wait", "3 events were lost"))
 
 
+def test_a_long_name_does_not_hide_what_a_thread_waits_for():
+    view = TopScreen()
+    view.update(scenes.contended("Thread-1 (process_request_thread)" * 3).run(1000 * MS), 0)
+    rows = screen(view).partition("Where threads wait\n")[2].partition("\n\n")[0].splitlines()
+    assert any("Thread-1" in row for row in rows)
+    assert all(re.search(r"\bfor \w", row) for row in rows), rows
+
+
 def test_names_stay_text():
     view = TopScreen()
     view.update(scenes.contended(scenes.ODD_NAME[10:]).run(1000 * MS), 0)
