@@ -127,6 +127,7 @@ def _alone(workload, python, scale, prefix):
 # Name: (label, how to time one run, the workloads on which it runs by default).
 ROWS = {
     "waits": ("`--level waits`", partial(_gilscope, "waits", 0), "train echo web neighbour"),
+    "summed": ("`--level waits --max-overhead 10`", partial(_gilscope, "waits", 10), "train echo web"),
     "gil": ("`--level gil`", partial(_gilscope, "gil", 0), "train echo web"),
     "locks": ("`--level locks`", partial(_gilscope, "locks", 0), "train echo web"),
     "limited": ("`--level locks --max-overhead 10`", partial(_gilscope, "locks", 10), "train echo web spin"),
