@@ -180,7 +180,7 @@ class Session:
                 salvage()
         if not isinstance(error, Exception):  # our caller is on its way out, as after sys.exit in a handler
             self._end(type(error).__name__)
-        elif recorder.job and recorder.job.runs():
+        elif (job := recorder.job) and job.runs() and job.root not in job.killed:  # dying takes a moment
             with suppress(Exception):
                 self._listener.on_failure(error)
         while recorder.job and recorder.job.runs():
