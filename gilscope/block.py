@@ -31,7 +31,7 @@ from .tracefile.resources import DEFAULT_STALL_S
 from .tracer.options import TRACE_VARIABLE, Options
 
 _POLL_S = 0.2
-_STACKS_TIMEOUT_S = 3.0  # after which the stacks that are still missing are taken to be lost
+_STACKS_TIMEOUT_S = 3.0  # without a new stack, after which those that are still missing are taken to be lost
 _RECORDER_TIMEOUT_S = 30.0
 _HOW_TO_START = (
     "Start Python as root: sudo {python} ... Or, without root, start it or Jupyter with: "
@@ -146,10 +146,14 @@ def _expect_success(helper: subprocess.Popen[bytes]) -> None:
 def _outer_recorder(outer: str, path: Path, overwrite: bool) -> Iterator[Callable[[Excerpt], Recording]]:
     def finish(excerpt: Excerpt) -> Recording:
         labels.ask_for_snapshots()
-        began = time.monotonic()
-        while time.monotonic() < began + _RECORDER_TIMEOUT_S and not (trace := open_trace(outer)).end:
-            may_come = time.monotonic() < began + _STACKS_TIMEOUT_S
-            if excerpt.is_complete_in(trace) and not (may_come and excerpt.lacks_stacks_in(trace)):
+        deadline, stacks, stacks_due = time.monotonic() + _RECORDER_TIMEOUT_S, 0, 0.0
+        while not (trace := open_trace(outer)).end:
+            now, is_complete = time.monotonic(), excerpt.is_complete_in(trace)
+            if not is_complete and now > deadline:
+                break
+            if not is_complete or len(trace.sites) != stacks:
+                stacks, stacks_due = len(trace.sites), min(now + _STACKS_TIMEOUT_S, deadline)
+            if is_complete and (now > stacks_due or not excerpt.lacks_stacks_in(trace)):
                 if (trace.kept_from or 0) <= excerpt.start:
                     return trace
                 raise GilscopeError(

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...tracefile.events import Type
+from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ..model import NOBODY
-from ..timeline.arrays import NEVER_NS, Array, repeats, search, time_order
+from ..timeline.arrays import NEVER_NS, Array, has, repeats, search, time_order
 from ..timeline.rows import Rows
 from ..timeline.stream import Step, Timeline
-from ..timeline.tables import ReadySpans, Spans, ThreadTimes, WaitPieces, ready_spans
+from ..timeline.tables import ASSUMED, ReadySpans, Spans, ThreadTimes, WaitPieces, ready_spans
 from .overlap import time_in
 
 MAX_KEPT_ROWS = 1 << 15  # of each table, from earlier steps
@@ -28,6 +28,7 @@ class _Waits(ThreadTimes):
     site: Array
     waker: Array
     woken_at: Array
+    lacks_gil: Array  # the probes saw that the thread did not hold the GIL
 
 
 @dataclass(kw_only=True)
@@ -91,6 +92,7 @@ class History:
             site=waits.site,
             waker=waker,
             woken_at=waits.end,
+            lacks_gil=~has(waits.flags, ASSUMED | int(Flag.HOLDS_GIL)),
         )
 
     def _note_events(self, step: Step) -> None:
@@ -116,6 +118,10 @@ class History:
     def waiting_within(self, thread: Array, start: Array, end: Array) -> Array:
         """Returns for how much of each span its thread waited."""
         return _time_within(self._waits, thread, start, end)
+
+    def without_gil_within(self, thread: Array, start: Array, end: Array) -> Array:
+        """Returns for how much of each span its thread was seen to wait without holding the GIL."""
+        return _time_within(self._waits[self._waits.lacks_gil != 0], thread, start, end)
 
     def at(self, thread: Array, time: Array) -> Moments:
         """Returns what each thread was doing at each time."""

@@ -209,6 +209,15 @@ def test_a_holder_is_blamed_only_for_the_time_in_which_it_could_have_let_go():
     assert (time.running_ns, time.ready_ns) == pytest.approx((100 * MS, 200 * MS), rel=0.01)
 
 
+@pytest.mark.parametrize(("flags", "found"), [(Flag.HOLDS_GIL, ["gil-hog"]), (0, [])])
+def test_a_thread_that_a_waiter_named_is_no_hog_once_it_sleeps_without_the_gil(flags, found):
+    h = history(Level.WAITS)
+    holder, waiter = h.thread("holder"), h.thread("waiter")
+    h.wait(waiter, GIL, 0, 300 * MS, holder=holder)
+    h.sleep(holder, 10 * MS, 300 * MS, flags=flags)
+    assert kinds(h.run()) == found
+
+
 @pytest.mark.parametrize(
     ("how", "words"),
     [
