@@ -412,9 +412,9 @@ struct thread {
 	u64 futex_lock; /* the lock of the futex wait that is under way, or 0 */
 	u64 switch_number; /* the GIL's count of switches at this thread's last poll */
 	u64 postponed_site; /* the last site whose capture was put off for a sample */
-	s64 gil_sleep_since; /* when its present sleep for the GIL began, if a WOKEN is to end that; else 0 */
+	s64 gil_sleep_since; /* when its present sleep for the GIL began; 0 for a poll in a window, or no sleep */
 	u32 is_left_out; /* 1 if no WAIT has been sent for that sleep: see short_waits.h */
-	u32 waited_long; /* 1 from such a sleep that was not short, until a poll is */
+	u32 waited_long; /* set by a long sleep for the GIL, and cleared by the next short poll */
 	u32 gil_waits; /* how many have been recorded */
 	u32 summed_waits; /* how many have been summed since its last SUMMED */
 	u32 summed_ns; /* and their time */
@@ -473,7 +473,7 @@ struct loss {
 /* The threads whose waits may be left out. It is the only entry of the `summed_threads` map: see short_waits.h. */
 struct summed_threads {
 	s64 next_check;
-	u32 tids[MAX_SUMMED_THREADS]; /* each at its remainder, or 0 */
+	u32 tids[MAX_SUMMED_THREADS]; /* indexed by tid % MAX_SUMMED_THREADS; 0 for a free place */
 };
 
 /* What the probes need to know of the kernel and the recorder. It is the only entry of the `settings` map. */

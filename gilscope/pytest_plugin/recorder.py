@@ -30,7 +30,7 @@ from . import mailbox
 from .mailbox import Mailbox
 from .results import add_to_junit, as_text, load_about_tests, tests_of
 
-_CATCH_UP_NS = 30_000_000_000  # at most, after the tests, for their last events and stacks to be written
+_CATCH_UP_S = 30.0  # at most, after the tests, for their last events and stacks to be written
 _SIGNAL_EVERY_S = 0.5
 _ANSWER_TIMEOUT_S = 2.0  # A process that has not handled the signal by then can run no Python.
 _FINISH_TIMEOUT_S = 30.0  # for one that has, to finish
@@ -55,7 +55,7 @@ class _TestsListener(SessionListener):
         self.suppressions = suppress.load(request["suppress"]) if request["suppress"] else None
         self.reported: set[str] | None = None  # the names of the failures, once pytest has been answered
         self._deadlocked: dict[int, _Deadlocked] = {}  # by pid
-        self._tests_ended: int | None = None
+        self._tests_ended: float | None = None
         self.session: Session
 
     @property
@@ -74,15 +74,18 @@ class _TestsListener(SessionListener):
 
     def on_step(self, recorder: Recorder) -> None:
         assert recorder.job
+        now = time.monotonic()
         if not recorder.job.root_runs() and not recorder.job.is_ending:
             self.session.stop()  # What the tests have left running is theirs.
-        self._tell_of_deadlocks(recorder.job, time.monotonic())
+        self._tell_of_deadlocks(recorder.job, now)
         if self._tests_ended is None and self._mailbox.get(mailbox.TESTS_ENDED):
-            self._tests_ended = time.monotonic_ns()
-        if self._tests_ended and self.reported is None:
-            is_overdue = time.monotonic_ns() > self._tests_ended + _CATCH_UP_NS
-            if is_overdue or recorder.has_caught_up(self._tests_ended):
-                self._answer()
+            self._tests_ended = time.monotonic()
+        if (
+            self._tests_ended
+            and self.reported is None
+            and recorder.is_ready_to_copy(self._tests_ended, _CATCH_UP_S)
+        ):
+            self._answer()
 
     def on_failure(self, error: Exception) -> None:
         self._mailbox.put(mailbox.FINDINGS, {"summary": [], "failures": {"recording": f"gilscope: {error}"}})

@@ -60,9 +60,13 @@ class Watcher(SessionListener):
         if any(each.number == signal.SIGUSR1 for each in new) and not self._requested_at:
             recorder.take_snapshots()
             self._requested_at = time.monotonic()
-        if self._requested_at and _can_save(recorder, self._requested_at):
+        if self._requested_at and recorder.is_ready_to_copy(self._requested_at, _CATCH_UP_S):
             self._save_request()
-        if self._unsaved and self._not_before <= now and _can_save(recorder, self._found_at):
+        if (
+            self._unsaved
+            and self._not_before <= now
+            and recorder.is_ready_to_copy(self._found_at, _CATCH_UP_S)
+        ):
             self._save_findings()
         if self._tidy_at <= now:
             self._tidy_at = now + _TIDY_EVERY_S
@@ -123,10 +127,6 @@ class Watcher(SessionListener):
                 log(f"removed {path}, to keep to --max-size")
         except GilscopeError as error:
             log(error.cause)
-
-
-def _can_save(recorder: Recorder, moment: float) -> bool:
-    return recorder.has_caught_up(int(moment * 1e9)) or time.monotonic() > moment + _CATCH_UP_S
 
 
 def _title(finding: Finding) -> str:

@@ -85,9 +85,14 @@ class Recorder:
     def snapshots(self) -> int:
         return self._snapshots.snapshots
 
-    def has_caught_up(self, moment: int) -> bool:
-        """Returns whether the sink has the events, stacks and coverage up to a moment."""
-        return self._covered_until >= moment and self._stacks.oldest(moment) >= moment
+    def is_ready_to_copy(self, moment: float, patience_s: float) -> bool:
+        """Returns whether the sink has the events, stacks and coverage up to a time of `time.monotonic`.
+
+        From `patience_s` after that time, it returns True whatever is missing.
+        """
+        until = int(moment * 1e9)
+        has_caught_up = self._covered_until >= until and self._stacks.oldest(until) >= until
+        return has_caught_up or time.monotonic() > moment + patience_s
 
     @property
     def shortfall(self) -> GilscopeError | None:
