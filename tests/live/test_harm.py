@@ -254,12 +254,13 @@ def test_a_stranger_that_gets_a_freed_pid_is_neither_traced_nor_signalled(tmp_pa
         input()
     """
     driver = """
-        import signal, subprocess, sys
+        import os, signal, subprocess, sys
         gilscope, python, command, steady = sys.argv[1:]
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         recorder = subprocess.Popen([gilscope, "record", "--", python, command], **pipes)
         pid = int(recorder.stdout.readline())
         recorder.send_signal(signal.SIGSTOP)  # so that it learns of the exit late, and takes no pid itself
+        os.waitpid(recorder.pid, os.WUNTRACED)  # a signal takes effect only later
         with open("/proc/sys/kernel/ns_last_pid", "w") as last:
             last.write(str(pid - 1))
         stranger = subprocess.Popen([python, steady], **pipes)
