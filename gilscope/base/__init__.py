@@ -9,4 +9,5 @@ sudo.py             The user who called sudo, called the *invoking user*.
 imports.py          Imports numpy and matplotlib without their side effects.
 working_folder.py   Leaves the working folder while a library that would read it runs.
 own_program.py      Starts one of gilscope's modules in a Python of its own.
+linux.py            Constants of Linux that some builds of Python leave out.
 """

@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from .linux import O_TMPFILE
+
 CREATE_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -17,7 +19,7 @@ def open_hidden(folder: int, name: str) -> int:
     """Opens a new file. Where possible it has no name until `link_hidden`, so SIGKILL leaves nothing."""
     if Path("/proc/self/fd").exists():
         with suppress(OSError):  # NFS has no O_TMPFILE
-            return os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder)
+            return os.open(".", os.O_WRONLY | O_TMPFILE, 0o600, dir_fd=folder)
     return os.open(name, CREATE_NEW, 0o600, dir_fd=folder)
 
 

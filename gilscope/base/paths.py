@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import TraceFileError
+from .linux import O_PATH
 from .sudo import give_to_invoking_user, has_trusted_owner
 
 CHOOSE_ANOTHER_PATH = "Choose another path."
@@ -31,7 +32,7 @@ def walk(path: str, *, make: bool = False) -> Iterator[tuple[int, str, str]]:
     names = _names_in_reverse(path)
     folder_path = Path(path).parent
     links = 0
-    folder = os.open("/" if path.startswith("/") else ".", os.O_PATH)
+    folder = os.open("/" if path.startswith("/") else ".", O_PATH)
     try:
         while True:
             name = names.pop()
@@ -40,7 +41,7 @@ def walk(path: str, *, make: bool = False) -> Iterator[tuple[int, str, str]]:
             if make and not look_up(folder, name):
                 _make_one_folder(folder, name)
             # The link is checked and read through one descriptor, so it can't be swapped in between.
-            parent, folder = folder, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+            parent, folder = folder, os.open(name, O_PATH | os.O_NOFOLLOW, dir_fd=folder)
             try:
                 found = os.fstat(folder)
                 if not _is_link(found):
@@ -54,13 +55,13 @@ def walk(path: str, *, make: bool = False) -> Iterator[tuple[int, str, str]]:
                 if links > _MAX_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                 if names and _is_on_proc(found):  # the text of /proc/PID/root is not where it leads
-                    step = os.open(name, os.O_PATH, dir_fd=parent)
+                    step = os.open(name, O_PATH, dir_fd=parent)
                 else:
                     target = os.readlink("", dir_fd=folder)
                     if not names:
                         folder_path = (folder_path / target).parent
                     names += _names_in_reverse(target)
-                    step = os.open("/", os.O_PATH) if target.startswith("/") else os.dup(parent)
+                    step = os.open("/", O_PATH) if target.startswith("/") else os.dup(parent)
                 os.close(folder)
                 folder = step
             finally:

@@ -47,7 +47,7 @@ class Cpu:
         return {number: name for name, number in self.syscalls.items()}
 
 
-# The calls that we watch or that a thread can sleep in: their numbers on x86-64 and on arm64.
+# The calls that we make or watch, or that a thread can sleep in: their numbers on x86-64 and on arm64.
 _SYSCALLS: dict[str, tuple[int, int | None]] = {
     "read": (0, 63), "write": (1, 64), "open": (2, None), "close": (3, 57), "stat": (4, None),
     "fstat": (5, 80), "lstat": (6, None), "poll": (7, None), "mmap": (9, 222), "mprotect": (10, 226),
@@ -68,7 +68,7 @@ _SYSCALLS: dict[str, tuple[int, int | None]] = {
     "accept4": (288, 242), "recvmmsg": (299, 243), "sendmmsg": (307, 269), "getrandom": (318, 278),
     "execveat": (322, 281), "statx": (332, 291), "bpf": (321, 280), "perf_event_open": (298, 241),
     "io_uring_enter": (426, 426), "pidfd_open": (434, 434), "clone3": (435, 435), "openat2": (437, 437),
-    "epoll_pwait2": (441, 441), "futex_waitv": (449, 449),
+    "epoll_pwait2": (441, 441), "futex_waitv": (449, 449), "memfd_create": (319, 279),
 }  # fmt: skip
 
 X86_64 = Cpu(

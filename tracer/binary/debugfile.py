@@ -6,14 +6,13 @@ Failing that, it unpacks the symbols that Fedora and its relatives keep in the s
 from __future__ import annotations
 
 import lzma
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from .elf import BadBinary, Binary, Symbol
-from .files import MAX_READ_BYTES, FileSystem
+from .files import MAX_READ_BYTES, FileSystem, memory_file
 from .identity import read_debug_link
 
 _DEBUG_FOLDER = "/usr/lib/debug"
@@ -64,10 +63,7 @@ def _embedded(binary: Binary) -> Binary | None:
     packed = binary.headers.file.read(section.offset, section.size)
     with suppress(OSError, BadBinary, lzma.LZMAError):
         data = lzma.LZMADecompressor(memlimit=2 * MAX_READ_BYTES).decompress(packed, MAX_READ_BYTES)
-        with os.fdopen(os.memfd_create("debugdata"), "wb") as file:
-            file.write(data)
-            file.flush()
-            return Binary.adopt(os.dup(file.fileno()), binary.path)
+        return Binary.adopt(memory_file(data), binary.path)
     return None
 
 

@@ -15,11 +15,13 @@ from contextlib import suppress
 from typing import Protocol
 
 from ...base.errors import TargetError
+from ...base.linux import O_PATH
 from .cpu import CPU
 
 MAX_READ_BYTES = 64 << 20
 MAX_NAME_BYTES = 16 << 10
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
+_MFD_CLOEXEC = ctypes.c_long(1)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -83,16 +85,26 @@ class File(Descriptor):
         return text.decode(errors="replace")
 
 
+def memory_file(content: bytes) -> int:
+    """Returns the descriptor of a new file that is only in memory. Some builds lack `os.memfd_create`."""
+    fd: int = _libc.syscall(ctypes.c_long(CPU.syscalls["memfd_create"]), b"gilscope", _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(fd, "wb") as file:
+        file.write(content)
+        return os.dup(fd)
+
+
 def open_regular(path: str, folder: int | None = None) -> int:
     """Opens a regular file. It follows links, so it is only for paths from the kernel or the user."""
-    return _reopen(Descriptor(os.open(path, os.O_PATH, dir_fd=folder)))
+    return _reopen(Descriptor(os.open(path, O_PATH, dir_fd=folder)))
 
 
 def open_within(root: int, path: str) -> int:
     """Opens `path` as a process whose root is the folder `root` would: no link or `..` leads out."""
     if "\0" in path:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
+    how = struct.pack("QQQ", O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
     call, size = ctypes.c_long(CPU.syscalls["openat2"]), ctypes.c_size_t(len(how))
     fd = _libc.syscall(call, ctypes.c_long(root), os.fsencode(path), how, size)
     if fd >= 0:
@@ -115,7 +127,7 @@ def _walk(root: int, path: str) -> Descriptor:
         if part == "..":
             trail = trail[:-1] or trail
         elif part not in ("", "."):
-            step = Descriptor(os.open(part, os.O_PATH | os.O_NOFOLLOW, dir_fd=trail[-1].fd))
+            step = Descriptor(os.open(part, O_PATH | os.O_NOFOLLOW, dir_fd=trail[-1].fd))
             if stat.S_ISLNK(os.fstat(step.fd).st_mode):
                 target = os.readlink("", dir_fd=step.fd)
                 parts += target.split("/")[::-1]

@@ -7,8 +7,9 @@ from collections import defaultdict
 from contextlib import suppress
 
 from ...base.errors import TargetError
+from ...base.linux import O_PATH
 from ..binary.elf import BadBinary, Binary
-from ..binary.files import Descriptor
+from ..binary.files import Descriptor, memory_file
 from .core_file import CoreFile
 from .root import Root
 from .space import PAGE_BYTES, VDSO, AddressSpace, Mapping, Module, load_bias
@@ -24,7 +25,7 @@ class CoreSpace(AddressSpace):
     def __init__(self, core: CoreFile, executable: str | None, root: str) -> None:
         """Looks for the files under the folder `root`. `executable` takes the place of the program's own."""
         try:
-            super().__init__(Root(Descriptor(os.open(root, os.O_PATH | os.O_DIRECTORY))))
+            super().__init__(Root(Descriptor(os.open(root, O_PATH | os.O_DIRECTORY))))
         except OSError as error:
             raise TargetError(f"Can't open {root}: {error.strerror}.", "Give --root a folder.") from None
         self.files: dict[str, Binary] = {}  # by the path in the core
@@ -66,9 +67,7 @@ class CoreSpace(AddressSpace):
     def _add_vdso(self, core: CoreFile) -> None:
         start = core.auxiliary.get(_AT_SYSINFO_EHDR, 0)
         with suppress(BadBinary):
-            fd = os.memfd_create("vdso")
-            os.write(fd, core.stored(start, _MAX_VDSO_BYTES))
-            binary = Binary.adopt(fd, VDSO)
+            binary = Binary.adopt(memory_file(core.stored(start, _MAX_VDSO_BYTES)), VDSO)
             if (bias := load_bias(binary, start, 0)) is not None:
                 self.add(Module(binary, bias, self.root, listed=True))
 

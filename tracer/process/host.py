@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from ...base.linux import O_PATH
+
 _LOCK = re.compile(
     r"(\d+): +(-> +)?(FLOCK|POSIX|OFDLCK) +\w+ +(READ|WRITE) +(-?\d+) +(\w+:\w+):(\d+) +(\d+) +(\w+)"
 )
@@ -58,7 +60,7 @@ class DescriptorInfo:
     def access(self) -> int | None:
         """O_RDONLY, O_WRONLY or O_RDWR. None if it can neither be read nor written."""
         flags = self.number("flags", 8)
-        return None if flags is None or flags & os.O_PATH else flags & os.O_ACCMODE
+        return None if flags is None or flags & O_PATH else flags & os.O_ACCMODE
 
     def locks(self) -> list[FileLock]:
         return [lock for _, _, lock in parse_locks(self.text)]

@@ -11,6 +11,7 @@ from functools import cache
 
 from ...base.errors import TargetError
 from ..binary.elf import BadBinary, Binary
+from ..binary.files import memory_file
 from .mapped_files import ProcessFiles
 from .root import Root
 from .space import FOREVER, PAGE_BYTES, VDSO, AddressSpace, Mapping, Module, load_bias, round_up_to_page
@@ -134,7 +135,6 @@ def _vdso() -> Binary:
     """Returns gilscope's own vDSO. The kernel gives the same one to every 64-bit process."""
     for mapping in ProcessFiles(int(os.readlink("/proc/self"))).code_mappings()[0]:  # noqa: PTH115
         if mapping.path == VDSO:
-            fd = os.memfd_create("vdso")
-            os.write(fd, ctypes.string_at(mapping.start, mapping.end - mapping.start))
-            return Binary.adopt(fd, VDSO)
+            code = ctypes.string_at(mapping.start, mapping.end - mapping.start)
+            return Binary.adopt(memory_file(code), VDSO)
     raise BadBinary("This process has no vDSO.")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ...base.errors import TargetError
+from ...base.linux import O_PATH
 from ..binary.files import Descriptor, open_regular
 from .procfs import task_folders
 from .root import Root, link_target
@@ -24,7 +25,7 @@ class ProcessFiles:
         self.root = root or Root.own()
         self._process = Descriptor(-1)
         with suppress(FileNotFoundError, ProcessLookupError):
-            self._process = Descriptor(os.open(f"/proc/{pid}", os.O_PATH))
+            self._process = Descriptor(os.open(f"/proc/{pid}", O_PATH))
         self._task = self._process
         self.look_again()
 
@@ -32,9 +33,9 @@ class ProcessFiles:
         """Follows a chdir, a chroot, or the exit of the main thread."""
         for task in task_folders(self.pid):
             with suppress(OSError):
-                folder = Descriptor(os.open(task, os.O_PATH))
+                folder = Descriptor(os.open(task, O_PATH))
                 os.stat(f"task/{task.name}", dir_fd=self._process.fd)  # still our process's thread
-                root = Descriptor(os.open("root", os.O_PATH, dir_fd=folder.fd))
+                root = Descriptor(os.open("root", O_PATH, dir_fd=folder.fd))
                 mounts = Descriptor(os.open("ns/mnt", os.O_RDONLY, dir_fd=folder.fd))
                 prefix = link_target("root", folder.fd).rstrip("/")
                 self.root = self.root.moved_to(root, prefix, link_target("cwd", folder.fd), mounts)

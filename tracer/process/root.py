@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ...base.linux import O_PATH
 from ..binary.files import Descriptor, open_within
 
 
@@ -21,7 +22,7 @@ class Root:
     @classmethod
     def own(cls) -> Root:
         """Returns gilscope's own root and working folder."""
-        return cls(Descriptor(os.open("/", os.O_PATH)), cwd=link_target("/proc/self/cwd"))
+        return cls(Descriptor(os.open("/", O_PATH)), cwd=link_target("/proc/self/cwd"))
 
     def moved_to(self, folder: Descriptor, prefix: str, cwd: str, mounts: Descriptor) -> Root:
         """Returns the Root of these, with our descriptors if they are the same: a job has few to spare."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import fcntl
 from collections.abc import Collection
 
+from ....base.linux import F_OFD_SETLKW
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
 from ...process.host import FileLock, OpenFile
@@ -16,7 +17,7 @@ from .calls import as_int, call_of
 from .holders import Holders, find_holders, info_of, job_pids
 from .waiter import Surroundings, Waiter, printable
 
-_FCNTL_FAMILIES = {fcntl.F_SETLKW: "POSIX", fcntl.F_OFD_SETLKW: "OFDLCK"}
+_FCNTL_FAMILIES = {fcntl.F_SETLKW: "POSIX", F_OFD_SETLKW: "OFDLCK"}
 
 
 def find(waiter: Waiter) -> list[Need] | None:
