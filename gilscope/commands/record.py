@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from .. import signals
+from ..base.errors import TraceFileError
 from ..session import Session
 from ..tracer.options import DEFAULT_GRACE_S, Options
 from ..tracer.process import procfs
@@ -71,8 +72,17 @@ def run(arguments: argparse.Namespace) -> int:
     if path.is_file():
         report = reporting.load([path], suppressions, arguments.stall)
         print(file=sys.stderr)
-        failed = reporting.show(report, fail_on, sys.stderr)
-        print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)
+        try:
+            is_free = not options.command and not _is_standard_output(path)
+            failed = reporting.show(report, fail_on, sys.stdout if is_free else sys.stderr)
+        finally:
+            print(f"\nThe trace is in {path}. Try: gilscope plot {path} -o timeline.png", file=sys.stderr)
+    elif not path.exists():
+        _say_what_is_left(session.recorder, path)
+        raise TraceFileError(
+            f"{path} was moved or removed during the recording, so there is no report.",
+            "If it was moved, read it with `gilscope report`.",
+        )
     elif fail_on:
         print(f"gilscope: --fail-on can't read the trace back from {path}", file=sys.stderr)
         failed = True
@@ -81,6 +91,10 @@ def run(arguments: argparse.Namespace) -> int:
     if failed:
         return 1
     return _STATUS_IF_ENDED_BY_US if outcome.ended_command else _shell_status(outcome.exit_code or 0)
+
+
+def _is_standard_output(path: Path) -> bool:
+    return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
 
 
 def _say_what_is_left(recorder: Recorder, path: Path) -> None:

@@ -143,10 +143,13 @@ def read_until(stream, text):
 
 @contextmanager
 def attached(folder, pid, *flags, **options):
-    """Records while the block runs, then sends Ctrl-C. The Recorded has the recorder as `.process`."""
+    """Records while the block runs, then sends Ctrl-C. The Recorded has the recorder as `.process`.
+
+    The report is sent to stderr, so that it is where it is for a launched command.
+    """
     recorded = Recorded(new_path(folder))
     command = GILSCOPE, "record", "-o", recorded.path, "-p", pid, *flags
-    with running(*command, stderr=subprocess.PIPE, **options) as recorder:
+    with running("sh", "-c", 'exec "$@" >&2', "sh", *command, stderr=subprocess.PIPE, **options) as recorder:
         recorded.process = recorder
         recorded.stderr = read_until(recorder.stderr, "recording")
         yield recorded

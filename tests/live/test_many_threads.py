@@ -83,8 +83,8 @@ def test_ctrl_c_while_attaching_leaves_the_other_processes_alone_and_says_so(tmp
         with running(*command, stderr=subprocess.PIPE) as recorder:
             harness.wait_until(recorded.path.exists)  # it is made just before the attaching begins
             recorder.send_signal(signal.SIGINT)
-            stderr = recorder.communicate(timeout=harness.TIMEOUT_S)[1]
-    assert "ended while gilscope was attaching" in " ".join(stderr.split())
+            report = recorder.communicate(timeout=harness.TIMEOUT_S)[0]
+    assert "ended while gilscope was attaching" in " ".join(report.split())
     assert sum(bool(process.problem) for process in open_trace(recorded.path).processes.values()) > 50
 
 
