@@ -99,15 +99,20 @@ def _caveats(before: Run, after: Run) -> Iterator[str]:
     for name, run, other, what in (("later", after, before, "gone"), ("earlier", before, after, "new")):
         doubt = f"so a finding may only seem to be {what}."
         if not _watched_ns(run) and _watched_ns(other):
-            yield f"The {name} trace is a dump, {doubt}"
+            yield f"The {name} trace {'is a dump' if _is_dump(run) else 'has no watched time'}, {doubt}"
         elif _lock_share(run) < _lock_share(other) / 2:
             yield f"The {name} trace watched lock holds for less of its time, {doubt}"
         if run.lost_events or not run.complete or any(process.problem for process in run.processes):
             yield f"The {name} trace is not whole, or a process in it was not probed, {doubt}"
-    if not (_watched_ns(before) and _watched_ns(after)):
-        yield "A dump has no totals, so waits are not compared."
+    if without_totals := [run for run in (before, after) if not _watched_ns(run)]:
+        which = "A dump" if all(map(_is_dump, without_totals)) else "A trace with no watched time"
+        yield f"{which} has no totals, so waits are not compared."
     elif len({all(header.scheduler for header in run.headers) for run in (before, after)}) > 1:
         yield "Only one of the traces has sleeps and waits for I/O, so those can't be compared."
+
+
+def _is_dump(run: Run) -> bool:
+    return all(header.level is None for header in run.headers)
 
 
 def _lock_share(run: Run) -> float:

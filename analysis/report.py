@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..base.errors import GilscopeError
@@ -27,11 +27,15 @@ class Report:
     findings: list[Finding]  # the worst first
     suppressed: list[Finding]
     moments: Moments
+    suppressions: Suppressions = field(default_factory=Suppressions)
 
     @cached_property
     def verdict(self) -> Verdict:
         everything = sorted([*self.findings, *self.suppressed], key=lambda finding: -finding.rank)
         return judge(self.run, everything, self.moments)
+
+    def unmatched_rules(self) -> Suppressions:
+        return self.suppressions.unmatched(self.suppressed)
 
     def threads_to_list(self) -> list[Node]:
         return threads_to_list(self.run, (*self.findings, *self.suppressed), self.moments)
@@ -58,8 +62,7 @@ def from_run(
     run: Run, suppressions: Suppressions | None = None, *, stall_s: float = DEFAULT_STALL_S
 ) -> Report:
     """Returns the report of a Run that has already been analyzed."""
-    report = Report(run, [], [], Moments(run))
+    report = Report(run, [], [], Moments(run), suppressions or Suppressions())
     for finding in find_all(run, stall_s=stall_s, moments=report.moments):
-        is_suppressed = suppressions is not None and suppressions.matches(finding)
-        (report.suppressed if is_suppressed else report.findings).append(finding)
+        (report.suppressed if report.suppressions.matches(finding) else report.findings).append(finding)
     return report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,7 +19,9 @@ from .registry import KINDS
 
 MAX_BYTES = 1 << 20
 _FIELDS = ("id", "function", "library")
-_ID = re.compile(rf"({'|'.join(KINDS)})-[0-9a-f]{{8}}")
+_ID = re.compile(rf"(?<![\w-])(?:{'|'.join(KINDS)})-[0-9a-f]{{8}}(?![\w-])")
+_QUOTED = re.compile(r"[\"'`\u2018\u201c](.+)[\"'`\u2019\u201d],?")
+_MAX_LISTED = 10
 # UTF-32's little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -32,10 +34,11 @@ _SYNTAX = "Write one on each line: a finding's id, function:GLOB or library:GLOB
 
 @dataclass(frozen=True, slots=True)
 class SuppressionRule:
-    """One line of a suppression file."""
+    """One id or glob of a suppression file."""
 
     field: str | None  # one of _FIELDS; None matches a function or a library
     pattern: str
+    where: str = ""  # the file and the line
 
     def matches(self, finding: Finding) -> bool:
         if self.field == "id":
@@ -62,6 +65,16 @@ class Suppressions:
     def matches(self, finding: Finding) -> bool:
         return any(rule.matches(finding) for rule in self.rules)
 
+    def unmatched(self, findings: Sequence[Finding]) -> Suppressions:
+        """Returns the rules that match none of these findings."""
+        return Suppressions(tuple(rule for rule in self.rules if not any(map(rule.matches, findings))))
+
+    def as_warnings(self) -> list[str]:
+        """Returns lines which say that these rules have matched nothing."""
+        lines = [f"{rule.where} matched no finding: {clip(rule.pattern, 80)}" for rule in self.rules]
+        more = len(lines) - _MAX_LISTED
+        return lines if more <= 1 else [*lines[:_MAX_LISTED], f"{more:,} more rules matched no finding."]
+
 
 def load(path: str | os.PathLike[str]) -> Suppressions:
     name = safe(os.fspath(path))
@@ -87,23 +100,28 @@ def load(path: str | os.PathLike[str]) -> Suppressions:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         # A # starts a comment only after a blank: C++ has names such as {lambda()#1}.
         if rule := " ".join(re.sub(r"(^|\s)#.*", "", line.lstrip("\ufeff")).split()):
-            rules.append(_parse(rule, f"{name}, line {number}"))
+            rules += _parse(_unquoted(rule), f"{name}, line {number}")
     return Suppressions(tuple(rules))
 
 
-def _parse(text: str, where: str) -> SuppressionRule:
+def _unquoted(text: str) -> str:
+    return quoted[1] if (quoted := _QUOTED.fullmatch(text)) else text
+
+
+def _parse(text: str, where: str) -> list[SuppressionRule]:
+    """Returns a line's rules. A line with ids in it stands for those, so a report's lines can be pasted."""
     if not text.isprintable():
         raise GilscopeError(f"{where} is not text: {clip(safe(text), 60)}", "Save the file as UTF-8.")
-    if _ID.fullmatch(text.lower()):
-        return SuppressionRule("id", text.lower())
+    if ids := _ID.findall(text.lower()):
+        return [SuppressionRule("id", id, where) for id in dict.fromkeys(ids)]
     if prefixed := re.fullmatch(r"([A-Za-z_]+) ?:(?!:) ?(.*)", text):
-        field, pattern = prefixed[1].lower(), prefixed[2]
+        field, pattern = prefixed[1].lower(), _unquoted(prefixed[2])
         if field not in _FIELDS or not pattern:
             raise GilscopeError(f"{where}: can't read the rule {clip(text, 60)}", _SYNTAX)
-        return SuppressionRule(field, pattern)
+        return [SuppressionRule(field, pattern, where)]
     if any(text.startswith((f"{kind}-", f"{kind}*")) or (text == kind and "-" in kind) for kind in KINDS):
         raise GilscopeError(
             f"{where}: {clip(text, 60)} is not a finding's id.",
             "Copy the id from the report. To suppress a whole kind, write for example id:gil-hog-*",
         )
-    return SuppressionRule(None, text)
+    return [SuppressionRule(None, text, where)]

@@ -129,6 +129,7 @@ class _TestsListener(SessionListener):
         lines += [f"And {len(serious) - _MAX_LISTED:,} more."] * (len(serious) > _MAX_LISTED)
         lines = lines or [f"No errors or warnings in {watched.subject(report.run)}."]
         lines += [f"{counted(len(report.suppressed), 'finding')} suppressed."] * bool(report.suppressed)
+        lines += report.unmatched_rules().as_warnings()
         if failures or self._keeps_trace:
             lines.append(f"For the whole report: gilscope report {self._path}")
         return list(map(safe, lines))

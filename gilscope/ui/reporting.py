@@ -72,6 +72,9 @@ def show(
         write_json(report, out)
     else:
         print_report(report, out, full_stacks=full_stacks)
+    out.flush()
+    for warning in report.unmatched_rules().as_warnings():
+        print(f"gilscope: warning: {warning}", file=sys.stderr)
     failures = fail_on.failures(report.run, report.findings) if fail_on else []
     for failure in failures:
         print(f"gilscope: --fail-on: {failure}", file=sys.stderr)
