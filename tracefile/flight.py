@@ -36,7 +36,7 @@ class FlightRecorder:
 
     def advance(self) -> Appender | None:
         """Cuts if it is time to. Returns the trace's new appender, if the file was exchanged."""
-        if self.retained.now - self._last_cut < self._keep_last_ns:
+        if not self._is_time_to_cut():
             return None
         current = None
         if self._successor:
@@ -44,17 +44,43 @@ class FlightRecorder:
             self._file.replace(successor)
             current.file = self._file
             self.kept_from = self._last_cut
-        self._last_cut = self.retained.now + 1
         successor = self._file.successor()
         try:
             self._successor = successor, Appender(successor)
         except TraceFileError:
             self._file.discard(successor)
             raise
-        self.append(Payload(HEADER, pack({"header": to_json(self._header), "kept_from": self._last_cut})))
-        for payload in self.retained.cut(self._last_cut):
+        for payload in self._cut():
             self.append(payload)
         return current
+
+    def advance_without_files(self) -> None:
+        """Keeps what is retained within its bounds, while nothing can be written."""
+        if self._is_time_to_cut():
+            self._cut()
+
+    def move(self) -> None:
+        """Copies the trace to where its path now leads, and goes on there."""
+        self.close()
+        self._file.create_again(with_content=True)
+
+    def start_again(self) -> Appender:
+        """Puts a trace that begins now in place of one that lacks some chunks, and returns its appender."""
+        self._file.create_again(with_content=False)
+        appender = Appender(self._file)
+        for payload in self._cut():
+            appender.append(payload)
+        self.kept_from = self._last_cut
+        return appender
+
+    def _is_time_to_cut(self) -> bool:
+        return self.retained.now - self._last_cut >= self._keep_last_ns
+
+    def _cut(self) -> list[Payload]:
+        """Forgets what is no longer needed, and returns the first chunks of a trace that begins now."""
+        time = self._last_cut = self.retained.now + 1
+        header = Payload(HEADER, pack({"header": to_json(self._header), "kept_from": time}))
+        return [header, *self.retained.cut(time)]
 
     def close(self) -> None:
         if self._successor:

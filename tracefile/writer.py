@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from ..base.errors import TraceFileError
+from ..base.output import ReplaceableOutput, open_for_reading
 from ..base.transaction import Transaction
 from . import arrays, columns, fields
 from .chunks import HEADER, Appender, Payload, TooLarge, pack
@@ -32,11 +33,16 @@ class TraceWriter:
 
     With `keep_last` (nanoseconds), the file must come from `output.create`, and older events are dropped.
     After a TraceFileError, what was written stays readable, and `close` only cleans up.
+
+    A flight recorder with `outlasts_failures` raises no such error. It notes it in `interruption`, and drops
+    events until `reopen` succeeds.
     """
 
     on_failure = "What was written so far is kept."  # follows the cause in an error's message
 
     def __init__(self, file: BinaryIO, header: Header, keep_last: int | None = None) -> None:
+        self.outlasts_failures = False
+        self.interruption: TraceFileError | None = None
         self._flight = None if keep_last is None else FlightRecorder(file, header, keep_last)
         self._appender = Appender(file)
         self._appender.append(Payload(HEADER, pack({"header": fields.to_json(header)})))
@@ -79,9 +85,21 @@ class TraceWriter:
     def flush(self) -> None:
         """Hands everything so far to the kernel, where it outlives this process."""
         self._write_pending()
-        if self._flight:
-            with self._stopping_at_failure():
+        if self._flight and self.interruption:
+            self._flight.advance_without_files()
+        elif self._flight:
+            with self._stopping_at_failure(), self._noting_interruption():
                 self._appender = self._flight.advance() or self._appender
+
+    def reopen(self) -> None:
+        """Has a flight recorder go on in a new file at its path. After an interruption, that begins now."""
+        assert self._flight
+        self._write_pending()
+        with self._noting_interruption():
+            if self.interruption:
+                self._appender, self.interruption = self._flight.start_again(), None
+            else:
+                self._flight.move()
 
     def close(self, end: End) -> None:
         if self._flight and self._flight.kept_from is not None:
@@ -99,8 +117,9 @@ class TraceWriter:
         """Writes the trace so far into another file, with an end. The trace's own file must be open."""
         if not self._closed:
             self._write_pending()
-        # Not by its path, which another user may be able to change.
-        with Path(f"/proc/self/fd/{self._appender.file.fileno()}").open("rb") as own:
+        if self.interruption:
+            raise TraceFileError(self.interruption.cause, self.interruption.remedy)
+        with open_for_reading(self._appender.file) as own:
             shutil.copyfileobj(own, file)
         if not self._closed:
             appender, kept_from = copy.copy(self._appender), self._flight.kept_from if self._flight else None
@@ -109,6 +128,10 @@ class TraceWriter:
                 [End(max(self._latest, self._watched_until), reason, kept_from)]
             ):
                 appender.append(payload)
+
+    def _is_removed(self) -> bool:
+        file = self._appender.file
+        return isinstance(file, ReplaceableOutput) and not os.fstat(file.fileno()).st_nlink
 
     def _count(self, table: Table) -> None:
         self._rows += len(table)
@@ -143,10 +166,21 @@ class TraceWriter:
             self._append(fields.pack_records([r for r in records if isinstance(r, late)]))
 
     def _append(self, payloads: Iterable[Payload]) -> None:
-        for payload in payloads:
-            self._appender.append(payload)
-            if self._flight:
-                self._flight.append(payload)
+        with self._noting_interruption():
+            for payload in () if self.interruption else payloads:
+                self._appender.append(payload)
+                if self._flight:
+                    self._flight.append(payload)
+
+    @contextmanager
+    def _noting_interruption(self) -> Iterator[None]:
+        try:
+            yield
+        except TraceFileError as error:
+            if not (self._flight and self.outlasts_failures):
+                raise
+            self.interruption = error
+            self._flight.close()
 
     @contextmanager
     def _stopping_at_failure(self) -> Iterator[None]:
@@ -160,7 +194,8 @@ class TraceWriter:
         except (TraceFileError, TooLarge) as error:
             if isinstance(error, TooLarge):
                 error = TraceFileError("A record is too large for a trace.", "Please report this.")
-            self._failure = TraceFileError(f"{error.cause} {self.on_failure}", error.remedy)
+            outcome = "The trace has been removed." if self._is_removed() else self.on_failure
+            self._failure = TraceFileError(f"{error.cause} {outcome}", error.remedy)
             raise self._failure from error
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import io
 import os
+import shutil
 import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from .errors import TraceFileError
 from .hidden_files import CREATE_NEW, hidden_name, link_hidden, open_hidden, rename
@@ -87,6 +89,24 @@ class ReplaceableOutput(Output):
         # The last close frees the old file's pages and blocks, which for gigabytes takes seconds.
         threading.Thread(target=os.close, args=(old,), daemon=True).start()
 
+    def create_again(self, *, with_content: bool) -> None:
+        """Makes a new file wherever the path now leads. This object then writes to it."""
+        with writing(self.name), walk(self.name) as (folder, entry, _):
+            own, there = os.fstat(self.fileno()), look_up(folder, entry)
+            check_replaceable(folder, entry, self.name, bool(there and os.path.samestat(there, own)))
+            if there:
+                os.unlink(entry, dir_fd=folder)
+            with (
+                Output(os.open(entry, CREATE_NEW, 0o600, dir_fd=folder), self.name) as new,
+                open_for_reading(self) as old,
+            ):
+                give_to_invoking_user(new.fileno(), stat.S_IMODE(own.st_mode))
+                os.dup2(new.fileno(), self.fileno(), inheritable=False)
+                os.dup2(folder, self._folder, inheritable=False)
+                self._entry = entry
+                if with_content:
+                    shutil.copyfileobj(old, new)
+
     def discard(self, successor: Output) -> None:
         """Closes and removes a successor that will not be used."""
         successor.close()
@@ -111,6 +131,11 @@ def create(path: StrPath, *, overwrite: bool = False, mode: int = 0o600) -> Outp
         fd = os.open(entry, CREATE_NEW, 0o600, dir_fd=folder)
         give_to_invoking_user(fd, mode)
         return ReplaceableOutput(fd, path, folder, entry)
+
+
+def open_for_reading(file: BinaryIO) -> BinaryIO:
+    """Opens a file that is being written. Not by its path, which another user may be able to change."""
+    return Path(f"/proc/self/fd/{file.fileno()}").open("rb")
 
 
 def make_folder(path: StrPath) -> None:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from .. import signals
 from ..analysis.findings import selection
 from ..base.errors import GilscopeError
-from ..session import Session
 from ..tracer.options import Options
 from ..ui import flags, reporting
 from ..watching.folder import Folder
+from ..watching.session import LastingSession
 from ..watching.watcher import Watcher, log
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         metrics = stack.enter_context(closing(_serve(*arguments.metrics))) if arguments.metrics else None
         folder = stack.enter_context(closing(Folder(Path(arguments.output), int(arguments.max_size * 1e6))))
         watcher = Watcher(folder, save_on, received, arguments.keep_last, metrics)
-        session = Session(
+        session = watcher.session = LastingSession(
             options,
             folder.flight,
             listener=watcher,
@@ -71,7 +71,6 @@ def run(arguments: argparse.Namespace) -> int:
             received=received,
             read_every_s=min(_READ_EVERY_S, arguments.keep_last / 4),
         )
-        watcher.save_copy = session.save_copy
         outcome = session.run()
     reasons = {"exited": "the processes have ended", "duration": "--duration is over"}
     log(f"stopped watching, since {reasons.get(outcome.reason, f'{outcome.reason} has come')}")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..base import output
 from ..base.errors import TraceFileError
-from ..base.paths import walk
+from ..base.paths import look_up, walk
 
 _FLIGHT = "flight.gilscope"
 _SAVED = re.compile(r"\d{8}T\d{6}Z(\.\d+)?-(?P<reason>[\w-]+)\.gilscope")  # No other file is ever removed.
@@ -24,16 +24,21 @@ class Folder:
     def __init__(self, path: Path, limit_bytes: int) -> None:
         self.path, self.flight = path, path / _FLIGHT
         self._limit_bytes = limit_bytes
-        output.make_folder(path)
-        with output.writing(path), walk(f"{path}/.") as (folder, _, _):
-            self._fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise TraceFileError(
-                f"Another `gilscope watch` uses {path}.", "Give each its own folder."
-            ) from None
+        self._fd = _make_and_lock(path)
+        self._keep_earlier_flight()
+
+    def is_gone(self) -> bool:
+        """Returns whether the folder has been removed, or its path leads to another."""
+        with suppress(OSError):
+            return not os.path.samestat(self.path.stat(), os.fstat(self._fd))
+        return True
+
+    def make_again(self) -> None:
+        old, self._fd = self._fd, _make_and_lock(self.path)
+        os.close(old)
+        self._keep_earlier_flight()
+
+    def _keep_earlier_flight(self) -> None:
         with output.writing(self.flight), suppress(FileNotFoundError):  # It may show why the last one ended.
             left_at = os.stat(_FLIGHT, dir_fd=self._fd, follow_symlinks=False).st_mtime
             os.rename(
@@ -69,17 +74,27 @@ class Folder:
         return removed
 
     def _flight_bytes(self) -> int:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             return os.stat(_FLIGHT, dir_fd=self._fd).st_size
         return 0
 
     def _saved(self) -> list[tuple[str, str, os.stat_result]]:
         """Returns the name, the reason and the status of each saved trace, the oldest first."""
         found = []
-        for name in os.listdir(self._fd):  # noqa: PTH208
-            if match := _SAVED.fullmatch(name):
-                with suppress(FileNotFoundError):
-                    found.append(
-                        (name, match["reason"], os.stat(name, dir_fd=self._fd, follow_symlinks=False))
-                    )
+        with suppress(OSError):  # On NFS, a folder that was removed can't be listed.
+            for name in os.listdir(self._fd):  # noqa: PTH208
+                if (match := _SAVED.fullmatch(name)) and (status := look_up(self._fd, name)):
+                    found.append((name, match["reason"], status))
         return sorted(found, key=lambda each: each[2].st_mtime_ns)
+
+
+def _make_and_lock(path: Path) -> int:
+    output.make_folder(path)
+    with output.writing(path), walk(f"{path}/.") as (folder, _, _):
+        fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        raise TraceFileError(f"Another `gilscope watch` uses {path}.", "Give each its own folder.") from None
+    return fd

@@ -50,6 +50,12 @@ SERVICE = """
     def crash():
         ctypes.string_at(0)
 
+    def crash_a_child():
+        if not os.fork():
+            time.sleep(0.5)
+            crash()
+        os.wait()
+
     threading.Thread(target=tick, name="ticker", daemon=True).start()
     print(flush=True)
     for line in sys.stdin:
