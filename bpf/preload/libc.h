@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Wraps the rest of libc that matters here: bare futexes, labels, seccomp, and the unmapping of memory. */
+/* Wraps the rest of libc that matters here: bare futexes, labels, seccomp, and memory's limits and unmapping. */
 #pragma once
 
 #include "crashes.h"
@@ -30,6 +30,7 @@ static NOT_INLINED void stop_for_seccomp(void)
 	}
 	if (unforked && system_call(SYS_getpid) == process.pid) {
 		catch_crashes(0);
+		drop_spares();
 		unforked->status = STATUS_STOPPED;
 		is_sandboxed = 1;
 	}
@@ -72,6 +73,29 @@ EXPORTED int prctl(int option, ...)
 	if (option == PR_SET_SECCOMP)
 		stop_for_seccomp();
 	return with_errno(system_call(SYS_prctl, option, a[0], a[1], a[2], a[3]));
+}
+
+/* Defines a wrapper for a function that sets limits. `new` is the parameter that has them. */
+#define SET_LIMIT(name, parameters, ...) \
+	EXPORTED int name parameters \
+	{ \
+		if (resource == RLIMIT_AS && new) \
+			drop_spares(); \
+		return REAL(name)(__VA_ARGS__); \
+	}
+
+SET_LIMIT(setrlimit, (enum __rlimit_resource resource, const struct rlimit *new), resource, new)
+SET_LIMIT(setrlimit64, (enum __rlimit_resource resource, const struct rlimit64 *new), resource, new)
+SET_LIMIT(prlimit, (pid_t pid, enum __rlimit_resource resource, const struct rlimit *new, struct rlimit *old),
+	  pid, resource, new, old)
+SET_LIMIT(prlimit64, (pid_t pid, enum __rlimit_resource resource, const struct rlimit64 *new, struct rlimit64 *old),
+	  pid, resource, new, old)
+
+EXPORTED int mlockall(int flags)
+{
+	process.has_locked_memory = 1;
+	drop_spares();
+	return REAL(mlockall)(flags);
 }
 
 EXPORTED int munmap(void *address, size_t size)

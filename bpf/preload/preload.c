@@ -28,10 +28,9 @@ EXPORTED const char *__asan_default_options(void)
 static struct shared *attach(char *variable)
 {
 	static char status[16384];
-	struct shmid_ds segment;
 	int id = strtol(variable, &variable, 10);
 	char *filters;
-	void *memory;
+	u64 size;
 
 	process.recorder_pid = strtol(variable, &variable, 10);
 	/* If the job has added a seccomp filter, any unusual system call could kill it. */
@@ -39,14 +38,7 @@ static struct shared *attach(char *variable)
 	filters = strstr(status, FILTERS_FIELD);
 	if (filters && atol(filters + strlen(FILTERS_FIELD)) != atol(variable))
 		return 0;
-	/* The creator's pid is another in any other PID namespace, and after the id has gone to a stranger. */
-	if (shmctl(id, IPC_STAT, &segment) || segment.shm_cpid != process.recorder_pid)
-		return 0;
-	memory = shmat(id, 0, 0);
-	if (memory == (void *)-1)
-		return 0;
-	madvise(memory, segment.shm_segsz, MADV_DONTDUMP);
-	return memory;
+	return attach_segment(id, &size);
 }
 
 /* If this module is the interpreter, notes where it is and returns 1. */
@@ -119,9 +111,8 @@ static void start(char *variable)
 	struct unforked *memory;
 	struct own_thread *me;
 
-	if (!find_interpreter(&python) || !(process.shared = attach(variable)) || process.shared->stopped)
+	if (!find_interpreter(&python) || !(process.shared = attach(variable)) || process.shared->stopped || !open_rings())
 		return;
-	memcpy(process.pools, process.shared->pools, sizeof(process.pools));
 	process.seen = (void *)((u8 *)process.shared + process.shared->seen);
 	process.seen_buckets = process.shared->seen_buckets;
 	process.lock_buckets = process.shared->lock_buckets;

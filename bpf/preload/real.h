@@ -29,7 +29,8 @@ __attribute__((weak)) int __register_atfork(void (*)(void), void (*)(void), void
 	X(pthread_rwlock_unlock) X(pthread_rwlock_init) X(pthread_rwlock_destroy) X(pthread_once) \
 	X(sem_wait) X(sem_trywait) X(sem_timedwait) X(sem_clockwait) X(sem_post) X(sem_init) X(sem_destroy) \
 	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(execv) X(execve) X(_exit) X(waitpid) \
-	X(wait4) X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime) X(a64l)
+	X(wait4) X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime) X(a64l) \
+	X(setrlimit) X(setrlimit64) X(prlimit) X(prlimit64) X(mlockall)
 
 static struct {
 #define X(name) __typeof__(&name) name;

@@ -2,6 +2,7 @@
 /* Writes records into the chunks that shared.h describes. Nothing here waits: if no chunk is free, it fails. */
 #pragma once
 
+#include "slabs.h"
 #include "state.h"
 #include "tables.h"
 
@@ -12,50 +13,84 @@
 
 static void report_new_modules(void);
 
-static __always_inline u32 *owners_of(struct pool *pool)
-{
-	return (u32 *)((u8 *)process.shared + pool->owners);
-}
-
 static __always_inline u64 bytes_written(struct writer *writer)
 {
 	return writer->next - (u8 *)(writer->chunk + 1);
 }
 
-static void close_chunk(struct chunk *chunk, u64 used)
+static void close_chunk(int ring, struct chunk *chunk, u32 slab, u64 used)
 {
 	store_release(chunk->used, used);
 	store_release(chunk->stamp, __atomic_add_fetch(&process.shared->stamps, 1, __ATOMIC_SEQ_CST));
+	unpin_slab(&process.rings[ring], slab);
 }
 
 static void close_writer(struct writer *writer)
 {
-	if (writer->chunk && writer->chunk == self->held_back)
-		self->held_back_used = bytes_written(writer);
-	else if (writer->chunk)
-		close_chunk(writer->chunk, bytes_written(writer));
+	struct chunk *chunk = writer->chunk;
+	u64 used = chunk ? bytes_written(writer) : 0;
+
 	writer->chunk = 0;
 	writer->next = writer->end = 0;
+	if (chunk && chunk == self->held_back) {
+		self->held_back_used = used;
+		self->held_back_slab = writer->slab;
+	} else if (chunk) {
+		close_chunk(writer - self->writers, chunk, writer->slab, used);
+	}
 }
 
-/* Gives the thread a new chunk, and returns whether there was one. The lowest are used, so few pages are touched. */
-static NOT_INLINED int claim_chunk(int ring)
+/* Gives a writer the lowest free one of a slab's first `count` chunks. Returns 1, or 0 if none is free, or -ENOMEM. */
+static int claim_in_slab(struct own_ring *ring, struct writer *writer, u32 slab, u32 count)
 {
-	struct writer *writer = &self->writers[ring];
-	struct pool *pool = &process.pools[ring];
-	u32 *owners = owners_of(pool);
+	struct pool *pool = &ring->pool;
+	u64 first = (u64)slab * pool->chunks_per_slab, end = first + count < pool->count ? first + count : pool->count;
+	u32 *owners = ring->owners;
 
-	close_writer(writer);
-	if (self->hit.now < writer->retry_at)
-		return 0;
-	for (u64 i = 0; i < pool->count; i++) {
+	for (u64 i = first; i < end; i++) {
+		u8 *chunks;
+
 		if (__atomic_load_n(&owners[i], __ATOMIC_RELAXED) || !__sync_bool_compare_and_swap(&owners[i], 0, process.image))
 			continue;
-		writer->chunk = (struct chunk *)((u8 *)process.shared + pool->chunks + i * pool->chunk_bytes);
+		if (!(chunks = pin_slab(ring, slab))) {
+			store_release(owners[i], 0);
+			return -ENOMEM;
+		}
+		if (slab != load_acquire(ring->current)) {
+			make_current(ring, slab);
+			if (ring == &process.rings[RING_EVENTS])
+				prepare_busy_slab(slab, chunks);
+		}
+		writer->slab = slab;
+		writer->chunk = (struct chunk *)(chunks + (i - first) * pool->chunk_bytes);
 		writer->next = (u8 *)(writer->chunk + 1);
 		writer->end = (u8 *)writer->chunk + pool->chunk_bytes;
 		return 1;
 	}
+	return 0;
+}
+
+/*
+ * Gives the thread a new chunk, and returns whether there was one. Mapping a slab takes time, so the current one is
+ * used up first. The next is the lowest whose first chunk is free, which no other process is likely to be filling.
+ */
+static NOT_INLINED int claim_chunk(int index)
+{
+	struct writer *writer = &self->writers[index];
+	struct own_ring *ring = &process.rings[index];
+	u32 whole = ring->pool.chunks_per_slab, slabs = slab_count(&ring->pool);
+	int result;
+
+	close_writer(writer);
+	if (self->hit.now < writer->retry_at)
+		return 0;
+	result = claim_in_slab(ring, writer, load_acquire(ring->current), whole);
+	for (u32 slab = 0; !result && slab < slabs; slab++)
+		result = claim_in_slab(ring, writer, slab, 1);
+	for (u32 slab = 0; !result && slab < slabs; slab++)
+		result = claim_in_slab(ring, writer, slab, whole);
+	if (result > 0)
+		return 1;
 	writer->retry_at = self->hit.now + FULL_RING_PAUSE_NS;
 	if (system_call(SYS_kill, process.recorder_pid, 0) == -ESRCH)
 		store_release(process.shared->stopped, 1);
@@ -127,14 +162,14 @@ static NOT_INLINED void close_captures(struct own_thread *me)
 {
 	close_writer(&me->writers[RING_CAPTURES]);
 	if (me->held_back)
-		close_chunk(me->held_back, me->held_back_used);
+		close_chunk(RING_CAPTURES, me->held_back, me->held_back_slab, me->held_back_used);
 	me->held_back = 0;
 }
 
 static __always_inline u64 query_captures(u64 property)
 {
-	struct pool *pool = &process.pools[RING_CAPTURES];
-	u32 *owners = owners_of(pool);
+	struct pool *pool = &process.rings[RING_CAPTURES].pool;
+	u32 *owners = process.rings[RING_CAPTURES].owners;
 	u64 count = property == BPF_RB_RING_SIZE ? pool->count : 0;
 
 	for (u32 i = 0; property == BPF_RB_AVAIL_DATA && i < pool->count; i++)

@@ -5,6 +5,9 @@
  *
  * A ring is a pool of *chunks*. A thread claims a free chunk, and is its only writer until it closes it. So no
  * thread waits for another, and one that is killed in the middle of a record holds nobody up.
+ *
+ * The chunks lie in System V segments of their own. A process maps only the runs of chunks, or *slabs*, that it is
+ * writing to: see slabs.h. All else is in one small segment, which every process maps.
  */
 #pragma once
 
@@ -14,6 +17,7 @@
 #define MAX_HOOKS 16
 #define WAYS 8 /* entries in one bucket of a table */
 #define RINGS 4
+#define MAX_SEGMENTS_PER_RING 16
 
 enum ring { RING_EVENTS = 0, RING_ORDERS = 1, RING_NOTES = 2, RING_CAPTURES = 3 };
 
@@ -29,12 +33,14 @@ struct record_head {
 	u32 discarded;
 };
 
-/* Where a ring lies, as offsets in the shared memory. */
+/* Where a ring lies. */
 struct pool {
-	u64 owners; /* a u32 for each chunk: the image that has claimed it, or 0 */
-	u64 chunks;
+	u64 owners; /* the offset of a u32 for each chunk: the image that has claimed it, or 0 */
 	u32 count;
 	u32 chunk_bytes;
+	u32 chunks_per_slab;
+	u32 chunks_per_segment; /* a whole number of slabs, and of pages */
+	s32 segments[MAX_SEGMENTS_PER_RING]; /* their ids */
 };
 
 /* One bucket of the `seen` table, which is shared so that the recorder can have a stack sent again. */
@@ -43,10 +49,15 @@ struct seen_bucket {
 	struct seen values[WAYS];
 };
 
-/* One bucket of the `locks` table, which each process keeps to itself. The key is the lock's address. */
-struct lock_bucket {
+/* The entries of one bucket of the `locks` table. The key is the lock's address. */
+struct lock_entries {
 	u64 keys[WAYS];
 	struct lock values[WAYS];
+};
+
+/* One bucket of the `locks` table, which each process keeps to itself. */
+struct lock_bucket {
+	u64 entries; /* their address, or 0 until the bucket is first used */
 };
 
 /* A method of Lock or RLock that the library puts itself in front of. Addresses are those of the file. */
@@ -69,7 +80,7 @@ struct interpreter {
 	struct target target;
 };
 
-/* The start of the shared memory. */
+/* The start of the segment that every process maps. */
 struct shared {
 	u32 stopped; /* 1 once the recording has ended */
 	u32 interpreter_count;

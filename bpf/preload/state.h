@@ -13,6 +13,7 @@
 #define BLOCK_BYTES 256 /* Memory that may be unmapped is copied in blocks of this size. */
 #define COPIED_BLOCKS 16
 #define CHECKED_PAGES 128
+#define ARENA_BLOCKS 64
 
 enum status {
 	STATUS_FORKED = 0, /* This is a new child, and all else that is kept here is still its parent's. */
@@ -25,6 +26,7 @@ enum status {
 /* The memory that the kernel clears in a forked child, so that no way of forking goes unnoticed. */
 struct unforked {
 	u32 status;
+	u32 lock_buckets_used;
 	_Alignas(64) struct lock_bucket locks[];
 };
 
@@ -34,9 +36,24 @@ struct span {
 	u64 size;
 };
 
+/* The memory for a table's entries. It is mapped a block at a time, as the buckets come into use. */
+struct arena {
+	u8 *blocks[ARENA_BLOCKS];
+};
+
+/* This process's view of one ring: see slabs.h. */
+struct own_ring {
+	struct pool pool; /* a copy, since any process can write to the original */
+	u32 *owners;
+	u64 anchors[MAX_SEGMENTS_PER_RING];
+	u64 *slabs; /* an entry for each, or 0 if it is not mapped */
+	u32 current;
+};
+
 /* One thread's place in one ring. */
 struct writer {
 	struct chunk *chunk;
+	u32 slab; /* that of `chunk` */
 	u8 *next;
 	u8 *end;
 	s64 retry_at; /* The ring was full, and is not searched again before this time. */
@@ -64,6 +81,7 @@ struct own_thread {
 	struct writer writers[RINGS];
 	struct chunk *held_back; /* a chunk with a capture that is not finished */
 	u64 held_back_used;
+	u32 held_back_slab;
 
 	/* See reads.h. */
 	struct span stack; /* a part of its stack that reaches to the top */
@@ -94,8 +112,11 @@ static struct unforked *unforked;
 
 static struct {
 	struct shared *shared;
-	struct pool pools[RINGS]; /* This and the next three are copies, since any process can write there. */
-	struct seen_bucket *seen;
+	struct own_ring rings[RINGS];
+	u64 spares; /* a bit for each slab of events that is kept mapped: see slabs.h */
+	u32 has_locked_memory;
+	struct arena lock_arena;
+	struct seen_bucket *seen; /* This and the next two are copies, since any process can write to the originals. */
 	u32 seen_buckets;
 	u32 lock_buckets;
 	u32 recorder_pid;

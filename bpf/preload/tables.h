@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
  * Stands in for the kernel's maps. A table has buckets of a few entries, and a full bucket drops one. Threads
- * claim an entry by an atomic swap of its key, so none waits for another.
+ * claim an entry by an atomic swap of its key, so none waits for another. A bucket gets its memory when it is first
+ * used, so a table grows with the process.
  */
 #pragma once
 
@@ -54,6 +55,31 @@ static long delete_key(u64 *keys, u64 key)
 	return 0;
 }
 
+/*
+ * Returns the entries of a bucket, which take `size` bytes, or 0 if there is no memory for them. `used` counts those
+ * that the arena has given out, and `buckets` is how many the table has.
+ */
+static NOT_INLINED void *give_entries(u64 *bucket, u64 size, struct arena *arena, u32 *used, u32 buckets)
+{
+	u32 per_block = buckets / (ARENA_BLOCKS - 1) + 1, index; /* One block is spare, for the losers of races. */
+	u8 **block, *entries;
+
+	do {
+		index = load_acquire(*used);
+		block = &arena->blocks[index / per_block];
+		if (index / per_block >= ARENA_BLOCKS)
+			return 0;
+		if (!load_acquire(*block)) {
+			if (!(entries = map_zeros(0, per_block * size)))
+				return 0;
+			if (!__sync_bool_compare_and_swap(block, 0, entries))
+				system_call(SYS_munmap, entries, per_block * size);
+		}
+	} while (!__sync_bool_compare_and_swap(used, index, index + 1));
+	entries = memset(*block + index % per_block * size, 0, size); /* A forked child uses its parent's again. */
+	return (void *)(__sync_val_compare_and_swap(bucket, 0, (u64)entries) ?: (u64)entries);
+}
+
 static __always_inline int any_way(void)
 {
 	return bucket_index(self->hit.now, WAYS);
@@ -84,32 +110,40 @@ static __always_inline long delete_seen(u64 *key)
 	return delete_key(seen_bucket(*key)->keys, *key);
 }
 
-static __always_inline struct lock_bucket *lock_bucket(struct lock_key *key)
+static __always_inline u64 *lock_bucket(struct lock_key *key)
 {
-	return &unforked->locks[bucket_index(key->address, process.lock_buckets)];
+	return &unforked->locks[bucket_index(key->address, process.lock_buckets)].entries;
 }
 
 static __always_inline struct lock *lookup_lock(struct lock_key *key)
 {
-	struct lock_bucket *bucket = lock_bucket(key);
-	int way = key->address ? find_way(bucket->keys, key->address) : -1;
+	struct lock_entries *entries = (void *)load_acquire(*lock_bucket(key));
+	int way = entries && key->address ? find_way(entries->keys, key->address) : -1;
 
-	return way < 0 ? 0 : &bucket->values[way];
+	return way < 0 ? 0 : &entries->values[way];
 }
 
 static __always_inline long update_lock(struct lock_key *key, struct lock *value)
 {
-	struct lock_bucket *bucket = lock_bucket(key);
+	u64 *bucket = lock_bucket(key);
+	struct lock_entries *entries = (void *)load_acquire(*bucket) ?:
+		give_entries(bucket, sizeof(*entries), &process.lock_arena, &unforked->lock_buckets_used, process.lock_buckets);
 	int victim = any_way();
 
-	for (int tries = 1; tries < WAYS && bucket->values[victim].holder; tries++)
+	if (!entries) {
+		count_loss(self->hit.settings, CAUSE_MAP, self->hit.now);
+		return -ENOMEM;
+	}
+	for (int tries = 1; tries < WAYS && entries->values[victim].holder; tries++)
 		victim = (victim + 1) % WAYS;
-	return put_value(bucket->keys, bucket->values, key->address, value, sizeof(*value), victim);
+	return put_value(entries->keys, entries->values, key->address, value, sizeof(*value), victim);
 }
 
 static __always_inline long delete_lock(struct lock_key *key)
 {
-	return delete_key(lock_bucket(key)->keys, key->address);
+	struct lock_entries *entries = (void *)load_acquire(*lock_bucket(key));
+
+	return entries ? delete_key(entries->keys, key->address) : 0;
 }
 
 static __always_inline struct settings *lookup_settings(u32 *key)

@@ -96,17 +96,21 @@ def test_a_stopped_recorder_holds_nobody_up_and_the_loss_is_counted(tmp_path):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))])
 def test_a_job_that_scribbles_on_the_shared_memory_cannot_break_the_recorder(tmp_path, seed):
     source = f"""
-import ctypes, os, random, time
+import contextlib, ctypes, os, random, time
 random.seed({seed})
-[line] = [line for line in open("/proc/self/maps") if "SYSV" in line]
-start, end = (int(number, 16) for number in line.split()[0].split("-"))
-resident = ctypes.create_string_buffer((end - start) // 4096)
+def resident_pages():
+    for line in [line for line in open("/proc/self/maps") if "SYSV" in line]:
+        start, end = (int(number, 16) for number in line.split()[0].split("-"))
+        resident = ctypes.create_string_buffer((end - start) // 4096)
+        ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), resident)
+        yield from (start + n * 4096 for n, bits in enumerate(resident.raw) if bits & 1 and n)
+memory = os.open("/proc/self/mem", os.O_WRONLY)  # A page may be unmapped at any time.
 for _ in range(20):
     exec({COUNTED!r})
-    ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), resident)
-    for page in [n for n, bits in enumerate(resident.raw) if bits & 1 and n]:
+    for page in list(resident_pages()):
         for _ in range(8):
-            ctypes.memset(start + page * 4096 + random.randrange(4096), random.randrange(256), 1)
+            with contextlib.suppress(OSError):
+                os.pwrite(memory, random.randbytes(1), page + random.randrange(4096))
     time.sleep(0.02)
 print("finished")
 """

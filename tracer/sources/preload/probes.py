@@ -81,7 +81,10 @@ class PreloadProbes:
         """Returns the `struct lock` of the lock at this address, or None."""
         offset = bucket_index(address, self._lock_buckets) * ctypes.sizeof(abi.struct("lock_bucket"))
         bucket = _read(memory, "lock_bucket", self._facts.locks + offset)
-        return dict(zip(bucket.keys, bucket.values, strict=True)).get(address)
+        if not bucket.entries:
+            return None
+        entries = _read(memory, "lock_entries", bucket.entries)
+        return dict(zip(entries.keys, entries.values, strict=True)).get(address)
 
     def gil_stuck_at(self) -> int:
         with suppress(Unreadable), LiveMemory(self._pid) as memory:
