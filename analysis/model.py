@@ -421,6 +421,7 @@ class Run:
     open_holds: list[Held] = field(default_factory=list)  # never released; a dead thread's too, but no GIL
     open_waits: list[Waiting] = field(default_factory=list)  # at the thread's end or the trace's
     orders: Table = field(default_factory=lambda: np.empty(0, RUN_ORDER))
+    orders_left_out: int = 0  # rows that are on cycles, but were more than the analysis takes
     # By thread, the (start, end) of holds that began before the watching did, so that `orders` lacks them.
     unseen_holds: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     snapshots: list[RunSnapshot] = field(default_factory=list)  # in order of time

@@ -38,12 +38,7 @@ def analyze(recordings: Sequence[Recording], progress: Callable[[int, int], None
                 progress(done, max(done, total))
         shift, last = recording.header.wall_start - wall_start, analysis.end_period(_length(recording))
         period = add_to_run(run, analysis, last, shift)
-        if left_out:
-            run.complete = False
-            run.warnings.append(
-                f"So many locks were taken in conflicting orders that {left_out:,} rows of the lock order "
-                "were left out, so an inversion may be missing. Record for a shorter time."
-            )
+        run.orders_left_out += left_out
         replays.append(
             partial(replay, analysis.timeline, period.ids, period.merged_sites, analysis.totals.start)
         )

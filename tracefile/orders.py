@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .arrays import Column, digest
+from .arrays import Column, digest, distinct
 from .events import ADDRESS_MASK, Flag
+from .graphs import NO_CYCLE, connected_pieces, cycle_components, in_order_of_appearance
 from .kinds import Kind, trait_array
 from .recording import Table
 
@@ -20,7 +21,8 @@ REPEATED_COUNT = 8  # the kernel reports an order again at its 8th time
 KEPT_EXAMPLES = 5  # how many of equal things are kept: enough to show that there were more than a few
 # A thread lets go of the GIL while it blocks on such a lock, so holding the GIL then is no edge.
 _DROPS_GIL = trait_array(lambda traits: traits.drops_gil)
-_MAX_TRIM_ROUNDS = 16
+_HUB_REQUESTS = 64  # a lock that is in more requests is a hub
+_SHAPE_ROUNDS = 3
 
 
 def is_remark(orders: Table) -> Column:
@@ -53,42 +55,6 @@ def edges(orders: Table, processes: Column) -> tuple[Column, Column, Column]:
     return np.append(plain, both), np.append(held[plain], wanted[both]), np.append(wanted[plain], held[both])
 
 
-def possibly_on_cycles(sources: Column, targets: Column) -> Column:
-    """Returns the indexes of all the edges that are on a cycle, and perhaps of some that are not."""
-    number = _in_order_of_appearance(np.column_stack((sources, targets)).ravel())
-    size, index = int(number.max(initial=0)) + 1, np.flatnonzero(sources != targets)
-    sources, targets = number[::2][index], number[1::2][index]
-    for _ in range(_MAX_TRIM_ROUNDS):
-        inner = np.zeros(size, bool)
-        inner[sources] = True
-        keep = inner[targets]
-        inner[:], inner[targets] = False, True
-        keep &= inner[sources]
-        # A cycle has to step back over every node that it steps forward over. A long chain never does.
-        back = keep & (sources > targets)
-        spanned = np.bincount(targets[back] + 1, minlength=size + 1)
-        spanned -= np.bincount(sources[back] + 1, minlength=size + 1)
-        stretch = np.cumsum(np.cumsum(spanned, out=spanned) == 0, out=spanned)
-        keep &= stretch[sources] == stretch[targets]
-        if keep.all():
-            break
-        index, sources, targets = index[keep], sources[keep], targets[keep]
-    return index
-
-
-def _in_order_of_appearance(keys: Column) -> Column:
-    """Numbers the distinct keys from 0, in half the memory that np.unique takes."""
-    order = np.argsort(keys, kind="stable").astype(np.int32)
-    keys = keys[order]
-    is_first = np.ones(len(keys), bool)
-    is_first[1:] = keys[1:] != keys[:-1]
-    del keys
-    number = np.empty(len(order), np.int32)
-    rank = np.argsort(np.argsort(order[is_first])).astype(np.int32)
-    number[order] = rank[np.cumsum(is_first, dtype=np.int32) - 1]
-    return number
-
-
 def request_numbers(orders: Table) -> Column:
     """Returns the number of each row's request. The numbers are in order of time."""
     order = np.lexsort((orders["thread"], orders["time"]))
@@ -105,9 +71,9 @@ def in_same_request(request: Column, rows: Column) -> Column:
 
 
 def near_cycles(orders: Table, processes: Column) -> Column:
-    """Returns whether each row's request may be part of a cycle, or is a remark on a lock that may."""
+    """Returns whether each row's request is part of a cycle, or is a remark on a lock that is."""
     row, sources, targets = edges(orders, processes)
-    index = possibly_on_cycles(sources, targets)
+    index = cycle_components(sources, targets) != NO_CYCLE
     remarks = np.flatnonzero(is_remark(orders) & np.isin(nodes(orders, processes)[0], sources[index]))
     return in_same_request(request_numbers(orders), np.append(row[index], remarks))
 
@@ -121,9 +87,8 @@ def without_repeats(orders: Table, processes: Column) -> Column:
     if not len(orders):
         return np.zeros(0, bool)
     request, (held, wanted) = request_numbers(orders), nodes(orders, processes)
-    details = [orders[name] for name in ("site", "held_site", "flags", "held_flags")]
-    details += [processes, orders["count"] >= REPEATED_COUNT]
-    same = _by_request(request, digest([held, wanted, *details]))
+    details = [*_details(orders), processes]
+    same = _summed(request, digest([held, wanted, *details]))
     thread = np.zeros(len(same), np.int64)
     thread[request] = orders["thread"]
     newest = np.flatnonzero(count_later_equals(digest([same, thread])) == 0)
@@ -131,23 +96,59 @@ def without_repeats(orders: Table, processes: Column) -> Column:
     keep[newest[count_later_equals(same[newest]) < KEPT_EXAMPLES]] = True
 
     node, dead = np.append(held, wanted), _dead(orders, processes, np.append(held, wanted))
-    shape = _by_request(
-        request, digest([*np.split(node * ~dead, 2), *details, near_cycles(orders, processes)])
-    )
+    shape = _summed(request, digest([*np.split(node * ~dead, 2), *details, near_cycles(orders, processes)]))
     mentions = np.flatnonzero(dead & np.tile(keep[request], 2))
     mentions = mentions[np.argsort(request[mentions % len(orders)], kind="stable")]
     node, used_in = node[mentions], request[mentions % len(orders)]
     use = _mixed(digest([shape[used_in], mentions < len(orders)]))
-    distinct = count_later_equals(digest([node, use])) == 0
+    is_new = count_later_equals(digest([node, use])) == 0
     number = np.unique(node, return_inverse=True)[1]
     uses = np.zeros(len(node), np.uint64)
-    np.add.at(uses, number[distinct], use[distinct])
+    np.add.at(uses, number[is_new], use[is_new])
     last = number[count_later_equals(node) == 0]  # each dead lock once, the most recently used last
     example = np.zeros(len(node), bool)
     example[last[count_later_equals(uses[last]) < KEPT_EXAMPLES]] = True
     keep[used_in] = False
     keep[used_in[example[number]]] = True
     result: Column = keep[request]
+    return result
+
+
+def examples(orders: Table, held: Column, wanted: Column, details: Column) -> Column:
+    """Returns which rows to keep so that a few are left of the locks that all play one part.
+
+    A lock for each batch, request or object repeats one small piece of the graph around the same few *hubs*.
+    A piece is the requests that other locks than hubs tie together. Pieces are alike if they have one shape,
+    with the same hubs, places and `details`, which is a hash of whatever else tells rows apart. Of those,
+    some are kept from each of several threads. `held` and `wanted` are the nodes of each row.
+    """
+    if not len(orders):
+        return np.zeros(0, bool)
+    request, node = request_numbers(orders), in_order_of_appearance(np.append(held, wanted))
+    count, used_in = int(request.max()) + 1, np.tile(request, 2)
+    is_hub = np.bincount(distinct(node.astype(np.int64) << 32 | used_in) >> 32) > _HUB_REQUESTS
+    ties = ~is_hub[node]
+    piece = connected_pieces(used_in[ties], count + node[ties], count + len(is_hub))[:count]
+    thread = np.zeros(count, np.int64)
+    thread[request] = orders["thread"]
+
+    is_first_thread = (thread == thread[piece])[request]
+    label = digest([*_details(orders), orders["held_kind"], orders["kind"], is_first_thread, details])
+    hub_colour = np.flatnonzero(is_hub).astype(np.uint64) + np.uint64(1)
+    colour = np.zeros(len(is_hub), np.uint64)
+    for _ in range(_SHAPE_ROUNDS):  # Each round tells a lock by what lies one request further from it.
+        colour[is_hub] = hub_colour
+        rows = digest([label, *np.split(colour[node], 2)])
+        shape = _summed(request, rows)
+        uses = digest([np.tile(rows, 2), shape[used_in], np.arange(len(node)) < len(orders)])
+        colour = _summed(node, uses)
+
+    pieces = np.flatnonzero(piece == np.arange(count))
+    shape = _summed(piece, shape)[pieces]
+    few = count_later_equals(digest([shape, thread[pieces]])) < KEPT_EXAMPLES
+    keep = np.zeros(count, bool)
+    keep[pieces[few][count_later_equals(shape[few]) < KEPT_EXAMPLES**2]] = True
+    result: Column = keep[piece][request]
     return result
 
 
@@ -160,7 +161,7 @@ def within_limit(orders: Table, limit: int, expendable: Column) -> Column:
     if len(orders) <= limit:
         return np.ones(len(orders), bool)
     request = request_numbers(orders)
-    rank = count_later_equals(_by_request(request, digest([orders["site"], orders["held_site"]])))
+    rank = count_later_equals(_summed(request, digest([orders["site"], orders["held_site"]])))
     best = np.lexsort((-np.arange(len(rank)), rank, np.bincount(request, expendable) > 0))
     keep = np.zeros(len(rank), bool)
     keep[best[np.bincount(request)[best].cumsum() <= limit]] = True
@@ -195,10 +196,16 @@ def _dead(orders: Table, processes: Column, node: Column) -> Column:
     return dead
 
 
-def _by_request(request: Column, hashes: Column) -> Column:
-    """Returns a hash of each request that doesn't depend on the order of its rows."""
-    total = np.zeros(int(request.max()) + 1, np.uint64)
-    np.add.at(total, request, _mixed(hashes))
+def _details(orders: Table) -> list[Column]:
+    """Returns the columns, besides its locks and its thread, that decide what a row means."""
+    columns = [orders[name] for name in ("site", "held_site", "flags", "held_flags")]
+    return [*columns, orders["count"] >= REPEATED_COUNT]
+
+
+def _summed(groups: Column, hashes: Column) -> Column:
+    """Returns a hash of each group that doesn't depend on the order of its members."""
+    total = np.zeros(int(groups.max()) + 1, np.uint64)
+    np.add.at(total, groups, _mixed(hashes))
     return total
 
 

@@ -11,18 +11,21 @@ import numpy as np
 
 from ...tracefile import orders
 from ...tracefile.arrays import digest, distinct
-from ...tracefile.events import ORDER
-from ...tracefile.kinds import trait_array
+from ...tracefile.events import ADDRESS_MASK, ORDER
+from ...tracefile.graphs import NO_CYCLE, cycle_components
+from ...tracefile.kinds import Kind, trait_array
 from ...tracefile.recording import Recording, Table
 from .arrays import Array, number_distinct
 from .numbering import Numbering
 
-MAX_ORDER_ROWS = 100_000
+MAX_ORDER_ROWS = 100_000  # beyond these, only the rows on cycles and some examples are kept
+MAX_CYCLE_ROWS = 3_000_000  # that are on cycles, and not alike
+_ENDS = ("held", "held_kind"), ("lock", "kind")
 _INITIALIZER = trait_array(lambda traits: traits.initializer)
 
 
 def select_orders(recording: Recording) -> tuple[Table, int]:
-    """Returns the order rows to analyze, and how many had to be left out though they may be on a cycle."""
+    """Returns the order rows to analyze, and how many had to be left out though they are on a cycle."""
     if sum(map(len, recording.order_batches())) <= MAX_ORDER_ROWS:
         return recording.orders(), 0
     numbering = Numbering(recording)
@@ -47,25 +50,41 @@ def select_orders(recording: Recording) -> tuple[Table, int]:
         found.append((number << 32 | row[keep], source[keep], target[keep]))
     place, source, target = map(np.concatenate, zip(*found, strict=True))
     del found
-    place = np.sort(place[orders.possibly_on_cycles(source, target)])
+    on_cycle = cycle_components(source, target) != NO_CYCLE
+    place, cyclic = np.sort(place[on_cycle]), distinct(source[on_cycle])
     del source, target
 
-    kept, left_out = np.empty(0, ORDER), 0
-    on_cycle, named = np.empty(0, bool), np.sort(np.fromiter(recording.sites, np.uint64))
+    named = np.sort(np.fromiter(recording.sites, np.uint64))
+    static = np.sort(np.array([address for _, address in recording.lock_names], np.uint64))
+    essential, shown = [], np.empty(0, ORDER)
     for number, batch in enumerate(recording.order_batches()):
-        request = orders.request_numbers(batch)
+        request, holds = orders.request_numbers(batch), orders.nodes(batch, processes_of(batch))[0]
         own = place[slice(*np.searchsorted(place, [number << 32, number + 1 << 32]))] & 0xFFFFFFFF
         # An initializer that imports is a finding without a cycle, and a remark can clear a cycle.
-        guards = np.flatnonzero(_INITIALIZER.take(batch["held_kind"]))
-        remarks = np.flatnonzero(orders.is_remark(batch))
-        remarks = remarks[_within(orders.nodes(batch, processes_of(batch))[0][remarks], inner)]
-        essential = orders.in_same_request(request, np.concatenate((own, guards, remarks)))
-        keep = essential | orders.in_same_request(request, _examples(batch, named))
-        kept, on_cycle = np.concatenate((kept, batch[keep])), np.append(on_cycle, essential[keep])
-        fits = orders.within_limit(kept, MAX_ORDER_ROWS, ~on_cycle)
-        left_out += int(on_cycle[~fits].sum())
-        kept, on_cycle = kept[fits], on_cycle[fits]
-    return kept, left_out
+        needed = _INITIALIZER.take(batch["held_kind"]) | (orders.is_remark(batch) & _within(holds, cyclic))
+        # Another process may have the opposite order of two static locks.
+        needed |= np.logical_and(*(_is_static(batch, *end, static) for end in _ENDS))
+        keep = orders.in_same_request(request, np.append(own, np.flatnonzero(needed)))
+        essential.append(batch[keep])
+        keep = orders.in_same_request(request, _examples(batch, named)) & ~keep
+        shown = np.concatenate((shown, batch[keep]))
+        shown = shown[orders.within_limit(shown, MAX_ORDER_ROWS, np.zeros(len(shown), bool))]
+
+    kept = np.concatenate(essential)
+    del essential
+    if len(kept) > MAX_ORDER_ROWS:
+        nodes = orders.nodes(kept, processes_of(kept))
+        names = [kept[lock] * _is_static(kept, lock, kind, static) for lock, kind in _ENDS]
+        kept = kept[orders.examples(kept, *nodes, digest(names))]
+    fits = orders.within_limit(kept, MAX_CYCLE_ROWS, np.zeros(len(kept), bool))
+    kept = np.concatenate((kept[fits], shown))
+    return kept[np.argsort(kept["time"], kind="stable")], int((~fits).sum())
+
+
+def _is_static(rows: Table, lock: str, kind: str, addresses: Array) -> Array:
+    """Returns whether the lock in a column is a GIL, or lies at one of the sorted `addresses`."""
+    result: Array = (rows[kind] == Kind.GIL) | _within(rows[lock] & np.uint64(ADDRESS_MASK), addresses)
+    return result
 
 
 def _within(values: Array, members: Array) -> Array:
@@ -77,10 +96,13 @@ def _within(values: Array, members: Array) -> Array:
 
 
 def _examples(batch: Table, sites: Array) -> Array:
-    """Returns rows with a few of the locks that each of `sites` took, which show whether it takes many."""
-    rows = []
+    """Returns rows with a few of the locks that each pair of places took, if `sites` has one of them.
+
+    They show whether a place takes many locks, and may be on a cycle with the orders of another process.
+    """
+    places, rows = digest([batch["site"], batch["held_site"]]), []
     for site, lock in ("site", "lock"), ("held_site", "held"):
-        first = number_distinct(digest([batch[site], batch[lock]]))[1]
+        first = number_distinct(digest([places, batch[lock]]))[1]
         first = first[_within(batch[site][first], sites)]
-        rows.append(first[orders.count_later_equals(batch[site][first]) < orders.KEPT_EXAMPLES])
+        rows.append(first[orders.count_later_equals(places[first]) < orders.KEPT_EXAMPLES])
     return np.concatenate(rows)

@@ -196,20 +196,15 @@ def test_an_edge_made_only_by_the_hold_that_destroys_its_lock_is_info(last_since
     assert severities(h) == [expected]
 
 
-def test_a_search_that_is_cut_short_says_so_and_fails_the_gate():
+def test_the_countless_cycles_of_one_thread_pass_the_gate():
     h = History()
     locks, thread = [h.lock(f"m{n}") for n in range(14)], h.thread("one")
-    # One thread alone made every cycle, but only a whole cycle shows that.
     for n, (a, b) in enumerate(permutations(locks, 2)):
         h.order(n, thread, a, b)
-    began = time.process_time()
     run = h.run()
     found = find_all(run)
-    assert time.process_time() - began < 5
-    assert [each.summary for each in found if each.unrated] == [
-        "Locks were taken in so many orders that not all their cycles were checked."
-    ]
-    assert any("cut short" in reason for reason in selection.parse("error").failures(run, found))
+    assert {finding.severity for finding in found} == {"info"}
+    assert selection.parse("error").failures(run, found) == []
 
 
 def test_contention_between_the_two_sites_shows_that_a_heap_lock_is_one_object():

@@ -1,11 +1,13 @@
-"""The cycle search against brute force, on seeded random graphs and lock histories."""
+"""The cycle search against brute force, on seeded random lock histories, and its cost on large ones."""
 
-from itertools import combinations, permutations, product
+import random
+from itertools import combinations, pairwise, permutations, product
 
-import numpy as np
 import pytest
-from gilscope.analysis.findings import find_all
-from gilscope.analysis.findings.lock_order import cycles
+from gilscope.analysis.findings import find_all, selection
+from gilscope.analysis.findings.lock_order import search
+from gilscope.tracefile.events import Flag
+from gilscope.tracefile.kinds import Kind
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,24 +24,14 @@ def rings(nodes):
 
 
 @seeded
-@given(st.sets(st.tuples(st.integers(0, 5), st.integers(0, 5)), max_size=18))
-def test_every_simple_cycle_is_visited_exactly_once(edges):
-    found = []
-    sources, targets = np.array(sorted(edges), np.int64).reshape(-1, 2).T
-    for component in cycles.components(sources, targets):
-        list(cycles.search(component, lambda cycle: bool(found.append(cycle)), cycles.Budget(10**6)))
-    turned = [cycle[cycle.index(min(cycle)) :] + cycle[: cycle.index(min(cycle))] for cycle in found]
-    assert sorted(turned) == sorted(ring for ring, steps in rings(range(6)) if edges.issuperset(steps))
-
-
-@seeded
 @given(
     st.lists(
         st.tuples(st.integers(0, 2), st.lists(st.integers(0, 4), min_size=2, max_size=3, unique=True)),
-        max_size=8,
+        min_size=3,
+        max_size=9,
     )
 )
-def test_the_errors_are_the_smallest_ungated_cycles_that_brute_force_finds(nestings):
+def test_every_error_can_hang_and_every_order_that_can_hang_is_on_one(nestings):
     h = History()
     threads, locks = [h.thread(f"t{n}") for n in range(3)], [h.lock(f"m{n}") for n in range(5)]
     ways = {}
@@ -53,21 +45,121 @@ def test_the_errors_are_the_smallest_ungated_cycles_that_brute_force_finds(nesti
         apart = all(not one[1] & other[1] for one, other in combinations(sides, 2))
         return apart and len({thread for thread, _ in sides}) > 1
 
-    cycles = {
-        frozenset(f"m{n}" for n in ring)
-        for ring, steps in rings(range(5))
+    cycles = [
+        frozenset((f"m{a}", f"m{b}") for a, b in steps)
+        for _, steps in rings(range(5))
         if any(map(can_hang, product(*(ways.get(step, []) for step in steps))))
-    }
-    errors = [frozenset(finding.locks) for finding in find_all(h.run()) if finding.severity == "error"]
+    ]
+    found = [finding for finding in find_all(h.run()) if finding.severity == "error"]
+    errors = [frozenset((edge.held, edge.wanted) for edge in finding.cycle) for finding in found]
     assert len(errors) == len(set(errors))
-    assert set(errors) == {cycle for cycle in cycles if not any(other < cycle for other in cycles)}
+    assert {cycle for cycle in cycles if len(cycle) == 2} <= set(errors) <= set(cycles)
+
+    def contains_an_error(cycle):
+        return any(set(finding.locks) < {held for held, _ in cycle} for finding in found)
+
+    assert not any(map(contains_an_error, errors))
+    left_out = {edge for cycle in cycles if contains_an_error(cycle) for edge in cycle}
+    assert set().union(*cycles) - left_out <= set().union(*errors)
 
 
-def test_a_search_that_runs_out_of_budget_says_how_far_it_got():
-    everything = {a: [b for b in range(12) if b != a] for a in range(12)}
-    lengths = []
-    search = cycles.search(everything, lambda cycle: bool(lengths.append(len(cycle))), cycles.Budget(1000))
-    assert (next(search), next(search)) == (2, 3)
-    with pytest.raises(cycles.OutOfSteps):
-        next(search)
-    assert (lengths.count(2), lengths.count(3)) == (66, 440)
+class Job(History):
+    """Takes Python's locks inside each other, each at a place that is named after its part."""
+
+    def __init__(self):
+        super().__init__()
+        self.one, self.two, self.places = self.thread("one"), self.thread("two"), {}
+
+    def new(self, part):
+        if part not in self.places:
+            self.places[part] = self.site(f"take_{part} app.py:1", variable=part)
+        return self.lock(kind=Kind.PY_LOCK), self.places[part]
+
+    def nest(self, thread, *locks):
+        for depth, (wanted, site) in enumerate(locks):
+            time = len(self.orders)
+            for held, held_site in locks[:depth]:
+                self.order(
+                    time, thread, held, wanted, held_site, site, flags=Flag.PROVEN, held_flags=Flag.PROVEN
+                )
+
+
+def lock_for_each_batch(job, size):
+    table = job.new("table")
+    for _ in range(size):
+        batch = job.new("batch")
+        job.nest(job.one, table, batch), job.nest(job.one, batch, table)
+    return table
+
+
+def thread_for_each_request(job, size):
+    table, log = job.new("table"), job.new("log")
+    for number in range(size):
+        thread, request = job.thread(f"t{number}"), job.new("request")
+        job.nest(thread, table, request), job.nest(thread, request, log), job.nest(thread, request, table)
+
+
+def gated_requests(job, size):
+    gate, a, b = map(job.new, ("gate", "a", "b"))
+    for number in range(size):
+        thread, request = (job.one, job.two)[number % 2], job.new("request")
+        job.nest(thread, gate, request, a, b), job.nest(thread, gate, b, a, request)
+
+
+def transfers(job, size, threads=2, gates=(), shortest=2):
+    accounts, chance, taken = [job.new("account") for _ in range(size // 4)], random.Random(1), set()
+    for number in range(size):
+        pair = tuple(chance.sample(accounts, 2))
+        if shortest == 2 or pair[::-1] not in taken:
+            taken.add(pair)
+            job.nest((job.one, job.two)[number % threads], *gates, *pair)
+
+
+def ring(job, size):
+    forks = [job.new("fork") for _ in range(size)]
+    for number, pair in enumerate(pairwise([*forks, forks[0]])):
+        job.nest((job.one, job.two)[number % 2], *pair)
+
+
+SHAPES = {
+    "a lock for each batch": (lock_for_each_batch, 0),
+    "a thread for each request": (thread_for_each_request, 0),
+    "requests under a gate": (gated_requests, 0),
+    "transfers": (transfers, 1),
+    "transfers, no two opposite": (lambda job, size: transfers(job, size, shortest=3), 1),
+    "transfers by one thread": (lambda job, size: transfers(job, size, threads=1), 0),
+    "transfers under a gate": (lambda job, size: transfers(job, size, gates=[job.new("gate")]), 0),
+    "one ring": (ring, 1),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("size", [500, pytest.param(20_000, marks=pytest.mark.full)])
+def test_the_search_takes_a_few_steps_for_each_order(monkeypatch, shape, size):
+    monkeypatch.setattr(search, "BASE_STEPS", 0)
+    job, (fill, errors) = Job(), SHAPES[shape]
+    fill(job, size)
+    assert [finding.severity for finding in find_all(job.run()) if finding.severity != "info"] == [
+        "error"
+    ] * errors
+
+
+def test_a_cycle_among_many_harmless_ones_is_found():
+    job = Job()
+    table, batch = lock_for_each_batch(job, 500), job.new("batch")
+    transfers(job, 500, gates=[table])
+    log = job.new("log")
+    job.nest(job.one, table, batch), job.nest(job.two, batch, log), job.nest(job.one, log, table)
+    [error] = [finding for finding in find_all(job.run()) if finding.severity != "info"]
+    assert sorted(edge.thread for edge in error.cycle) == ["one", "one", "two"]
+
+
+def test_a_search_that_reaches_its_limit_says_so_and_fails_the_gate(monkeypatch):
+    monkeypatch.setattr(search, "BASE_STEPS", 0)
+    monkeypatch.setattr(search, "STEPS_FOR_EACH_ORDER", 0)
+    job = Job()
+    ring(job, 3)
+    run = job.run()
+    [finding] = find_all(run)
+    assert (run.complete, finding.severity) == (True, "warning")
+    assert any("limit" in reason for reason in selection.parse("error").failures(run, [finding]))

@@ -15,8 +15,8 @@ from gilscope.analysis.views.exports import tables
 from gilscope.analysis.views.json_report import to_json, write_json
 from gilscope.analysis.views.text import render
 from gilscope.tracefile.events import Flag
+from gilscope.tracefile.graphs import NO_CYCLE, cycle_components
 from gilscope.tracefile.kinds import Kind
-from gilscope.tracefile.orders import possibly_on_cycles
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -182,7 +182,7 @@ def test_locks_that_each_have_a_lost_stack_of_their_own_are_grouped(monkeypatch)
     assert (len(locks), sum(lock.acquisitions for lock in locks)) == (11, 300)
 
 
-def test_too_many_rows_on_cycles_are_left_out_with_a_warning(monkeypatch):
+def test_of_a_flood_of_like_cycles_only_examples_are_kept(monkeypatch):
     monkeypatch.setattr(order_selection, "MAX_ORDER_ROWS", 100)
     h = History()
     one, two, site = h.thread("one"), h.thread("two"), h.site("visit")
@@ -193,18 +193,30 @@ def test_too_many_rows_on_cycles_are_left_out_with_a_warning(monkeypatch):
 
     flood(h, one, make_order)
     run = h.run()
-    assert (len(run.orders), run.complete) == (100, False)
-    assert "500 rows of the lock order were left out" in run.warnings[0]
+    assert (len(run.orders) < 100, run.complete, run.orders_left_out) == (True, True, 0)
     assert [finding.severity for finding in find_all(run)] == ["error"]
+
+
+def test_more_rows_on_cycles_than_the_analysis_takes_are_a_limit_and_no_damage(monkeypatch):
+    monkeypatch.setattr(order_selection, "MAX_ORDER_ROWS", 10)
+    monkeypatch.setattr(order_selection, "MAX_CYCLE_ROWS", 100)
+    h = History()
+    one, site, locks = h.thread("one"), h.site("visit"), [h.lock() for _ in range(300)]
+    for number, lock in enumerate(locks):
+        h.order(number, one, locks[number - 1], lock, site, site, **PROVEN)
+    run = h.run()
+    [finding] = find_all(run)
+    assert (run.complete, run.warnings, run.orders_left_out) == (True, [], 200)
+    assert "limit" in finding.unrated
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 1 << 30), st.integers(0, 30))
-def test_no_edge_of_a_cycle_is_ever_ruled_out(seed, count):
+def test_the_edges_on_cycles_are_those_that_lead_back(seed, count):
     pairs = np.array(random.Random(seed).choices(range(14), k=2 * count), np.uint64).reshape(-1, 2)
     reach = np.zeros((14, 14), bool)
     reach[pairs[:, 0], pairs[:, 1]] = True
     for _ in range(4):
         reach |= reach @ reach
     cyclic = np.flatnonzero(reach[pairs[:, 1], pairs[:, 0]] & (pairs[:, 0] != pairs[:, 1]))
-    assert set(cyclic) <= set(possibly_on_cycles(pairs[:, 0], pairs[:, 1]))
+    assert set(cyclic) == set(np.flatnonzero(cycle_components(pairs[:, 0], pairs[:, 1]) != NO_CYCLE))

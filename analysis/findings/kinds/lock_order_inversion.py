@@ -55,8 +55,8 @@ def _inversions(run: Run) -> Iterator[Finding]:
     serious = (_locks(run, cycle) for cycle in search.found if cycle.rating.severity != "info")
     for order in risky_initializers(run, rater, set[Hashable]().union(*hung, *serious)):
         yield _risky_initializer(run, order)
-    if search.cut_short_at:
-        yield _cut_short(run, search.cut_short_at)
+    if search.cut_short_at or run.orders_left_out:
+        yield _unsearched(run, search.cut_short_at)
 
 
 def _locks(run: Run, cycle: Cycle) -> frozenset[Hashable]:
@@ -71,19 +71,23 @@ def _with_others(finding: Finding, count: int, others: Sequence[str]) -> Finding
     return replace(finding, count=count, merged_ids=tuple(others), notes=notes)
 
 
-def _cut_short(run: Run, order: Order) -> Finding:
-    locks = numbered({id: run.locks[id] for id in (order.held, order.lock)})
-    return Finding(
+def _unsearched(run: Run, order: Order | None) -> Finding:
+    """Says that the analysis has reached a limit. `order` is where the search stopped, if it did."""
+    left_out = f"The analysis left out {run.orders_left_out:,} rows of the lock order that are on cycles."
+    finding = Finding(
         id=make_id(KIND, "unsearched"),
         kind=KIND,
         severity="warning",
         summary="Locks were taken in so many orders that not all their cycles were checked.",
-        advice="Take these locks in one order everywhere, for example by address.",
-        evidence=tuple(_evidence(run, order, 0, locks)),
-        time=order.time,
-        processes=(run.threads[order.thread].process,),
-        unrated="the search for cycles was cut short",
+        advice="Take these locks in one order everywhere, for example by address. Or record a shorter run.",
+        notes=("That is a limit of gilscope's analysis.", *[left_out] * bool(run.orders_left_out)),
+        unrated="the search for cycles reached its limit",
     )
+    if order is None:
+        return finding
+    locks = numbered({id: run.locks[id] for id in (order.held, order.lock)})
+    shown, process = tuple(_evidence(run, order, 0, locks)), run.threads[order.thread].process
+    return replace(finding, evidence=shown, time=order.time, processes=(process,))
 
 
 def _finding(run: Run, key: str, found: Cycle) -> Finding:

@@ -38,6 +38,7 @@ class LockClasses:
         self._run = run
         self._takers: dict[int, Frame | None] = {}
         self._pooled: dict[object, bool] = {}
+        self._shared: dict[tuple[object, object], int] = {}
 
     def taker(self, site: int) -> Frame | None:
         if site not in self._takers:
@@ -77,8 +78,9 @@ class LockClasses:
 
     def shared_addresses(self, one: int, other: int) -> int:
         """Returns at how many addresses the takers of both sites took a lock."""
-        first, second = (self._addresses_by_taker[self._taker_key(site)] for site in (one, other))
-        return len(first & second)
+        if (key := (self._taker_key(one), self._taker_key(other))) not in self._shared:
+            self._shared[key] = len(self._addresses_by_taker[key[0]] & self._addresses_by_taker[key[1]])
+        return self._shared[key]
 
     def _taker_key(self, site: int) -> object:
         taker = self.taker(site)

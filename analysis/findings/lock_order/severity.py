@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import combinations
 from typing import NamedTuple
 
 from ....tracefile.events import Flag
@@ -16,7 +15,7 @@ from ...model import Lock, Run, RunThread
 from ...stacks import in_import
 from ..finding import SEVERITIES, Severity
 from .classes import LockClasses
-from .edges import Order
+from .edges import Gate, Order
 
 # A site that took more different locks than this may well be reusing an address.
 FEW_LOCKS = KEPT_EXAMPLES - 1
@@ -38,18 +37,35 @@ class Rating(NamedTuple):
 class CycleRater:
     """Rates cycles. A cycle is an error, unless one of the rules here returns a lower Rating."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, same_threads: Mapping[int, int] | None = None) -> None:
+        """`same_threads` maps threads to the one of another process that they count as."""
+        self._run, self._same_threads = run, same_threads or {}
+        self._system_doubts: dict[tuple[int, Kind], Rating | None] = {}
         self._imports: dict[int, bool] = {}
         self.classes = LockClasses(run)
 
+    def actor(self, order: Order) -> int:
+        """Returns the thread that an order counts as made by."""
+        return self._same_threads.get(order.thread, order.thread)
+
+    def has_company(self, order: Order) -> bool:
+        """Returns whether the order's process had another Python thread."""
+        others = self._python_threads[self._run.threads[order.thread].process]
+        return any(other.id != order.thread for other in others)
+
+    def is_under_gil(self, side: Order) -> bool:
+        """Returns whether the GIL keeps this side apart from every other of which that is true."""
+        # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
+        kind = self._run.locks[side.held].kind
+        return side.gil_unbroken and kind != Kind.GIL and not kind.traits.threading_object
+
     def rating_key(self, order: Order) -> Hashable:
-        """Returns a key that two orders of one edge share only if they are rated alike."""
+        """Returns a key that two orders of one edge share only if just their thread and gates differ."""
         locks = self._run.locks
         held, lock = locks[order.held], locks[order.lock]
         return (
-            (order.thread, order.gates, order.gil_unbroken, order.one_hold, order.times >= REPEATED_COUNT),
-            (self._holds_unseen(order), order.last_hold),
+            (order.gil_unbroken, order.one_hold, order.times >= REPEATED_COUNT, self.has_company(order)),
+            (self._holds_unseen(order), self.side_doubt(order)),
             (order.flags & (_SHARED | _PROVEN), order.held_flags & (_SHARED | _PROVEN)),
             0 if _is_fixed(held) and not held.kind.traits.initializer else order.held_site,
             0 if _is_fixed(lock) else order.site,
@@ -61,12 +77,12 @@ class CycleRater:
         Each side asks for the lock that the next one holds.
         """
         joints = list(zip(sides, (*sides[1:], sides[0]), strict=True))
-        if any(asker.flags & holder.held_flags & _SHARED for asker, holder in joints):
+        if not all(can_block(asker, holder) for asker, holder in joints):
             return None
         locks = [self._run.locks[side.held] for side in sides]
-        doubts = [self._gate(sides, locks), self._unseen_gate(sides), *map(self.side_doubt, sides)]
-        if len({side.thread for side in sides}) == 1:
-            doubts.append(self._one_thread(sides[0].thread, locks))
+        doubts = [self._gate(sides), self._unseen_gate(sides), *map(self.side_doubt, sides)]
+        if len(set(map(self.actor, sides))) == 1:
+            doubts.append(self._one_thread(sides, locks))
         has_gil = len(sides) == 2 and any(lock.kind == Kind.GIL for lock in locks)
         doubts += [self.joint_doubt(asker, holder, with_gil_alone=has_gil) for asker, holder in joints]
         return min(filter(None, doubts), key=lambda doubt: doubt.rank, default=Rating("error"))
@@ -82,7 +98,7 @@ class CycleRater:
         """Returns what lowers every cycle that has this joint, or what it rests on."""
         if asker.lock != holder.held:
             return self._class_only(asker, holder)
-        unshared = asker.thread == holder.thread and self._unshared(self._run.locks[asker.lock])
+        unshared = self.actor(asker) == self.actor(holder) and self._unshared(self._run.locks[asker.lock])
         doubts = [
             unshared or None,
             self._identity(asker, holder, with_gil_alone),
@@ -112,21 +128,11 @@ class CycleRater:
             self._imports[site] = any(map(in_import, self._run.sites[site].frames))
         return self._imports[site]
 
-    @staticmethod
-    def share_gate(one: Order, other: Order) -> bool:
-        """Returns whether both orders were made under one lock, and not both as its readers."""
-        return any(
-            (node, False) in other.gates or (not shared and (node, True) in other.gates)
-            for node, shared in one.gates
-        )
-
-    def _gate(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Rating | None:
+    def _gate(self, sides: Sequence[Order]) -> Rating | None:
         """Lowers a cycle whose sides are kept apart by a further lock, or by the GIL."""
-        if any(self.share_gate(one, other) for one, other in combinations(sides, 2)):
+        if shared_gate(side.gates for side in sides) is not None:
             return Rating("info", "Both orders were taken under one further lock, which keeps them apart.")
-        # A blocked thread gets a Python lock before it gets the GIL back, so the GIL is no gate for those.
-        native = not any(lock.kind == Kind.GIL or lock.kind.traits.threading_object for lock in locks)
-        if native and all(side.gil_unbroken for side in sides):
+        if all(map(self.is_under_gil, sides)):
             return Rating(
                 "info", "Each side held the GIL from its first lock to its second, which keeps them apart."
             )
@@ -147,9 +153,14 @@ class CycleRater:
         return any(start <= order.time <= end for start, end in self._run.unseen_holds.get(order.thread, ()))
 
     def _system_lock(self, side: Order) -> Rating | None:
+        if (key := (side.held_site, self._run.locks[side.held].kind)) not in self._system_doubts:
+            self._system_doubts[key] = self._system_doubt(*key)
+        return self._system_doubts[key]
+
+    def _system_doubt(self, site: int, kind: Kind) -> Rating | None:
         """Lowers a cycle through a lock of the import system or the loader, which every program takes."""
-        frames = self._run.sites[side.held_site].frames
-        if self._run.locks[side.held].kind.traits.threading_object:
+        frames = self._run.sites[site].frames
+        if kind.traits.threading_object:
             taker = next((f for f in frames if f.python or f.owner == Owner.PROGRAM), None)
             if taker and in_import(taker):
                 return Rating("info", "One lock is importlib's own, which breaks its deadlocks by itself.")
@@ -222,12 +233,12 @@ class CycleRater:
             "one object that both use to hang.",
         )
 
-    def _one_thread(self, thread: int, locks: Sequence[Lock]) -> Rating | None:
+    def _one_thread(self, sides: Sequence[Order], locks: Sequence[Lock]) -> Rating | None:
         """Rates a cycle whose orders were all made by one thread."""
         others = [lock for lock in locks if lock.kind != Kind.GIL]
         if len(others) == len(locks):
             return Rating("info", "Only one thread took these orders.")
-        if all(other.id == thread for other in self._python_threads[self._run.threads[thread].process]):
+        if not any(map(self.has_company, sides)):
             return Rating("info", "The process had no other Python thread.")
         return next(filter(None, map(self._unshared, others)), None) or Rating(
             "error", "One thread took both orders. It takes a second one on the same path to hang."
@@ -247,6 +258,22 @@ class CycleRater:
             if thread.python:
                 threads[thread.process].append(thread)
         return threads
+
+
+def can_block(asker: Order, holder: Order) -> bool:
+    """Returns whether the one's request has to wait for the other's hold, which two readers don't."""
+    return not asker.flags & holder.held_flags & _SHARED
+
+
+def shared_gate(sides: Iterable[Iterable[Gate]]) -> int | None:
+    """Returns a node that two sides both held, and not both as its readers, given each side's gates."""
+    read_only: dict[int, bool] = {}
+    for gates in sides:
+        for node, shared in gates:
+            if node in read_only and not (shared and read_only[node]):
+                return node
+        read_only.update(gates)
+    return None
 
 
 def _is_fixed(lock: Lock) -> bool:
