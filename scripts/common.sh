@@ -1,7 +1,17 @@
 # Sourced by the scripts beside it: installs what they need, and skips what is there already.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# The scripts need the system's Python and its packages, since python3-bpfcc exists only for that.
+suits_the_scripts() {
+  [[ $1/bin/python -ef /usr/bin/python3 ]] && grep -qx 'include-system-site-packages = true' "$1/pyvenv.cfg"
+}
+
+# A .venv of any other kind is the user's own, and is left as it is. The scripts then make their own.
 VENV=${GILSCOPE_VENV:-$PWD/.venv}
+if [[ -z ${GILSCOPE_VENV:-} && -e .venv ]] && ! suits_the_scripts .venv; then
+  VENV=$PWD/.venv-scripts
+fi
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -30,7 +40,11 @@ need_bcc() {
 # need_venv [EXTRA]: this checkout, installed editable, with probes as new as their source.
 need_venv() {
   need_packages python3 python3-venv
-  # python3-bpfcc exists only for the system's Python.
+  if [[ -e $VENV/pyvenv.cfg ]] && ! suits_the_scripts "$VENV"; then
+    echo "These scripts need /usr/bin/python3 and its packages, which $VENV doesn't have." >&2
+    echo "Remove it, or set GILSCOPE_VENV to a new folder." >&2
+    exit 2
+  fi
   [[ -x $VENV/bin/pip ]] || /usr/bin/python3 -m venv --system-site-packages "$VENV"
   local stamp=$VENV/.installed-${1:-base} wanted object=bpf/gilscope-aarch64.bpf.o stale
   wanted=$(cat pyproject.toml setup.py <(pwd) | sha256sum)
