@@ -19,8 +19,7 @@ OLDEST_GLIBC = "2.17"
 def compiler_command(machine: str) -> list[str]:
     """Returns the command that compiles C to BPF for one CPU, without its input and output files."""
     command = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding", "-mcpu=v3"]
-    # -g gives the BTF from which libbpf reads the maps.
-    command += ["-O2", "-g", "-Wall", "-Werror", "-fno-sanitize=all", "-fno-jump-tables"]
+    command += ["-O2", "-g0", "-Wall", "-Werror", "-fno-sanitize=all", "-fno-jump-tables"]
     return [*command, f"-ffile-prefix-map={SOURCE.parent}=.", f"-DGILSCOPE_{machine}"]
 
 

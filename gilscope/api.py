@@ -167,7 +167,7 @@ def record(
     grace: float = 30,
     stall: float = DEFAULT_STALL_S,
     throws: bool = False,
-    engine: Literal["auto", "builtin", "libbpf", "bcc", "preload"] = "auto",
+    engine: Literal["auto", "builtin", "bcc", "preload"] = "auto",
 ) -> Trace:
     """Records `command` or `pids`, as `gilscope record` does. Without `output`, no file is left."""
     from .session import Session

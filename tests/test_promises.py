@@ -17,9 +17,7 @@ MADE_UP = Path(__file__).parent / "tracefile" / "version-1.gilscope"
 REAL = MADE_UP.with_name("real-version-1.gilscope")
 REAL_2 = MADE_UP.with_name("real-version-2.gilscope")
 
-PROBING = (
-    "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|builtin|libbpf|bcc|preload"
-)
+PROBING = "-p --pid --level=waits|gil|locks --max-overhead --duration --engine=auto|builtin|bcc|preload"
 RULES = "--fail-on --suppress --stall"
 FLAGS = {
     "record": f"{PROBING} {RULES} -o --output --force --keep-last --grace --stop-on --throws",

@@ -38,7 +38,7 @@ def test_both_engines_load_and_a_launchers_python_is_found():
     with waiting("sh", "-c", '"$@"; true', "sh", python_for("debian"), "-c", WAIT) as pid:
         status, verdicts, text = doctor("-p", pid)
     assert status == 0, text
-    assert verdicts["builtin engine"] == verdicts["libbpf engine"] == "ok", text
+    assert verdicts["builtin engine"] == "ok", text
     assert verdicts["bcc engine"] == verdicts[f"process {pid}"] == "ok", text
     assert re.search(r"CPython 3\.\d+\.\d+, [1-9]\d* probe sites", text)
 

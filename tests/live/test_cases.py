@@ -59,7 +59,7 @@ def test_the_gil_against_sqlites_mutex(tmp_path, name, way):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("engine", "serial"), [("libbpf", True), ("builtin", False), ("bcc", True)])
+@pytest.mark.parametrize(("engine", "serial"), [("builtin", True), ("builtin", False), ("bcc", True)])
 @pytest.mark.ebpf_only
 def test_each_engine_finds_a_cycle_with_its_stacks(tmp_path, engine, serial):
     command = python_for("debian"), CASES / "sqlite_udf_gil_mutex.py", *(["--serial"] if serial else [])

@@ -51,7 +51,7 @@ def test_gil_takes_are_counted_exactly(tmp_path, build, level):
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("engine", "level"),
-    [("builtin", "gil"), ("libbpf", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
+    [("builtin", "gil"), ("builtin", "locks"), pytest.param("bcc", "locks", marks=pytest.mark.full)],
 )
 @pytest.mark.ebpf_only
 def test_each_engine_counts_exactly(tmp_path, engine, level):

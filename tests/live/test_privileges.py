@@ -183,9 +183,7 @@ def test_a_trace_holds_no_secret_from_the_stack_the_heap_the_arguments_or_the_en
         assert [form for form in (*words, *numbers, *(w.hex().encode() for w in words)) if form in data] == []
 
 
-@pytest.mark.parametrize(
-    "engine", ["builtin", *(pytest.param(name, marks=pytest.mark.full) for name in ("libbpf", "bcc"))]
-)
+@pytest.mark.parametrize("engine", ["builtin", pytest.param("bcc", marks=pytest.mark.full)])
 def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targets(tmp_path, engine):
     if engine == "bcc":
         pytest.importorskip("bcc")
@@ -210,7 +208,7 @@ def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targ
         }}
     """
     built = library(work, native)
-    for name in ("libbpf.so.1", "libstdc++.so.6", "libbcc.so.0"):
+    for name in ("libstdc++.so.6", "libbcc.so.0"):
         shutil.copy(built, work / name)
     command = "env", "IS_TARGET=1", python_for("debian"), "-I", "-c", f"import ctypes; ctypes.CDLL('{built}')"
     recorded = record(tmp_path, *command, flags=("--engine", engine), cwd=work)

@@ -55,7 +55,8 @@ def test_every_relocation_loads_a_map(programs):
 
 
 @pytest.mark.live
-def test_our_loader_makes_the_same_maps_as_libbpf():
+@pytest.mark.full
+def test_our_loader_makes_the_same_maps_as_bcc():
     def shapes(engine):
         with Kernel(engine, programs=["locate_recorder"]) as kernel:
             return {name: shape(fd) for name, fd in kernel._loaded.maps.items()}
@@ -66,5 +67,5 @@ def test_our_loader_makes_the_same_maps_as_libbpf():
         return [line for line in lines if line.startswith(wanted)]
 
     ours = shapes("builtin")
-    assert ours == shapes("libbpf")
+    assert ours == shapes("bcc")
     assert {len(shape) for shape in ours.values()} == {5}

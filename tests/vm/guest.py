@@ -33,7 +33,7 @@ _PACKAGES = [
         "util-linux",
     ),
     *("binutils", "g++", "gcc", "libc6-dev", "python3-dev"),
-    *("libbpf1", "python3", "python3-bpfcc"),
+    *("python3", "python3-bpfcc"),
 ]
 _TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout"]
 
