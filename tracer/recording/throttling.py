@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
+from pathlib import Path
 
-from ..process.cgroups import cpu_cgroups, read_throttling
+from ..process.cgroups import Throttling, cpu_cgroup, quotas
 from .image import Image
 
 
 def note_throttling(images: Iterable[Image]) -> None:
     """Updates these images' records, from the one of each image's cgroups that was throttled most."""
-    read = cache(read_throttling)
+    by_cgroup: dict[object, dict[Path, Throttling]] = {}
     for image in images:
-        found = {folder: state for folder in cpu_cgroups(image.pid) if (state := read(folder))}
+        if not (cgroup := cpu_cgroup(image.pid)):
+            continue
+        if cgroup not in by_cgroup:
+            by_cgroup[cgroup] = quotas(image.pid, *cgroup)
+        found = by_cgroup[cgroup]
         before = image.throttled_before = {
             folder: image.throttled_before.get(folder, state.throttled_ns) for folder, state in found.items()
         }
