@@ -32,6 +32,7 @@ BPF_TABLE("lru_hash", u64, struct seen, seen, SIZE_seen);
 BPF_RINGBUF_OUTPUT(events, SIZE_events / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(orders, SIZE_orders / PAGE_SIZE_HERE);
 BPF_RINGBUF_OUTPUT(notes, SIZE_notes / PAGE_SIZE_HERE);
+BPF_RINGBUF_OUTPUT(execs, EXECS_BYTES / PAGE_SIZE_HERE);
 
 static __always_inline struct settings *lookup_settings(u32 *key) { return settings.lookup(key); }
 static __always_inline struct loss *lookup_loss(u32 *key) { return losses.lookup(key); }
@@ -56,6 +57,7 @@ static __always_inline long delete_lock(struct lock_key *key) { return locks.del
 static __always_inline long delete_seen(u64 *key) { return seen.delete(key); }
 static __always_inline void *reserve_event(void) { return events.ringbuf_reserve(sizeof(struct event)); }
 static __always_inline void *reserve_note(void) { return notes.ringbuf_reserve(sizeof(struct note)); }
+static __always_inline u32 *reserve_exec(void) { return execs.ringbuf_reserve(sizeof(u32)); }
 static __always_inline void *reserve_capture(u64 size) { return captures.ringbuf_reserve(size); }
 /* BCC 0.26 has no method for this. It numbers maps -1, -2 and so on until it loads them, and `captures` is first. */
 static __always_inline u64 query_captures(u64 property)
@@ -152,6 +154,11 @@ struct {
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, EXECS_BYTES);
+} execs SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, SIZED_AT_LOAD);
 } captures SEC(".maps");
 
@@ -193,6 +200,7 @@ static __always_inline long delete_lock(struct lock_key *key) { return bpf_map_d
 static __always_inline long delete_seen(u64 *key) { return bpf_map_delete_elem(&seen, key); }
 static __always_inline void *reserve_event(void) { return bpf_ringbuf_reserve(&events, sizeof(struct event), 0); }
 static __always_inline void *reserve_note(void) { return bpf_ringbuf_reserve(&notes, sizeof(struct note), 0); }
+static __always_inline u32 *reserve_exec(void) { return bpf_ringbuf_reserve(&execs, sizeof(u32), 0); }
 static __always_inline void *reserve_capture(u64 size) { return bpf_ringbuf_reserve(&captures, size, 0); }
 static __always_inline u64 query_captures(u64 property) { return bpf_ringbuf_query(&captures, property); }
 static __always_inline long output_order(void *order, u64 size)

@@ -33,6 +33,7 @@ static __always_inline long delete_seen(u64 *key);
 /* Each of these returns a record that the caller must submit or discard, or 0 if the ring is full. */
 static __always_inline void *reserve_event(void);
 static __always_inline void *reserve_note(void);
+static __always_inline u32 *reserve_exec(void);
 static __always_inline void *reserve_capture(u64 size);
 
 /* Returns a property of the `captures` ring: BPF_RB_AVAIL_DATA or BPF_RB_RING_SIZE. */

@@ -18,6 +18,7 @@
 
 /* The recorder numbers its own images from 1, so those that the probes number have the top bit set. */
 #define IMAGE_FROM_PROBES (1U << 31)
+#define EXECS_BYTES 65536 /* tracer/sources/ebpf/engines/base.py repeats this. */
 
 /* Returns the id for an image that a fork or an exec has just made. */
 static __always_inline u32 new_image_id(s64 now, u32 pid)
@@ -75,6 +76,17 @@ static __always_inline int handle_fork(u64 parent, u64 child)
 	return 0;
 }
 
+/* Wakes tracer/sources/start_hold_helper.py. Where none runs, the ring fills up and stays so. */
+static __always_inline void announce_exec(u32 pid)
+{
+	u32 *record = reserve_exec();
+
+	if (record) {
+		*record = pid;
+		bpf_ringbuf_submit(record, BPF_RB_FORCE_WAKEUP);
+	}
+}
+
 /* Handles an exec, which gives the process a new image. That is no target until the recorder makes it one. */
 static __always_inline int handle_exec(u64 task)
 {
@@ -94,6 +106,7 @@ static __always_inline int handle_exec(u64 task)
 	process->image = new_image_id(hit.now, pid);
 	delete_target(&old);
 	delete_thread(&pid);
+	announce_exec(pid);
 	send_note(&hit, WHAT_EXEC, process->image, task, old, BPF_RB_FORCE_WAKEUP);
 	return 0;
 }

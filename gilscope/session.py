@@ -21,7 +21,8 @@ from .tracefile.recording import Sink, Tee
 from .tracefile.records import End, Header
 from .tracefile.writer import TraceWriter
 from .tracer.options import Options
-from .tracer.recording.job import SAME_SIGNAL_NS
+from .tracer.recording.endings import Telling
+from .tracer.recording.job import SAME_SIGNAL_NS, Addressee, Job
 from .tracer.recording.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ class SessionListener:
 
     def on_ending(self, reason: str) -> None:
         """Is called once, as the launched command is told to end."""
+
+    def on_shared_signal(self, name: str) -> None:
+        """Is called when the launched command has got a signal beside gilscope, and is left to handle it."""
 
     def on_failure(self, error: Exception) -> None:
         """Is called if the recording has failed, and the launched command runs on without it."""
@@ -98,7 +102,8 @@ class Session:
         self._received, self._signals_handled = received, 0
         self._last_received: dict[int, int] = {}
         self._files = ExitStack()
-        self._ended_command = self._is_stopped = False
+        self._ended_command = self._is_stopped = self._was_hung = False
+        self._signals_ignored = 0  # of those that end a recording, how many were not meant for gilscope
 
     def run(self) -> Outcome:
         """Records until the end. If no interpreter was ever probed, this raises and leaves no file.
@@ -114,7 +119,7 @@ class Session:
                 self._wait_for_command_after(error)
                 raise
         return Outcome(
-            reason=self.reason or "exited",
+            reason=self._final_reason(),
             exit_code=recorder.exit_code,
             ended_command=self._ended_command,
             shortfall=recorder.shortfall,
@@ -130,7 +135,11 @@ class Session:
         self._is_stopped = True
 
     def _is_interrupted(self) -> bool:
-        return any(number in signals.ENDING for number, _ in self._received)
+        return sum(number in signals.ENDING for number, _ in self._received) > self._signals_ignored
+
+    def _final_reason(self) -> str:
+        obeyed = self.recorder.obeyed_signal
+        return signal.Signals(obeyed).name if obeyed else self.reason or "exited"
 
     def _open(self, header: Header) -> Sink:
         keep_last = self.recorder.options.keep_last
@@ -164,7 +173,7 @@ class Session:
                 flushed = now
                 self._writer.flush()
             running = recorder.step()
-        end = End(recorder.finish(self._listener.on_naming), self.reason or "exited")
+        end = End(recorder.finish(self._listener.on_naming), self._final_reason())
         self._writer.close(end)
         if self._read_every_s:  # a crash or a teardown bug shows only in the last events
             self._findings.sink.add(end)
@@ -192,32 +201,69 @@ class Session:
         for number, when in self._received[self._signals_handled :]:
             self._signals_handled += 1
             if when - self._last_received.get(number, 0) < SAME_SIGNAL_NS:
-                continue  # `timeout` signals its child and then its group, and sudo may add a copy
+                # `timeout` signals its child and then its group, and sudo may add a copy.
+                self._signals_ignored += number in signals.ENDING
+                if job and number in signals.ENDING:
+                    job.addressee(number, when)  # or its sighting would pass for that of the next
+                continue
             self._last_received[number] = when
-            if number in signals.ENDING and not self.reason:
-                self._end(number.name, number, when)
-            elif job and number == signal.SIGINT:
-                job.cut_grace_short()
+            if job and number in signals.ENDING:
+                self._obey_signal(job, number, when)
             elif job:
                 job.pass_on(number, when)
+            elif number in signals.ENDING:
+                self._end(number.name)
         duration = self.recorder.options.duration
         if duration is not None and time.monotonic() - self._started >= duration:
             self._end("duration")
+
+    def _obey_signal(self, job: Job, number: signal.Signals, when: int) -> None:
+        """Ends the job only if gilscope itself has been asked to."""
+        telling = None
+        try:
+            if not self.reason and not job.is_own_signal(number, when):
+                telling = self.recorder.before_signal(number, when)
+        finally:  # if that has failed, the signal still counts
+            addressee = job.addressee(number, when)
+            if addressee == Addressee.GILSCOPE and not self.reason:
+                self._tell(job, number.name, telling or Telling(number, when, []), when)
+            elif addressee == Addressee.NOBODY or not self.reason:
+                self._signals_ignored += 1
+            elif number == signal.SIGINT:
+                job.cut_grace_short()
+            else:
+                job.pass_on(number, when)
+        if addressee == Addressee.JOB and telling:
+            if telling.images:  # so the recording goes on, and its snapshots may show a deadlock
+                self._obey_findings()
+            self.recorder.shared_signals.add(replace(telling, was_hung=self._was_hung))
+            job.end_deadlocked(when)
+            self._listener.on_shared_signal(number.name)
 
     def _obey_findings(self) -> None:
         if report := self._findings.check(self.recorder.snapshots):
             if job := self.recorder.job:
                 job.deadlocked |= with_deadlocked_gil(report)
+                self._was_hung = any(finding.job_state == "hung" for finding in report.findings)
             self._listener.on_findings(report)
             for finding in report.findings:
                 if self._stop_on and self._stop_on.matches(finding):
                     self._end(finding.kind)
 
-    def _end(self, reason: str, number: int = signal.SIGTERM, received: int | None = None) -> None:
-        if self.reason:
+    def _end(self, reason: str) -> None:
+        job = self.recorder.job
+        if self.reason or not job:
+            self.reason = self.reason or reason
             return
+        self._ended_command = job.root_runs()
+        telling = Telling(signal.SIGTERM, began := time.monotonic_ns(), [])
+        try:
+            telling = self.recorder.before_signal(signal.SIGTERM, None)
+        finally:
+            self._tell(job, reason, telling, began)
+
+    def _tell(self, job: Job, reason: str, telling: Telling, began: int) -> None:
         self.reason = reason
-        if job := self.recorder.job:
-            self._ended_command = received is None and job.root_runs()
-            self.recorder.end_command(number, received)
-            self._listener.on_ending(reason)
+        job.end(telling.signal, began)
+        telling.write()
+        self._listener.on_ending(reason)

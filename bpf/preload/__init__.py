@@ -18,6 +18,7 @@ crashes.h     Fatal signals, and the job's own handlers for them.
 libc.h        Bare futexes, labels, seccomp and unmapping.
 
   What they rest on:
+recorder.h    Lets the recorder read the process, and waits for it to describe a new build.
 hits.h        Runs the handlers for one call.
 frames.h      Hashes a thread's Python frames.
 reads.h       Reads memory that may be unmapped.

@@ -7,6 +7,7 @@
 #include "modules.h"
 #include "python.h"
 #include "real.h"
+#include "recorder.h"
 #include "state.h"
 #include "threads.h"
 
@@ -40,7 +41,7 @@ static int find_description(struct own_thread *me)
 		struct interpreter *described = &process.shared->interpreters[process.interpreters_seen];
 		struct target target = described->target;
 
-		if (described->fingerprint != process.fingerprint)
+		if (described->fingerprint != process.fingerprint || !target.window) /* or it was declined */
 			continue;
 		target.runtime = process.target.runtime;
 		target.true_address = process.target.true_address;
@@ -59,8 +60,14 @@ static int find_description(struct own_thread *me)
 /* Ends STATUS_CHANGING. `is_late` says that the image has run unwatched until now. */
 static void start_watching(struct own_thread *me, int is_late)
 {
+	static int has_started; /* A fork inherits this, and an exec doesn't. */
 	struct note *note;
 
+	if (!is_late)
+		let_recorder_read();
+	if (!has_started)
+		wait_for_description();
+	has_started = 1;
 	if (!process.target.window && !find_description(me)) {
 		store_release(unforked->status, STATUS_UNDESCRIBED);
 		return;

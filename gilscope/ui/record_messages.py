@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -31,6 +32,7 @@ class RecordMessages(SessionListener):
         self._started: float | None = None
         self._shown = 0.0
         self._ending: tuple[float, str] | None = None  # since when, and why
+        self._shared: tuple[float, str] | None = None  # when the command last got a signal too, and which
         self._root_ended: float | None = None
         self._said: set[str] = set()  # topics, and the ids of findings
 
@@ -55,6 +57,9 @@ class RecordMessages(SessionListener):
                 names = listed(f"{process.name} (pid {process.pid})" for process in left)
                 text = f"the command has ended. Waiting for what it left running: {names}. Ctrl-C ends that."
                 self._say("left behind", text)
+        elif not self._ending and self._shared and now - self._shared[0] > _WORTH_TELLING_S:
+            way_out = f"To end it, press Ctrl-\\ or run: kill {os.getpid()}"
+            self._say("shared", f"the command got {self._shared[1]}, and still runs. {way_out}")
 
     def on_findings(self, report: Report) -> None:
         from ..analysis.views.text import print_finding
@@ -70,6 +75,9 @@ class RecordMessages(SessionListener):
         self._ending = time.monotonic(), reason
         if "failure" in self._said:  # no more steps will come
             self._say_waiting(reason)
+
+    def on_shared_signal(self, name: str) -> None:
+        self._shared = time.monotonic(), name
 
     def on_failure(self, error: Exception) -> None:
         cause = error.cause if isinstance(error, GilscopeError) else f"The recorder failed: {error!r}."

@@ -60,7 +60,7 @@ INJECT = """
 """
 FULL = pytest.mark.full
 STAGES = [
-    ("tracer.recording.launch:Launch._resumption", 5),
+    ("tracer.sources.start_hold:StartHold.release", 1),
     ("tracer.recording.prober:Prober.inspect", 1),
     ("tracer.sources.ebpf.probing:EbpfProbes.open_window", 1),
     pytest.param("tracer.sources.ebpf.probing:EbpfProbes.start", 2, marks=FULL),

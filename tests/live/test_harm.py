@@ -134,11 +134,6 @@ def test_a_kill_while_probes_come_and_go_leaves_no_breakpoint(tmp_path):
             wait_until(lambda: not patched(target.pid))
 
 
-def is_held(pid):
-    children = procfs.descendants(pid)
-    return bool(children) and "TracerPid:\t0\n" not in Path(f"/proc/{children[0]}/status").read_text()
-
-
 @pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=MANY)])
 def test_a_launched_command_runs_on_if_the_recorder_is_killed_while_it_holds_it(tmp_path, rounds):
     chance = random.Random(rounds)
@@ -146,7 +141,7 @@ def test_a_launched_command_runs_on_if_the_recorder_is_killed_while_it_holds_it(
     for _ in range(rounds):
         with recorder(tmp_path, "--", "sh", "-c", shell, python_for("debian"), STEADY) as process:
             assert os.read(process.stdout.fileno(), 6) == b"begun\n"
-            assert is_held(process.pid)
+            wait_until(lambda: any(map(is_stopped, procfs.descendants(process.pid))))
             time.sleep(chance.uniform(0, 0.3))
             process.kill()
             pid = int(process.stdout.readline())
@@ -254,18 +249,24 @@ def test_a_stranger_that_gets_a_freed_pid_is_neither_traced_nor_signalled(tmp_pa
         input()
     """
     driver = """
-        import os, signal, subprocess, sys
+        import os, signal, subprocess, sys, time
+        from gilscope.tracer.process import procfs
         gilscope, python, command, steady = sys.argv[1:]
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         recorder = subprocess.Popen([gilscope, "record", "--", python, command], **pipes)
         pid = int(recorder.stdout.readline())
-        recorder.send_signal(signal.SIGSTOP)  # so that it learns of the exit late, and takes no pid itself
-        os.waitpid(recorder.pid, os.WUNTRACED)  # a signal takes effect only later
+        # So it learns of the exit late. Its helpers stop too: one starts threads, which take pids.
+        family = [recorder.pid, *procfs.descendants(recorder.pid)]
+        for member in family:
+            os.kill(member, signal.SIGSTOP)
+            while {s.state for t in procfs.thread_ids(member) if (s := procfs.task(member, t))} - {"T", "Z"}:
+                time.sleep(0.01)  # a signal takes effect only later
         with open("/proc/sys/kernel/ns_last_pid", "w") as last:
             last.write(str(pid - 1))
         stranger = subprocess.Popen([python, steady], **pipes)
         assert int(stranger.stdout.readline()) == pid
-        recorder.send_signal(signal.SIGCONT)
+        for member in family:
+            os.kill(member, signal.SIGCONT)
         recorder.terminate()
         print(recorder.wait(), stranger.communicate("")[0].strip(), stranger.returncode)
     """
@@ -277,7 +278,7 @@ def test_a_stranger_that_gets_a_freed_pid_is_neither_traced_nor_signalled(tmp_pa
     assert not [thread for thread in report["threads"] if thread["name"].startswith("worker")]
 
 
-def test_a_held_shell_gets_its_signals_and_may_fork_a_lot(tmp_path):
+def test_a_shell_gets_its_signals_and_may_fork_a_lot(tmp_path):
     shell = """
         trap 'echo caught' USR1
         kill -USR1 $$
@@ -319,7 +320,6 @@ def test_on_a_terminal_the_command_reads_it_and_obeys_ctrl_z_fg_and_ctrl_c(tmp_p
             os.write(ours, keys.encode())
             return read_until(screen, answer)
 
-        # The shell in between stays held all the time.
         command = f"sh -c 'trap : INT TERM; {python_for('debian')} {script(tmp_path, source)}; exit 9'"
         pid = int(type_in(f"{GILSCOPE} record -- {command}\n", "asks").partition("pid ")[2].split()[0])
         type_in("one\n", "ONE")

@@ -58,7 +58,7 @@ def test_a_repl_that_is_killed_leaves_the_terminal_with_echo(tmp_path, end):
         ) as done:
             read_until(screen, ">>> ")
             wait_until(lambda: not has_echo(screen))
-            os.write(screen.fileno(), b"\x03")
+            done.process.send_signal(signal.SIGINT)
             read_until(screen, "A second Ctrl-C")
             os.write(screen.fileno(), b"\x03" * (end != "grace"))
             read_until(screen, "The trace is in")

@@ -4,6 +4,7 @@ elf.py                 Binary, the way in: one program or library.
 files.py               Opens and reads a target's files safely.
 headers.py, symbols.py The ELF headers, and the symbol tables.
 identity.py            The build id and the debuglink.
+python_programs.py     Tells quickly whether a program runs Python.
 debugfile.py           Finds a separate debug file.
 statics.py             Names an address in static data.
 demangle.py            C++ and Rust names. demangle_helper.py is its child process.

@@ -27,6 +27,7 @@ core_space.py          CoreSpace, which finds the binaries and checks them.
 
 glibc.py               Where glibc keeps a thread's id and a lock's owner.
 capabilities.py        Which capabilities gilscope itself has.
+yama.py                Which processes the kernel's Yama module keeps gilscope from reading.
 spare_descriptors.py   Whether gilscope itself has file descriptors to spare.
 
 A *module* is a binary as one process has loaded it. Its *bias* is what the loader added to the binary's

@@ -3,6 +3,8 @@
 recorder.py drives the rest:
 
 launch.py, job.py     Start a command, pass signals on to it, and end it.
+witness.py            Tells whether a signal went to the whole job, and who sent it.
+endings.py            Notes when the job was told to end.
 attach.py             Finds the processes of a running job.
 tree.py, image.py     The processes and threads that are followed.
 notes.py              Keeps the tree up to date, from the source's notes of fork, exec, mmap and exit.
@@ -16,5 +18,5 @@ throttling.py         Notes for how long each process's cgroup was throttled.
 inherited_locks.py    Checks whether a forked child has freed the locks that it inherited.
 
 An *image* is one program in one process, from a fork or an exec until the next exec or the exit. A launched
-program is *held* while ptrace keeps it from running, until we know whether it is Python.
+Python is *held* while ptrace keeps it at its start, until it has its probes.
 """

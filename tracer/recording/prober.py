@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
 from ...base.errors import GilscopeError, HostError
 from ...tracefile.levels import Level
@@ -11,6 +12,8 @@ from ...tracefile.records import Coverage, Gap
 from ..binary.elf import Binary
 from ..cpython.interpreter import Interpreter, find_interpreter
 from ..process import procfs, spare_descriptors
+from ..process.live import LiveMemory
+from ..process.memory import Unreadable
 from ..sources.source import Source, Subject
 from .image import Image
 
@@ -18,12 +21,12 @@ from .image import Image
 class Prober:
     """Has a source probe each image that runs an interpreter, and records when it was watched."""
 
-    def __init__(self, source: Source, held: Collection[int]) -> None:
-        """Makes a prober for a source. `held` always has the pids that the launcher keeps from running."""
+    def __init__(self, source: Source, is_held: Callable[[int], bool]) -> None:
+        """Makes a prober for a source. `is_held` says whether a pid is being kept at its start."""
         self.probed = 0  # images so far
         self.error: GilscopeError | None = None  # of the first interpreter that ended without probes
         self.shortfall: HostError | None = None  # the first error that was our failure, not the process's
-        self._source, self._held = source, held
+        self._source, self._is_held = source, is_held
 
     def inspect(self, image: Image) -> None:
         """Looks for an interpreter, and probes it. Until the loader is done, a refusal may be temporary."""
@@ -42,15 +45,23 @@ class Prober:
             image.error = None
         except GilscopeError as error:
             image.error = error if procfs.is_running(image.pid) else image.error
+            self._source.decline(image.pid, image.space)
         self._note_problem(image, image.error)
 
-    def catch_up(self, image: Image) -> None:
-        """Inspects an image that has been running meanwhile, and notes the time that it ran unprobed."""
-        if image.probes or not image.alive or image.pid in self._held:
+    def catch_up(self, image: Image, *, is_loaded: bool = False) -> None:
+        """Inspects a new image, and notes any time that it ran unprobed. If held, it must be loaded."""
+        if image.probes or not image.alive or (self._is_held(image.pid) and not is_loaded):
             return
         self.inspect(image)
-        if image.probes and image.probes.since:
+        if image.probes and image.probes.since and not self._is_at_start(image):
             image.add_gap("probes were being attached", image.record.start)
+
+    def _is_at_start(self, image: Image) -> bool:
+        """Returns whether an image was held in time: its runtime has not made an interpreter yet."""
+        if (found := image.interpreter) and self._is_held(image.pid):
+            with suppress(Unreadable), LiveMemory(image.pid) as memory:
+                return not memory.u64(found.runtime + found.layout.runtime_interpreters)
+        return False
 
     def saw_start(self, image: Image, when: int, *, is_late: bool) -> None:
         """Notes that an image has begun to report by itself. It may have ended since."""
@@ -82,7 +93,7 @@ class Prober:
         subject = Subject(image.record.id, image.pid, image.key, image.space, interpreter)
         probes = image.probes = self._source.probe(subject)
         image.watched_from = image.watched_from or probes.since or None
-        if image.pid in self._held:  # it has not run meanwhile, so no share of its time went unwatched
+        if self._is_at_start(image):  # it has not run meanwhile, so no share of its time went unwatched
             image.watched_from = probes.window_since or image.watched_from
         if probes.missed_since_start:
             image.add_gap(probes.missed_since_start, image.record.start)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import select
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from ...base.errors import GilscopeError, HostError, TargetError, UnsupportedError
 from ...tracefile.events import Type
 from ...tracefile.levels import Level
 from ...tracefile.recording import Sink
-from ...tracefile.records import Header, KillReason, Process
+from ...tracefile.records import Gap, Header, KillReason, Process
 from ..options import Options
-from ..process import spare_descriptors
+from ..process import procfs, spare_descriptors
 from ..sources.registry import choose_source
+from ..sources.start_hold import StartHold
 from . import attach
+from .endings import SharedSignals, Telling
 from .event_reader import EventReader
 from .inherited_locks import InheritedLocks
 from .job import SAME_SIGNAL_NS, Job
@@ -29,6 +30,7 @@ from .snapshot_taker import SnapshotTaker
 from .stack_reader import StackReader
 from .throttling import note_throttling
 from .tree import Tree
+from .witness import Witness
 
 _DRAIN_EVERY_NS = 20_000_000
 _FAST_DRAIN_EVERY_S = 0.005  # while a window is being paid for, or stacks may pour in
@@ -38,13 +40,14 @@ _NAMING_SLICE_NS = 4_000_000  # of naming stacks, before looking for new process
 _LINGER_NS = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
 _LONGEST_LINGER_NS = 60_000_000_000  # the same, for stacks that wait to be named
 _UNTRACED_STEP_S = 0.05
+_ENDED_UNPROBED = "a Python ended before it could be probed"
 
 
 class Recorder:
     """Runs one recording, as a context manager.
 
     Call `step` until it returns False or you have seen enough, and then `finish`.
-    Leaving it never ends a launched command: that takes `end_command`, and more steps.
+    Leaving it never ends a launched command: that takes `job.end`, and more steps.
     """
 
     def __init__(
@@ -58,14 +61,17 @@ class Recorder:
         self.exit_code: int | None = None  # of a launched command, or minus its signal; set on leaving
         self.job: Job | None = None  # a launched command's processes
         self.ebpf_refusal: HostError | None = None  # why `auto` has chosen the preload engine, if it has
+        self.shared_signals = SharedSignals()
+        self.obeyed_signal: int | None = None  # one of those, if it has ended the command
         self._make_sink, self._is_interrupted = make_sink, is_interrupted
         self._stack = ExitStack()
         self._launch: Launch | None = None
+        self._hold: StartHold | None = None
         self._stopping = threading.Event()
         self._drain_pause_s = _FAST_DRAIN_EVERY_S
         self._drain_failure: BaseException | None = None
         self._started = self._command_has_ended = False
-        self._answers: list[bool] = []  # for the programs that the launcher holds: whether each is Python
+        self._to_release: list[int] = []  # the held Pythons that have been inspected
         self._next_write = self._next_tidy = self._lost_at_last_tidy = self._covered_until = 0
 
     @property
@@ -123,14 +129,15 @@ class Recorder:
         open_source, self.ebpf_refusal = choose_source(options)
         targets = attach.check_targets(options.pids)
         if options.command:
-            self._launch = Launch(options)  # before we open anything, which its fork would inherit
+            # This comes before we open anything, which its fork would inherit.
+            self._launch = Launch(options, needs_hold=open_source.needs_hold)
             stack.callback(self._reap, self._launch)
         stack.enter_context(RECORDING_SETTINGS)
         source = self._source = stack.enter_context(closing(open_source(options)))
         self.header = source.new_header()
         sink = self._make_sink(self.header)
         tree = self._tree = Tree(source, sink)
-        self._prober = Prober(source, self._launch.loading if self._launch else ())
+        self._prober = Prober(source, self._launch.is_held if self._launch else lambda _: False)
         notes = self._notes = NoteReader(source, tree, self._prober)
         self._events = EventReader(source, tree, notes, sink)
         self._stacks = StackReader(source, tree, notes, sink)
@@ -142,7 +149,7 @@ class Recorder:
         self._poll = select.poll()
         self._poll.register(notes.fd, select.POLLIN)
         if self._launch:
-            self._start_command(self._launch)
+            self._start_command(self._launch, stack.enter_context(closing(Witness())))
         for root, start_ticks in targets.items():
             images = attach.follow_family(root, start_ticks, tree, notes)
             attach.probe_family(root, images, self._prober, self._is_interrupted)
@@ -150,34 +157,39 @@ class Recorder:
                 if image.probes:
                     self._snapshots.adopt(image)
 
-    def _start_command(self, launch: Launch) -> None:
+    def _start_command(self, launch: Launch, witness: Witness) -> None:
         living = self._tree.living
         self.job = Job(
             self._source,
+            witness,
             launch.pid,
             grace_s=self.options.grace,
             ignored_signals=self.options.ignored_signals,
             is_wrapper=lambda pid: pid in living and not living[pid].record.python,
+            was_member=lambda pid: self._source.key_of(pid) is not None or bool(self._tree.latest(pid)),
         )
-        self._poll.register(launch.fd, select.POLLIN)
+        if hold := launch.hold:
+            self._hold = hold
+            self._poll.register(hold.fd, select.POLLIN)
         self._tree.adopt(launch.pid)
-        launch.start(self._source.environment(launch.environment), needs_hold=self._source.needs_hold)
+        launch.start(self._source)
 
     def step(self) -> bool:
         """Does a little of each job, waiting at most 0.1 s. Returns False once the processes are gone."""
-        if failure := self._drain_failure or (self._launch and self._launch.failure):
-            raise failure
+        if self._drain_failure:
+            raise self._drain_failure
         # Only now, so that the caller can say that it is recording before the command prints anything.
-        while self._launch and self._answers:
-            self._launch.answer(self._answers.pop(0))
+        while self._hold and self._to_release:
+            self._hold.release(self._to_release.pop())
         busy = self._stacks.busy or self._snapshots.busy
         due = min(self._next_write, self._snapshots.next_sample)
         if self._stacks.has_more_coming:  # in the ring, which the other thread is about to drain
             due = min(due, time.monotonic_ns() + int(self._drain_pause_s * 1e9))
         self._poll.poll(1 if busy else max(0, due - time.monotonic_ns()) / 1e6)
         self._notes.read()
-        if self._launch and self.job:
-            self._inspect_held(self._launch, self.job)
+        if self._hold and self.job:
+            self._inspect_held(self._hold, self.job)
+        if self.job:
             self._step_job(self.job)
         if (now := time.monotonic_ns()) >= self._next_write:
             self._next_write = now + _WRITE_EVERY_NS
@@ -193,21 +205,22 @@ class Recorder:
             self.job and self.job.is_unkillable
         )
 
-    def _inspect_held(self, launch: Launch, job: Job) -> None:
-        with suppress(BlockingIOError):
-            os.eventfd_read(launch.fd)
-        while not launch.loaded.empty():
-            pid = launch.loaded.get()
+    def _inspect_held(self, hold: StartHold, job: Job) -> None:
+        for pid in hold.arrivals():
             self._source.look_at(pid)
             self._notes.read()
             if image := self._tree.living.get(pid):
                 image.has_all_mappings = False
-                self._prober.inspect(image)
-                if isinstance(image.error, UnsupportedError) and pid == job.root:
+                self._prober.catch_up(image, is_loaded=True)
+                if isinstance(image.error, UnsupportedError) and pid == job.root and hold.is_held(pid):
                     job.kill([pid], KillReason.REFUSED)  # before it has run any Python
                     raise image.error
-            self._answers.append(bool(image and (image.interpreter or image.error)))
-        launch.let_go({pid for pid, image in self._tree.living.items() if image.probes})
+            elif (image := self._tree.latest(pid)) and not image.probes and image.record.end:
+                image.sink.add(Gap(image.record.id, _ENDED_UNPROBED, image.record.start, image.record.end))
+            self._to_release.append(pid)
+        if hold.has_ended:
+            self._poll.unregister(hold.fd)
+            self._hold = None
 
     def _step_job(self, job: Job) -> None:
         job.step()
@@ -243,13 +256,14 @@ class Recorder:
 
     def _note_commands_exit(self) -> None:
         """Gives the command the status that we know as its parent, since a source may have missed it."""
-        if not self._launch:
+        image = self._tree.latest(self._launch.pid) if self._launch else None
+        if not image or image.record.end is None or image.record.execed:
             return
-        for image in self._tree.images.values():
-            is_command = image.pid == self._launch.pid and not image.record.execed
-            if is_command and not image.alive and image.record.exit is None:
-                image.update(exit=self._launch.peek_exit_code())
-                return
+        if image.record.exit is None:
+            image.update(exit=procfs.zombie_exit(image.pid))
+        if image.record.exit is not None:
+            obeyed = self.shared_signals.settle(image.record.exit, image.record.end)
+            self.obeyed_signal = self.obeyed_signal or obeyed
 
     def _keep_draining(self) -> None:
         """Empties the rings, in a thread of its own. Each wake-up costs the target a little."""
@@ -272,25 +286,24 @@ class Recorder:
         """Writes what every process is doing now, with its stacks. That takes up to half a second."""
         self._snapshots.take_last(with_stacks=True)
 
-    def end_command(self, number: int, received: int | None) -> None:
-        """Tells the launched command to end, with a signal that we `received` then, or by our own choice."""
+    def before_signal(self, number: int, received: int | None) -> Telling:
+        """Takes snapshots, since a signal ends a hang. We `received` it then, or are about to send it."""
         assert self.job
         began = received or time.monotonic_ns()
-        try:
-            if not self._stopping.is_set():
-                # A signal for the whole job may have ended some of it before we noticed ours.
-                since = began - SAME_SIGNAL_NS if received else began
-                is_told = received is not None and self.job.was_sent(number, received)
-                self._snapshots.take_last()  # a hang is gone once the signal has arrived
-                told = began if is_told else time.monotonic_ns()
-                for image in list(self._tree.images.values()):
-                    if image.pid and (image.record.end or since) >= since:
-                        image.update(told_to_end=told)
-        finally:
-            self.job.end(number, began)
+        if self._stopping.is_set():
+            return Telling(number, began, [])
+        # A signal for the whole job may have ended some of it before we noticed ours.
+        since = began - SAME_SIGNAL_NS if received else began
+        is_told = received is not None and self.job.was_sent(number, received)
+        self._snapshots.take_last()
+        images = [i for i in self._tree.images.values() if i.pid and (i.record.end or since) >= since]
+        return Telling(number, began if is_told else time.monotonic_ns(), images)
 
     def finish(self, progress: Callable[[int], None] | None = None) -> int:
         """Takes the probes off, and writes what is left. Returns the time at which the recording ended."""
+        if self._hold and self.job:
+            self._inspect_held(self._hold, self.job)
+            self._stop_holding()
         self._snapshots.take_last()
         self._stop_probing()
         end = time.monotonic_ns()
@@ -319,13 +332,16 @@ class Recorder:
             steps.callback(self._tree.close_files)
             steps.callback(self._stop_probing)
             steps.callback(self._source.stop_events)
-            if self._launch:
-                self._launch.abandon()
+            self._stop_holding()
 
     def step_untraced(self) -> None:
         time.sleep(_UNTRACED_STEP_S)
         if self.job:
             self.job.step()
+
+    def _stop_holding(self) -> None:
+        if self._hold:
+            self._hold.stop()
 
     def _stop_probing(self) -> None:
         if not self._stopping.is_set():

@@ -57,6 +57,11 @@ class Tree:
             )
         return self.images[key]
 
+    def latest(self, pid: int) -> Image | None:
+        """Returns the last image of a process that lives or has just ended."""
+        ended = (image for image in reversed(self.images.values()) if image.pid == pid)
+        return self.living.get(pid) or next(ended, None)
+
     def thread_id(self, tid: int) -> int:
         """Returns the id of a followed thread that lives or has just ended, or 0."""
         for image in reversed(self.images.values()):

@@ -4,6 +4,8 @@ A *source* watches processes from the inside, and writes raw records to rings. `
 recorder knows of one, `abi.py` has the layout of the records, and `registry.py` picks the source for an
 `--engine`. To add a source, implement `Source` in a package beside `ebpf/`, and add its row to the registry.
 
+`start_hold.py` holds a launched Python at its start, and `helpers.py` starts the recorder's helper processes.
+
 Terms, beyond those of the probes in bpf/__init__.py:
 
 engine   A value of `--engine`. A source may have several, as eBPF has two ways to load its programs.

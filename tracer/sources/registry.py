@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ...base.errors import GilscopeError, HostError
 from ..options import Options
+from ..process import yama
 from .ebpf.engines import ENGINES as EBPF_ENGINES
 from .ebpf.source import EbpfSource
 from .preload.source import PreloadSource
@@ -13,6 +14,10 @@ from .source import Source
 
 
 class SourceType(Protocol):
+    @property
+    def needs_hold(self) -> bool:
+        """Is that of the Source."""
+
     def check(self, options: Options) -> None:
         """Raises if the source can't work here. It opens nothing, since a command is forked next."""
 
@@ -35,10 +40,8 @@ def choose_source(options: Options) -> tuple[SourceType, HostError | None]:
         if options.engine != "auto":
             raise
         if not options.command:
-            without_root = (
-                "" if "gilscope dump" in refusal.remedy else " `gilscope dump -p PID` works without that."
-            )
-            raise HostError(refusal.cause, refusal.remedy + without_root) from None
+            on_dump = "" if "gilscope dump" in refusal.remedy else f" {yama.advice_on_dump()}"
+            raise HostError(refusal.cause, refusal.remedy + on_dump) from None
         try:
             PreloadSource.check(options)
         except HostError:

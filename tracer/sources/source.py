@@ -92,7 +92,11 @@ class Probes(Protocol):
 class Source(Protocol):
     """Follows processes, probes their interpreters, and fills the rings."""
 
-    needs_hold: bool  # a launched command can't be watched from its start unless it is held there
+    # A new Python is watched from its start only if ptrace holds it there. Otherwise it waits by itself.
+    needs_hold: bool
+
+    def execs(self) -> tuple[int, int]:
+        """If it `needs_hold`, returns the descriptor and size of a BPF ring that gets each exec's pid."""
 
     def new_header(self) -> Header:
         """Returns the Header of a trace that starts now, with what this source really watches."""
@@ -127,11 +131,14 @@ class Source(Protocol):
     def followed(self) -> set[int]:
         """Returns the pids of all the followed processes that run, even if their notes were lost."""
 
-    def last_signalled(self, pid: int, number: int) -> int:
-        """Returns when a followed process was last sent this signal without ignoring it, or 0."""
+    def last_signalled(self, pid: int, number: int) -> int | None:
+        """Returns when a process was last sent a signal that it heeds: 0 if never, None if unknown."""
 
     def probe(self, subject: Subject) -> Probes:
         """Starts to watch an interpreter. Raises GilscopeError, and leaves nothing behind, if it can't."""
+
+    def decline(self, pid: int, space: AddressSpace) -> None:
+        """Lets an interpreter that can't be probed run on, if it waits for that."""
 
     def registers(self, pid: int) -> Mapping[int, bytes]:
         """Returns, by tid, the `struct pt_regs` of those threads for which it can tell."""

@@ -14,7 +14,7 @@ from .. import abi
 from ..sizes import RINGS, SIZES
 from . import engines, host, syscalls
 from .btf import forget_kernel_types, kernel_types
-from .engines.base import PROGRAMS, TRACEPOINTS
+from .engines.base import EXECS_BYTES, PROGRAMS, TRACEPOINTS
 from .ring import BpfRing
 from .syscalls import Map
 
@@ -61,6 +61,7 @@ class Kernel(ExitStack):
         self.callback(self._loaded.close)
         self.engine = self._loaded.engine
         self.programs = self._loaded.programs
+        self.execs = self._loaded.maps["execs"], EXECS_BYTES
         self.processes = self._map("processes", "process")
         self.targets = self._map("targets", "target")
         self.threads = self._map("threads", "thread")

@@ -14,12 +14,14 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ....tracefile.recording import Table
 from ..fence import Fence
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ....tracefile.recording import Table
 
 _BUSY, _DISCARDED = 1 << 31, 1 << 30
 _HEADER_BYTES = 8
@@ -48,6 +50,8 @@ class BpfRing:
         return mmap.PAGESIZE + position % self.size
 
     def drain_fixed(self, record: np.dtype[Any]) -> Table:
+        import numpy as np  # only here, since a helper process reads a ring without it
+
         slot = np.dtype([("length", "u4"), ("page", "u4"), ("record", f"V{record.itemsize}")])
         start, end = self._consumer[0], self._producer[0]
         self._fence()

@@ -13,6 +13,7 @@ from ....base.errors import GilscopeError
 from ....tracefile.records import Gap, Header
 from ...options import Options
 from ...process import procfs, spare_descriptors
+from ...process.space import AddressSpace
 from ..losses import LossCounter
 from ..sizes import configured_sizes
 from ..source import RingName, Subject
@@ -69,6 +70,9 @@ class EbpfSource:
     def environment(self, base: Mapping[str, str]) -> Mapping[str, str]:
         return {}
 
+    def execs(self) -> tuple[int, int]:
+        return self._kernel.execs
+
     def ring(self, name: RingName) -> BpfRing:
         return self._kernel.ring(name)
 
@@ -120,6 +124,9 @@ class EbpfSource:
             probes.end(time.monotonic_ns())
             raise
         return probes
+
+    def decline(self, pid: int, space: AddressSpace) -> None:
+        pass  # the recorder releases what is held
 
     def registers(self, pid: int) -> dict[int, bytes]:
         return self._kernel.registers(pid)

@@ -5,20 +5,17 @@ from __future__ import annotations
 import errno
 import itertools
 import os
-import signal
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
-from ....base import errors
 from ....base.errors import HostError
 from ...binary.elf import Binary
 from .. import abi
+from ..helpers import start_helper
 from ..ops import Probe
 from . import uprobe_helper
 from .host import UPROBE_PMU
@@ -29,14 +26,6 @@ Plan = dict[Binary, list[Probe]]
 _T = TypeVar("_T")
 _Cookie = abi.struct("cookie")
 _TOKEN_MASK = 0xFFFF  # the bits of a token that a cookie has. They are never 0, which means no window.
-# It runs these very files, however they were installed, and needs nothing else from site-packages.
-_SERVE = """
-import sys
-package = sys.modules["gilscope"] = type(sys)("gilscope")
-package.__path__ = sys.argv[2:]
-from gilscope.tracer.sources.ebpf import uprobe_helper
-uprobe_helper.serve(int(sys.argv[1]))
-"""
 
 
 class UprobeHelper:
@@ -44,23 +33,10 @@ class UprobeHelper:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        null = subprocess.DEVNULL
-        folders = Path(__file__).parents[3], Path(errors.__file__).parents[1]  # one folder, unless editable
-        with theirs:
-            command = [sys.executable, "-ISB", "-c", _SERVE, str(theirs.fileno()), *map(str, folders)]
-            # It inherits the mask, so that a signal for a whole job can't end it before its work is done.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            try:
-                self._process = subprocess.Popen(
-                    command, stdin=null, stdout=null, stderr=null, cwd="/",
-                    pass_fds=[theirs.fileno()], start_new_session=True,
-                )  # fmt: skip
-            except OSError as error:
-                self._channel.close()
-                raise _no_helper(error.strerror) from None
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            self._process, self._channel = start_helper(uprobe_helper.__name__)
+        except OSError as error:
+            raise _no_helper(error.strerror) from None
 
     def attach(self, program: int, binary: int, *arguments: object) -> list[int]:
         with self._lock:

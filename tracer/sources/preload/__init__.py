@@ -11,5 +11,4 @@ descriptions.py  Tells the library about each build of Python.
 members.py       Finds the job's processes in /proc.
 notes.py         Makes one story of what /proc and the library say about them.
 probes.py        Answers the recorder's questions about one image.
-witness.py       Tells whether a signal was sent to the whole job.
 """

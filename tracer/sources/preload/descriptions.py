@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ....base.errors import UnsupportedError
 from ....tracefile.levels import Level
 from ...binary.disassembly import Disassembly
+from ...binary.elf import Binary
 from ...cpython.builtin_types import BuiltinTypes
 from ...cpython.interpreter import Interpreter, thread_local
 from .. import abi
@@ -25,23 +27,38 @@ class Descriptions:
     def __init__(self, header: Any, level: Level) -> None:
         """Keeps the list in a `struct shared`."""
         self._header, self._level = header, level
-        self._known: set[int] = set()
+        self._described: set[int] = set()  # fingerprints
+        self._declined: set[int] = set()
+        self._count = 0
 
     def add(self, interpreter: Interpreter) -> None:
-        binary = interpreter.module.binary
-        fingerprint = mix_hash(0, (binary.exported(name) or 0 for name in _LANDMARKS))
-        if fingerprint in self._known:
+        fingerprint = _fingerprint(interpreter.module.binary)
+        if fingerprint in self._described:
             return
-        if len(self._known) == _MAX_BUILDS:
+        if self._count == _MAX_BUILDS:
             raise UnsupportedError(
                 f"The job runs more than {_MAX_BUILDS} builds of Python.", "Record fewer at a time."
             )
-        described = _description(interpreter, self._level)
+        self._publish(fingerprint, _description(interpreter, self._level))
+        self._described.add(fingerprint)
+
+    def decline(self, binaries: Iterable[Binary]) -> None:
+        """Tells the library, with an empty description, not to wait for the Python among these files."""
+        builds = {_fingerprint(binary) for binary in binaries if binary.exported(_LANDMARKS[0]) is not None}
+        for fingerprint in list(builds - self._described - self._declined)[: _MAX_BUILDS - self._count]:
+            self._publish(fingerprint, abi.struct("interpreter")())
+            self._declined.add(fingerprint)
+
+    def _publish(self, fingerprint: int, described: Any) -> None:
         described.fingerprint = fingerprint
-        self._header.interpreters[len(self._known)] = described
-        self._known.add(fingerprint)
+        self._header.interpreters[self._count] = described
+        self._count += 1
         Fence()()
-        self._header.interpreter_count = len(self._known)
+        self._header.interpreter_count = self._count
+
+
+def _fingerprint(binary: Binary) -> int:
+    return mix_hash(0, (binary.exported(name) or 0 for name in _LANDMARKS))
 
 
 def _description(interpreter: Interpreter, level: Level) -> Any:

@@ -19,7 +19,8 @@ from ....tracefile.levels import Level
 from ....tracefile.records import Gap, Header
 from ...binary.cpu import CPU
 from ...options import TRACE_VARIABLE, Options
-from ...process import procfs, spare_descriptors
+from ...process import procfs, spare_descriptors, yama
+from ...process.space import AddressSpace
 from .. import abi
 from ..losses import LossCounter
 from ..sizes import configured_sizes
@@ -32,7 +33,6 @@ from .notes import ImageFacts, JobNotes
 from .probes import PreloadProbes
 from .rings import ChunkRing
 from .tables import bucket_index
-from .witness import Witness
 
 _VARIABLE = "GILSCOPE_PRELOAD"
 _SEPARATORS = re.compile("[ :]")  # in LD_PRELOAD
@@ -51,7 +51,7 @@ class PreloadSource:
         if not options.command:
             raise GilscopeError(
                 "The preload engine can't attach to a process that already runs.",
-                "Launch it with: record -- COMMAND. Or use `gilscope dump -p PID`, which needs no root.",
+                f"Launch it with: record -- COMMAND. {yama.advice_on_dump()}",
             )
         procfs.check_own_namespace()
         _check_library(_library(options))
@@ -70,7 +70,6 @@ class PreloadSource:
         self._address = f"{self._memory.id} {os.getpid()} {procfs.seccomp_filters(os.getpid())}"
         with ExitStack() as stack:
             stack.callback(self.stop_events)
-            self._witness = stack.enter_context(closing(Witness()))
             self._members = Members(f"{_VARIABLE}={self._address}")
             notes = JobNotes(self._rings["notes"], self._members, self._free_chunks_of)
             self._notes = stack.enter_context(closing(notes))
@@ -88,6 +87,9 @@ class PreloadSource:
             _VARIABLE: self._address,
             TRACE_VARIABLE: self._options.trace_path,
         }
+
+    def execs(self) -> tuple[int, int]:
+        raise NotImplementedError
 
     def ring(self, name: RingName) -> ChunkRing:
         return self._rings[name]
@@ -133,13 +135,18 @@ class PreloadSource:
         self._members.scan()
         return set(filter(self._members.is_running, self._members.by_pid))
 
-    def last_signalled(self, pid: int, number: int) -> int:
-        return self._witness.last_signalled(pid, number)
+    def last_signalled(self, pid: int, number: int) -> None:
+        return None
 
     def probe(self, subject: Subject) -> PreloadProbes:
         self._descriptions.add(subject.interpreter)
         facts = self._notes.images.get(subject.pid) or ImageFacts(subject.key, 0, has_library=True)
         return PreloadProbes(subject, facts, self._level, self._memory.lock_buckets)
+
+    def decline(self, pid: int, space: AddressSpace) -> None:
+        # Until the library has started, the loader may be at work, and the refusal may be temporary.
+        if pid in self._notes.images and self._notes.images[pid].has_library:
+            self._descriptions.decline(module.binary for module in space.modules)
 
     def registers(self, pid: int) -> dict[int, bytes]:
         return {}

@@ -23,7 +23,8 @@ PROGRAMS = {
     **{f"on_{name}": syscalls.RAW_TRACEPOINT_PROGRAM for name in TRACEPOINTS},
 }
 
-MAPS = ("settings", "losses", "summed_threads", *SIZES)
+MAPS = ("settings", "losses", "summed_threads", "execs", *SIZES)
+EXECS_BYTES = 1 << 16  # as in bpf/processes.h
 
 OBJECT = BPF_FOLDER / f"gilscope-{CPU.name}.bpf.o"
 _REBUILD = "Install gilscope again. In a clone, compile the probes again with: python bpf/build.py"

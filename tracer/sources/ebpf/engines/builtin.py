@@ -18,7 +18,7 @@ from ... import abi
 from ...sizes import RINGS
 from .. import syscalls
 from ..btf import kernel_types
-from .base import MAPS, OBJECT, PROGRAMS, LoadedProbes, refused, stale, unreadable
+from .base import EXECS_BYTES, MAPS, OBJECT, PROGRAMS, LoadedProbes, refused, stale, unreadable
 
 _HASH, _ARRAY, _LRU_HASH, _RINGBUF = 1, 2, 9, 27  # enum bpf_map_type
 _PSEUDO_MAP_FD = 1  # As an instruction's source register, it says that the constant is a map's descriptor.
@@ -91,6 +91,7 @@ def _shapes(sizes: Mapping[str, int]) -> dict[str, tuple[int, int, int, int]]:
         "threads": (_HASH, 4, size("thread"), sizes["threads"]),
         "locks": (_LRU_HASH, size("lock_key"), size("lock"), sizes["locks"]),
         "seen": (_LRU_HASH, 8, size("seen"), sizes["seen"]),
+        "execs": (_RINGBUF, 0, 0, EXECS_BYTES),
         **{name: (_RINGBUF, 0, 0, sizes[name]) for name in RINGS},
     }
 
