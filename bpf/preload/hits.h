@@ -85,11 +85,24 @@ static __always_inline void end_interrupted_wait(struct own_thread *me)
 	}
 }
 
+/* Ends the holds of mutexes that were unlocked without a wrapper. */
+static NOT_INLINED void end_unseen_holds(struct own_thread *me)
+{
+	for (u32 i = me->thread.order.depth; i--;) {
+		struct hold *hold = &me->thread.held[i];
+
+		if (hold->kind == KIND_MUTEX && !still_held(&me->hit, hold))
+			release_hold(&me->hit, hold, 0, KIND_MUTEX, 0);
+	}
+}
+
 /* Handles a call in a hit that has begun. Any arguments after the first are in the thread's registers already. */
 static __always_inline void handle(struct own_thread *me, u32 op, u32 hint, u64 first)
 {
 	end_interrupted_wait(me);
 	begin_call(&me->hit, op, first);
+	if (unlikely(process.bypass))
+		end_unseen_holds(me);
 	if (op != OP_MUTEX_UNLOCK && op != OP_DELETE)
 		trust_python(me);
 	me->registers[REG_ARG0] = first;

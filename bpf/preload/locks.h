@@ -13,9 +13,9 @@
 
 /*
  * The body of a wrapper that asks for a lock. It tries first, so that a wait is sent only if there will be one.
- * The arguments after `is_timed` are the real function's.
+ * `busy` and `timed_out` are results. The arguments after `is_timed` are the real function's.
  */
-#define REQUEST(name, try, op, wait, is_timed, lock, ...) \
+#define REQUEST_WITH(busy, timed_out, name, try, op, wait, is_timed, lock, ...) \
 	struct call *call = CALL_OF(real.name); \
 	int result; \
 \
@@ -23,12 +23,13 @@
 		return REAL(name)(lock, ##__VA_ARGS__); \
 	observe(call, op, 0, lock, 0); \
 	result = real.try(lock); \
-	if (result == EBUSY) { \
+	if (result == busy) { \
 		begin_wait(call, wait(lock), is_timed); \
 		result = real.name(lock, ##__VA_ARGS__); \
-		finish_wait(call, result == ETIMEDOUT); \
+		finish_wait(call, result == timed_out); \
 	} \
 	return is_timed ? observe_result(call, result) : result
+#define REQUEST(...) REQUEST_WITH(EBUSY, ETIMEDOUT, __VA_ARGS__)
 
 /* Defines a wrapper for a function that tries to take a lock, and never waits. */
 #define TRY(name, op, type) \
@@ -108,37 +109,46 @@ EXPORTED int pthread_mutex_destroy(pthread_mutex_t *mutex)
 
 /* ---- Conditions ---- */
 
-#define WAIT_ON_CONDITION(name, is_timed, ...) \
+/* Returns whether the thread has a mutex that it was not seen to take. Its release won't be seen either. */
+static __always_inline int was_taken_unseen(pthread_mutex_t *mutex)
+{
+	struct own_thread *me = self;
+
+	return process.bypass && has_self(me) && !me->busy_at && !find_hold(&me->thread, (u64)mutex) &&
+	       !(me->thread.cond && (me->thread.wanted.lock & ADDRESS_MASK) == (u64)mutex);
+}
+
+#define WAIT_ON_CONDITION(timed_out, name, is_timed, ...) \
 	struct call *call = CALL_OF(real.name); \
 	int result, is_gil = is_in_last_gil(cond); \
 	s64 began; \
 \
 	if (!unforked) \
 		return REAL(name)(cond, mutex, ##__VA_ARGS__); \
-	if (!is_gil) \
+	if (!is_gil && !was_taken_unseen(mutex)) \
 		observe(call, OP_COND_WAIT, 0, cond, (u64)mutex); \
 	begin_wait(call, WAIT_FOR_OTHER(cond), is_timed); \
 	began = is_gil ? clock_now() : 0; \
 	result = real.name(cond, mutex, ##__VA_ARGS__); \
-	finish_wait(call, result == ETIMEDOUT); \
+	finish_wait(call, result == timed_out); \
 	if (is_gil && is_timed) \
 		end_poll(call, began); \
 	return result
 
 EXPORTED int pthread_cond_wait(pthread_cond_t *cond, pthread_mutex_t *mutex)
 {
-	WAIT_ON_CONDITION(pthread_cond_wait, 0);
+	WAIT_ON_CONDITION(ETIMEDOUT, pthread_cond_wait, 0);
 }
 
 EXPORTED int pthread_cond_timedwait(pthread_cond_t *cond, pthread_mutex_t *mutex, const struct timespec *until)
 {
-	WAIT_ON_CONDITION(pthread_cond_timedwait, 1, until);
+	WAIT_ON_CONDITION(ETIMEDOUT, pthread_cond_timedwait, 1, until);
 }
 
 EXPORTED int pthread_cond_clockwait(pthread_cond_t *cond, pthread_mutex_t *mutex, clockid_t clock,
 				    const struct timespec *until)
 {
-	WAIT_ON_CONDITION(pthread_cond_clockwait, 1, clock, until);
+	WAIT_ON_CONDITION(ETIMEDOUT, pthread_cond_clockwait, 1, clock, until);
 }
 
 /* ---- Read-write locks ---- */
@@ -241,18 +251,31 @@ EXPORTED int sem_destroy(sem_t *semaphore)
 
 /* ---- One-time initializers ---- */
 
+/* Returns whether the initializer has yet to finish. If so, end_once() must follow the real function. */
+static __always_inline int begin_once(struct call *call, pthread_once_t *once)
+{
+	if (!unforked || load_acquire(*once) & ONCE_DONE)
+		return 0;
+	observe(call, OP_ONCE, 0, once, 0);
+	if (load_acquire(*once) & ONCE_IN_PROGRESS)
+		begin_wait(call, once, FUTEX_OP_WAIT | FUTEX_PRIVATE, ONCE_IN_PROGRESS, 0);
+	return 1;
+}
+
+static __always_inline void end_once(struct call *call)
+{
+	finish_wait(call, 0);
+	observe(call, OP_ONCE_DONE, 0, 0, 0);
+}
+
 EXPORTED int pthread_once(pthread_once_t *once, void (*initialize)(void))
 {
 	struct call *call = CALL_OF(real.pthread_once);
 	int result;
 
-	if (!unforked || load_acquire(*once) & ONCE_DONE)
+	if (!begin_once(call, once))
 		return REAL(pthread_once)(once, initialize);
-	observe(call, OP_ONCE, 0, once, 0);
-	if (load_acquire(*once) & ONCE_IN_PROGRESS)
-		begin_wait(call, once, FUTEX_OP_WAIT | FUTEX_PRIVATE, ONCE_IN_PROGRESS, 0);
 	result = real.pthread_once(once, initialize);
-	finish_wait(call, 0);
-	observe(call, OP_ONCE_DONE, 0, 0, 0);
+	end_once(call);
 	return result;
 }

@@ -4,6 +4,7 @@
  */
 #include "system.h"
 
+#include "bindings.h"
 #include "crashes.h"
 #include "cxx.h"
 #include "gil.h"
@@ -128,6 +129,7 @@ static void start(char *variable)
 	__register_atfork(before_fork, 0, after_fork_in_child, 0);
 	on_exit(observe_exit, 0);
 	hook_exports(&python);
+	redirect_lookups();
 	catch_crashes(1);
 
 	memory->status = STATUS_CHANGING;

@@ -11,6 +11,7 @@
 #include "frames.h"
 #include "hits.h"
 #include "state.h"
+#include "symbols.h"
 
 /* Words in a PyTypeObject, counted from its ob_size. */
 #define TYPE_DEALLOC_WORD 4
@@ -141,45 +142,25 @@ static NOT_INLINED void observe_export(struct call *call, u32 op)
 EACH_EXPORT(X)
 #undef X
 
-/* Makes an exported name mean `replacement` from now on. `protection` is that of the table of symbols. */
-static void hook_export(const char *name, void *replacement, python_function **original, int protection)
+/* Makes an exported name mean `replacement` from now on. */
+static void hook_export(module_info *python, const char *name, void *replacement, python_function **original)
 {
 	Elf64_Sym *symbol;
 	Dl_info module;
-	void *page;
 
 	*original = dlsym(RTLD_DEFAULT, name);
-	if (!is_within(process.python_code, (u64)*original, 1) ||
-	    !dladdr1(*original, &module, (void **)&symbol, RTLD_DL_SYMENT) || !symbol || strcmp(module.dli_sname, name))
-		return;
-	page = (void *)((u64)&symbol->st_value & -getpagesize());
-	if (mprotect(page, 1, protection | PROT_WRITE))
-		return;
-	symbol->st_value = (u64)replacement - process.python_bias;
-	mprotect(page, 1, protection);
+	if (is_within(process.python_code, (u64)*original, 1) &&
+	    dladdr1(*original, &module, (void **)&symbol, RTLD_DL_SYMENT) && symbol && !strcmp(module.dli_sname, name))
+		redirect(python, symbol, (u64)replacement);
 }
 
-/* Returns the protection of the segment that holds the interpreter's table of symbols, or 0. */
-static int protection_of_symbols(struct dl_phdr_info *python)
+static void hook_exports(module_info *python)
 {
-	Elf64_Sym *symbol = 0;
-	Dl_info module;
-
-	dladdr1(dlsym(RTLD_DEFAULT, "Py_GetVersion"), &module, (void **)&symbol, RTLD_DL_SYMENT);
-	for (const Elf64_Phdr *each = python->dlpi_phdr; each < python->dlpi_phdr + python->dlpi_phnum; each++)
-		if (each->p_type == PT_LOAD && (u64)symbol - python->dlpi_addr - each->p_vaddr < each->p_memsz)
-			return PROT_READ | (each->p_flags & PF_W ? PROT_WRITE : 0) | (each->p_flags & PF_X ? PROT_EXEC : 0);
-	return 0;
-}
-
-static void hook_exports(struct dl_phdr_info *python)
-{
-	int protection = protection_of_symbols(python);
 	int is_free_threaded = dlsym(RTLD_DEFAULT, "_Py_DecRefShared") != 0;
 
 #define X(name, op) \
-	if (protection && ((int)op < OP_DETACH || is_free_threaded)) \
-		hook_export(#name, export_##name, &real_##name, protection);
+	if ((int)op < OP_DETACH || is_free_threaded) \
+		hook_export(python, #name, export_##name, &real_##name);
 	EACH_EXPORT(X)
 #undef X
 	dlerror();

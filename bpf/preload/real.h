@@ -21,21 +21,31 @@ __attribute__((weak)) int __register_atfork(void (*)(void), void (*)(void), void
 
 /* An allocator may call these first of all. */
 #define MUTEX_FUNCTIONS(X) X(pthread_mutex_lock) X(pthread_mutex_trylock) X(pthread_mutex_unlock)
-#define OTHER_FUNCTIONS(X) \
+#define LOCK_FUNCTIONS(X) \
 	X(pthread_mutex_timedlock) X(pthread_mutex_clocklock) X(pthread_mutex_init) X(pthread_mutex_destroy) \
 	X(pthread_cond_signal) X(pthread_cond_wait) X(pthread_cond_timedwait) X(pthread_cond_clockwait) \
 	X(pthread_rwlock_rdlock) X(pthread_rwlock_tryrdlock) X(pthread_rwlock_timedrdlock) X(pthread_rwlock_clockrdlock) \
 	X(pthread_rwlock_wrlock) X(pthread_rwlock_trywrlock) X(pthread_rwlock_timedwrlock) X(pthread_rwlock_clockwrlock) \
 	X(pthread_rwlock_unlock) X(pthread_rwlock_init) X(pthread_rwlock_destroy) X(pthread_once) \
-	X(sem_wait) X(sem_trywait) X(sem_timedwait) X(sem_clockwait) X(sem_post) X(sem_init) X(sem_destroy) \
+	X(sem_wait) X(sem_trywait) X(sem_timedwait) X(sem_clockwait) X(sem_post) X(sem_init) X(sem_destroy)
+#define C11_FUNCTIONS(X) \
+	X(mtx_lock) X(mtx_trylock) X(mtx_timedlock) X(mtx_unlock) X(mtx_init) X(mtx_destroy) X(cnd_wait) \
+	X(cnd_timedwait) X(call_once)
+#define OTHER_FUNCTIONS(X) \
 	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(execv) X(execve) X(_exit) X(waitpid) \
-	X(wait4) X(sigaction) X(signal) X(syscall) X(munmap) X(dlclose) X(free) X(clock_gettime) X(a64l) \
-	X(setrlimit) X(setrlimit64) X(prlimit) X(prlimit64) X(mlockall)
+	X(wait4) X(sigaction) X(signal) X(syscall) X(dlopen) X(dlmopen) X(dlclose) X(free) X(a64l) X(setrlimit) \
+	X(setrlimit64) X(prlimit) X(prlimit64) X(mlockall)
 
 static struct {
 #define X(name) __typeof__(&name) name;
-	MUTEX_FUNCTIONS(X) OTHER_FUNCTIONS(X)
+	MUTEX_FUNCTIONS(X) LOCK_FUNCTIONS(X) OTHER_FUNCTIONS(X) X(munmap) X(clock_gettime)
 #undef X
+	/* These came with glibc 2.28. A mtx_t is a mutex, a cnd_t is a condition, and a once_flag is a pthread_once_t. */
+	int (*mtx_lock)(pthread_mutex_t *), (*mtx_trylock)(pthread_mutex_t *), (*mtx_unlock)(pthread_mutex_t *);
+	int (*mtx_timedlock)(pthread_mutex_t *, const struct timespec *), (*mtx_init)(pthread_mutex_t *, int);
+	int (*cnd_wait)(pthread_cond_t *, pthread_mutex_t *);
+	int (*cnd_timedwait)(pthread_cond_t *, pthread_mutex_t *, const struct timespec *);
+	void (*mtx_destroy)(pthread_mutex_t *), (*call_once)(pthread_once_t *, void (*)(void));
 } real;
 
 static THREAD_LOCAL int is_in_dlsym;
@@ -94,6 +104,6 @@ static NOT_INLINED void *find_real(const char *name, void **slot)
 static void find_all_real(void)
 {
 #define X(name) (void)REAL(name);
-	MUTEX_FUNCTIONS(X) OTHER_FUNCTIONS(X)
+	MUTEX_FUNCTIONS(X) LOCK_FUNCTIONS(X) C11_FUNCTIONS(X) OTHER_FUNCTIONS(X) X(munmap) X(clock_gettime)
 #undef X
 }

@@ -21,6 +21,10 @@
 
 enum ring { RING_EVENTS = 0, RING_ORDERS = 1, RING_NOTES = 2, RING_CAPTURES = 3 };
 
+/* A note of the library's own, after those of `enum what`. Some locks can't be seen, and its `arg` says why. */
+enum own_what { WHAT_BYPASSED = 32 };
+enum bypass { BYPASS_NAMESPACE = 1, BYPASS_BINDING = 2 };
+
 /* The start of a chunk. Its records follow. */
 struct chunk {
 	u64 used; /* the bytes of finished records */

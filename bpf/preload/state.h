@@ -132,6 +132,8 @@ static struct {
 	struct target target;
 	pthread_key_t thread_key;
 	u64 unmappings;
+	u32 bypass; /* an `enum bypass`, or 0 */
+	u32 bypass_sent_for; /* an image */
 } process;
 
 static int is_sandboxed; /* The job has restricted its system calls, so neither it nor a child is watched. */

@@ -23,10 +23,29 @@ static void adopt_thread(struct own_thread *me)
 	pthread_setspecific(process.thread_key, me);
 }
 
+static void send_bypass(struct own_thread *me)
+{
+	if (process.bypass && __atomic_exchange_n(&process.bypass_sent_for, process.image, __ATOMIC_RELAXED) != process.image)
+		send_note(&me->hit, WHAT_BYPASSED, 0, 0, process.bypass, 0);
+}
+
+/* Says that some of the process's code takes locks without the wrappers. Its forked children will say so too. */
+static NOT_INLINED void report_bypass(u32 why)
+{
+	struct own_thread *me;
+
+	process.bypass = why;
+	if ((me = enter(CALL_OF(0), 0))) {
+		send_bypass(me);
+		leave(me);
+	}
+}
+
 /* Tells the recorder of a thread that it has not heard of. */
 static void announce_thread(struct own_thread *me)
 {
 	send_note(&me->hit, WHAT_THREAD, 0, 0, 0, 0);
+	send_bypass(me);
 	if (me->created_at) {
 		me->hit.now = me->created_at;
 		emit_event(&me->hit, TYPE_THREAD_START, KIND_NONE, 0, 0);
