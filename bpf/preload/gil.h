@@ -1,18 +1,13 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/*
- * Follows the GIL, through the conditions that it signals. Also says for how long a holder or a waiter had no
- * CPU, as far as a thread can tell by itself, so that a busy host doesn't pass for a GIL hog.
- */
+/* Follows the GIL, through the conditions that it signals, and says when a waiter had no CPU. */
 #pragma once
 
+#include "delays.h"
 #include "frames.h"
 #include "hits.h"
 #include "state.h"
 
 #include "../gil.h"
-
-#define USAGE_PERIOD_NS 1000000 /* A take reads the thread's usage if the last reading is older than this. */
-#define LONG_HOLD_NS 10000000
 
 /* Returns whether `address` is that of a mutex or a condition in the GIL that this thread used last. */
 static __always_inline int is_in_last_gil(const void *address)
@@ -20,30 +15,6 @@ static __always_inline int is_in_last_gil(const void *address)
 	struct own_thread *me = self;
 
 	return has_self(me) && (u64)address - me->thread.last_gil < GIL_END_OFFSET;
-}
-
-static struct usage read_usage(s64 now)
-{
-	struct timespec cpu;
-	struct rusage counts;
-
-	/* Reading the clock often makes the kernel preempt the thread. That belongs to the time which begins now. */
-	system_call(SYS_getrusage, RUSAGE_THREAD, &counts);
-	system_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &cpu);
-	return (struct usage){ now, cpu.tv_sec * 1000000000LL + cpu.tv_nsec, counts.ru_nivcsw, counts.ru_nvcsw };
-}
-
-/* In a long hold, time off the CPU counts as sleep only if the holder did sleep, and was never preempted. */
-static NOT_INLINED void end_long_hold(struct own_thread *me)
-{
-	struct usage before = me->usage, after = me->usage = read_usage(me->hit.now);
-	s64 off_cpu_ns = after.time - me->thread.order.gil.since - (after.cpu_ns - before.cpu_ns);
-	int only_slept = after.preemptions == before.preemptions && after.sleeps > before.sleeps;
-
-	if (only_slept)
-		off_cpu_ns = me->held_up_ns;
-	if (before.time && off_cpu_ns >= MIN_READY_NS)
-		emit_ready(&me->hit, off_cpu_ns, 0);
 }
 
 /* Locks a mutex of the GIL that is taken. */
@@ -66,6 +37,7 @@ static NOT_INLINED void observe_cond_signal(struct call *call, pthread_cond_t *c
 		leave_python(me);
 		if (me->hit.now - me->thread.order.gil.since > LONG_HOLD_NS)
 			end_long_hold(me);
+		me->blocked_ns = 0;
 	}
 	handle(me, OP_COND_SIGNAL, 0, (u64)cond);
 	if (me->thread.order.gil.lock && me->hit.now - me->usage.time > USAGE_PERIOD_NS)
@@ -81,6 +53,7 @@ static NOT_INLINED void end_poll(struct call *call, s64 began)
 
 	if (late_ns > USAGE_PERIOD_NS && (me = enter(call, 0))) {
 		emit_ready(&me->hit, late_ns, 0);
+		me->late_ns += late_ns;
 		leave(me);
 	}
 }

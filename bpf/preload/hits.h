@@ -2,6 +2,7 @@
 /* Runs the shared rules for a call that a wrapper has seen, as a probe would at the real function's entry. */
 #pragma once
 
+#include "delays.h"
 #include "frames.h"
 #include "reads.h"
 #include "rings.h"
@@ -82,6 +83,7 @@ static __always_inline void end_interrupted_wait(struct own_thread *me)
 	if (unlikely(me->thread.wait_kind)) {
 		me->thread.waker = UNKNOWN_WAKER;
 		end_wait(&me->hit);
+		me->blocked_since = 0;
 	}
 }
 
@@ -167,8 +169,10 @@ static NOT_INLINED void begin_wait(struct call *call, const void *address, u32 o
 	step->arguments[1] = op;
 	step->arguments[2] = value;
 	step->arguments[3] = is_timed;
+	step->arg = 0;
 	wait_on_futex(&me->hit);
 	trust_python(me);
+	note_wait(me, step->arg);
 	run_step(&me->hit, 1);
 	leave(me);
 }
@@ -184,6 +188,8 @@ static NOT_INLINED void finish_wait(struct call *call, int timed_out)
 	if (me->thread.wait_kind && enter(call, 0)) {
 		if (me->thread.wait_kind) /* Entering clears it, if a signal handler has forked. */
 			end_wait(&me->hit);
+		if (me->blocked_since)
+			end_blocked_wait(me);
 		leave(me);
 	}
 }

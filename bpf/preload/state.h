@@ -98,8 +98,13 @@ struct own_thread {
 	u32 deep_wanted;
 	u32 has_left_python;
 
+	/* See delays.h. */
 	struct usage usage;
+	s64 late_ns; /* by how much its polls for the GIL have overrun, since that last changed hands */
+	s64 blocked_since; /* when it began to wait for a lock, if it does so with the GIL */
+	s64 blocked_ns; /* in such waits, in this hold */
 	s64 held_up_ns; /* in this hold, inside the GIL's own code. That is long only if another thread had no CPU. */
+
 	void *(*routine)(void *); /* with which it was created */
 	void *argument;
 	s64 created_at;
