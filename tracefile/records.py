@@ -147,6 +147,8 @@ class Need:
     releasers: tuple[Releaser, ...] = ()
     inferred: bool = False  # who could end it was worked out, and not read from the kernel or the object
     accepted: bool = False  # it is a connection that came in through a listening socket
+    beyond_limit: bool = False  # there was too much to read, so who could end it is not known
+    same_as: int = 0  # if not 0, the tid of a thread with the same need, which lists the many releasers
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +194,7 @@ class Gap:
     start: int
     end: int
     lost: int = 0  # events
+    hides_threads: bool = False  # a snapshot was dropped, and no earlier one would have shown a hang
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,7 +293,10 @@ class TaskSnapshot:
     process: int
     time: int
     tasks: tuple[TaskState, ...] = ()
-    left_out: int = 0  # there were too many, and at least so many were not read
+    left_out: int = 0  # at least so many were beyond a limit, so a deadlock may be missing
+    unlisted: int = 0  # so many more were read, and are in no deadlock
+    is_late: bool = False  # the recording ended before the tasks could be read once more
+    cancellers: tuple[Frame, ...] = ()  # beside a cycle: functions that can still run, and that call `cancel`
 
 
 @dataclass(frozen=True, slots=True)

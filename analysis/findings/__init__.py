@@ -11,6 +11,7 @@ finding.py      What it returns.
 describe.py     Evidence, advice and the parts of ids that several kinds need.
 waits/          The wait graph, which decides which threads are hung or stalled.
 verdict.py      The one or two sentences that open a report.
+unread.py       Says what was beyond a limit, and may hide a hang.
 crashes.py      Decides which processes crashed.
 lock_order/     The graph of lock orders, its cycles, and how severe each is.
 merge.py        Makes one finding of all those that have the same id.

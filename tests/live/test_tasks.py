@@ -149,17 +149,6 @@ def test_a_holder_that_keeps_the_loop_from_running_is_named():
     assert [task["name"] for task in report["tasks"] if task["state"] == "running"] == ["computing"]
 
 
-def test_thousands_of_tasks_are_one_entry_and_those_left_out_are_told():
-    with started(sys.executable, PROGRAM, "crowd") as process:
-        began = time.process_time()
-        report = build_report([dump([process.pid])])
-        assert time.process_time() - began < 3 * SLOWDOWN
-    data = to_json(report)
-    assert len(data["tasks"]) <= 3
-    assert sum(task["count"] for task in data["tasks"]) + data["tasks_left_out"] == 15_002
-    assert "at least 3,002 more were left out" in " ".join(render(report).split())
-
-
 def test_a_recording_stops_on_a_deadlock_of_tasks(tmp_path):
     answer = Answer("deadlock", ("Task-2", "Task-3"), ("transfer",), ("proven",))
     check_by_record(tmp_path, (sys.executable, CASES / "asyncio_lock_held.py", "hang"), answer)

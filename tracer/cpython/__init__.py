@@ -7,12 +7,15 @@ debug_offsets.py   The offsets that a build of 3.13 or later gives itself.
 runtime.py         Interpreters, GILs, thread states and frames.
 objects.py         Strings, numbers, dicts, instances and code objects.
 references.py      Follows references from variables, attributes, closures and containers.
+bulk.py            Reads many objects of one kind at once.
+mentions.py        Finds the names in a function's code, and the objects that they lead to.
 frames.py          The records of a copied frame and its code.
 code_tables.py     A code object's tables of lines and exception handlers.
 locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
 semaphores.py      Finds and reads multiprocessing's locks and semaphores.
 tasks.py           Finds asyncio's tasks, and the chain of coroutines that each is in.
-task_layouts.py    The offsets that this needs, in each version.
+task_table.py      Reads in bulk where each of very many tasks is.
+task_layouts.py    The offsets that those two need, in each version.
 lock_names.py      Names a lock by the source line that takes it.
 loops.py           Finds the loop around a source line, and tells what shape it has.
 fingerprint.py     Hashes the values in a frame, to tell two visits to one instruction apart.

@@ -14,7 +14,9 @@ from .layout import ABSENT, Layout
 
 MAX_STRING_CHARS = 1024
 MAX_TABLE_BYTES = 1 << 18
-MAX_ITEMS = 1 << 16
+MAX_ITEMS = 1 << 16  # of a container, unless the caller asks for more
+LOWEST_ADDRESS, HIGHEST_ADDRESS = 1 << 16, 1 << 56
+REMOVED_HASH = (1 << 64) - 1  # marks the place of a set's former member
 _MAX_BASES = 8
 _COST_OF_READ_BYTES = 32  # what each read counts for, besides its size
 
@@ -38,16 +40,24 @@ class LimitedMemory(Memory):
     """Memory that becomes unreadable after so many bytes, since bounded walks within others multiply."""
 
     def __init__(self, memory: Memory, read_limit: int) -> None:
-        self._memory = memory
+        self.whole = memory  # without the limit
         self._left = read_limit
 
     def renew(self, memory: Memory, read_limit: int) -> None:
         """Reads on from the same process's memory, opened anew, and with a fresh limit."""
-        self._memory, self._left = memory, read_limit
+        self.whole, self._left = memory, read_limit
+
+    def allow(self, size: int) -> None:
+        """Raises the limit by so many bytes."""
+        self._left += size
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self._left < 0
 
     def read_upto(self, address: int, size: int) -> bytes:
         self._left -= size + _COST_OF_READ_BYTES
-        return self._memory.read_upto(address, size) if self._left >= 0 else b""
+        return self.whole.read_upto(address, size) if self._left >= 0 else b""
 
 
 class Objects:
@@ -140,17 +150,17 @@ class Objects:
                 self._codes[address] = None
         return self._codes[address]
 
-    def items(self, address: int) -> list[tuple[int, int]]:
+    def items(self, address: int, limit: int = MAX_ITEMS) -> list[tuple[int, int]]:
         """Returns the addresses of a dict's keys and values."""
         self._expect(address, "dict")
         keys = self.memory.u64(address + self.layout.dict_keys)
-        return self._entries(keys, self.memory.u64(address + self.layout.dict_values))
+        return self._entries(keys, self.memory.u64(address + self.layout.dict_values), limit)
 
-    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
+    def _entries(self, keys: int, values: int, limit: int = MAX_ITEMS) -> list[tuple[int, int]]:
         """Returns the pairs in a dict's table. `values` is not 0 where instances share their keys."""
         layout = self.layout
         head = self.memory.read(keys, layout.keys_indices)
-        count = min(word(head, layout.keys_count), MAX_ITEMS)
+        count = min(word(head, layout.keys_count), limit)
         if layout.keys_size != ABSENT:
             slots = word(head, layout.keys_size)
             index_size, step = slots * (1 if slots <= 0xFF else 2 if slots <= 0xFFFF else 4), 3

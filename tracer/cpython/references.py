@@ -9,10 +9,12 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 from ..process.memory import Unreadable
 from .frames import PythonFrame
 from .layout import ABSENT
-from .objects import MAX_ITEMS, words
+from .objects import HIGHEST_ADDRESS, LOWEST_ADDRESS, MAX_ITEMS, REMOVED_HASH, words
 from .runtime import Runtime
 
 _MAX_LOCALS = 256
@@ -22,8 +24,6 @@ _MAX_SEARCHED_OBJECTS = 3000
 _MAX_SEARCH_DEPTH = 4
 _MAX_SEARCHED_ITEMS = 32  # of each container: a long one holds data
 _DEQUE_BLOCK_ITEMS = 64  # they lie between a block's two links
-_REMOVED_HASH = (1 << 64) - 1  # marks the place of a set's former member
-_LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 16, 1 << 56
 _NOT_SEARCHED = {"", "str", "int", "float", "bytes", "NoneType", "type", "module", "function", "code"}
 
 
@@ -51,7 +51,12 @@ class References:
 
     def local(self, frame: PythonFrame, name: str) -> int:
         """Returns the value of one of a frame's local variables."""
-        code = self._code(frame)
+        offset = self.local_offset(frame, name)
+        return self._unwrapped(self._pointer(frame.address + offset)) if offset else 0
+
+    def local_offset(self, frame: PythonFrame, name: str) -> int:
+        """Returns where in a frame a local variable or its cell is, or 0."""
+        code = self.code(frame)
         if code not in self._local_names:
             names = self.items(self._pointer(code + self._layout.code_local_names), _MAX_LOCALS)
             self._local_names[code] = [self.text(each) for each in names]
@@ -66,8 +71,7 @@ class References:
         if name not in known:
             return 0
         index = len(known) - 1 - known[::-1].index(name)  # an argument may have moved to a cell
-        slot = frame.address + self._layout.frame_locals + 8 * index
-        return self._unwrapped(self._pointer(slot))
+        return self._layout.frame_locals + 8 * index
 
     def locals(self, frame: PythonFrame) -> list[int]:
         """Returns the values of all of a frame's variables, those of its closure too."""
@@ -75,10 +79,11 @@ class References:
         if layout.frame_values != ABSENT:
             count = (self._pointer(frame.address + layout.frame_values) - start) // 8
         else:
-            count = self._pointer(self._code(frame) + layout.code_locals_count) & 0xFFFFFFFF
-        return [self._unwrapped(slot) for slot in self._array(start, min(count, _MAX_LOCALS)) if slot]
+            count = self._pointer(self.code(frame) + layout.code_locals_count) & 0xFFFFFFFF
+        return [self._unwrapped(slot) for slot in self.array(start, min(count, _MAX_LOCALS)) if slot]
 
-    def _code(self, frame: PythonFrame) -> int:
+    def code(self, frame: PythonFrame) -> int:
+        """Returns the address of a frame's code object."""
         return self._pointer(frame.address + self._layout.frame_code) & ~3
 
     def _unwrapped(self, slot: int) -> int:
@@ -120,11 +125,11 @@ class References:
         layout = self._layout
         # tp_basicsize comes after tp_name.
         size = self._pointer(self._pointer(address + layout.object_type) + layout.type_name + 8)
-        return self._array(address + layout.var_size, (min(size, _MAX_OBJECT_BYTES) - layout.var_size) // 8)
+        return self.array(address + layout.var_size, (min(size, _MAX_OBJECT_BYTES) - layout.var_size) // 8)
 
     def fields(self, address: int) -> list[int]:
         """Returns an object's attributes, and the words of its C struct that may point to objects."""
-        found = [w for w in self.words_in(address) if _LOWEST_ADDRESS < w < _HIGHEST_ADDRESS and w % 8 == 0]
+        found = [w for w in self.words_in(address) if LOWEST_ADDRESS < w < HIGHEST_ADDRESS and w % 8 == 0]
         return self._attribute_values(address) + found
 
     def _attribute_values(self, address: int) -> list[int]:
@@ -143,19 +148,16 @@ class References:
         layout, pointer, names = self._layout, self._pointer, self._objects.type_names(address)
         body = address + layout.var_size
         if "tuple" in names:
-            return self._array(address + layout.tuple_items, min(pointer(body), limit))
+            return self.array(address + layout.tuple_items, min(pointer(body), limit))
         if "list" in names:
-            return self._array(pointer(body + 8), min(pointer(body), limit))
+            return self.array(pointer(body + 8), min(pointer(body), limit))
         if "collections.deque" in names:
             return self._deque_items(body, min(pointer(body), limit))
         if "_queue.SimpleQueue" in names:
-            if self.runtime.interpreter.version < (3, 13):  # a lock, a flag, and a list
-                return self.items(held, limit) if self.is_a(held := pointer(body + 16), "list") else ()
-            # A flag, and a ring: two indexes, its array and that array's length. Unused slots are 0.
-            return [item for item in self._array(pointer(body + 24), min(pointer(body + 32), limit)) if item]
+            return self._queue_items(body, limit)
         if "dict" in names:
             with suppress(Unreadable):
-                return [value for _, value in self._objects.items(address)[:limit]]
+                return [value for _, value in self._objects.items(address, max(2 * limit, MAX_ITEMS))[:limit]]
         return ()
 
     def members(self, address: int, limit: int = MAX_ITEMS) -> Sequence[int]:
@@ -163,42 +165,66 @@ class References:
         if not self.is_a(address, "set", "frozenset"):
             return self.items(address, limit)
         body = address + self._layout.var_size  # two counts, the mask, and the table of keys and hashes
-        table = self._array(self._pointer(body + 24), 2 * min(self._pointer(body + 16) + 1, 8 * limit))
-        pairs = zip(table[::2], table[1::2], strict=False)
-        return [key for key, digest in pairs if key and digest != _REMOVED_HASH][:limit]
+        slots = min(self._pointer(body + 16) + 1, 4 * limit)
+        raw = self.runtime.memory.read_upto(self._pointer(body + 24), 16 * slots)
+        keys, hashes = np.frombuffer(raw, np.uint64, len(raw) // 16 * 2).reshape(-1, 2).T
+        found: list[int] = keys[(keys != 0) & (hashes != REMOVED_HASH)][:limit].tolist()
+        return found
+
+    def length(self, address: int, limit: int) -> int:
+        """Returns the length of a container that `members` can read, but no more than `limit`."""
+        body = address + self._layout.var_size
+        if self.is_a(address, "_queue.SimpleQueue"):
+            if self.runtime.interpreter.version >= (3, 13):
+                return min(self._pointer(body + 40), limit)
+            stored = self._pointer(self._pointer(body + 16) + self._layout.var_size)
+            return max(0, min(stored - self._pointer(body + 24), limit))
+        return min(self._pointer(body + 8 * self.is_a(address, "set", "frozenset")), limit)
 
     def departures(self, queue: int) -> int:
         """Returns a number that changes when an item leaves a deque, and not when one is appended."""
-        body = self._array(queue + self._layout.var_size, 6)  # its length first, its count of changes last
+        body = self.array(queue + self._layout.var_size, 6)  # its length first, its count of changes last
         return body[-1] - body[0] if body else 0
 
     def variable(self, frame: PythonFrame, dotted: str) -> int:
         """Returns the value that a name such as "self.lock" has in a frame."""
         head, *path = dotted.split(".")
         if not (value := self.local(frame, head)):
-            value = self._in_namespace(self._pointer(frame.address + self._layout.frame_globals), head)
+            value = self.in_namespace(self._pointer(frame.address + self._layout.frame_globals), head)
         for name in path:
             if self.is_a(value, "module"):
-                value = self._in_namespace(self._pointer(value + self._layout.module_dict), name)
+                value = self.in_namespace(self._pointer(value + self._layout.module_dict), name)
             else:
                 value = self.attribute(value, name)
         return value
 
-    def _in_namespace(self, namespace: int, name: str) -> int:
+    def in_namespace(self, namespace: int, name: str) -> int:
+        """Returns the value that a dict has for this name."""
         with suppress(Unreadable):
             return self._objects.look_up(self._objects.items(namespace), name)
         return 0
+
+    def _queue_items(self, body: int, limit: int) -> Sequence[int]:
+        pointer = self._pointer
+        if self.runtime.interpreter.version < (3, 13):  # a lock, a flag, a list, and where that begins
+            held, first = pointer(body + 16) + self._layout.var_size, pointer(body + 24)
+            return self.array(pointer(held + 8) + 8 * first, min(pointer(held) - first, limit))
+        # A flag, and a ring: where to put and to get, its array, that array's length, and how many it has.
+        first, ring, size, count = (pointer(body + offset) for offset in (16, 24, 32, 40))
+        items = self.array(ring + 8 * first, min(size - first, count, limit))
+        return items + self.array(ring, min(count, limit) - len(items))
 
     def _deque_items(self, body: int, count: int) -> list[int]:
         """Returns just the slots that are in use. The others still point to where past items were."""
         block, first = self._pointer(body + 8), self._pointer(body + 24) % _DEQUE_BLOCK_ITEMS
         found: list[int] = []
-        while len(found) < count and len(slots := self._array(block + 8, _DEQUE_BLOCK_ITEMS + 1)) > first + 1:
+        while len(found) < count and len(slots := self.array(block + 8, _DEQUE_BLOCK_ITEMS + 1)) > first + 1:
             found += slots[first:-1]
             block, first = slots[-1], 0
         return found[:count]
 
-    def _array(self, address: int, count: int) -> tuple[int, ...]:
+    def array(self, address: int, count: int) -> tuple[int, ...]:
+        """Returns so many words, or as many of them as can be read."""
         return words(self.runtime.memory.read_upto(address, 8 * count)) if count > 0 else ()
 
     def search(self, frames: Iterable[PythonFrame], type_names: Collection[str]) -> Iterator[int]:

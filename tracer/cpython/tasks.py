@@ -6,36 +6,45 @@ suspended coroutine has what it awaits on top of its value stack. No method rais
 
 from __future__ import annotations
 
+import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
 
 from ..process.memory import Unreadable
 from ..process.space import AddressSpace
+from .bulk import BulkReader, Column, column, distinct
 from .frames import PythonFrame, is_function
 from .layout import ABSENT
 from .objects import int32, word
 from .references import References
 from .task_layouts import TaskLayout, task_layout_for, task_list_offsets
 
-MAX_TASKS = 12_000  # that are read
-_MAX_COUNTED_TASKS = 100_000
-_MAX_CHAIN_FRAMES = 128
-_MAX_FRAMES = 150_000  # of all tasks together
-_TRIES = 3  # at a list that changes while it is walked
+MAX_TASKS = 2_000_000  # of a process
+MAX_CHAIN_FRAMES = 4096  # Python's default limit of recursion is 1,000
+_MAX_WHOLE_TASKS = 250_000  # that are read one by one
+_MAX_FRAMES = 2_500_000  # of those together
+_READ_LIMIT_BYTES_PER_FRAME = 16 << 10
+_MAX_RETRIES = 10_000  # at a list that changes while it is walked
+_NODES_AT_ONCE = 4096
 _READ_BYTES = 384  # mostly enough for a coroutine with its variables and its value stack
 _MAX_NAME_CHARS = 80
 _COMPACT_ASCII = 8 | 16  # in a str's state, from its kind on
 _TYPE_DICT_OFFSET = 32  # from tp_base to tp_dictoffset
-_C_TASK, _C_FUTURE = "_asyncio.Task", "_asyncio.Future"
-_GENERATORS = frozenset({"coroutine", "generator", "async_generator"})
+C_TASK, C_FUTURE = "_asyncio.Task", "_asyncio.Future"
+GENERATORS = frozenset({"coroutine", "generator", "async_generator"})
 # Each of these has the generator that it drives as its first field.
-_WRAPPERS = frozenset(
+WRAPPERS = frozenset(
     {"async_generator_asend", "async_generator_athrow", "coroutine_wrapper", "anext_awaitable"}
 )
-_word, _int32 = struct.Struct("<Q").unpack_from, struct.Struct("<i").unpack_from
+_word = struct.Struct("<Q").unpack_from
 _three_words = struct.Struct("<3Q").unpack_from
+_Words = TypeVar("_Words", int, Column)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +96,8 @@ class TaskReader:
         """`states` are the addresses of its thread states."""
         self.references, self._registry, self._states = references, registry, states
         self._runtime = runtime = references.runtime
-        self._layout, self._own, self._read = runtime.layout, registry.layout, runtime.memory.read_upto
+        self._layout, self.layout, self._read = runtime.layout, registry.layout, runtime.memory.read_upto
+        self.bulk = BulkReader(references)
         self._names_of_type = runtime.objects.names_of_type
         self._minor = runtime.interpreter.version[1]
         self._threads: dict[int, tuple[int, int] | None] = {}  # by loop: a native id and a thread state
@@ -95,64 +105,85 @@ class TaskReader:
         self._variable_counts: dict[int, int] = {}  # by the address of the code
         self._receivers: dict[int, list[str]] = {}
         self._kinds: dict[int, str] = {}  # the names of types, by address
-        self.left_out = 0
-        self.missed_some = False  # tasks were left out, or changed too fast to be read
+        self._whole_tasks = self._frames = 0
+        self.left_out = 0  # at least so many tasks are beyond a limit, or changed too fast to be read
 
-    def read(self, earlier: Mapping[int, Task]) -> Iterator[Task | None]:
-        """Yields each task as soon as it is read, since it may soon move on, and None for one left out.
-
-        One of the `earlier` tasks, which go by address, is yielded again if nothing of it has changed.
-        """
-        count = frames = 0
-        for address in self._addresses():
-            has_room = count < MAX_TASKS and frames < _MAX_FRAMES
-            task = self._task(address, earlier.get(address), with_frames=has_room)
-            if task and has_room:
-                count, frames = count + 1, frames + len(task.frames)
-            elif task:
-                self.left_out, self.missed_some = self.left_out + 1, True
-            yield task if has_room else None
-
-    def _addresses(self) -> Iterator[int]:
+    def addresses(self) -> Generator[None, None, Column]:
+        """Returns the addresses of the tasks in order, some ended ones too. It yields between pieces."""
+        references, weak_set = self.references, self._registry.weak_set
+        listed: list[int] = []
         if lists := self._registry.lists:
             heads = [each + lists[0] for each in self._runtime.interpreters[-1:]]
-            heads += [state + lists[1] for state in self._states]
-            yield from dict.fromkeys(task for head in heads for task in self._listed(head))
-        for reference in self.references.members(self._registry.weak_set, _MAX_COUNTED_TASKS):
-            yield self._runtime.pointer(reference + self._layout.var_size)
+            for head in heads + [state + lists[1] for state in self._states]:
+                listed += yield from self._listed(head, MAX_TASKS - len(listed))
+        size = references.length(weak_set, 1 << 40)
+        weak = references.members(weak_set, MAX_TASKS - len(listed))
+        if (
+            len(weak) < references.length(weak_set, min(size, MAX_TASKS)) // 2
+        ):  # its table was replaced meanwhile
+            weak = references.members(weak_set, MAX_TASKS - len(listed))
+        self.left_out += max(0, size + len(listed) - MAX_TASKS)
+        yield
+        found = [
+            column(listed) - self.layout.task_node,
+            self.bulk.pointers(column(weak), self._layout.var_size),
+        ]
+        yield
+        return distinct(np.concatenate(found))
 
-    def _listed(self, head: int) -> list[int]:
-        """Returns the tasks in a circular list. A task that ends under the reader leads nowhere."""
-        nodes: dict[int, None] = {}
-        for _ in range(_TRIES):
-            node, seen = self._runtime.pointer(head), set()
-            while node and node != head and node not in seen and len(nodes) < _MAX_COUNTED_TASKS:
-                seen.add(node)
-                nodes[node] = None
-                node = self._runtime.pointer(node)
-            if node == head or not seen or len(nodes) >= _MAX_COUNTED_TASKS:
-                break
-        else:
-            self.missed_some = True
-        return [node - self._own.task_node for node in nodes]
+    def _listed(self, head: int, limit: int) -> Generator[None, None, list[int]]:
+        """Returns the nodes of a circular list. Where a task ends under the reader, it goes back a step."""
+        memory, size = self._runtime.memory.whole, mmap.PAGESIZE
 
-    def _task(self, address: int, before: Task | None, *, with_frames: bool) -> Task | None:
-        own, raw = self._own, self._read(address, self._own.task_size)
+        @cache
+        def page(number: int) -> memoryview:  # with the second link of a node that is at its very end
+            return memoryview(memory.read_upto(number * size, size + 8).ljust(size + 8, b"\0")).cast("Q")
+
+        path, node, retries = [head], page(head // size)[head % size // 8], 0
+        while node != head and (node or len(path) > 1 or retries) and retries < _MAX_RETRIES:
+            words, at = page(node // size), node % size // 8
+            if words[at + 1] == path[-1]:  # its link to the one before
+                if len(path) > limit:
+                    self.left_out += 1
+                    break
+                path.append(node)
+                node = words[at]
+                if not len(path) % _NODES_AT_ONCE:
+                    page.cache_clear()
+                    yield
+            else:
+                page.cache_clear()
+                while len(path) > 1 and self._runtime.pointer(path[-2]) != path[-1]:
+                    path.pop()
+                node, retries = self._runtime.pointer(path[-1]), retries + 1
+        self.left_out += retries >= _MAX_RETRIES
+        return path[1:]
+
+    def task(self, address: int, before: Task | None) -> Task | None:
+        """Reads a task whole, unless it has ended. Returns `before` if nothing of that has changed."""
+        if self._whole_tasks >= _MAX_WHOLE_TASKS or self._frames >= _MAX_FRAMES:
+            self.left_out += 1
+            return None
+        if task := self._task(address, before):
+            self._whole_tasks, self._frames = self._whole_tasks + 1, self._frames + len(task.frames)
+            self._runtime.memory.allow(_READ_LIMIT_BYTES_PER_FRAME * (1 + len(task.frames)))
+        return task
+
+    def _task(self, address: int, before: Task | None) -> Task | None:
+        own, raw = self.layout, self._read(address, self.layout.task_size)
         types = self._names_of_type(word(raw, self._layout.object_type))
-        if _C_TASK in types and len(raw) == own.task_size and not int32(raw, own.future_state):
+        if C_TASK in types and len(raw) == own.task_size and not int32(raw, own.future_state):
             loop, (future, coroutine, name) = (
                 word(raw, self._layout.var_size),
                 _three_words(raw, own.task_waiter),
             )
-        elif _C_TASK not in types and "Task" in types and self.is_pending(address):  # one written in Python
+        elif C_TASK not in types and "Task" in types and self.is_pending(address):  # one written in Python
             names = "_loop", "_fut_waiter", "_coro", "_name"
             loop, future, coroutine, name = (self.references.attribute(address, each) for each in names)
             future = 0 if self.references.is_a(future, "NoneType") else future
         else:
             return None
-        if loop not in self._threads:
-            self._threads[loop] = self._thread_of(loop)
-        if (thread := self._threads[loop]) is None:
+        if (thread := self.thread_of(loop)) is None:
             return None
         if (
             before
@@ -161,12 +192,10 @@ class TaskReader:
             and self._is_same(before)
         ):
             return before
-        task = Task(address=address, name="", loop=loop, thread=thread[0], future=future)
-        if with_frames:
-            task.name = self._name(name)
-            task.frames, task.whole = self.chain(coroutine, task.copies)
-            if not future:
-                self._take_running_frames(task, thread[1])
+        task = Task(address=address, name=self._name(name), loop=loop, thread=thread[0], future=future)
+        task.frames, task.whole = self.chain(coroutine, task.copies)
+        if not future:
+            self._take_running_frames(task, thread[1])
         return task
 
     def _is_same(self, task: Task) -> bool:
@@ -174,8 +203,14 @@ class TaskReader:
             self._read(address, len(raw)) == raw for address, raw in reversed(task.copies)
         )
 
-    def _thread_of(self, loop: int) -> tuple[int, int] | None:
-        """Returns the thread that runs a loop. A loop that is written in C has its pthread_t as a field."""
+    def thread_of(self, loop: int) -> tuple[int, int] | None:
+        """Returns the native id and the thread state of the thread that runs a loop."""
+        if loop not in self._threads:
+            self._threads[loop] = self._find_thread(loop)
+        return self._threads[loop]
+
+    def _find_thread(self, loop: int) -> tuple[int, int] | None:
+        """A loop that is written in C has its pthread_t as a field."""
         references, runtime = self.references, self._runtime
         pthreads = references.words_in(loop)
         if references.is_a(loop, "BaseEventLoop"):
@@ -205,19 +240,21 @@ class TaskReader:
         """
         frames: list[PythonFrame] = []
         kind, kinds, type_at = "", self._kinds, self._layout.object_type
-        for _ in range(_MAX_CHAIN_FRAMES):
+        for _ in range(MAX_CHAIN_FRAMES):
             raw = self._read(awaitable, _READ_BYTES)
             (address,) = _word(raw, type_at) if len(raw) >= type_at + 8 else (0,)
             if address not in kinds:
                 kinds[address] = next(iter(self._names_of_type(address)), "")
             kind = kinds[address]
-            if kind in _GENERATORS and (found := self._frame_of(awaitable, raw, copies)):
+            if kind in GENERATORS and (found := self._frame_of(awaitable, raw, copies)):
                 frame, awaitable = found
                 frames.append(frame)
-            elif kind in _WRAPPERS:
+            elif kind in WRAPPERS:
                 awaitable = word(raw, self._layout.var_size)
             else:
                 break
+        else:
+            self.left_out += 1
         if frames and is_function(frames[-1].code, "asyncio/futures.py", "__await__"):
             return frames[-2::-1], True
         return frames[::-1], kind == "_asyncio.FutureIter"
@@ -226,7 +263,7 @@ class TaskReader:
         self, generator: int, raw: bytes, copies: list[tuple[int, bytes]]
     ) -> tuple[PythonFrame, int] | None:
         """Returns a generator's frame, and the object on top of its value stack."""
-        layout, own, minor = self._layout, self._own, self._minor
+        layout, own, minor = self._layout, self.layout, self._minor
         if minor < 11:
             address, at = word(raw, own.generator_frame), 0
             raw = self._read(address, layout.frame_locals + _READ_BYTES)
@@ -237,12 +274,8 @@ class TaskReader:
             or not (frame := self._runtime.parse_frame(address, raw, at)).code
         ):
             return None
-        if minor < 10 or minor > 13:
-            top = _word(raw, at + own.frame_top)[0]
-        else:
-            base = word(raw, layout.frame_values) if minor == 10 else address + layout.frame_locals
-            top = base + 8 * _int32(raw, at + own.frame_top)[0]
-        slot = top - (16 if minor >= 15 else 8)  # from 3.15, an index lies above the awaited object
+        values = word(raw, layout.frame_values) if minor == 10 else 0
+        slot = self.awaited_slot(address, _word(raw, at + own.frame_top)[0], values)
         if slot < self._stack_start(frame, raw, at):
             return frame, 0
         offset = slot - address + at
@@ -251,6 +284,18 @@ class TaskReader:
             return frame, _word(raw, offset)[0] & ~1
         copies.append((slot, self._read(slot, 8)))
         return frame, word(copies[-1][1], 0) & ~1
+
+    def awaited_slot(self, frame: _Words, top: _Words, values: _Words) -> _Words:
+        """Returns where a frame has what it awaits, from its words at frame_top and frame_values."""
+        if 10 <= self._minor <= 13:  # it is a count, and -1 while the frame runs
+            base = values if self._minor == 10 else frame + self._layout.frame_locals
+            top = base + 8 * ((top + 1 & 0xFFFFFFFF) - 1)
+        return top - (16 if self._minor >= 15 else 8)  # from 3.15, an index lies above the awaited object
+
+    def value_stack(self, frame: PythonFrame) -> int:
+        """Returns the address of a frame's value stack."""
+        size = self._layout.frame_locals
+        return self._stack_start(frame, self._read(frame.address, size).ljust(size, b"\0"), 0)
 
     def _stack_start(self, frame: PythonFrame, raw: bytes, at: int) -> int:
         """Returns the address of a frame's value stack, which follows its variables."""
@@ -264,9 +309,9 @@ class TaskReader:
 
     def is_pending(self, future: int) -> bool:
         """Returns whether a future or a task has yet to end."""
-        raw = self._read(future, self._own.future_state + 4)
-        if _C_FUTURE in self._names_of_type(word(raw, self._layout.object_type)):
-            return not int32(raw, self._own.future_state)
+        raw = self._read(future, self.layout.future_state + 4)
+        if C_FUTURE in self._names_of_type(word(raw, self._layout.object_type)):
+            return not int32(raw, self.layout.future_state)
         return self.references.text(self.references.attribute(future, "_state")) not in (
             "FINISHED",
             "CANCELLED",

@@ -10,6 +10,7 @@ import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Hashable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ from ...tracefile.records import TaskHolder, TaskWait, TaskWaits
 from ...tracefile.resources import Resource
 from ...tracefile.task_graph import MIN_INFERRED_STILL_NS, MIN_STILL_NS, find_cycles
 from ..snapshot import SnapshotTarget
+from ..snapshot.tasks.crowds import MAX_NAMES
 from ..snapshot.tasks.waits import Waiter
-from ..snapshot.tasks.watcher import MAX_NAMES, TaskWatcher
+from ..snapshot.tasks.watcher import TaskWatcher
 from .image import Image
 from .tree import Tree
 
@@ -30,7 +32,9 @@ _COST_FACTOR = 50
 _SAVINGS_NS = 10_000_000_000  # the allowance of so much time may be spent at once
 _MAX_ADVANCES = 4  # rounds that may be taken before they are earned, to confirm a cycle
 _SLICE_NS = 10_000_000
-_LAST_READINGS_NS = 300_000_000
+_LAST_READINGS_NS = 300_000_000  # for a last look at the processes that had no tasks before
+_LAST_READINGS_CPU_NS = 5_000_000_000  # for all the last readings
+_MAX_LAST_READINGS = 5  # of one process: enough to find a cycle, to look into it and to confirm it
 _WRITE_EVERY_NS = 500_000_000
 _WRITE_IDLE_EVERY_NS = 5_000_000_000  # if all the waiting was for work
 _MIN_LONG_WAIT_NS = 500_000_000
@@ -67,6 +71,7 @@ class _Sampled:
     def __init__(self, target: SnapshotTarget, sink: Sink) -> None:
         self.watcher, self._process, self._sink = TaskWatcher(target), target.process, sink
         self.snapshots = self.next_sample = 0
+        self._queue_lengths = Counter[_Place]()
         self._had_tasks_at = time.monotonic_ns()
         self._written_wait_ns = 0  # the longest in the latest snapshot, while it goes on
         self._sums: dict[_Place, _Sum] = defaultdict(_Sum)
@@ -101,8 +106,8 @@ class _Sampled:
         if self._deadlocks_have_changed() | self._long_waits_have_changed():
             self.write_snapshot()
 
-    def _site(self, waiter: Waiter) -> int:
-        if (site := self.watcher.site(waiter)) is None:
+    def _site(self, waiter: Waiter, *, is_stuck: bool = False) -> int:
+        if (site := self.watcher.site(waiter, is_stuck=is_stuck)) is None:
             return 0
         if site.id not in self._sent_sites:
             self._sent_sites.add(site.id)
@@ -124,20 +129,23 @@ class _Sampled:
 
     def _add(self, span_ns: int) -> None:
         """Adds the latest reading, which stands for the time since the one before."""
-        watcher = self.watcher
+        watcher, lengths, arrivals = self.watcher, Counter[_Place](), Counter[_Place]()
         for place, queue in self._queues():
             sums, starts = self._sums[place], [watcher.stays[each.task.address].in_wait for each in queue]
-            sums.count += sum(start > self._last_ended for start in starts)
+            lengths[place] += (length := sum(each.count for each in queue))
+            arrivals[place] += sum(start > self._last_ended for start in starts)
             sums.max_ns = max(
                 sums.max_ns, max(watcher.started - min(starts), 0) + min(span_ns, _PAUSES_NS[1])
             )
             for waiter in queue:
-                sums.add(waiter.task.name, span_ns)
+                sums.add(waiter.task.name, span_ns * waiter.count)
             for holder in (holders := queue[0].releasers):
                 key = watcher.thread(holder), self._site(holder), holder.resource in _OUTSIDE
-                sums.holders.setdefault(key, _Sum()).add(
-                    holder.task.name, span_ns * len(queue) // len(holders)
-                )
+                sums.holders.setdefault(key, _Sum()).add(holder.task.name, span_ns * length // len(holders))
+        # Of the tasks that were not read whole, only the growth of their queue shows how many are new.
+        for place, count in (arrivals | (lengths - self._queue_lengths)).items():
+            self._sums[place].count += count
+        self._queue_lengths = lengths
 
     def write_waits(self) -> None:
         waits = []
@@ -165,7 +173,9 @@ class _Sampled:
         watcher = self.watcher
         ages = ((watcher.still_ns(each), each) for each in watcher.stuck)
         stuck = frozenset(
-            (self._site(each), ns >= MIN_INFERRED_STILL_NS) for ns, each in ages if ns >= MIN_STILL_NS
+            (self._site(each, is_stuck=True), ns >= MIN_INFERRED_STILL_NS, watcher.cancellers)
+            for ns, each in ages
+            if ns >= MIN_STILL_NS
         )
         before, self._stuck = self._stuck, stuck
         if stuck == before:
@@ -187,8 +197,8 @@ class _Sampled:
             self._written_wait_ns = max(news.values(), default=0)
         return bool(news) or has_ended
 
-    def write_snapshot(self) -> None:
-        self.watcher.write_snapshot(self._sink)
+    def write_snapshot(self, *, is_late: bool = False) -> None:
+        self.watcher.write_snapshot(self._sink, is_late=is_late)
         self.snapshots += 1
 
 
@@ -236,28 +246,52 @@ class TaskSampler:
         due = min([now + _IDLE_PAUSES_NS[0], *(each.next_sample for each in processes)])
         return max(due, now + random.randrange(*_PAUSES_NS), self._paid_until)
 
-    def _sample_all(self) -> Generator[None]:
+    def _living(self) -> list[tuple[Image, _Sampled]]:
         for image in [image for image in self._processes if not image.alive]:
             self._processes.pop(image).write_waits()
-        for image in [image for image in self._tree.living.values() if image.probes and image.interpreter]:
-            if image not in self._processes:
+        for image in self._tree.living.values():
+            if image.probes and image.interpreter and image not in self._processes:
                 self._processes[image] = _Sampled(self._target(image), self._sink)
-            sampled = self._processes[image]
-            before = sampled.snapshots
+        return list(self._processes.items())
+
+    def _sample(self, sampled: _Sampled) -> Generator[None]:
+        before = sampled.snapshots
+        yield from sampled.sample()
+        self.snapshots += sampled.snapshots - before
+
+    def _sample_all(self) -> Generator[None]:
+        for image, sampled in self._living():
             if image.alive and time.monotonic_ns() >= sampled.next_sample:
-                yield from sampled.sample()
-            self.snapshots += sampled.snapshots - before
+                yield from self._sample(sampled)
             yield
 
     def take_last(self) -> None:
         """Writes what is left, and each process's tasks as they are now or, if time is short, last were."""
         if self._round:
             self._round.close()
-        self._round, deadline = None, time.monotonic_ns() + _LAST_READINGS_NS
-        last_round = self._sample_all()
-        any(time.monotonic_ns() >= deadline for _ in last_round)
-        last_round.close()
-        for image, sampled in self._processes.items():
+        self._round, deadline = None, time.thread_time_ns() + _LAST_READINGS_CPU_NS
+        processes = [sampled for _, sampled in self._living()]
+        unfinished = set(processes)
+        with closing(self._sample_last(processes, unfinished)) as pieces:
+            any(time.thread_time_ns() >= deadline for _ in pieces)
+        for sampled in processes:
+            is_late = sampled in unfinished and sampled.watcher.has_asyncio
             sampled.write_waits()
-            if image.alive and (sampled.watcher.waiters or sampled.snapshots):
-                sampled.write_snapshot()
+            if sampled.watcher.waiters or sampled.watcher.left_out or sampled.snapshots or is_late:
+                sampled.write_snapshot(is_late=is_late)
+
+    def _sample_last(self, processes: list[_Sampled], unfinished: set[_Sampled]) -> Generator[None]:
+        """Reads until no cycle is in doubt, and takes each process out of `unfinished` when it is done."""
+        hurry_at = time.monotonic_ns() + _LAST_READINGS_NS
+        for _ in range(_MAX_LAST_READINGS):
+            for sampled in [each for each in processes if each in unfinished]:
+                watcher = sampled.watcher
+                if watcher.has_asyncio or not watcher.started or time.monotonic_ns() < hurry_at:
+                    yield from self._sample(sampled)
+                if not watcher.suspects_cycle:
+                    unfinished.remove(sampled)
+                yield
+            if not unfinished:
+                return
+            time.sleep(MIN_INFERRED_STILL_NS / 2e9)
+        unfinished.clear()  # Their cycles come and go.

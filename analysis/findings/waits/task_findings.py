@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import replace
 
-from ....tracefile.records import TaskState
+from ....tracefile.records import Frame, TaskState
 from ....tracefile.resources import Resource
 from ....tracefile.task_graph import Cycle, find_cycles
+from ... import stacks
 from ...model import Run
 from ...words import counted, duration, listed
 from ..finding import Edge, Finding, make_id
@@ -40,7 +41,7 @@ def _deadlock(words: TaskWords, cycle: Cycle, kind: str) -> Finding:
     goals = [
         task.on if is_held(task) else f"the end of {task_names([following])}" for task, following in steps
     ]
-    notes = list(_certainty(tasks))
+    notes = list(_certainty(tasks, words.snapshot.cancellers))
     if cycle.victims:
         count = counted(sum(task.count for task in cycle.victims), "more task")
         notes.append(f"It also blocks {count}: {bare_names(cycle.victims)}.")
@@ -57,13 +58,19 @@ def _deadlock(words: TaskWords, cycle: Cycle, kind: str) -> Finding:
         cycle=tuple(Edge(task_names([task]), goals[at - 1], goals[at]) for at, task in enumerate(tasks)),
         notes=tuple(notes),
         job_state="hung",
-        proven=not any(task.inferred for task in tasks),
+        proven=not (words.snapshot.cancellers or any(task.inferred for task in tasks)),
     )
 
 
-def _certainty(tasks: Sequence[TaskState]) -> Iterator[str]:
+def _certainty(tasks: Sequence[TaskState], cancellers: Sequence[Frame]) -> Iterator[str]:
     inferred = [task for task in tasks if task.inferred]
-    if not inferred:
+    if cancellers:
+        names = listed(map(stacks.label, cancellers), 3)
+        yield (
+            f"This is not proven: cancelling one of these tasks would end it, and code that can still run "
+            f"has a call of `cancel`: {names}."
+        )
+    elif not inferred:
         moved = "was ready to run" if tasks[0].frozen else "moved between two readings"
         yield (
             "This is proven: who can end each wait was read from the tasks, no wait has a timeout, and none "

@@ -30,9 +30,13 @@ def add_details(run: Run, period: Period) -> None:
     run.open_holds += true_holds(map(ids.held, rare.open_holds(period.last)))
     run.open_waits += map(true_wait, map(ids.waiting, rare.open_waits(period.last)))
     for snapshot in map(ids.snapshot, rare.snapshots):
+        needs = {run.threads[state.thread].tid: state.needs for state in snapshot.threads}
         threads = tuple(
             replace(
-                state, waits_for=state.waits_for and true_wait(state.waits_for), holds=true_holds(state.holds)
+                state,
+                waits_for=state.waits_for and true_wait(state.waits_for),
+                holds=true_holds(state.holds),
+                needs=tuple((needs.get(each.same_as) or [each])[0] for each in state.needs),
             )
             for state in snapshot.threads
         )

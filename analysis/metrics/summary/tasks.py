@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
-from ....tracefile.records import TaskHolder, TaskSnapshot, TaskState, TaskWait, TaskWaits
+from ....tracefile.records import TaskHolder, TaskState, TaskWait, TaskWaits
 from ... import stacks
 from ...model import Run
 from ...wait_model import Ender, WaitPlace
@@ -26,7 +26,7 @@ def add_tasks(run: Run, period: Period) -> None:
         if (process := period.process_ids.get(snapshot.process)) is not None:
             tasks = tuple(_translated(period, snapshot.tasks))
             run.task_snapshots.append(
-                TaskSnapshot(process, snapshot.time + shift_ns, tasks, snapshot.left_out)
+                replace(snapshot, process=process, time=snapshot.time + shift_ns, tasks=tasks)
             )
 
     @cache

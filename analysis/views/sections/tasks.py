@@ -49,12 +49,9 @@ def write_tasks(writer: SectionWriter, run: Run, processes: Set[int], shown: Ite
             writer.prose(_line(words, rest, "more task is at work", "more tasks are at work"), "dim")
         if resting := [task for task in tasks if task.id in idle]:
             writer.prose(_line(words, resting, "task is idle", "tasks are idle"), "dim")
-        if snapshot.left_out:
-            writer.prose(
-                f"There are too many tasks: at least {snapshot.left_out:,} more were left out, so a deadlock "
-                "among them may be missing.",
-                "yellow",
-            )
+        if snapshot.unlisted:
+            count = counted(snapshot.unlisted, "more task is", "more tasks are")
+            writer.prose(f"{count} not listed, since they differ too much. None is in a deadlock.", "dim")
 
 
 def _idle(words: TaskWords) -> set[int]:
@@ -115,7 +112,7 @@ def _line(words: TaskWords, tasks: Iterable[TaskState], singular: str, plural: s
 
 def tasks_left_out(report: Report) -> int:
     """Returns how many tasks there were beyond those that `task_rows` has, at least."""
-    return sum(snapshot.left_out for snapshot in final_snapshots(report.run))
+    return sum(snapshot.left_out + snapshot.unlisted for snapshot in final_snapshots(report.run))
 
 
 def task_rows(report: Report, stack: Callable[[int], object]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from itertools import takewhile
 from ....tracefile.kinds import Kind
 from ....tracefile.levels import Level
 from ....tracefile.records import Owner
+from ...findings.unread import unread
 from ...model import Run
 from ...naming import python_processes
 from ...words import counted, duration, listed, percent
@@ -130,6 +131,7 @@ def caveats(run: Run) -> Iterator[str]:
     if not run.complete:
         yield "The trace is incomplete: it was cut short or damaged."
     yield from run.warnings[:_MAX_LISTED]
+    yield from (f"A hang may have been missed: {clause}." for clause in unread(run)[:_MAX_LISTED])
     if all(header.is_core for header in run.headers):  # whose gaps say what it lacks
         yield from (f"{gap.cause}." for gap in run.gaps[:_MAX_LISTED])
     if run.lost_events:

@@ -351,11 +351,6 @@ async def forked():
     await forever()
 
 
-async def crowd():
-    stop = asyncio.Event()
-    await asyncio.gather(*(stop.wait() for _ in range(15_000)))
-
-
 async def main(names):
     tasks = [asyncio.create_task(globals()[name](), name=name) for name in names]
     await asyncio.sleep(0.1)  # which never ends beside `computing`

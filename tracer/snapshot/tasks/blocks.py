@@ -9,12 +9,12 @@ from itertools import pairwise
 
 from ...cpython.frames import Code, PythonFrame
 from ...cpython.locks import kept_values
+from ...cpython.objects import MAX_ITEMS
 from ...cpython.tasks import Task, TaskReader
 from .source import Sources
 from .waits import asyncio_function, is_leaving_block
 
-_MAX_NESTED_MANAGERS = 4
-_MAX_STACKED_MANAGERS = 64
+_MAX_NESTED_MANAGERS = 32
 _MAX_MISSES = 24  # at an await, with nothing ever found there, before a quick search skips it
 
 Misses = Counter[tuple[Code | None, int]]  # by await, how often it held nothing. Below 0 if it ever did.
@@ -28,6 +28,9 @@ class Taken:
     managers: list[int] = field(default_factory=list)  # of its blocks, and of those inside these managers
     entered: list[int] = field(default_factory=list)  # the locks and semaphores among them
     acquired: list[int] = field(default_factory=list)  # what only its source shows it to hold
+    # For each lock that a block of its own frames has entered: the frame's address, where in the frame the
+    # block keeps the lock, and whether that is in a bound method.
+    slots: list[tuple[int, int, bool]] = field(default_factory=list)
 
 
 class Blocks:
@@ -61,6 +64,15 @@ class Blocks:
             self._fields[manager] = self._references.fields(manager)
         return self._fields[manager]
 
+    def may_hide_lock(self, task: Task) -> bool:
+        """Returns whether another task at the same place could hold a lock, though this one holds none."""
+        references = self._references
+        return any(
+            references.is_a(manager, "_BaseExitStack")
+            or references.only(self.fields(manager), "_ContextManagerMixin")
+            for manager in self.of(task).managers
+        )
+
     def _add_frames(
         self, taken: Taken, frames: Sequence[PythonFrame], depth: int, *, is_suspended: bool
     ) -> None:
@@ -81,12 +93,18 @@ class Blocks:
         if is_suspended and self._runtime.interpreter.version[1] == 12:
             # It points at its yield, whose own handler also keeps a block that is still being entered.
             frame = frame._replace(instruction=frame.instruction + 2)
-        for slot, following in pairwise([*kept_values(self._runtime, frame), 0]):
+        for index, (slot, following) in enumerate(pairwise([*kept_values(self._runtime, frame), 0])):
             kind = self._runtime.objects.type_name(slot)
             if kind == "method":
-                self._add_manager(taken, self._receiver(slot), depth)
+                manager = self._receiver(slot)
             elif kind == "function" and following:  # from 3.14, __aexit__ is followed by its object
-                self._add_manager(taken, following, depth)
+                manager, index = following, index + 1
+            else:
+                continue
+            self._add_manager(taken, manager, depth)
+            if not depth and taken.entered[-1:] == [manager]:
+                offset = self._reader.value_stack(frame) + 8 * index - frame.address
+                taken.slots.append((frame.address, offset, kind == "method"))
 
     def _receiver(self, method: int) -> int:
         return self._runtime.pointer(method + self._runtime.layout.function_self)
@@ -97,6 +115,8 @@ class Blocks:
 
     def _add_manager(self, taken: Taken, manager: int, depth: int) -> None:
         references, types = self._references, self._runtime.objects.type_names(manager)
+        if len(taken.managers) >= MAX_ITEMS:
+            return
         taken.managers.append(manager)
         if "_ContextManagerMixin" in types:
             taken.entered.append(self._primitive(manager))
@@ -104,9 +124,6 @@ class Blocks:
             frames = self._reader.chain(references.attribute(manager, "gen"), [])[0]
             self._add_frames(taken, frames[-1:], depth + 1, is_suspended=True)
         elif "_BaseExitStack" in types and depth < _MAX_NESTED_MANAGERS:
-            entries = references.items(
-                references.attribute(manager, "_exit_callbacks"), _MAX_STACKED_MANAGERS
-            )
-            for entry in entries:
+            for entry in references.items(references.attribute(manager, "_exit_callbacks")):
                 for method in references.only(references.items(entry, 2), "method"):
                     self._add_manager(taken, self._receiver(method), depth + 1)

@@ -12,7 +12,7 @@ from ....tracefile.task_graph import find_cycles
 from ..builder import SnapshotTarget
 from .watcher import TaskWatcher
 
-_CROWD = 1000  # tasks
+_MANY_TASKS = 1000  # that are read whole
 _PAUSE_NS = 200_000_000
 _SPARE_NS = 1_000_000_000  # on top of --stall, in which a cycle can be confirmed however short that is
 
@@ -25,7 +25,9 @@ class TaskDump:
             target.process: TaskWatcher(target, is_thorough=True) for target in targets if target.interpreter
         }
         _read(watchers.values())
-        self._watchers = {process: watcher for process, watcher in watchers.items() if watcher.waiters}
+        self._watchers = {
+            process: watcher for process, watcher in watchers.items() if watcher.waiters or watcher.left_out
+        }
         self._first_ended = time.monotonic_ns()
 
     def write(self, threads: Iterable[Snapshot], sink: Sink, stall_ns: int) -> None:
@@ -39,7 +41,7 @@ class TaskDump:
         for watcher in self._watchers.values():
             watcher.write_snapshot(sink)
         watched = [each for each in self._watchers.values() if not _is_settled(each, stall_ns)]
-        deadline = self._first_ended + stall_ns + _SPARE_NS
+        deadline = max(self._first_ended + stall_ns, time.monotonic_ns()) + _SPARE_NS
         while (watched := list(filter(self._may_last, watched))) and time.monotonic_ns() < deadline:
             time.sleep(_PAUSE_NS / 1e9)
             _read(watched)
@@ -58,9 +60,9 @@ def _read(watchers: Iterable[TaskWatcher]) -> None:
 
 
 def _is_worth_reading_again(watcher: TaskWatcher) -> bool:
-    """A second reading shows which tasks have not moved. Of a crowd, only a finding needs to know that."""
+    """A second reading shows which tasks have not moved. With many, read again only if one may be stuck."""
     waiters = watcher.waiters
-    return len(waiters) < _CROWD or bool(watcher.stuck) or any(waiter.wants_hold for waiter in waiters)
+    return len(waiters) < _MANY_TASKS or bool(watcher.stuck) or any(waiter.wants_hold for waiter in waiters)
 
 
 def _is_settled(watcher: TaskWatcher, stall_ns: int) -> bool:

@@ -2,7 +2,8 @@
 
 An `async with` block keeps its manager on the frame's value stack, which proves the hold. The source may
 show an `acquire` above a task's line and a `release` below it, or a manager may have the lock as an
-attribute. From those two, the hold is inferred.
+attribute. From those two, the hold is inferred. A task that acquires by hand and never releases relies on
+another to do so, whoever seems to hold the lock.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ....tracefile.resources import Resource
 from ...cpython.tasks import TaskReader
 from ...process.memory import Unreadable
 from .blocks import Blocks
-from .waits import Waiter, WaitFinder, callers
+from .waits import Waiter, WaitFinder, callers, is_entering_block
 
 
 def find_holders(finder: WaitFinder, reader: TaskReader, blocks: Blocks) -> Iterator[None]:
@@ -50,12 +51,13 @@ def find_holders(finder: WaitFinder, reader: TaskReader, blocks: Blocks) -> Iter
         else:  # only a BoundedSemaphore knows how many slots it has, and anyone may add to a queue
             capacity = _number(reader, primitive, "_bound_value")
             is_closed = references.is_a(primitive, "Semaphore") and not _number(reader, primitive, "_value")
-            is_closed = is_closed and count >= max(capacity, 1) and not reader.missed_some
+            is_closed = is_closed and count >= max(capacity, 1) and not reader.left_out
         is_closed = is_closed and primitive not in finder.moving
         is_proven = len(entered[primitive]) == count == capacity and not reader.left_out
         for waiter in waiters:
             waiter.releasers, waiter.any_releaser = holders, True
-            waiter.open, waiter.inferred = not (is_closed and holders), not is_proven
+            is_signal = finder.keeps_for_good(waiter) and not is_entering_block(waiter)
+            waiter.open, waiter.inferred = is_signal or not (is_closed and holders), not is_proven
             waiter.for_work = _takes_turns(waiter) if holders else finder.may_be_signal(waiter)
         yield
 

@@ -56,6 +56,14 @@ class Sources:
             self._places[key] = self._read(*key)
         return self._places[key]
 
+    def only_gives_back(self, code: Code) -> bool:
+        """Returns whether a function's source shows that it releases only what it has acquired itself."""
+        lines = _trimmed(self._lines(code.file)[max(0, code.first_line - 1) :][: 2 * _MAX_SEARCHED_LINES])
+        start = next((n for n, line in enumerate(lines) if not line.lstrip().startswith("@")), 0)
+        lines = lines[: _function_end(lines, start)]
+        releases = {number for number, line in enumerate(lines) if ".release" in line}
+        return bool(releases) and releases <= {stop for _, _, stop in _loans(lines)}
+
     def _read(self, code: Code | None, instruction: int) -> AwaitSource:
         if code is None:
             return AwaitSource()
@@ -63,12 +71,8 @@ class Sources:
         if number is None or not 0 < code.first_line <= number <= len(source):
             return AwaitSource()
         first = max(code.first_line - 1, number - _MAX_SEARCHED_LINES)
-        lines = [
-            line[:_MAX_LINE_CHARS].partition("#")[0] for line in source[first : number + _MAX_SEARCHED_LINES]
-        ]
-        at = number - 1 - first
-        end = next((n for n in range(at + 1, len(lines)) if _ends_function(lines[n], lines[0])), len(lines))
-        loans = list(_loans(lines[:end]))
+        lines, at = _trimmed(source[first : number + _MAX_SEARCHED_LINES]), number - 1 - first
+        loans = list(_loans(lines[: _function_end(lines, at)]))
         names = (name for name in _NAME.findall(lines[at]) if name not in _KEYWORDS)
         return AwaitSource(
             names=tuple(names)[:_MAX_NAMES],
@@ -85,14 +89,23 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def _ends_function(line: str, header: str) -> bool:
-    return line.lstrip()[:1] not in ("", ")") and _indent(line) <= _indent(header)
+def _trimmed(lines: list[str]) -> list[str]:
+    return [line[:_MAX_LINE_CHARS].partition("#")[0] for line in lines]
+
+
+def _function_end(lines: list[str], inside: int) -> int:
+    """Returns the index after the function that begins with the first line, and has the line `inside`."""
+    for index in range(inside + 1, len(lines)):
+        if lines[index].lstrip()[:1] not in ("", ")") and _indent(lines[index]) <= _indent(lines[0]):
+            return index
+    return len(lines)
 
 
 def _loans(lines: list[str]) -> Iterator[tuple[str, int, int]]:
     """Yields each thing that a function takes and gives back, with the indexes of the two lines.
 
-    What is given back only in some branch, as a failed job is put back in its queue, was not borrowed.
+    What is given back only in some branch, as a failed job is put back in its queue, was not borrowed. Nor
+    was a lock that is acquired again first: the function expects another task to release it.
     """
     for start, line in enumerate(lines):
         if ".acquire(" not in line and ".get(" not in line:
@@ -104,6 +117,8 @@ def _loans(lines: list[str]) -> Iterator[tuple[str, int, int]]:
         else:
             continue
         for stop in range(start + 1, len(lines)):
+            if (again := _ACQUIRE.search(lines[stop])) and again[1] == name:
+                break
             if re.fullmatch(giving, lines[stop].strip()):
                 indent = _indent(lines[stop])
                 outer = (

@@ -6,17 +6,28 @@ It cancels its task, and with it the tasks that this awaits or has in a group.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
 
 from ....tracefile.task_graph import find_stuck
+from ...cpython.bulk import Column, column, distinct
 from ...cpython.references import References
-from ...cpython.tasks import MAX_TASKS
+from ...cpython.tasks import MAX_TASKS, TaskReader
 from .blocks import Blocks
 from .waits import Waiter
 
-_MAX_TIMERS = 1000  # of a loop
-_MAX_ARGUMENTS = 8
+_MAX_TIMERS = 2 * MAX_TASKS  # of a loop
+_BATCH_TIMERS = 4096
+
+
+class Timers(NamedTuple):
+    """What the timers of some loops will do."""
+
+    targets: Column  # what they will be called on or with, as in `call_later(5, task.cancel)`.
+    calls: list[tuple[int, int]]  # some of the Python functions that they call, each with its `self` or 0
 
 
 def stuck_among(waiters: Iterable[Waiter]) -> list[Waiter]:
@@ -36,51 +47,83 @@ def stuck_among(waiters: Iterable[Waiter]) -> list[Waiter]:
 
 
 def find_timeouts(
-    waiters: dict[int, Waiter], stuck: list[Waiter], references: References, blocks: Blocks
+    waiters: dict[int, Waiter],
+    stuck: list[Waiter],
+    reader: TaskReader,
+    blocks: Blocks,
+    timers: Timers,
+    standing_for: Callable[[Sequence[int]], Sequence[int]],
 ) -> Iterator[None]:
     """Sets `timed` of the stuck tasks that a timer will cancel or wake. It yields after each task."""
-    loops = {waiter.task.loop for waiter in stuck}
-    targets = {each for loop in loops for each in _timer_targets(references, loop)} - {0}
+    references = reader.references
+    targets = set(standing_for(timers.targets.tolist()))
     cancelled: list[Waiter] = []
     for waiter in waiters.values():
-        managers = blocks.of(waiter.task).managers
-        has_timer = any(
-            _is_timer(references, field) for manager in managers for field in blocks.fields(manager)
-        )
-        if has_timer or waiter.task.address in targets:
+        if _has_timer(waiter, references, blocks) or waiter.task.address in targets:
             cancelled.append(waiter)
         elif waiter.timed:  # it is in `wait` or `wait_for`, and only what it awaits is under that timeout
             cancelled += waiter.releasers
         yield
     seen = set(cancelled)
     for waiter in cancelled:
-        own_fields = (each for manager in blocks.of(waiter.task).managers for each in blocks.fields(manager))
-        groups = references.only(own_fields, "set")
-        in_groups = (waiters.get(task) for group in groups for task in references.members(group, MAX_TASKS))
+        groups = references.only(_managers_fields(waiter, blocks), "set")
+        members = (standing_for(references.members(group, MAX_TASKS)) for group in groups)
+        in_groups = map(waiters.get, chain.from_iterable(members))
         for child in chain(() if waiter.primitive else waiter.releasers, in_groups):
             if child and child not in seen:
                 seen.add(child)
                 cancelled.append(child)
         yield
     for waiter in stuck:
-        waiter.timed = waiter in seen or waiter.task.future in targets or waiter.primitive in targets
+        futures = [waiter.task.future, *(() if waiter.others is None else waiter.others[1].tolist())]
+        waiter.timed = waiter in seen or waiter.primitive in targets or not targets.isdisjoint(futures)
+
+
+def has_timed_group(waiter: Waiter, references: References, blocks: Blocks) -> bool:
+    """Returns whether a task is in a block with a timer, and in one that may have a group of tasks."""
+    has_set = references.only(_managers_fields(waiter, blocks), "set")
+    return bool(has_set) and _has_timer(waiter, references, blocks)
+
+
+def _managers_fields(waiter: Waiter, blocks: Blocks) -> Iterator[int]:
+    return (each for manager in blocks.of(waiter.task).managers for each in blocks.fields(manager))
+
+
+def _has_timer(waiter: Waiter, references: References, blocks: Blocks) -> bool:
+    return any(_is_timer(references, field) for field in _managers_fields(waiter, blocks))
 
 
 def _is_timer(references: References, address: int) -> bool:
     return references.runtime.objects.type_name(address).endswith("TimerHandle")
 
 
-def _timer_targets(references: References, loop: int) -> Iterator[int]:
-    """Yields what a loop's timers will be called on or with, as in `call_later(5, task.cancel)`."""
-    containers = references.only(dict.fromkeys(references.fields(loop)), "list", "set")
-    for container in containers:
-        if not any(_is_timer(references, first) for first in references.members(container)[:1]):
-            continue
-        for timer in islice(references.members(container), _MAX_TIMERS):
-            for field in references.fields(timer):
-                if references.is_a(field, "method", "builtin_function_or_method"):
-                    yield references.runtime.pointer(field + references.runtime.layout.function_self)
-                elif references.is_a(field, "tuple"):
-                    yield from references.items(field, _MAX_ARGUMENTS)
-                elif references.is_a(field, "function"):
-                    yield from references.closure(field)
+def read_timers(reader: TaskReader, loops: Iterable[int]) -> Generator[None, None, Timers]:
+    """Reads the timers of these loops, and yields after each batch of them."""
+    references, targets = reader.references, [column([])]
+    calls: dict[int, int] = {}
+    fields = dict.fromkeys(field for loop in loops for field in references.fields(loop))
+    for container in references.only(fields, "list", "set"):
+        timers = references.members(container, _MAX_TIMERS)
+        for start in range(
+            0, len(timers) if timers and _is_timer(references, timers[0]) else 0, _BATCH_TIMERS
+        ):
+            targets += _targets(reader, column(timers[start : start + _BATCH_TIMERS]), calls)
+            yield
+    found = distinct(np.concatenate(targets))
+    return Timers(found[found != 0], list(calls.items()))
+
+
+def _targets(reader: TaskReader, timers: Column, calls: dict[int, int]) -> Iterator[Column]:
+    """Yields what some timers will be called on or with, and adds the functions that they call to `calls`."""
+    bulk, layout = reader.bulk, reader.references.runtime.layout
+    found = distinct(bulk.fields(timers))
+    found = np.append(found, bulk.fields(found[bulk.are_named(bulk.types(found), "functools.partial")]))
+    types = bulk.types(found)
+    yield bulk.in_tuples(found)
+    yield bulk.pointers(found[bulk.are_named(types, "builtin_function_or_method")], layout.function_self)
+    methods = bulk.words(found[bulk.are_named(types, "method")], [layout.var_size, layout.function_self])
+    yield methods[1]
+    functions = found[bulk.are_named(types, "function")]
+    calls.update(zip(*methods.tolist(), strict=True))
+    calls.update(dict.fromkeys(functions.tolist(), 0))
+    yield bulk.closures(functions)

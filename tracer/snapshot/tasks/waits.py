@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 from ....tracefile.resources import Resource
+from ...cpython.bulk import Column
 from ...cpython.frames import Code, PythonFrame
-from ...cpython.tasks import MAX_TASKS, Task, TaskReader
+from ...cpython.tasks import C_TASK, MAX_TASKS, Task, TaskReader
 from .source import Sources
 
 
@@ -49,7 +50,15 @@ _FUNCTIONS: dict[tuple[str, str], dict[str | None, _Function]] = {
 _IN_ASYNCIO = re.compile(r".*/asyncio/(\w+\.py)")
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _IN_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")
-_MAX_NESTED_GATHERS = 8
+_TAKING_FOR_A_BLOCK = ("locks.py", "__aenter__"), ("locks.py", "wait")  # the latter is a Condition's
+_TASK_TYPES = C_TASK, "Task"
+# By file and function of asyncio: the variable that has the tasks which it waits for.
+TASK_VARIABLES = {
+    ("taskgroups.py", "__aexit__"): "self._tasks",
+    ("taskgroups.py", "_aexit"): "self._tasks",
+    ("tasks.py", "_wait"): "fs",
+    ("tasks.py", "wait_for"): "fut",
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +79,13 @@ class Waiter:
     for_work: bool = False
     is_described: bool = False  # its own frames were enough to tell what it waits for
     parents: list[Waiter] = field(default_factory=list)  # that wait for its end
+    awaited: Sequence[int] | None = None  # the futures that it waits for, once that has been read
+    others: Column | None = None  # the addresses and the futures of alike tasks, for which it stands
+
+    @property
+    def count(self) -> int:
+        """How many tasks it stands for."""
+        return 1 if self.others is None else 1 + self.others.shape[1]
 
     @property
     def wants_hold(self) -> bool:
@@ -89,14 +105,25 @@ def is_leaving_block(frame: PythonFrame) -> bool:
     return frame.code is not None and frame.code.name.endswith("__aexit__")
 
 
+def is_entering_block(waiter: Waiter) -> bool:
+    """Returns whether a task is inside a manager's `__aenter__`."""
+    return any(frame.code and frame.code.name.endswith("__aenter__") for frame in waiter.frames)
+
+
 def callers(frames: Iterable[PythonFrame]) -> Iterator[PythonFrame]:
     """Yields the frames that are not asyncio's own."""
     return (frame for frame in frames if not asyncio_function(frame.code))
 
 
 @lru_cache(maxsize=4096)
-def _is_users(code: Code | None) -> bool:
+def is_users(code: Code | None) -> bool:
     return code is not None and not _IN_LIBRARY.search(code.file)
+
+
+@lru_cache(maxsize=4096)
+def is_standard(code: Code) -> bool:
+    """Returns whether code is the standard library's."""
+    return bool(asyncio_function(code)) or not (is_users(code) or _INSTALLED.search(code.file))
 
 
 class WaitFinder:
@@ -108,6 +135,7 @@ class WaitFinder:
         self.waiters: dict[int, Waiter] = {}  # by the address of the task
         self.moving: set[int] = set()  # the primitives that have woken a task which has yet to run
         self._futures: dict[tuple[int, str], int] = {}
+        self._standing_for: Callable[[Sequence[int]], Sequence[int]] = list
 
     def add(self, task: Task, before: Waiter | None) -> None:
         """Reads what only the task's own frames can tell, before it moves on. `before` is its last Waiter."""
@@ -125,8 +153,12 @@ class WaitFinder:
             self.moving.add(self.waiters[task.address].primitive)
             task.future, self.waiters[task.address] = 0, Waiter(task, task.frames)
 
-    def finish(self) -> Iterator[None]:
-        """Fills in the rest, but for holders and timeouts. It yields after each piece of work."""
+    def finish(self, standing_for: Callable[[Sequence[int]], Sequence[int]]) -> Iterator[None]:
+        """Fills in the rest, but for holders and timeouts. It yields after each piece of work.
+
+        `standing_for` replaces the tasks that were not read whole by those that stand for them.
+        """
+        self._standing_for = standing_for
         waiting = [each for each in self.waiters.values() if each.task.future and not each.is_described]
         for waiter in waiting:
             if waiter.resource is None and not self._find_tasks(waiter):
@@ -160,44 +192,56 @@ class WaitFinder:
             waiter.resource, waiter.on, waiter.primitive = Resource.FUTURE, "one of several tasks", 0
         return True
 
-    def _find_tasks(self, waiter: Waiter) -> bool:
-        """Returns whether a task waits for the end of others, and if so notes which."""
+    def awaited(self, waiter: Waiter) -> Sequence[int]:
+        """Returns the futures that a task waits for, which may be other tasks."""
+        if waiter.awaited is None:
+            waiter.awaited = self._flattened(self._read_awaited(waiter))
+        return waiter.awaited
+
+    def _read_awaited(self, waiter: Waiter) -> Sequence[int]:
         references, frame = self._references, waiter.frames[0] if waiter.frames else None
-        function = asyncio_function(frame.code) if frame else None
-        awaited: Sequence[int] = (waiter.task.future,)
-        if frame and function in (("taskgroups.py", "__aexit__"), ("taskgroups.py", "_aexit")):
-            awaited = references.members(references.variable(frame, "self._tasks"), MAX_TASKS)
-        elif frame and function == ("tasks.py", "_wait"):
-            awaited = references.members(references.local(frame, "fs"), MAX_TASKS)
-            waiter.any_releaser = references.text(references.local(frame, "return_when")) == "FIRST_COMPLETED"
-        elif frame and function == ("tasks.py", "wait_for"):
-            awaited = (references.local(frame, "fut"),)
-        elif frame and is_leaving_block(frame) and waiter.task.future not in self.waiters:
+        name = TASK_VARIABLES.get(asyncio_function(frame.code) or ("", "")) if frame else None
+        if frame and name:
+            if name in ("fs", "fut"):
+                waiter.timed = not references.is_a(references.local(frame, "timeout"), "NoneType")
+            if name == "fs":
+                when = references.text(references.local(frame, "return_when"))
+                waiter.any_releaser = when == "FIRST_COMPLETED"
+            value = references.variable(frame, name)
+            return (value,) if name == "fut" else references.members(value, MAX_TASKS)
+        if frame and is_leaving_block(frame) and not references.is_a(waiter.task.future, *_TASK_TYPES):
             # Another library's group of tasks has the same shape: its manager has them in a set.
             sets = references.only(references.fields(references.local(frame, "self")), "set")
-            members = (each for found in sets for each in references.members(found, MAX_TASKS))
-            if tasks_in_sets := [
-                each for each in members if each in self.waiters and each != waiter.task.address
-            ]:
-                awaited, waiter.inferred = tasks_in_sets, True
-        if frame and function in (("tasks.py", "_wait"), ("tasks.py", "wait_for")):
-            waiter.timed = not references.is_a(references.local(frame, "timeout"), "NoneType")
-        found = [self.waiters.get(address) for address in dict.fromkeys(self._flattened(awaited))]
-        if not (tasks := [each for each in found if each]):
+            members = {each for found in sets for each in references.members(found, MAX_TASKS)}
+            tasks = self._reader.bulk.only(list(members - {waiter.task.address}), *_TASK_TYPES)
+            if any(map(self._reader.is_pending, tasks)):
+                waiter.inferred = True
+                return tasks
+        return (waiter.task.future,)
+
+    def _flattened(self, futures: Sequence[int]) -> Sequence[int]:
+        """Returns the futures, with each that `gather` has made replaced by those that it stands for."""
+        found: list[int] = []
+        gathers: set[int] = set()
+        while futures and len(found) < MAX_TASKS:
+            found += futures
+            new = set(self._reader.bulk.only(futures, "_GatheringFuture")) - gathers
+            gathers |= new
+            lists = map(self._reader.gathered, new)
+            futures = [each for children in lists for each in self._references.items(children, MAX_TASKS)]
+        return [each for each in found if each not in gathers] if gathers else found
+
+    def _find_tasks(self, waiter: Waiter) -> bool:
+        """Returns whether a task waits for the end of others, and if so notes which."""
+        awaited = dict.fromkeys(self._standing_for(self.awaited(waiter)))
+        waiter.awaited = None
+        if not (tasks := [self.waiters[each] for each in awaited if each in self.waiters]):
             return False
         waiter.resource, waiter.releasers = Resource.TASK, tasks
-        waiter.open = not waiter.task.whole or (waiter.any_releaser and len(tasks) < len(found))
+        waiter.open = not waiter.task.whole or (waiter.any_releaser and len(tasks) < len(awaited))
         for each in tasks:
             each.parents.append(waiter)
         return True
-
-    def _flattened(self, futures: Iterable[int], depth: int = 0) -> Iterator[int]:
-        """Yields the futures, with each that `gather` has made replaced by those that it stands for."""
-        for future in futures:
-            if future in self.waiters or not self._references.is_a(future, "_GatheringFuture"):
-                yield future
-            elif depth < _MAX_NESTED_GATHERS:
-                yield from self._flattened(self._references.items(self._reader.gathered(future)), depth + 1)
 
     def _describe(self, waiter: Waiter) -> None:
         """Names the primitive, tells a pool from a queue of work, and says whether the task is idle."""
@@ -230,20 +274,23 @@ class WaitFinder:
             self._names[key] = name
         return self._names[key]
 
-    def may_be_signal(self, waiter: Waiter) -> bool:
-        """Returns whether a task acquires a lock or a semaphore only to be woken, and never to release it."""
+    def keeps_for_good(self, waiter: Waiter) -> bool:
+        """Returns whether a task acquires a lock or a slot by hand, in a function that never releases it.
+
+        Another task has to do that, as with a lock that is a signal, or that is handed over.
+        """
         caller = next(callers(waiter.frames), None)
-        enters = any(
-            asyncio_function(frame.code) == ("locks.py", "__aenter__") for frame in waiter.frames[:2]
-        )
-        return bool(caller and not enters and not self._sources.at(caller).borrows) and self._rests(
-            waiter.frames
-        )
+        enters = any(asyncio_function(frame.code) in _TAKING_FOR_A_BLOCK for frame in waiter.frames[1:2])
+        return bool(caller and not enters and not self._sources.at(caller).borrows)
+
+    def may_be_signal(self, waiter: Waiter) -> bool:
+        """Returns whether a task acquires a lock or a semaphore only to be woken."""
+        return self.keeps_for_good(waiter) and self._rests(waiter.frames)
 
     def _rests(self, frames: Sequence[PythonFrame]) -> bool:
         """Returns whether an await chain has the shape of a task that waits for work."""
         outer = list(callers(frames))
-        own = next((frame for frame in outer if _is_users(frame.code)), None)
+        own = next((frame for frame in outer if is_users(frame.code)), None)
         if own is None or len(outer) == 1:
             return True
         return self._sources.in_endless_loop(own)

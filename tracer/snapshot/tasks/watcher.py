@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Generator, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass, replace
 
 from ....tracefile.recording import Sink
 from ....tracefile.records import Frame, Site, TaskSnapshot, TaskState
@@ -14,21 +14,23 @@ from ....tracefile.task_graph import MIN_INFERRED_STILL_NS, MIN_STILL_NS
 from ...cpython.code_tables import line_of
 from ...cpython.references import References
 from ...cpython.runtime import Runtime
-from ...cpython.tasks import Registry, TaskReader, find_registry
+from ...cpython.tasks import MAX_TASKS, Registry, TaskReader, find_registry
 from ...process.memory import Memory, Unreadable
 from ..builder import SnapshotTarget, with_id
 from .blocks import Blocks, Misses
+from .crowds import MAX_NAMES, Crowds, place_of
 from .holders import find_holders, lack_holders
+from .rescuers import find_rescuers
 from .source import Sources
 from .summing import group_alike
-from .timeouts import find_timeouts, stuck_among
+from .timeouts import find_timeouts, has_timed_group, read_timers, stuck_among
 from .waits import Waiter, WaitFinder
 
-MAX_NAMES = 3  # of tasks, in one record
-_READ_LIMIT_BYTES = 192 << 20  # of one reading
+_READ_LIMIT_BYTES = 512 << 20  # of one reading, besides what each task is allowed
 _REMEMBER_NS = 20_000_000_000  # types and code objects are remembered by address, and addresses get reused
-_MAX_SITES = 2048  # await chains of one process. Further ones have no stack.
+_MAX_SITES = 2048  # await chains of one process. Further ones have no stack. Stuck tasks get as many more.
 _MAX_GROUPS = 4096  # in a snapshot
+_MAX_STUCK_GROUPS = 16384
 
 
 @dataclass(slots=True)
@@ -65,11 +67,13 @@ class TaskWatcher:
         self._is_in_doubt = False  # the next reading is to be thorough
         self._is_settled = False  # another reading of unmoved tasks would find nothing new
         self._has_unchecked_cycle = False
+        self._apart: set[Hashable] = set()  # the places whose tasks are all read whole, while in doubt
         self._thread_ids: dict[int, int] = {}  # by native id
         self._sites: dict[Hashable, Site] = {}
         self.waiters: list[Waiter] = []
         self.stays: dict[int, Stay] = {}  # by the address of the task
         self.stuck: list[Waiter] = []  # in a cycle or behind one, as far as the latest reading shows
+        self.cancellers: tuple[Frame, ...] = ()  # as in TaskSnapshot
         self.left_out = 0
         self.started = self.ended = 0  # the latest reading
 
@@ -89,7 +93,8 @@ class TaskWatcher:
                 # A loop enters a Context for each step of a task, and the thread state counts that.
                 versions = [runtime.pointer(each + runtime.layout.tstate_context_version) for each in states]
                 if versions != self._versions:
-                    yield from self._read(TaskReader(references, registry, states))
+                    while not (yield from self._read(TaskReader(references, registry, states), states)):
+                        runtime.memory.renew(memory, _READ_LIMIT_BYTES)
                     is_running = any(each.task.running for each in self.waiters)
                     self._versions = versions if self._is_settled and not is_running else None
             self.started, self.ended = started, max(self.ended, started)
@@ -113,45 +118,73 @@ class TaskWatcher:
             self._searched, self._registry = loaded, find_registry(references, space)
         return self._registry
 
-    def _read(self, reader: TaskReader) -> Iterator[None]:
+    def _read(self, reader: TaskReader, states: list[int]) -> Generator[None, None, bool]:
+        """Returns False if it has to be done again, with more of the tasks read whole."""
         finder = WaitFinder(reader, self._sources, self._names)
         blocks = Blocks(
             reader, self._sources, self._misses, is_thorough=self._is_thorough or self._is_in_doubt
         )
         before = {waiter.task.address: waiter for waiter in self.waiters}
-        for task in reader.read({address: waiter.task for address, waiter in before.items()}):
-            if task:
-                finder.add(task, before.get(task.address))
+
+        def read_whole(address: int) -> None:
+            earlier = before.get(address)
+            if task := reader.task(address, earlier.task if earlier else None):
+                finder.add(task, earlier)
                 if self._blocks:
                     blocks.carry_over(self._blocks, task)
                 if self._seeks_holders:
                     blocks.of(task)
                 finder.check_still_waits(task)
-            yield
+
+        crowds = Crowds(reader, finder, blocks, read_whole)
+        yield from crowds.read(before, self._apart)
         thread_ids = self._keep_own(finder)
-        yield from finder.finish()
+        yield from finder.finish(crowds.standing_for)
         yield from find_holders(finder, reader, blocks)
         waiters = list(finder.waiters.values())
         places = _places_in_queues(reader.references, waiters)
         stuck = stuck_among(waiters)
-        if stuck and blocks.is_thorough:
-            yield from find_timeouts(finder.waiters, stuck, reader.references, blocks)
+        unheld = {
+            each.primitive for each in waiters if each.wants_hold and not each.releasers and not each.for_work
+        }
+        lacks_holders = lack_holders(reader, unheld)
+        cancellers: tuple[Frame, ...] = ()
+        if blocks.is_thorough:
+            seeks_holder = lacks_holders or any(each.wants_hold and each.inferred for each in stuck)
+            if (
+                hiding := {
+                    place_of(each)
+                    for each in waiters
+                    if each.count > 1
+                    and (
+                        (seeks_holder and blocks.may_hide_lock(each.task))
+                        or (stuck and has_timed_group(each, reader.references, blocks))
+                    )
+                }
+                - self._apart
+            ):
+                self._apart |= hiding
+                return False
+            if stuck:
+                timers = yield from read_timers(reader, {each.task.loop for each in stuck})
+                yield from find_timeouts(finder.waiters, stuck, reader, blocks, timers, crowds.standing_for)
+                cancellers = yield from find_rescuers(waiters, reader, self._sources, timers, states)
         now = time.monotonic_ns()
         self.stays = {
             each.task.address: self._stay(each, places, now) for each in waiters if each.task.future
         }
-        self.waiters, self.left_out, self.ended, self._thread_ids = waiters, reader.left_out, now, thread_ids
+        self.waiters, self.ended, self._thread_ids, self.cancellers = waiters, now, thread_ids, cancellers
+        self.left_out = reader.left_out or int(reader.references.runtime.memory.is_exhausted)
         self._blocks, self._seeks_holders = blocks, any(each.wants_hold for each in waiters)
         # A quick search may miss a holder, and knows no timeouts. So it only says where to look closer.
-        unheld = {
-            each.primitive for each in waiters if each.wants_hold and not each.releasers and not each.for_work
-        }
-        self._is_in_doubt = bool(stuck) or lack_holders(reader, unheld)
+        self._is_in_doubt = bool(stuck) or lacks_holders
+        self._apart = self._apart if self._is_in_doubt else set()
         self.stuck = stuck_among(waiters) if stuck and blocks.is_thorough else []
         for waiter in () if blocks.is_thorough else stuck:
             waiter.open = True
         self._has_unchecked_cycle = bool(stuck) and not blocks.is_thorough
         self._is_settled = blocks.is_thorough or not self._is_in_doubt
+        return True
 
     def _keep_own(self, finder: WaitFinder) -> dict[int, int]:
         """Drops the tasks that are not this process's to run. Returns the ids of the others' threads."""
@@ -194,6 +227,10 @@ class TaskWatcher:
         return self._thread_ids[waiter.task.thread]
 
     @property
+    def has_asyncio(self) -> bool:
+        return self._registry is not None
+
+    @property
     def suspects_cycle(self) -> bool:
         """Whether the latest reading shows a cycle that further ones have yet to confirm."""
         return self._has_unchecked_cycle or any(self.still_ns(w) < MIN_INFERRED_STILL_NS for w in self.stuck)
@@ -226,10 +263,10 @@ class TaskWatcher:
             return 0
         return max(0, self.started - (stay.unserved if waiter.resource is Resource.SLOT else stay.in_wait))
 
-    def site(self, waiter: Waiter) -> Site | None:
+    def site(self, waiter: Waiter, *, is_stuck: bool = False) -> Site | None:
         """Returns the Site of a task's await chain."""
         key = tuple(frame[:2] for frame in waiter.frames)
-        if key not in self._sites and key and len(self._sites) < _MAX_SITES:
+        if key not in self._sites and key and len(self._sites) < _MAX_SITES * (2 if is_stuck else 1):
             minor = self._interpreter.version[1]
             frames = (Frame(c.name, c.file, line_of(c, at, minor), python=True) for c, at in key if c)
             self._sites[key] = with_id(Site(0, tuple(frames)))
@@ -237,7 +274,8 @@ class TaskWatcher:
 
     def snapshot(self) -> tuple[TaskSnapshot, list[Site]]:
         """Returns the record of the latest reading, and the Sites that it refers to."""
-        sites = {waiter: self.site(waiter) for waiter in self.waiters}
+        stuck = _cycle_by_cycle(self.stuck)
+        sites = {waiter: self.site(waiter, is_stuck=waiter in stuck) for waiter in self.waiters}
 
         def likeness(waiter: Waiter) -> Hashable:
             site, still_ns = sites[waiter], self.still_ns(waiter) * (waiter in stuck)
@@ -245,10 +283,15 @@ class TaskWatcher:
             ages = still_ns >= MIN_STILL_NS, still_ns >= MIN_INFERRED_STILL_NS
             return waiter.task.thread, site and site.id, waiter.resource, waiter.task.running, flags, ages
 
-        stuck = set(self.stuck)
         groups = group_alike(self.waiters, likeness)
-        groups.sort(key=lambda group: (group[0] not in stuck, not group[0].wants_hold))
-        groups, dropped = groups[:_MAX_GROUPS], groups[_MAX_GROUPS:]
+        groups.sort(
+            key=lambda group: (
+                min(stuck.get(each, len(stuck)) for each in group),
+                -max(self.waited_ns(each) if each.wants_hold else -1 for each in group),
+            )
+        )
+        room = min(max(_MAX_GROUPS, sum(group[0] in stuck for group in groups)), _MAX_STUCK_GROUPS)
+        groups, dropped = groups[:room], [each for group in groups[room:] for each in group]
         ids = {waiter: id for id, group in enumerate(groups) for waiter in group}
         states, names = [], _distinct_names(self.waiters)
         for id, group in enumerate(groups):
@@ -259,7 +302,7 @@ class TaskWatcher:
                     id=id,
                     thread=self.thread(first),
                     names=tuple(names[each] for each in group[:MAX_NAMES]),
-                    count=len(group),
+                    count=sum(each.count for each in group),
                     site=site.id if site else 0,
                     resource=first.resource,
                     on=first.on,
@@ -275,15 +318,34 @@ class TaskWatcher:
                     frozen=self._target.view.is_frozen,
                 )
             )
-        left_out = self.left_out + sum(map(len, dropped))
-        used = {site.id: site for group in groups if (site := sites[group[0]])}
-        return TaskSnapshot(self._target.process, self.started, tuple(states), left_out), list(used.values())
+        snapshot = TaskSnapshot(
+            self._target.process,
+            self.started,
+            tuple(states),
+            left_out=self.left_out + sum(each.count for each in dropped if each in stuck),
+            unlisted=sum(each.count for each in dropped if each not in stuck),
+            cancellers=self.cancellers,
+        )
+        return snapshot, list({site.id: site for group in groups if (site := sites[group[0]])}.values())
 
-    def write_snapshot(self, sink: Sink) -> None:
+    def write_snapshot(self, sink: Sink, *, is_late: bool = False) -> None:
         snapshot, sites = self.snapshot()
         for site in sites:
             sink.add(site)
-        sink.add(snapshot)
+        sink.add(replace(snapshot, is_late=is_late))
+
+
+def _cycle_by_cycle(stuck: list[Waiter]) -> dict[Waiter, int]:
+    """Numbers the stuck tasks so that each comes soon after one that waits for it."""
+    numbers: dict[Waiter, int] = {}
+    members, unvisited, seen_lists = set(stuck), stuck[::-1], set()
+    while unvisited:
+        if (waiter := unvisited.pop()) in members and waiter not in numbers:
+            numbers[waiter] = len(numbers)
+            if id(waiter.releasers) not in seen_lists:
+                seen_lists.add(id(waiter.releasers))
+                unvisited += waiter.releasers
+    return numbers
 
 
 def _distinct_names(waiters: list[Waiter]) -> dict[Waiter, str]:
@@ -298,8 +360,9 @@ def _distinct_names(waiters: list[Waiter]) -> dict[Waiter, str]:
 
 def _places_in_queues(references: References, waiters: list[Waiter]) -> dict[int, tuple[int, int]]:
     """Returns each future's position in its primitive's queue, and that queue's count of departures."""
-    places = {}
+    places, awaited = {}, {waiter.task.future for waiter in waiters}
     for queue in {waiter.futures for waiter in waiters} - {0}:
         departures = references.departures(queue)
-        places.update({future: (at, departures) for at, future in enumerate(references.items(queue))})
+        futures = enumerate(references.items(queue, MAX_TASKS))
+        places.update({future: (at, departures) for at, future in futures if future in awaited})
     return places
