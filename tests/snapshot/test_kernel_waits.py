@@ -17,7 +17,6 @@ import pytest
 from gilscope.tracefile.resources import Resource, Scope
 from gilscope.tracer.process import procfs
 from gilscope.tracer.snapshot.dump import dump
-from gilscope.tracer.snapshot.resources.descriptors import MAX_NEEDS
 
 from tests.pythons import python_for
 from tests.snapshot.stuck import PROGRAMS, View, running, settled, target_of
@@ -133,8 +132,8 @@ def test_a_poll_has_a_need_for_each_descriptor(dumped, thread):
     assert set(dumped.states[thread].needs) == {*dumped.states["read"].needs, *dumped.states["stdin"].needs}
 
 
-def test_descriptors_beyond_the_limit_count_as_outside(dumped):
-    assert [need.scope for need in dumped.states["poll many"].needs] == [NOBODY] * MAX_NEEDS + [OUTSIDE]
+def test_a_poll_that_only_the_job_can_end_is_followed_whole(dumped):
+    assert [need.scope for need in dumped.states["poll many"].needs] == [NOBODY] * 100
 
 
 def test_only_connections_that_came_through_a_listener_are_accepted(dumped):

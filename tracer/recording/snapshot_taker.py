@@ -292,6 +292,9 @@ class SnapshotTaker:
         thread would show a lock's holder as ended, so one that can't be read whole is dropped.
         """
         state = self._state(image)
+        # No other snapshot tells of a process that was there before us, or of a new long wait for a lock.
+        is_first = state.adopted and state.snapshot is None
+        is_needed = bool(image.probes and (is_first or (state.situation and state.to_take)))
         state.to_take, state.last, state.unconfirmed = max(0, state.to_take - 1), time.monotonic_ns(), False
 
         self._notes.read()
@@ -301,7 +304,7 @@ class SnapshotTaker:
                 if not image.alive:
                     return
                 if self._out_of_time():
-                    self._left_out(image, _NO_LAST_SNAPSHOT, builder.time)
+                    self._left_out(image, _NO_LAST_SNAPSHOT, builder.time, hides_threads=is_needed)
                     return
                 yield
         state.with_stacks &= state.to_take > 0
@@ -343,8 +346,8 @@ class SnapshotTaker:
         if cause:
             self._left_out(image, cause, start)
 
-    def _left_out(self, image: Image, cause: str, start: int) -> None:
-        self._sink.add(Gap(image.record.id, cause, start, time.monotonic_ns()))
+    def _left_out(self, image: Image, cause: str, start: int, *, hides_threads: bool = False) -> None:
+        self._sink.add(Gap(image.record.id, cause, start, time.monotonic_ns(), hides_threads=hides_threads))
 
     def _learn(self, image: Image, taken: SnapshotResult) -> None:
         """Notes the threads' names, and from a first snapshot the waits that began before we came."""

@@ -5,20 +5,25 @@ from __future__ import annotations
 import os
 import re
 import stat
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
 from ...process.host import OpenFile
 from ...process.memory import Unreadable
 from . import children, pipes, sockets
-from .calls import as_int, call_of, sleep_need
+from .calls import as_int, call_of, is_timed, sleep_need
 from .holders import access_of, info_of, job_descriptors
 from .polls import EPOLLS, Watch, watches_of
 from .waiter import Surroundings, Waiter, printable
 
-MAX_NEEDS = 64  # of one thread. One more need stands for the rest.
+_MAX_NEEDS = 64  # of a thread that can go on anyway. One more need stands for the rest.
+_MAX_FOLLOWED = 8192  # descriptors of a thread that only the job's own processes can wake
+_REST = Need(Resource.OTHER, "one of many more file descriptors")
+_BEYOND_LIMIT = Need(
+    Resource.OTHER, f"one of more than {_MAX_FOLLOWED:,} file descriptors", beyond_limit=True
+)
 
 # The calls whose first argument is the descriptor that they wait on.
 READS = ("read", "readv", "pread64", "recvfrom", "recvmsg", "recvmmsg", "accept", "accept4")
@@ -36,17 +41,25 @@ def find(waiter: Waiter) -> list[Need] | None:
     if (unread := watches_of(waiter)) is None:
         return None
     try:
-        watches = list(islice(unread, MAX_NEEDS + 1))
+        needs = _polled_needs(waiter, unread)
     except Unreadable:
         return [_UNKNOWN]
-    needs = [_need(waiter, watch, polled=True) for watch in watches[:MAX_NEEDS]]
-    if len(watches) > MAX_NEEDS:
-        needs.append(Need(Resource.OTHER, "one of many more file descriptors"))
     if name not in EPOLLS:
         return needs or [sleep_need(waiter.thread)]
     if len(waiter.process.threads) > 1:  # another thread could add a file to the set
         needs = [replace(need, inferred=True) if need.scope is Scope.NOBODY else need for need in needs]
     return needs or [Need(Resource.OTHER, "an empty epoll set")]
+
+
+def _polled_needs(waiter: Waiter, watches: Iterator[Watch]) -> list[Need]:
+    needs: list[Need] = []
+    can_go_on = is_timed(waiter.thread)
+    for watch in watches:
+        if len(needs) >= (_MAX_NEEDS if can_go_on else _MAX_FOLLOWED):
+            return [*needs, _REST if can_go_on else _BEYOND_LIMIT]
+        needs.append(_need(waiter, watch, polled=True))
+        can_go_on |= needs[-1].scope is Scope.OUTSIDE
+    return needs
 
 
 def _need(waiter: Waiter, watch: Watch, *, polled: bool) -> Need:

@@ -6,22 +6,28 @@ A future doesn't know who has its task. So the pools and the loops are asked whi
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
+
+import numpy as np
 
 from ....tracefile.kinds import Kind
 from ....tracefile.records import Need, Releaser
 from ....tracefile.resources import Resource, Scope
 from ....tracefile.stdlib import is_threading
+from ...cpython.bulk import MANY, BulkReader, column, distinct
 from ...cpython.frames import PythonFrame, is_function
 from ..threads import ThreadCopy
 from .python_objects import FUTURE, POOL_RESULT, object_wait
 from .waiter import Surroundings, Waiter
 
-_MAX_RELEASERS = 128  # every waiter has its own list in a trace
-_MAX_TASKS = 8192  # of each pool or loop
+_MAX_RELEASERS = 128  # that every waiter lists. Of a larger pool, only the first waiter lists the workers.
+_MAX_TASKS = 1_000_000  # of each pool or loop
+_BEYOND_LIMIT = Need(
+    Resource.FUTURE, f"a task that is not among the first {_MAX_TASKS:,} of any queue", beyond_limit=True
+)
 _THREAD_TASK = "a task of a ThreadPoolExecutor"
 _LOOP_TYPES = ("BaseEventLoop", "Loop")  # asyncio's, and what others call theirs
 
@@ -36,7 +42,9 @@ def find(waiter: Waiter) -> Sequence[Need] | None:
     if wait.need is POOL_RESULT:
         return (owners.of_pool_result(wait.receiver),)
     if wait.need is FUTURE and (need := owners.of_future(wait.receiver)):
-        return (need,)
+        return (owners.listed_once(need, waiter.thread),)
+    if wait.need is FUTURE and owners.has_unread_tasks:
+        return (_BEYOND_LIMIT,)
     others = tuple(each for each in owners.busy if each.tid != waiter.thread.task.tid)
     return (replace(wait.need, releasers=others, inferred=bool(others)),)
 
@@ -46,7 +54,9 @@ class _Owners:
 
     def __init__(self, process: Surroundings, first_waiter: ThreadCopy) -> None:
         self._process, self._references = process, process.references
-        self._first_waiter = first_waiter
+        self._first_waiter, self._bulk = first_waiter, BulkReader(process.references)
+        self._listed_by: dict[int, int] = {}  # a tid, by the id of the need that it has listed
+        self.has_unread_tasks = False
 
     def of_future(self, future: int) -> Need | None:
         """Returns the need of a wait for this future, if its owner can be found."""
@@ -58,6 +68,12 @@ class _Owners:
             or self._started_coroutine(future)
             or self._without_workers.get(future)
         )
+
+    def listed_once(self, need: Need, thread: ThreadCopy) -> Need:
+        """Returns the need, or for a large pool a reference to the first thread that had the same."""
+        first = self._listed_by.setdefault(id(need), thread.task.tid)
+        is_repeated = len(need.releasers) > _MAX_RELEASERS and first != thread.task.tid
+        return Need(need.resource, need.name, same_as=first) if is_repeated else need
 
     def of_pool_result(self, result: int) -> Need:
         """Returns the need of a wait for a multiprocessing pool's ApplyResult or iterator."""
@@ -71,9 +87,8 @@ class _Owners:
         return list(dict.fromkeys(each for need in needs for each in need.releasers))[:_MAX_RELEASERS]
 
     def _need(self, name: str, threads: Sequence[ThreadCopy], resource: Resource = Resource.FUTURE) -> Need:
-        releasers = tuple(Releaser(self._process.view.pid, t.task.tid) for t in threads[:_MAX_RELEASERS])
-        scope = Scope.NOBODY if len(threads) <= _MAX_RELEASERS else Scope.PYTHON_THREADS
-        return Need(resource, name, scope, releasers)
+        releasers = tuple(Releaser(self._process.view.pid, thread.task.tid) for thread in threads)
+        return Need(resource, name, Scope.NOBODY, releasers)
 
     def _frames_in(self, file: str, *functions: str) -> Iterator[tuple[ThreadCopy, PythonFrame]]:
         """Yields each thread that is in one of these functions, with its innermost such frame."""
@@ -81,10 +96,20 @@ class _Owners:
             if frame := thread.once((file, functions), partial(_innermost, thread, file, functions)):
                 yield thread, frame
 
-    def _futures_of(self, work_items: int) -> Iterator[int]:
-        """Yields the futures in an executor's queue or dict of work items."""
-        for item in self._references.only(self._references.items(work_items, _MAX_TASKS), "_WorkItem"):
-            yield self._references.attribute(item, "future")
+    def _first_items(self, queue: int) -> Sequence[int]:
+        """Returns the items of a queue as far as the limit, and takes note if there are more."""
+        self._references.runtime.memory.allow(32 * self._references.length(queue, _MAX_TASKS))
+        self.has_unread_tasks |= self._references.length(queue, _MAX_TASKS + 1) > _MAX_TASKS
+        return self._references.items(queue, _MAX_TASKS)
+
+    def _futures_of(self, work_items: int) -> list[int]:
+        """Returns the futures in an executor's queue or dict of work items."""
+        items = self._bulk.only(self._first_items(work_items), "_WorkItem")[::-1]  # The first are soon gone.
+        if len(items) < MANY:
+            return [self._references.attribute(item, "future") for item in items]
+        first = self._references.attribute(items[0], "future")
+        futures: list[int] = self._bulk.attributes(column(items), "future", first).tolist()
+        return futures
 
     @cached_property
     def _workers(self) -> list[tuple[ThreadCopy, int, int]]:
@@ -200,9 +225,9 @@ class _Owners:
         found: dict[int, Need] = {}
         for loop, thread in self._loops.items():
             queues = references.only(references.fields(loop), "collections.deque")
-            handles = (handle for queue in queues for handle in references.items(queue, _MAX_TASKS))
-            callbacks = (field for handle in handles for field in references.words_in(handle))
-            futures = references.only(self._kept_by(callbacks, "asyncio/tasks.py", "callback"), "Future")
+            handles = column([handle for queue in queues for handle in self._first_items(queue)])
+            callbacks = distinct(self._bulk.fields(handles)).tolist()
+            futures = self._bulk.only(self._kept_by(callbacks, "asyncio/tasks.py", "callback"), "Future")
             found |= dict.fromkeys(futures, self._need("an event loop", [thread], Resource.EVENT_LOOP))
         return found
 
@@ -214,13 +239,18 @@ class _Owners:
         threads = [self._loops[each] for each in kept if each in self._loops]
         return self._need("a coroutine in an event loop", threads) if threads else None
 
-    def _kept_by(self, callbacks: Iterable[int], file: str, name: str) -> Iterator[int]:
-        """Yields what the closures hold of those callbacks that are this function of the standard library."""
+    def _kept_by(self, callbacks: Sequence[int], file: str, name: str) -> list[int]:
+        """Returns what the closures hold of the callbacks that are this function of the standard library."""
         references = self._references
-        for function in references.only(callbacks, "function"):
-            for address in references.only(references.words_in(function), "code"):
-                if is_function(references.runtime.objects.code(address), file, name):
-                    yield from references.closure(function)
+        functions = column(self._bulk.only(callbacks, "function"))
+        fields = self._bulk.fields(functions)
+        codes = self._bulk.only(fields.tolist(), "code")
+        wanted = [
+            each for each in set(codes) if is_function(references.runtime.objects.code(each), file, name)
+        ]
+        rows = np.flatnonzero(np.isin(fields, wanted)) % max(1, len(functions))
+        kept: list[int] = self._bulk.closures(functions[rows]).tolist()
+        return kept
 
 
 def _innermost(thread: ThreadCopy, file: str, functions: Sequence[str]) -> PythonFrame | None:
