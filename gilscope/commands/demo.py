@@ -30,8 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     """Runs the demo, and replaces the demo.gilscope and demo.png of an earlier run."""
     folder = arguments.output
     import_matplotlib()
+    with_gil = ["-X", "gil=1"] * ("t" in sys.abiflags)  # The program's deadlock needs one.
     # Only the standard library: no module beside the program, and no .pth file to fill the plot with imports.
-    options = Options(command=[sys.executable, "-IS", str(_PROGRAM)])
+    options = Options(command=[sys.executable, "-IS", *with_gil, str(_PROGRAM)])
     choose_source(options)  # which may refuse, before a folder is left behind
     make_folder(folder)
     trace, picture = Path(folder, "demo.gilscope"), Path(folder, "demo.png")
