@@ -94,7 +94,7 @@ static NOT_INLINED void end_unseen_holds(struct own_thread *me)
 		struct hold *hold = &me->thread.held[i];
 
 		if (hold->kind == KIND_MUTEX && !still_held(&me->hit, hold))
-			release_hold(&me->hit, hold, 0, KIND_MUTEX, 0);
+			release_hold(&me->hit, hold, hold->lock & ADDRESS_MASK, KIND_MUTEX, 0);
 	}
 }
 

@@ -5,6 +5,7 @@
 #include "system.h"
 
 #include "bindings.h"
+#include "children.h"
 #include "crashes.h"
 #include "cxx.h"
 #include "gil.h"

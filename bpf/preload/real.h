@@ -4,7 +4,9 @@
 
 #include "system.h"
 
-#define CONDITION_VERSION "GLIBC_2.3.2" /* x86-64 has an older kind of condition too: see versions.map */
+/* x86-64 has older versions of these functions too: see versions.map. */
+#define CONDITION_VERSION "GLIBC_2.3.2"
+#define SPAWN_VERSION "GLIBC_2.15"
 
 /* These came with glibc 2.30, so the headers of the oldest that is supported lack them. */
 int pthread_mutex_clocklock(pthread_mutex_t *, clockid_t, const struct timespec *);
@@ -34,7 +36,7 @@ __attribute__((weak)) int __register_atfork(void (*)(void), void (*)(void), void
 #define OTHER_FUNCTIONS(X) \
 	X(pthread_create) X(pthread_join) X(pthread_exit) X(pause) X(fork) X(execv) X(execve) X(_exit) X(waitpid) \
 	X(wait4) X(sigaction) X(signal) X(syscall) X(dlopen) X(dlmopen) X(dlclose) X(free) X(a64l) X(setrlimit) \
-	X(setrlimit64) X(prlimit) X(prlimit64) X(mlockall)
+	X(setrlimit64) X(prlimit) X(prlimit64) X(mlockall) X(execvp) X(execvpe) X(posix_spawn) X(posix_spawnp)
 
 static struct {
 #define X(name) __typeof__(&name) name;
@@ -69,6 +71,8 @@ static NOT_INLINED void *find_next(const char *name)
 #if defined(GILSCOPE_x86_64)
 	if (dlvsym && !strncmp(name, "pthread_cond_", 13) && !strstr(name, "clock"))
 		found = dlvsym(RTLD_NEXT, name, CONDITION_VERSION);
+	if (dlvsym && !strncmp(name, "posix_spawn", 11))
+		found = dlvsym(RTLD_NEXT, name, SPAWN_VERSION);
 #endif
 	found = found ?: dlsym(RTLD_NEXT, name);
 	if (!found)

@@ -1,7 +1,8 @@
 """Makes the memory that the recorder shares with the job. bpf/preload/shared.h defines what is in it.
 
-It is made of System V segments. Unlike a file, one can't be cut short under us, can't fill up a small /dev/shm,
-and takes none of the job's descriptors. Each is marked for removal at once, so it ends with its last user.
+It is made of System V segments. Unlike a file, one can't be cut short under us, can't fill up a small
+/dev/shm, and takes none of the job's descriptors. Each is marked for removal at once, so it ends with its
+last user.
 """
 
 from __future__ import annotations
