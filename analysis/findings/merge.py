@@ -33,8 +33,10 @@ def _merged(run: Run, group: list[Finding]) -> Finding:
     alike = [finding for finding in group if finding.rank == shown.rank]
     processes = tuple(sorted({process for finding in alike for process in finding.processes}))
     costs = [finding.cost_ns for finding in alike if finding.cost_ns is not None]
-    is_one_hang = shown.job_state in ("hung", "stalled") and len(shown.processes) == len(processes) > 1
-    spread = "" if is_one_hang else _where_seen(run, processes)
+    is_one_event = shown.job_state in ("hung", "stalled") or bool(shown.cycle)
+    spread = (
+        "" if is_one_event and len(shown.processes) == len(processes) > 1 else _where_seen(run, processes)
+    )
     return replace(
         shown,
         processes=processes,

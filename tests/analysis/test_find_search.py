@@ -144,6 +144,14 @@ def test_the_search_takes_a_few_steps_for_each_order(monkeypatch, shape, size):
     ] * errors
 
 
+def test_transfers_have_one_id_however_long_their_shortest_cycle_is():
+    found = []
+    for shortest in 2, 3:
+        transfers(job := Job(), 500, shortest=shortest)
+        found += [finding for finding in find_all(job.run()) if finding.severity == "error"]
+    assert (len(found[0].cycle) < len(found[1].cycle), found[0].id) == (True, found[1].id)
+
+
 def test_a_cycle_among_many_harmless_ones_is_found():
     job = Job()
     table, batch = lock_for_each_batch(job, 500), job.new("batch")

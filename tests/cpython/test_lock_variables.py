@@ -47,3 +47,56 @@ def test_only_regular_python_files_are_read(tmp_path):
     assert (name_at(tmp_path / "good.py", 1), name_at(tmp_path / "good.py", 2)) == ("lock", None)
     for name in ("notes.txt", "fifo.py", "folder.py", "missing.py", "nul\0.py"):
         assert name_at(tmp_path / name, 1) is None
+
+
+MODULE = """\
+import os.path, app.bank as b
+from . import sibling
+from ..shared.locks import (
+    first,  # second
+    third as other,
+)
+lock = Lock()
+class Registry:
+    shared = threading.RLock()
+    own = None
+    def __init__(self):
+        self.own = Lock()
+    def method(
+        self, argument: int = 1,
+    ):
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "expression", "name"),
+    [
+        ("pass", "lock", "TOP/package/module.lock"),
+        ("print(lock)", "lock.inner", "TOP/package/module.lock.inner"),
+        ("global lock; lock = Lock()", "lock", "TOP/package/module.lock"),
+        ("pass", "self.shared", "TOP/package/module.Registry.shared"),
+        ("pass", "Registry.shared", "TOP/package/module.Registry.shared"),
+        ("pass", "b.ledger", "app.bank.ledger"),
+        ("pass", "os.path.lock", "os.path.lock"),
+        ("pass", "sibling.lock", "TOP/package.sibling.lock"),
+        ("pass", "other", "TOP.shared.locks.third"),
+        ("pass", "first", "TOP.shared.locks.first"),
+        ("from bank import audit", "audit", "bank.audit"),
+        ("pass", "self.own", None),
+        ("pass", "argument.lock", None),
+        ("_, lock = pair", "lock", None),
+        ("lock: Lock = make()", "lock", None),
+        ("for _, lock in pairs: pass", "lock", None),
+        ("with make() as lock: pass", "lock", None),
+        ("if (lock := make()): pass", "lock", None),
+        ("from elsewhere import first", "first", None),
+    ],
+)
+def test_a_lock_has_a_global_name_only_if_no_local_can_hide_it(tmp_path, before, expression, name):
+    path = tmp_path / "package" / "module.py"
+    path.parent.mkdir()
+    path.write_text(f"{MODULE}        {before}\n        with {expression}:\n")
+    frame = PythonFrame(Code("method", str(path), MODULE.count("\n") + 2, b""), 0, 0, True)
+    with LiveAddressSpace(os.getpid()) as space:
+        space.refresh()
+        assert LockNamer(9).global_name([frame], space) == (name and name.replace("TOP", str(tmp_path)))

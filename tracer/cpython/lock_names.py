@@ -9,12 +9,14 @@ import os
 import re
 import stat
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from ...tracefile.stdlib import is_threading
 from ..process.space import AddressSpace
 from .code_tables import line_of, locations_back_from
 from .frames import PythonFrame
+from .global_names import BLOCK, GlobalNames
 
 _MAX_FILE_BYTES = 2 << 20
 _MAX_LINE_CHARS = 400
@@ -26,7 +28,6 @@ _CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:acquire|acquire_lock|__enter__)\
 _WAITING_CALL = re.compile(rf"(?<![\w.])({_DOTTED})\.(?:get|wait|wait_for|result|acquire)\(")
 _WITH = re.compile(r"\s*with\b\s*\(?(.*?)\)?\s*:")
 _ITEM = re.compile(rf"\s*({_DOTTED})(?:\s+as\s+\w+)?\s*")
-_BLOCK = re.compile(r"(\s*)(class|def|async def)\s+(\w+)")
 _GLOBAL = re.compile(r"^(\w[\w, ]*)(?::[^=\n]*)?=(?!=)", re.M)
 
 # What threading.py puts between a program and its lock: Condition's methods, and the Python RLock.
@@ -35,10 +36,14 @@ _WRAPPERS = {"__enter__", "_acquire_restore", "_is_owned", "acquire"}
 
 class _SourceFile:
     def __init__(self, path: PurePosixPath, text: str) -> None:
-        self.lines = text.split("\n")
+        self._path, self.lines = path, text.split("\n")
         self.globals = {name.strip() for names in _GLOBAL.findall(text) for name in names.split(",")}
         module = path.parent.name if path.stem == "__init__" else path.stem
         self.prefix = f"{module}." if module.isidentifier() else ""
+
+    @cached_property
+    def global_names(self) -> GlobalNames:
+        return GlobalNames(self._path, [_TEXT.sub("?", line[:_MAX_LINE_CHARS]) for line in self.lines])
 
     def qualify(self, expression: str, number: int) -> str:
         head, _, rest = expression.partition(".")
@@ -50,7 +55,7 @@ class _SourceFile:
         line = self.lines[number - 1]
         indent = len(line) - len(line.lstrip())
         for line in reversed(self.lines[: number - 1]):
-            if (block := _BLOCK.match(line)) and len(block[1]) < indent:
+            if (block := BLOCK.match(line)) and len(block[1]) < indent:
                 if block[2] == "class":
                     return block[3]
                 indent = len(block[1])
@@ -66,6 +71,22 @@ class LockNamer:
 
     def name(self, frames: Iterable[PythonFrame], space: AddressSpace) -> str | None:
         """Returns the name of the lock that the innermost of these frames takes, if its line shows one."""
+        source, number, expressions = self._taken(frames, space)
+        return source.qualify(expressions[0], number) if source and len(expressions) == 1 else None
+
+    def global_name(self, frames: Iterable[PythonFrame], space: AddressSpace) -> str | None:
+        """Returns that lock's full name, if the line reaches it through a global variable.
+
+        Where it is one of several on its line, this is all their names, in order, each on a line of its own.
+        """
+        source, number, expressions = self._taken(frames, space)
+        names = [source.global_names.resolve(each, number) or "" for each in expressions if source]
+        return "\n".join(names) if any(names) else None
+
+    def _taken(
+        self, frames: Iterable[PythonFrame], space: AddressSpace
+    ) -> tuple[_SourceFile | None, int, list[str]]:
+        """Returns the file and the line at which the innermost frame takes a lock, and what that may be."""
         for frame in frames:
             code = frame.code
             if code is None:
@@ -75,10 +96,9 @@ class LockNamer:
             number = line_of(code, frame.instruction, self._minor)
             source = self._source(code.file, space)
             if source is None or number is None or number > len(source.lines):
-                return None
-            expression = self._expression(source.lines[number - 1], number, frame)
-            return expression and source.qualify(expression, number)
-        return None
+                break
+            return source, number, self._expressions(source.lines[number - 1], number, frame)
+        return None, 0, []
 
     def receiver(self, frame: PythonFrame, space: AddressSpace) -> str | None:
         """Returns the name of the queue or the like that a frame's line waits on, if it shows just one."""
@@ -91,18 +111,19 @@ class LockNamer:
         name = names.pop() if len(names) == 1 else None
         return name and source.qualify(name, number).removeprefix(source.prefix)
 
-    def _expression(self, line: str, number: int, frame: PythonFrame) -> str | None:
+    def _expressions(self, line: str, number: int, frame: PythonFrame) -> list[str]:
         if len(line) > _MAX_LINE_CHARS:
-            return None
+            return []
         candidates = _candidates(_TEXT.sub(lambda text: "?" * len(text[0]), line))
-        if len(set(candidates.values())) > 1 and frame.code is not None:
+        names = list(dict.fromkeys(candidates[span] for span in sorted(candidates)))
+        if len(names) > 1 and frame.code is not None:
             # `with a, b:` takes the one that was evaluated last, which only columns can tell.
             spans = {(len(line[:a].encode()), len(line[:b].encode())): n for (a, b), n in candidates.items()}
             for location in locations_back_from(frame.code, frame.instruction, self._minor):
                 if location.line == number and location.columns in spans:
-                    return spans[location.columns]
-            return None
-        return next(iter(candidates.values()), None)
+                    names = [spans[location.columns]]
+                    break
+        return [name for name in names if name] if all(names) else []
 
     def _source(self, path: str, space: AddressSpace) -> _SourceFile | None:
         if path not in self._sources:

@@ -103,15 +103,17 @@ def merge(
     frames += [frame for _, run in runs for frame in run]
 
     variable = None
+    text = demangle_type(capture.text) if capture.text and capture.type is Type.THROW else capture.text
     if interpreter and (primitive or capture.kind).traits.threading_object:
         variable = lock_namer(interpreter).name(capture.frames, space)
+        text = text or lock_namer(interpreter).global_name(capture.frames, space)
     return Site(
         id=capture.site,
         frames=tuple(frames),
         cut=cut or capture.cut,
         primitive=primitive,
         variable=variable,
-        text=demangle_type(capture.text) if capture.text and capture.type is Type.THROW else capture.text,
+        text=text,
         sections=tuple(section_frames[section] for section in capture.sections if section in section_frames),
     )
 

@@ -9,13 +9,14 @@ from dataclasses import replace
 from ....tracefile.kinds import Kind
 from ... import stacks
 from ...model import Lock, Run
-from ...naming import lock_phrase, named_after
+from ...naming import lock_phrase, named_after, thread_phrase
 from ...words import counted, listed
 from ..describe import cycle_advice, evidence, lock_identity, numbered, thread_names
 from ..detector import Context, Detector
 from ..finding import Edge, Evidence, Finding, make_id
 from ..lock_order.edges import Order
 from ..lock_order.initializers import risky_initializers
+from ..lock_order.joined import JoinedOrders, join_processes
 from ..lock_order.search import Cycle, CycleSearch
 from ..lock_order.severity import CycleRater
 
@@ -36,27 +37,50 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
 def _inversions(run: Run) -> Iterator[Finding]:
     rater = CycleRater(run)
     search = CycleSearch(run, rater)
-    hung, absorbed = run.past_hangs.cycles, run.past_hangs.inversions
+    hung = run.past_hangs.cycles
+    run.past_hangs.inversions.update(
+        _id(search, cycle) for cycle in search.found if _locks(run, cycle) in hung
+    )
+    own = [finding for finding, _ in _by_cause(run, search, search.found)]
+    yield from own
+    serious = (_locks(run, cycle) for cycle in search.found if cycle.rating.severity != "info")
+    for order in risky_initializers(run, rater, set[Hashable]().union(*hung, *serious)):
+        yield _risky_initializer(run, order)
+    if joined := join_processes(run):
+        yield from _across_processes(joined, own)
+    stopped_at = search.cut_short_at or (joined.search.cut_short_at if joined else None)
+    if stopped_at or run.orders_left_out:
+        yield _unsearched(run, stopped_at)
+
+
+def _id(search: CycleSearch, cycle: Cycle) -> str:
+    return make_id(KIND, *search.names(cycle))
+
+
+def _by_cause(run: Run, search: CycleSearch, cycles: Sequence[Cycle]) -> Iterator[tuple[Finding, Cycle]]:
+    """Yields one finding for all the cycles that have one fix, with the cycle that it shows."""
     by_id: dict[tuple[str, int], list[Cycle]] = defaultdict(list)  # a bug may show on any number of objects
-    for cycle in search.found:
-        id = make_id(KIND, *sorted(map(search.identity, cycle.sides)))
-        by_id[id, run.threads[cycle.sides[0].thread].process].append(cycle)
-        if _locks(run, cycle) in hung:
-            absorbed.add(id)
+    for cycle in cycles:
+        by_id[_id(search, cycle), run.locks[cycle.sides[0].held].process].append(cycle)
     worst = {key: max(same, key=search.badness) for key, same in by_id.items()}
     by_cause: dict[Hashable, list[tuple[str, int]]] = defaultdict(list)
     for key, cycle in worst.items():
         by_cause[next(filter(None, map(search.cause, cycle.sides)), key)].append(key)
     for keys in by_cause.values():
-        if not any(id in absorbed for id, _ in keys):
+        if not any(id in run.past_hangs.inversions for id, _ in keys):
             keys.sort(key=lambda key: (-worst[key].rating.rank, len(worst[key].sides), key))
             finding = _finding(run, keys[0][0], worst[keys[0]])
-            yield _with_others(finding, len(by_id[keys[0]]), [id for id, _ in keys[1:]])
-    serious = (_locks(run, cycle) for cycle in search.found if cycle.rating.severity != "info")
-    for order in risky_initializers(run, rater, set[Hashable]().union(*hung, *serious)):
-        yield _risky_initializer(run, order)
-    if search.cut_short_at or run.orders_left_out:
-        yield _unsearched(run, search.cut_short_at)
+            yield _with_others(finding, len(by_id[keys[0]]), [id for id, _ in keys[1:]]), worst[keys[0]]
+
+
+def _across_processes(joined: JoinedOrders, own: Sequence[Finding]) -> Iterator[Finding]:
+    """Yields the inversions that are worse than any one process shows them to be."""
+    ranks = {
+        id: each.rank for each in sorted(own, key=lambda f: f.rank) for id in (each.id, *each.merged_ids)
+    }
+    for finding, cycle in _by_cause(joined.run, joined.search, joined.cycles()):
+        if all(finding.rank > ranks.get(id, -1) for id in (finding.id, *finding.merged_ids)):
+            yield replace(finding, notes=(joined.inference(cycle), *finding.notes))
 
 
 def _locks(run: Run, cycle: Cycle) -> frozenset[Hashable]:
@@ -101,7 +125,10 @@ def _finding(run: Run, key: str, found: Cycle) -> Finding:
     apart |= {asker.lock: apart[side.held] for asker, side in joints}
     names = {id: lock_phrase(lock) for id, lock in apart.items()}
     edges = tuple(Edge(run.threads[s.thread].name, names[s.held], names[s.lock]) for s in sides)
+    processes = tuple(sorted({run.threads[side.thread].process for side in sides}))
     who = thread_names(run, [side.thread for side in sides])
+    if processes[1:]:
+        who = [thread_phrase(run, run.threads[side.thread]) for side in sides]
     askers = [f"{name} asked" if who[i - 1 : i] != [name] else "also" for i, name in enumerate(who)]
     clauses = [f"{a} for {e.wanted} while holding {e.held}" for a, e in zip(askers, edges, strict=True)]
     shown = [item for number, side in enumerate(sides) for item in _evidence(run, side, number, apart)]
@@ -112,7 +139,7 @@ def _finding(run: Run, key: str, found: Cycle) -> Finding:
             f"asked for {held} again under it",
         ]
         shown = [shown[0], replace(shown[-1], side=0)] if locks[0].kind == Kind.GIL else shown
-    ending = ", which can deadlock." if rating.severity != "info" else "."
+    ending = f", which can deadlock{' in one process' * bool(processes[1:])}." if rating.rank else "."
     return Finding(
         id=key,
         kind=KIND,
@@ -122,7 +149,7 @@ def _finding(run: Run, key: str, found: Cycle) -> Finding:
         locks=tuple(lock.name for lock in locks),
         evidence=tuple(shown),
         time=max(side.time for side in sides),
-        processes=(locks[0].process,),
+        processes=processes,
         cycle=edges,
         notes=(rating.reason,) if rating.reason else (),
         lock_ids=tuple(lock.id for lock in locks),

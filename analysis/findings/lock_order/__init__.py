@@ -1,8 +1,10 @@
 """Finds the cycles in the order in which locks were taken, and rates them.
 
 edges.py         Builds the graph from a Run's order rows.
-cycles.py        Searches any directed graph for cycles.
-search.py        Chooses the worst orders for each cycle, within one budget of work.
+search.py        Finds the cycles, each with its worst orders.
+cycles.py        Searches for those of more than two locks.
+twins.py         Tells which locks of different processes stand for one.
+joined.py        Finds the cycles whose sides were in different processes.
 classes.py       Tells from the code that takes two locks whether they are one member of one class.
 severity.py      Rates one cycle as an error, a warning or info.
 initializers.py  Finds the one-time initializers that could lose the GIL, though they kept it.

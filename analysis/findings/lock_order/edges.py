@@ -66,6 +66,13 @@ def _is_held_for_good(lock: Lock) -> bool:
     return lock.kind == Kind.PY_THREAD and not lock.group_size and lock.mostly_held
 
 
+def without_signals(run: Run) -> Table:
+    """Returns a copy of the Run's order rows, without those of the locks that keep no threads apart."""
+    signal = np.array([lock.signal or _is_held_for_good(lock) for lock in run.locks], bool)
+    rows: Table = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
+    return rows
+
+
 def _traits(lock: Lock) -> int:
     """Returns a number that two locks share only if nothing but their orders tells them apart."""
     return -1 - lock.id if lock.static else lock.several_threads + 2 * bool(lock.contended_sites)
@@ -75,9 +82,7 @@ class OrderGraph:
     """All the edges of a Run."""
 
     def __init__(self, run: Run) -> None:
-        signal = np.array([lock.signal or _is_held_for_good(lock) for lock in run.locks], bool)
-        rows = run.orders[~signal[run.orders["lock"]] & ~signal[run.orders["held"]]]
-        self._locks = run.locks
+        rows, self._locks = without_signals(run), run.locks
         last = rows[rows["flags"] & int(Flag.LAST_HOLD) != 0]
         self._last_holds = set(last[["thread", "held", "held_since"]].tolist())
         rows = rows[~is_remark(rows)]

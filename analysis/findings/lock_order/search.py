@@ -37,6 +37,7 @@ class Cycle:
 
     sides: Sequence[Order]
     rating: Rating
+    is_one_of_many: bool = False  # it is the first that was found among more locks, so its length is chance
 
 
 class CycleSearch:
@@ -65,6 +66,13 @@ class CycleSearch:
                 self._search_longer(current, count)
         except OutOfSteps:
             self.cut_short_at = next(chain.from_iterable(current.values()), None)
+
+    def names(self, cycle: Cycle) -> list[str]:
+        """Returns what stands for a cycle in a finding's id, which must be the same in the next run."""
+        names = sorted(map(self.identity, cycle.sides))
+        return [
+            name for i, name in enumerate(names) if not cycle.is_one_of_many or i < 2 or name != names[i - 2]
+        ]
 
     def identity(self, order: Order) -> str:
         """Returns what stands for the held lock in a finding's id."""
@@ -182,6 +190,7 @@ class CycleSearch:
             if not order.is_repeat and self.cause(order) not in self._explained
         ]
         found: list[tuple[frozenset[int], Cycle]] = []
+        size = len({source for source, _ in ways})
         try:
             for floor, settled in self._settled.items():
                 if all(self._part(arc.order) in settled for arc in arcs):
@@ -191,7 +200,8 @@ class CycleSearch:
                     sides = [arc.order for arc in path]
                     self._settle(sides, floor)
                     if (rating := self._rater.rate(sides)) and rating.severity != "info":
-                        found.append((frozenset(arc.source for arc in path), Cycle(sides, rating)))
+                        nodes = frozenset(arc.source for arc in path)
+                        found.append((nodes, Cycle(sides, rating, size > len(nodes))))
         finally:
             errors = [nodes for nodes, cycle in found if cycle.rating.severity == "error"]
             for nodes, cycle in found:
