@@ -39,6 +39,8 @@ class Prober:
                 image.space, image.has_all_mappings = image.space.fork(image.pid), False
             if not image.has_all_mappings:
                 image.space.refresh(time.monotonic_ns())
+                if not self._source.is_current(image.pid, image.key):  # those mappings are the next program's
+                    return
                 image.has_all_mappings = True
             if interpreter := image.interpreter or find_interpreter(image.space):
                 self._probe(image, interpreter)

@@ -128,6 +128,9 @@ class Source(Protocol):
     def key_of(self, pid: int) -> int | None:
         """Returns the key of a followed process. It is None from the start of its exit."""
 
+    def is_current(self, pid: int, key: int) -> bool:
+        """Returns False if a process has gone on from this image by an exec, even if no note says so yet."""
+
     def followed(self) -> set[int]:
         """Returns the pids of all the followed processes that run, even if their notes were lost."""
 

@@ -104,6 +104,10 @@ class EbpfSource:
         process = self._kernel.processes.get(pid)
         return process.image if process else None
 
+    def is_current(self, pid: int, key: int) -> bool:
+        # An exec maps the program first, then fills the auxiliary vector, and last runs our probe.
+        return procfs.auxiliary_vector(pid) != [0, 0] and self.key_of(pid) in (key, None)
+
     def followed(self) -> set[int]:
         pids = self._kernel.processes.numbers()
         gone = {pid for pid in pids if not procfs.is_running(pid)}  # with no room in the map of threads

@@ -30,6 +30,12 @@ def image_key(pid: int) -> int | None:
     return mix_hash(mix_hash(0, words), [pid]) & 0xFFFFFFFF | _FROM_HASH if any(words) else None
 
 
+def has_execed(pid: int, key: int) -> bool:
+    """Returns whether a process is known to have left the image with this key, or to be in an exec."""
+    is_in_exec = procfs.auxiliary_vector(pid) == [0, 0]
+    return is_in_exec or bool(key & _FROM_HASH and image_key(pid) not in (key, None))
+
+
 class Members:
     """The job's processes, with parents before their children."""
 

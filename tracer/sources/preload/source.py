@@ -27,7 +27,7 @@ from ..sizes import configured_sizes
 from ..source import RingName, Subject
 from .checks import Checker
 from .descriptions import Descriptions
-from .members import Members
+from .members import Members, has_execed
 from .memory import SharedMemory
 from .notes import ImageFacts, JobNotes
 from .probes import PreloadProbes
@@ -130,6 +130,9 @@ class PreloadSource:
         if not self._members.is_running(pid):
             return None
         return self._notes.images[pid].key if pid in self._notes.images else 0
+
+    def is_current(self, pid: int, key: int) -> bool:
+        return not has_execed(pid, key)
 
     def followed(self) -> set[int]:
         self._members.scan()
