@@ -66,7 +66,7 @@ class Blamer:
 
     def __init__(self, timeline: Timeline, stalls: Stalls, history: History) -> None:
         self.holder_states = HolderStates(history)
-        self._timeline, self._locks, self._stalls = timeline, timeline.locks, stalls
+        self._timeline, self._locks, self._stalls, self._history = timeline, timeline.locks, stalls, history
         self._waits = UnsettledWaits.empty()
         self._holds = SpansWithSites.empty()
         self._sightings = Sightings.empty()
@@ -330,10 +330,22 @@ class Blamer:
                 & (near.thread != waits.thread)
             )
             holder = np.where(hit & (holder == NOBODY), near.thread, holder)
+        named = UnsettledWaits(
+            lock=waits.lock, thread=waits.thread, start=start, end=end, named_holder=holder
+        )
+        # A waiter sleeps on when a GIL changes hands. Another waiter may have seen who had it next.
+        named, outlasted = self._while_named_may_hold(named[end > start])
+        successor = self._history.gil_holder_within(outlasted.lock, outlasted.start, outlasted.end)
+        outlasted.named_holder = np.where(successor == outlasted.thread, NOBODY, successor)
+        renamed, unknown = self._while_named_may_hold(outlasted)
+        unknown.named_holder = np.full(len(unknown), NOBODY)
+        waits = UnsettledWaits.joined(named, renamed, unknown)
         site = np.zeros(len(waits), np.int64)
-        holds = SpansWithSites(lock=waits.lock, thread=holder, start=start, end=end, site=site)
-        pieces, hold = self._by_stack(holds[end > start], SAMPLE_PERIOD_NS)
-        parts = BlamedParts(**vars(pieces), waiter=waits.thread[end > start][hold])
+        holds = SpansWithSites(
+            lock=waits.lock, thread=waits.named_holder, start=waits.start, end=waits.end, site=site
+        )
+        pieces, hold = self._by_stack(holds, SAMPLE_PERIOD_NS)
+        parts = BlamedParts(**vars(pieces), waiter=waits.thread[hold])
         self.tally.add(
             BlameSums(
                 lock=parts.lock,
@@ -346,6 +358,17 @@ class Blamer:
         )
         long = self._stalls.is_long(parts.lock, parts.since, parts.until) & (parts.thread >= 0)
         self._stalls.add_long_holds(parts[long])
+
+    def _while_named_may_hold(self, waits: UnsettledWaits) -> tuple[UnsettledWaits, UnsettledWaits]:
+        """Splits off the parts of waits for a GIL in which the named holder was seen to wait without it."""
+        is_checked = (self._locks.kind[waits.lock] == int(Kind.GIL)) & (waits.named_holder >= 0)
+        checked = waits[is_checked]
+        if not len(checked):
+            return waits, checked
+        pieces = self._history.cut_at_waits_without_gil(checked.named_holder, checked.start, checked.end)
+        checked = checked[pieces.span]
+        checked.start, checked.end = pieces.start, pieces.end
+        return waits[~is_checked] + checked[pieces.lacks_gil == 0], checked[pieces.lacks_gil != 0]
 
     def _by_stack(self, spans: SpansWithSites, lead_ns: int) -> tuple[HoldParts, Array]:
         """Cuts holds midway between the sightings of their holders, from `lead_ns` before they start.

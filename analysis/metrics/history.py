@@ -14,7 +14,7 @@ from ..timeline.arrays import NEVER_NS, Array, has, repeats, search, time_order
 from ..timeline.rows import Rows
 from ..timeline.stream import Step, Timeline
 from ..timeline.tables import ASSUMED, ReadySpans, Spans, ThreadTimes, WaitPieces, ready_spans
-from .overlap import time_in
+from .overlap import overlaps, time_in
 
 MAX_KEPT_ROWS = 1 << 15  # of each table, from earlier steps
 _MIN_KEPT_NS = 1_000_000  # A shorter wait is forgotten after its own step.
@@ -29,6 +29,8 @@ class _Waits(ThreadTimes):
     waker: Array
     woken_at: Array
     lacks_gil: Array  # the probes saw that the thread did not hold the GIL
+    lock: Array
+    gil_holder: Array  # whom a wait for a GIL named as it began, or NOBODY
 
 
 @dataclass(kw_only=True)
@@ -50,6 +52,16 @@ class Moments(Rows):
     ready_ns: Array  # the length of the time without a CPU that it was in, or 0
     ready_since: Array
     stopped: Array
+
+
+@dataclass(kw_only=True)
+class Pieces(Rows):
+    """Pieces of some spans of time."""
+
+    span: Array  # its index
+    start: Array
+    end: Array
+    lacks_gil: Array
 
 
 class History:
@@ -93,6 +105,8 @@ class History:
             waker=waker,
             woken_at=waits.end,
             lacks_gil=~has(waits.flags, ASSUMED | int(Flag.HOLDS_GIL)),
+            lock=waits.lock,
+            gil_holder=np.where(is_gil, waits.named_holder, NOBODY),
         )
 
     def _note_events(self, step: Step) -> None:
@@ -119,9 +133,33 @@ class History:
         """Returns for how much of each span its thread waited."""
         return _time_within(self._waits, thread, start, end)
 
-    def without_gil_within(self, thread: Array, start: Array, end: Array) -> Array:
-        """Returns for how much of each span its thread was seen to wait without holding the GIL."""
-        return _time_within(self._waits[self._waits.lacks_gil != 0], thread, start, end)
+    def cut_at_waits_without_gil(self, thread: Array, start: Array, end: Array) -> Pieces:
+        """Cuts each span where its thread began or ended a wait in which it was seen not to hold the GIL."""
+        waits = self._waits[(self._waits.lacks_gil != 0) & (self._waits.start < self._waits.end)]
+        # Threads stand in the place of locks. Each one's time is divided at the edges of those waits.
+        threads = np.unique(thread)
+        owner = np.concatenate((threads, waits.thread, waits.thread))
+        edge = np.concatenate((np.full(len(threads), start.min(initial=0) - 1), waits.start, waits.end))
+        change = np.repeat((0, 1, -1), (len(threads), len(waits), len(waits)))
+        order = np.lexsort((edge, owner))
+        owner, edge, lacks_gil = owner[order], edge[order], np.cumsum(change[order]) > 0
+        until = np.where(np.roll(repeats(owner), -1), np.roll(edge, -1), end.max(initial=0) + 1)
+        used = edge < until
+        times, lacks_gil = Spans(lock=owner, start=edge, end=until)[used], lacks_gil[used]
+        found = overlaps(Spans(lock=thread, start=start, end=end), times)
+        pieces = [Pieces(span=i, start=since, end=to, lacks_gil=lacks_gil[j]) for i, j, since, to in found]
+        return Pieces.joined(Pieces.empty(), *pieces)
+
+    def gil_holder_within(self, lock: Array, start: Array, end: Array) -> Array:
+        """Returns the holder that a waiter for each GIL named last within each span, or NOBODY."""
+        named = self._waits[self._waits.gil_holder != NOBODY]
+        if not len(named):
+            return np.full(len(lock), NOBODY)
+        named = named[time_order(named.lock, named.start)]
+        last = named[search(named.lock, named.start, lock, end, "left") - 1]
+        return np.where(
+            (last.lock == lock) & (start <= last.start) & (last.start < end), last.gil_holder, NOBODY
+        )
 
     def at(self, thread: Array, time: Array) -> Moments:
         """Returns what each thread was doing at each time."""

@@ -128,16 +128,14 @@ class Stalls:
     def add_long_holds(self, blamed: BlamedParts) -> None:
         """Takes the parts of waits that are blamed on long holds. NOBODY stands for unlisted waiters.
 
-        Time in which the holder had no CPU is not its fault, and is left out. So is time in which it had
-        let go, while a waiter that named it slept on.
+        Time in which the holder had no CPU is not its fault, and is left out.
         """
         number, first = number_distinct(
             blamed.lock, blamed.thread, blamed.since, blamed.until, blamed.waiter, blamed.site
         )
         without_cpu = self._history.ready_within(blamed.thread, blamed.start, blamed.end)
-        had_let_go = self._history.without_gil_within(blamed.thread, blamed.start, blamed.end)
-        own = (blamed.end - blamed.start - without_cpu - had_let_go - self._asked_late(blamed)).clip(0)
-        waiting = self._history.waiting_within(blamed.thread, blamed.start, blamed.end) - had_let_go
+        own = (blamed.end - blamed.start - without_cpu - self._asked_late(blamed)).clip(0)
+        waiting = self._history.waiting_within(blamed.thread, blamed.start, blamed.end)
         values, asleep = (sums(number, each, len(first)) for each in (own, np.minimum(waiting, own)))
         order = np.argsort(blamed.since[first], kind="stable")
         rows = blamed[first[order]]
