@@ -25,13 +25,13 @@ static __always_inline struct summed_threads *get_summed_threads(void)
 	return lookup_summed_threads(&zero);
 }
 
-/* Has the timer check a thread's waits. Returns false if another thread has its place. */
+/* Has the timer check a thread's waits. Returns false if another thread has its place, or no timer has ever run. */
 static __always_inline int tell_timer_of(u32 tid)
 {
 	struct summed_threads *list = get_summed_threads();
 	u32 *place;
 
-	if (!list)
+	if (!list || !list->next_check)
 		return 0;
 	place = &list->tids[tid % MAX_SUMMED_THREADS];
 	if (!*place)
