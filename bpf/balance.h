@@ -50,7 +50,7 @@ static __always_inline void check_release(struct hit *hit, u64 address)
 	u32 state = pymutex_state(address), window = hit->target->window;
 
 	if (!lock)
-		lock = add_lock(hit, address);
+		lock = add_lock(hit, address, 0);
 	if (!lock || lock->signal || !(state & PYMUTEX_LOCKED))
 		return;
 	if (lock->free_in == window) {

@@ -96,7 +96,9 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 		on_destroy(hit, first);
 		barrier();
 		if (op == OP_INIT)
-			add_lock(hit, first);
+			add_lock(hit, first, 1);
+		else if (op != OP_DESTROY && layout->lock_mutex >= 0)
+			note_vacancy(hit, first);
 		return;
 	case OP_DELETE:
 		return on_delete(hit, first);
@@ -149,7 +151,7 @@ static __always_inline void dispatch(struct hit *hit, u64 *registers, u32 op, u3
 
 		if (hint & HINT_ONLY_TRIES && (wait || (u32)registers[REG_ARG2]))
 			return;
-		if (hint & HINT_ONLY_KNOWN_LOCKS && !known_lock(hit, first))
+		if (hint & HINT_ONLY_KNOWN_LOCKS && !has_birth(known_lock(hit, first)))
 			return;
 		check_acquire(hit, first);
 		barrier();

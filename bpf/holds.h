@@ -20,14 +20,23 @@ static __always_inline struct lock *known_lock(struct hit *hit, u64 address)
 	return lookup_lock(&key);
 }
 
-/* Records that a new lock lives at `address`, and gives it a birth. Returns 0 if it can't be stored. */
-static __always_inline struct lock *add_lock(struct hit *hit, u64 address)
+/*
+ * Gives the lock at `address` a birth. Returns 0 if that can't be stored. Unless the lock `is_new`, earlier waits
+ * may have named it by its bare address. So it gets a birth whose low bits are 0, and its id stays the same.
+ */
+static __always_inline struct lock *add_lock(struct hit *hit, u64 address, int is_new)
 {
 	struct lock_key key = { address, hit->thread->image };
-	struct lock lock = { .birth = mix_hash(0, hit->now) | 1, .born_in = hit->target->window };
+	u32 birth = (mix_hash(0, hit->now) | 1) << (is_new ? 0 : 64 - ADDRESS_BITS);
+	struct lock lock = { .birth = birth, .born_in = hit->target->window };
 
 	update_lock(&key, &lock);
 	return lookup_lock(&key);
+}
+
+static __always_inline int has_birth(struct lock *lock)
+{
+	return lock && lock->birth;
 }
 
 /* Returns a lock's id in events: its address, with the low bits of its birth above it if that is known. */

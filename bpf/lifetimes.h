@@ -75,6 +75,15 @@ static __always_inline void on_destroy(struct hit *hit, u64 address)
 	delete_lock(&key);
 }
 
+/* Notes that the next lock at this address is a new one. No call shows when a PyMutex is made. */
+static __always_inline void note_vacancy(struct hit *hit, u64 address)
+{
+	struct lock_key key = { address, hit->thread->image };
+	struct lock none = {};
+
+	update_lock(&key, &none);
+}
+
 /* Handles operator delete. Whatever is next locked where the object had a mutex is another lock. */
 static __always_inline void on_delete(struct hit *hit, u64 object)
 {

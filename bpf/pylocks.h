@@ -25,8 +25,8 @@ static __always_inline struct lock *get_python_lock(struct hit *hit, u64 address
 {
 	struct lock *lock = known_lock(hit, address);
 
-	if (!lock || !lock->birth)
-		return add_lock(hit, address);
+	if (!has_birth(lock))
+		return add_lock(hit, address, lock != 0); /* An entry without a birth is what an earlier lock left. */
 	if (lock->held_in != hit->target->window)
 		lock->holder = 0;
 	return lock;
