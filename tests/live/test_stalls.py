@@ -319,8 +319,8 @@ def test_a_rank_waits_for_the_slow_one(tmp_path):
     assert "ran in slow_augment" in cause
 
 
-@pytest.mark.full
-def test_without_perf_events_waits_and_new_libraries_are_still_seen_and_the_report_says_so(tmp_path):
+def without_perf_events(tmp_path):
+    """Returns an environment in which the kernel refuses them."""
     source = """
         #include <errno.h>
         #include <linux/filter.h>
@@ -336,7 +336,12 @@ def test_without_perf_events_waits_and_new_libraries_are_still_seen_and_the_repo
     """
     if not has_uprobe_multi():
         pytest.skip("this kernel's uprobes are perf events too")
-    refusing = os.environ | {"LD_PRELOAD": str(library(tmp_path, source, name="refuse.c"))}
+    return os.environ | {"LD_PRELOAD": str(library(tmp_path, source, name="refuse.c"))}
+
+
+@pytest.mark.full
+def test_without_perf_events_waits_and_new_libraries_are_still_seen_and_the_report_says_so(tmp_path):
+    refusing = without_perf_events(tmp_path)
     program = "import ctypes, time; time.sleep(0.5)\nctypes.CDLL(None).usleep(200_000)"
     recorded = record(tmp_path, python_for("debian"), "-c", program, env=refusing)
     assert "no running thread was sampled" in " ".join(recorded.stderr.split())
