@@ -94,7 +94,7 @@ def test_the_same_holds_under_uvloop(crowd):
     check_dump(crowd, "--uvloop", python=python_for("servers"))
 
 
-@pytest.mark.parametrize("twin", ["last_slot_twin", *full("last_timer_twin")])
+@pytest.mark.parametrize("twin", ["last_slot_twin", *full("last_timer_twin", "last_group_twin")])
 def test_the_one_task_or_timer_of_a_crowd_that_breaks_a_cycle_is_not_overlooked(twin):
     report, _ = dumped(twin, 2000)
     assert [finding.kind for finding in report.findings] == ["stall"]

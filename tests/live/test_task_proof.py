@@ -12,7 +12,10 @@ from tests.pythons import BUILDS, python_for
 pytestmark = pytest.mark.live
 
 PROGRAM = HANGS / "rescued_tasks.py"
-RELEASED = "signal_by_hand signal_in_block signal_in_manager handed_over growing_semaphore partial_timer"
+RELEASED = [
+    *("signal_by_hand", "signal_in_block", "signal_in_manager", "handed_over", "growing_semaphore"),
+    *("slot_from_callback", "partial_timer"),
+]
 # By scenario, the function that calls `cancel`.
 SUPERVISED = {
     "supervisor": "supervisor",
@@ -33,7 +36,7 @@ def dumped(build, *names):
 
 @pytest.mark.parametrize("build", PYTHONS)
 def test_a_lock_that_other_code_is_to_release_is_no_deadlock(build):
-    report = dumped(build, *RELEASED.split(), "bug_beside_a_borrower")
+    report = dumped(build, *RELEASED, "bug_beside_a_borrower")
     (deadlock,) = [finding for finding in report.findings if finding.kind != "stall"]
     assert "borrow" in {frame.function for frame in deadlock.evidence[0].stack}
     assert (deadlock.kind, deadlock.count, deadlock.proven) == ("deadlock", 1, False)

@@ -141,6 +141,15 @@ class BulkReader:
         )
         return found[1] if found else column([])
 
+    def calls(self, objects: Column) -> list[tuple[int, int]]:
+        """Returns the Python functions and methods among these objects: a function, and its `self` or 0."""
+        types, layout = self.types(objects), self._layout
+        methods = self.words(
+            objects[self.are_named(types, "method")], [layout.var_size, layout.function_self]
+        )
+        functions = dict.fromkeys(objects[self.are_named(types, "function")].tolist(), 0)
+        return list((functions | dict(zip(*methods.tolist(), strict=True))).items())
+
     def closures(self, functions: Column) -> Column:
         """Returns the values that these functions keep from the functions around them."""
         cells = self.in_tuples(distinct(self.fields(functions)))

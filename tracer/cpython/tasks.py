@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import struct
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -316,6 +316,14 @@ class TaskReader:
             "FINISHED",
             "CANCELLED",
         )
+
+    def callbacks(self, futures: Iterable[int]) -> list[tuple[int, int]]:
+        """Returns the Python functions that these futures will call, each with its `self` or 0."""
+        bulk, layout = self.bulk, self._layout
+        # After its loop, a future has its first callback, that one's context, and a list of further pairs.
+        first, lists = bulk.words(column(list(futures)), [layout.var_size + 8, layout.var_size + 24])
+        pairs = bulk.items(lists, MAX_TASKS)
+        return bulk.calls(np.append(first, bulk.in_tuples(pairs[1])) if pairs else first)
 
     def gathered(self, future: int) -> int:
         """Returns the list of futures that `gather` made this one for."""

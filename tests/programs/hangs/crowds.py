@@ -66,8 +66,14 @@ async def connection():
         await asyncio.wait_for(asyncio.gather(asyncio.Queue().get(), asyncio.sleep(LONG_S)), LONG_S)
 
 
+async def race():
+    rivals = asyncio.create_task(asyncio.Event().wait()), asyncio.create_task(asyncio.sleep(LONG_S))
+    await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+
+
 async def families(count):
-    return [asyncio.create_task(connection()) for _ in range(count // 3)], await deadlock()
+    parents = [asyncio.create_task(each()) for each in (connection, race) for _ in range(count // 6)]
+    return parents, await deadlock()
 
 
 async def hold(lock):
@@ -102,6 +108,18 @@ async def last_timer_twin(count):
     tasks, _ = await deadlock()
     asyncio.get_running_loop().call_later(2 * LONG_S, tasks[0].cancel)
     return sleepers, tasks
+
+
+async def in_timed_group(has_cycle):
+    async with asyncio.timeout(LONG_S), asyncio.TaskGroup() as group:
+        if has_cycle:
+            group.create_task(nested(0))
+        await asyncio.sleep(LONG_S)
+
+
+async def last_group_twin(count):
+    """The block whose timeout breaks the cycle is that of one of many tasks."""
+    return [asyncio.create_task(in_timed_group(number == count // 2)) for number in range(count)]
 
 
 async def nested(depth):

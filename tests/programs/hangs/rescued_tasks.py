@@ -100,6 +100,18 @@ async def growing_semaphore():
         await write(limiter.slots)
 
 
+async def slot_from_callback():
+    slots = asyncio.Semaphore(2)
+    await slots.acquire()
+    start(asyncio.sleep(LONG_S)).add_done_callback(lambda _: slots.release())
+    await start(take_twice(slots))
+
+
+async def take_twice(slots):
+    async with slots:
+        await write(slots)
+
+
 async def relock():
     lock = asyncio.Lock()
     async with lock:

@@ -129,10 +129,12 @@ class Crowds:
         self._labels[rows] = mixed(self._labels[rows], keys)
 
     def _local(self, rows: Column, sample: Waiter, name: str) -> Column:
-        """Returns a variable of these tasks' innermost frames. It is one that is in no cell."""
+        """Returns a variable of these tasks' innermost frames."""
         frames = sample.task.frames
         offset = self._references.local_offset(frames[0], name)
-        return self._bulk.pointers(self._table.frames[len(frames) - 1][rows], offset) & ~1
+        values = self._bulk.pointers(self._table.frames[len(frames) - 1][rows], offset) & ~1
+        is_cell = self._references.is_a(int(values[0]), "cell")
+        return self._bulk.pointers(values, self._layout.var_size) if is_cell else values
 
     def _compare_waits(self, rows: Column, sample: Waiter) -> bool:
         """Tells tasks at one place apart by what they wait for. Returns False if that can't be done."""

@@ -1,6 +1,6 @@
 """Finds the code that can still run beside a cycle of tasks, and that could break it.
 
-Any task, timer or thread may cancel a task, or release a lock or a semaphore that it never acquired.
+Any task, callback or thread may cancel a task, or release a lock or a semaphore that it never acquired.
 """
 
 from __future__ import annotations
@@ -52,14 +52,16 @@ def _living_code(
         counts[place] += 1
         return code is not None and counts[place] <= _MAX_AT_ONE_PLACE and not is_standard(code)
 
-    frames = [frame for each in waiters if each.task.address not in stuck for frame in each.task.frames]
+    living = [each.task for each in waiters if each.task.address not in stuck]
+    frames = [frame for task in living for frame in task.frames]
     loop_threads = {reader.thread_of(each.task.loop) for each in waiters if each.task.address in stuck}
     for state in set(states) - {thread[1] for thread in loop_threads if thread}:
         frames += runtime.frames(state)[0]
     for frame in frames:
         if is_worth_reading(frame.code, frame[:2]):
             yield from mentions.of_frame(frame)
-    for function, receiver in timers.calls:
+    callbacks = reader.callbacks(each for task in living for each in (task.address, task.future))
+    for function, receiver in [*timers.calls, *callbacks]:
         for address in references.only(references.words_in(function), "code"):
             if is_worth_reading(runtime.objects.code(address), address):
                 yield from mentions.of_function(function, receiver)

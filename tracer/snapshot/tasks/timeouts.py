@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....tracefile.task_graph import find_stuck
-from ...cpython.bulk import Column, column, distinct
+from ...cpython.bulk import MANY, Column, column, distinct
 from ...cpython.references import References
-from ...cpython.tasks import MAX_TASKS, TaskReader
+from ...cpython.tasks import C_TASK, MAX_TASKS, TaskReader
 from .blocks import Blocks
 from .waits import Waiter
 
@@ -80,9 +80,12 @@ def find_timeouts(
 
 
 def has_timed_group(waiter: Waiter, references: References, blocks: Blocks) -> bool:
-    """Returns whether a task is in a block with a timer, and in one that may have a group of tasks."""
-    has_set = references.only(_managers_fields(waiter, blocks), "set")
-    return bool(has_set) and _has_timer(waiter, references, blocks)
+    """Returns whether a task is in a block with a timer, and in one with a group of other tasks."""
+    if not _has_timer(waiter, references, blocks):
+        return False
+    sets = references.only(_managers_fields(waiter, blocks), "set")
+    others = {each for found in sets for each in references.members(found, MANY)} - {waiter.task.address}
+    return bool(references.only([*blocks.of(waiter.task).managers, *others], "TaskGroup", C_TASK))
 
 
 def _managers_fields(waiter: Waiter, blocks: Blocks) -> Iterator[int]:
@@ -120,10 +123,7 @@ def _targets(reader: TaskReader, timers: Column, calls: dict[int, int]) -> Itera
     found = np.append(found, bulk.fields(found[bulk.are_named(bulk.types(found), "functools.partial")]))
     types = bulk.types(found)
     yield bulk.in_tuples(found)
-    yield bulk.pointers(found[bulk.are_named(types, "builtin_function_or_method")], layout.function_self)
-    methods = bulk.words(found[bulk.are_named(types, "method")], [layout.var_size, layout.function_self])
-    yield methods[1]
-    functions = found[bulk.are_named(types, "function")]
-    calls.update(zip(*methods.tolist(), strict=True))
-    calls.update(dict.fromkeys(functions.tolist(), 0))
-    yield bulk.closures(functions)
+    is_method = bulk.are_named(types, "method", "builtin_function_or_method")
+    yield bulk.pointers(found[is_method], layout.function_self)
+    yield bulk.closures(found[bulk.are_named(types, "function")])
+    calls.update(bulk.calls(found))
