@@ -77,7 +77,8 @@ def _work_out(waiter: Waiter, watch: Watch, *, polled: bool) -> Need:
         writing = watch.writing and access != os.O_RDONLY
         if access is None or (access == os.O_WRONLY and not writing):
             return Need(Resource.OTHER, f"the other end of pipe {file.inode} to be closed")
-        return pipes.need_of(process, file, writing=writing)
+        key = "pipe need", file.link, file.inode, writing  # many descriptors may lead to one pipe
+        return process.once(key, lambda: pipes.need_of(process, file, writing=writing))
     if file.type == stat.S_IFSOCK:
         return sockets.need_of(waiter, file, writing=watch.writing, polled=polled)
     if file.link.startswith(("anon_inode:[pidfd]", "pidfd:")):
