@@ -82,6 +82,8 @@ class Registry:
         ("pass", "other", "TOP.shared.locks.third"),
         ("pass", "first", "TOP.shared.locks.first"),
         ("from bank import audit", "audit", "bank.audit"),
+        ("from package import exported", "exported", "TOP/package/state.kept"),
+        ("from . import state", "state.kept", "TOP/package/state.kept"),
         ("pass", "self.own", None),
         ("pass", "argument.lock", None),
         ("_, lock = pair", "lock", None),
@@ -95,6 +97,8 @@ class Registry:
 def test_a_lock_has_a_global_name_only_if_no_local_can_hide_it(tmp_path, before, expression, name):
     path = tmp_path / "package" / "module.py"
     path.parent.mkdir()
+    path.with_name("__init__.py").write_text("from .state import kept as exported")
+    path.with_name("state.py").write_text("kept = Lock()")
     path.write_text(f"{MODULE}        {before}\n        with {expression}:\n")
     frame = PythonFrame(Code("method", str(path), MODULE.count("\n") + 2, b""), 0, 0, True)
     with LiveAddressSpace(os.getpid()) as space:

@@ -79,6 +79,17 @@ PROGRAMS = {
         def other():
             with bank.Registry.second, bank.Registry.first: pass
     """),
+    "a module's one instance": ("spawn", "error", """
+        class Cache:
+            def __init__(self): self.lock = threading.Lock()
+            def flush(self):
+                with self.lock, bank.audit: pass
+            def reload(self):
+                with bank.audit, self.lock: pass
+        cache = Cache()
+        def one(): bank.in_thread(cache.flush)
+        def other(): cache.reload()
+    """),
     "a ring of three": ("forkserver", "error", """
         def close():
             with bank.gate, bank.ledger: pass
@@ -129,9 +140,9 @@ PROGRAMS = {
                 with self.lock: bank.post()
             def review(self):
                 with self.lock, bank.audit, bank.ledger: pass
-        store = Store()
-        def one(): bank.in_thread(store.post)
-        def other(): store.review()
+        stores = [Store()]
+        def one(): bank.in_thread(stores[0].post)
+        def other(): stores[0].review()
     """),
     "objects of their own": ("spawn", None, """
         def one(): bank.in_thread(bank.Account().deposit)

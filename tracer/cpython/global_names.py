@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import PurePosixPath
 
 BLOCK = re.compile(r"(\s*)(class|def|async def)\s+(\w+)")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([\w\s,?]*\)|[\w., \t]+)", re.M)
 _IMPORTED = re.compile(r"([\w.]+)(?:\s+as\s+(\w+))?")
+_MAX_REEXPORTS = 4
 # Each line that may give NAME a value matches one of these.
 _BINDINGS = (
     r"^(?!\s*(?:with|if|elif|while|assert|return)\b).*NAME[^=]*=(?!=)",
@@ -28,23 +29,54 @@ class GlobalNames:
     def __init__(self, path: PurePosixPath, lines: Sequence[str]) -> None:
         """`lines` are the module's, with a "?" for each string and comment."""
         self._path, self._lines = path, lines
+        self._followed: dict[str, str] = {}
         self._module = path.parent if path.stem == "__init__" else path.with_suffix("")
 
-    def resolve(self, expression: str, number: int) -> str | None:
+    def resolve(self, expression: str, number: int, read: Reader) -> str | None:
         """Returns the full name of what an expression on a line refers to, if it starts at a global variable.
 
-        That is "/srv/app/bank.ledger", or just "app.bank.ledger" where the module is imported by that name.
+        That is "/srv/app/bank.ledger", or just "app.bank.ledger" if `read` finds no module of that name.
         """
-        head, dot, rest = expression.partition(".")
+        head, _, rest = expression.partition(".")
         blocks = self._blocks_around(number)
         if head in ("self", "cls"):
-            is_shared = rest and blocks and self._is_class_variable(rest.partition(".")[0], *blocks[0])
-            return f"{self._module}.{blocks[0][1][3]}.{rest}" if is_shared else None
+            return (
+                self._attribute(rest, *blocks[0]) if rest and blocks and blocks[0][1][2] == "class" else None
+            )
         function = next((index for index, block in blocks if block[2] != "class"), None)
         if function is not None and self._is_local(head, function):
             return None
-        origins = self._imports.get(head, {f"{self._module}.{head}"})
-        return f"{min(origins)}{dot}{rest}" if len(origins) == 1 else None
+        return self._global(expression, read, _MAX_REEXPORTS)
+
+    def _global(self, expression: str, read: Reader, reexports: int) -> str | None:
+        head, dot, rest = expression.partition(".")
+        if head not in self._imports:
+            return f"{self._module}.{expression}"
+        if len(self._imports[head]) > 1:
+            return None
+        name = f"{min(self._imports[head])}{dot}{rest}"
+        if reexports and name not in self._followed:
+            self._followed[name] = self._follow(name, read, reexports - 1) or name
+        return self._followed.get(name, name)
+
+    def _follow(self, name: str, read: Reader, reexports: int) -> str | None:
+        """Returns an imported name as the module that defines it has it, if that lies in a folder above."""
+        folder, _, dotted = name.rpartition("/")
+        words = dotted.split(".")
+        for top in [PurePosixPath(folder)] if folder else self._path.parents:
+            for count in range(len(words) - 1, 0, -1):
+                module = top.joinpath(*words[:count])
+                if source := read(f"{module}.py") or read(f"{module}/__init__.py"):
+                    return source._global(".".join(words[count:]), read, reexports)
+        return None
+
+    def _attribute(self, name: str, start: int, block: re.Match[str]) -> str | None:
+        """Returns the full name of `self.NAME`, if it is the class's own or the module has one instance."""
+        if self._is_class_variable(name.partition(".")[0], start):
+            return f"{self._module}.{block[3]}.{name}"
+        made = re.compile(rf"(\w+)\s*(?::[^=]*)?=\s*{block[3]}\(")
+        instances = [found[1] for found in map(made.match, self._lines) if found]
+        return f"{self._module}.{instances[0]}.{name}" if len(instances) == 1 else None
 
     def _blocks_around(self, number: int) -> list[tuple[int, re.Match[str]]]:
         """Returns the index and the start of each class and function around a line, the outermost first."""
@@ -83,15 +115,13 @@ class GlobalNames:
                 is_bound |= bool(binding.search(line))
         return is_bound and not is_global
 
-    def _is_class_variable(self, name: str, start: int, block: re.Match[str]) -> bool:
+    def _is_class_variable(self, name: str, start: int) -> bool:
         """Returns whether a class's own body sets a name, and no method sets it on an instance."""
         body = [line for line in self._block(start)[1:] if _starts_statement(line)]
         assigned = rf"{re.escape(name)}\s*(?::[^=]*)?=(?!=)"
         own = (line.lstrip() for line in body if _indent(line) == _indent(body[0]))
-        return (
-            block[2] == "class"
-            and any(re.match(assigned + r"[\s\w.]*(?:Lock|Condition)\(", line) for line in own)
-            and not any(re.search(rf"\bself\.{assigned}", line) for line in self._lines)
+        return any(re.match(assigned + r"[\s\w.]*(?:Lock|Condition)\(", line) for line in own) and not any(
+            re.search(rf"\bself\.{assigned}", line) for line in self._lines
         )
 
     @cached_property
@@ -106,6 +136,9 @@ class GlobalNames:
                 head = name.partition(".")[0]
                 found[alias or head].add(f"{package}.{name}" if package else name if alias else head)
         return dict(found)
+
+
+Reader = Callable[[str], GlobalNames | None]  # is given the path of a module, which may not exist
 
 
 def _indent(line: str) -> int:

@@ -79,8 +79,16 @@ class LockNamer:
 
         Where it is one of several on its line, this is all their names, in order, each on a line of its own.
         """
+
+        def read(path: str) -> GlobalNames | None:
+            exists = (
+                path in self._sources or read_source(path, space) is not None
+            )  # misses would fill the cache
+            module = self._source(path, space) if exists else None
+            return module.global_names if module else None
+
         source, number, expressions = self._taken(frames, space)
-        names = [source.global_names.resolve(each, number) or "" for each in expressions if source]
+        names = [source.global_names.resolve(each, number, read) or "" for each in expressions if source]
         return "\n".join(names) if any(names) else None
 
     def _taken(

@@ -28,7 +28,7 @@ from .twins import Basis, Twins, find_twins, programs, united, uses
 
 _WHY_ONE = {
     Basis.STATIC: "one static variable",
-    Basis.GLOBAL: "one global variable",
+    Basis.GLOBAL: "kept in one global variable",
     Basis.INHERITED: "inherited at a fork",
     Basis.SAME_ADDRESS: "at one address, by one name, after a fork",
 }

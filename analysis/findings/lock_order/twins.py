@@ -140,7 +140,7 @@ class _Keys:
         first_use = np.full(len(locks), np.iinfo(np.int64).max)
         np.minimum.at(first_use, rows["lock"], rows["time"])
         # A global variable keeps its lock alive, so a child has that at its address by whatever name.
-        lasting = self._by_address(set[int]().union(*self._globals.values()))
+        lasting = self._by_address(set[int]().union(*filter(self.are_apart, self._globals.values())))
         for own in filter(self.are_apart, self._named.values()):
             for address, same in self._by_address(own).items():
                 first = min((*same, *lasting.get(address, ())), key=first_use.__getitem__)
