@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from tests.live.harness import CASES, record, script
+from tests.machine import SLOWDOWN
 from tests.pythons import python_for
 
-pytestmark = [pytest.mark.live, pytest.mark.both_sources]
+pytestmark = [pytest.mark.live, pytest.mark.both_sources, pytest.mark.timeout(900 * SLOWDOWN)]
 FULL = pytest.mark.full
 GATE = "--fail-on", "error"
 
@@ -48,6 +49,12 @@ BANK = """
 """
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """A million transfers under uprobes take minutes on a busy machine."""
+    monkeypatch.setattr("tests.live.harness.TIMEOUT_S", 500 * SLOWDOWN)
+
+
 def inversions(recorded):
     assert (recorded.json["complete"], recorded.json["lost_events"]) == (True, 0), recorded.stderr
     return [each["severity"] for each in recorded.findings() if each["kind"] == "lock-order-inversion"]
@@ -60,7 +67,6 @@ def test_a_lock_for_each_batch_passes_the_gate(tmp_path, batches):
     assert "lock-order-inversion" in [each["kind"] for each in recorded.findings("info")]
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "locks", [1_000, pytest.param(10_000, marks=FULL), pytest.param(100_000, marks=FULL)]
 )
@@ -71,7 +77,6 @@ def test_locks_in_any_order_are_one_error_and_sorted_ones_are_none(tmp_path, loc
 
 
 @pytest.mark.wheels
-@pytest.mark.timeout(900)
 def test_distributed_training_passes_the_gate(tmp_path):
     recorded = record(tmp_path, python_for("torch-2.13"), CASES / "torch_ddp.py", 600, flags=GATE)
     assert recorded.status == 0, recorded.stderr
