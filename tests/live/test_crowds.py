@@ -48,7 +48,7 @@ def check_deadlock(report, function, tasks=None):
     assert (finding["kind"], finding["proven"], report["verdict"]["state"]) == ("deadlock", True, "hung")
     assert function in functions(finding)
     assert report["tasks_left_out"] == 0
-    assert len(report["tasks"]) <= 8
+    assert len(report["tasks"]) <= 9  # as many as there are kinds of task in "families"
     assert tasks in (None, sum(task["count"] for task in report["tasks"]))
 
 

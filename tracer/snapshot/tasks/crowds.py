@@ -74,6 +74,9 @@ class Crowds:
         for rows in self._alike():
             stand_in = yield from self._read_some(rows, MAX_NAMES)
             if stand_in and len(rest := rows[self._stand_ins[rows] == 0]):
+                for each in map(self._finder.waiters.get, distinct(self._stand_ins[rows]).tolist()):
+                    if each:  # Its own parent may not have been read, but an alike one has.
+                        each.parents = stand_in.parents
                 stand_in.others = np.array([addresses[rest], table.futures[rest]])
                 self._stand_ins[rest] = stand_in.task.address
 
