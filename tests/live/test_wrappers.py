@@ -97,9 +97,8 @@ def test_a_script_and_its_pythons_go_on_without_the_recorder(tmp_path, mishap):
 
 
 @pytest.mark.full
-@pytest.mark.ebpf_only
 def test_a_python_that_came_and_went_while_the_recorder_was_stopped_leaves_a_gap(tmp_path):
-    shell = '"$0" -c ""; echo begun; read line; "$0" -c "import time; time.sleep(0.2)"; echo ended'
+    shell = 'echo begun; read line; "$0" -c "import time; time.sleep(0.2)"; echo ended; read line; "$0" -c ""'
     with launched(tmp_path, "sh", "-c", shell, python_for("debian")) as recorded:
         recorder = recorded.process
         read_until(recorder.stdout, "begun")
@@ -108,7 +107,8 @@ def test_a_python_that_came_and_went_while_the_recorder_was_stopped_leaves_a_gap
         tell(recorder)
         read_until(recorder.stdout, "ended")
         recorder.send_signal(signal.SIGCONT)
-    assert gaps(recorded) == ["a Python ended before it could be probed"]
+        tell(recorder)
+    assert "a Python ended before it could be probed" in gaps(recorded)
 
 
 @pytest.mark.full

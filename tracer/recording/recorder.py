@@ -16,6 +16,7 @@ from ...tracefile.records import Gap, Header, KillReason, Process
 from ..options import Options
 from ..process import procfs, spare_descriptors
 from ..sources.registry import choose_source
+from ..sources.source import ENDED_UNPROBED
 from ..sources.start_hold import StartHold
 from . import attach
 from .endings import SharedSignals, Telling
@@ -40,7 +41,6 @@ _NAMING_SLICE_NS = 4_000_000  # of naming stacks, before looking for new process
 _LINGER_NS = 2_000_000_000  # how long the ids of an ended thread or process are kept for late records
 _LONGEST_LINGER_NS = 60_000_000_000  # the same, for stacks that wait to be named
 _UNTRACED_STEP_S = 0.05
-_ENDED_UNPROBED = "a Python ended before it could be probed"
 
 
 class Recorder:
@@ -216,7 +216,7 @@ class Recorder:
                     job.kill([pid], KillReason.REFUSED)  # before it has run any Python
                     raise image.error
             elif (image := self._tree.latest(pid)) and not image.probes and image.record.end:
-                image.sink.add(Gap(image.record.id, _ENDED_UNPROBED, image.record.start, image.record.end))
+                image.sink.add(Gap(image.record.id, ENDED_UNPROBED, image.record.start, image.record.end))
             self._to_release.append(pid)
         if hold.has_ended:
             self._poll.unregister(hold.fd)

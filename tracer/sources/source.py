@@ -14,6 +14,7 @@ from ..cpython.interpreter import Interpreter
 from ..process.space import AddressSpace
 
 RingName = Literal["events", "orders", "captures"]
+ENDED_UNPROBED = "a Python ended before it could be probed"  # the cause of a Gap
 
 
 class Ring(Protocol):

@@ -36,6 +36,7 @@ class ImageFacts:
     key: int
     start: int
     has_library: bool = False  # it has reported its own start
+    is_new_python: bool = False  # it did so after an exec
     watched_since: int | None = None
     unwatched_since: int | None = None
     locks: int = 0  # the address of its table of locks
@@ -53,6 +54,7 @@ class JobNotes:
         """`on_end` is given the key of each image that has ended."""
         self.fd = os.eventfd(0, os.EFD_CLOEXEC)  # The job can't wake us.
         self.images: dict[int, ImageFacts] = {}  # by pid
+        self.unwatched: list[tuple[int, int]] = []  # the start and end of each Python that was never watched
         self._ring, self._members, self._on_end = ring, members, on_end
         self._keys = itertools.count(1)
         self._root = 0  # the key of the command's latest image
@@ -119,6 +121,8 @@ class JobNotes:
         if status is None and not image.is_missing:  # its parent may be about to report it
             image.is_missing = True
             return
+        if image.is_new_python and not image.watched_since:
+            self.unwatched.append((image.start, max(image.start, when)))
         if image.becomes:  # and has ended before /proc could show that
             since, name = image.becomes
             note = self._begin("EXEC", pid, next(self._keys), since, image.key)
@@ -187,7 +191,7 @@ class JobNotes:
             for each in self._introduce(note.pid, note.image, note.time):
                 each.name = note.name if each.pid == note.pid else each.name
                 yield each
-        self.images[note.pid].has_library = True
+        self.images[note.pid].has_library = self.images[note.pid].is_new_python = True
 
     def close(self) -> None:
         os.close(self.fd)

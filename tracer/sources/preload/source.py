@@ -24,7 +24,7 @@ from ...process.space import AddressSpace
 from .. import abi
 from ..losses import LossCounter
 from ..sizes import configured_sizes
-from ..source import RingName, Subject
+from ..source import ENDED_UNPROBED, RingName, Subject
 from .checks import Checker
 from .descriptions import Descriptions
 from .members import Members, has_execed
@@ -103,6 +103,8 @@ class PreloadSource:
 
     def new_losses(self) -> Iterator[Gap]:
         yield from self._losses.new(self._read_loss, self._memory.header.settings.acknowledged.__setitem__)
+        while self._notes.unwatched:
+            yield Gap(None, ENDED_UNPROBED, *self._notes.unwatched.pop())
         rejected, now = self._checker.rejected, time.monotonic_ns()
         if rejected > self._reported_rejects:
             yield Gap(None, _DAMAGED, self._checked_at, now, rejected - self._reported_rejects)
