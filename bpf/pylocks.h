@@ -143,14 +143,34 @@ static __always_inline int is_negative_int(struct hit *hit, u64 object)
 	return word == -1ULL || (word & ~INT_FLAG_BIT) == (1 << INT_DIGITS_SHIFT | INT_SIGN_NEGATIVE);
 }
 
+/* Returns whether an object is True, or another positive int of one digit. */
+static __always_inline int is_positive_int(struct hit *hit, u64 object)
+{
+	u64 size = object + hit->target->layout.var_size, word;
+
+	if (object == hit->target->true_address)
+		return 1;
+	word = read_u64(size);
+	/* The word 1 means one digit up to 3.11, and zero from 3.12. The digit tells them apart. */
+	return (word == 1 || (word & ~INT_FLAG_BIT) == 1 << INT_DIGITS_SHIFT) && read_u32(size + WORD_BYTES);
+}
+
+/* Returns whether one keyword argument of acquire() lets it wait for ever. */
+static __always_inline int keyword_blocks(struct hit *hit, u64 name, u64 value)
+{
+	if (ascii_word(&hit->target->layout, name) == WORD("blocking"))
+		return is_positive_int(hit, value);
+	return is_negative_int(hit, value);
+}
+
 /*
- * Returns whether the arguments of acquire(blocking, timeout) let it wait for ever. With keywords, it assumes
- * not. `args`, `second` and `third` are the C function's arguments after `self`.
+ * Returns whether the arguments of acquire(blocking, timeout) let it wait for ever. `args`, `second` and `third`
+ * are the C function's arguments after `self`: an array, a count and a tuple of names, or a tuple and a dict.
  */
 static __always_inline int acquire_blocks(struct hit *hit, u32 hint, u64 args, u64 second, u64 third)
 {
 	struct layout *layout = &hit->target->layout;
-	u64 count = second, keywords = third;
+	u64 count = second, keywords = third, named, names, values, stride = WORD_BYTES;
 
 	if (hint & HINT_NO_ARGUMENTS)
 		return 1;
@@ -159,11 +179,25 @@ static __always_inline int acquire_blocks(struct hit *hit, u32 hint, u64 args, u
 		keywords = second;
 		args += layout->tuple_items;
 	}
-	if (keywords || count > 2)
+	if (count > 2 || (count && !is_positive_int(hit, read_u64(args))))
 		return 0;
-	if (count && read_u64(args) != hit->target->true_address)
+	if (count == 2)
+		return is_negative_int(hit, read_u64(args + WORD_BYTES));
+	/* A dict has its length where a tuple does. */
+	named = keywords ? read_u64(keywords + layout->var_size) : 0;
+	if (!named)
+		return 1;
+	if (hint & HINT_FASTCALL) {
+		names = keywords + layout->tuple_items;
+		values = args + WORD_BYTES * count;
+	} else {
+		names = first_dict_key(layout, read_u64(keywords + layout->dict_keys));
+		values = names + WORD_BYTES;
+		stride = dict_entry_bytes(layout);
+	}
+	if (!keyword_blocks(hit, read_u64(names), read_u64(values)))
 		return 0;
-	return count < 2 || is_negative_int(hit, read_u64(args + WORD_BYTES));
+	return named == 1 || keyword_blocks(hit, read_u64(names + stride), read_u64(values + stride));
 }
 
 /* Returns the address of the semaphore or the PyMutex of the Lock or RLock object `self`. */

@@ -184,6 +184,19 @@ static __always_inline int in_threading_wait(struct hit *hit)
 	return is_threading_file(layout, read_u64(code + layout->code_file));
 }
 
+/* Returns the address of the first key in a dict's table. Its value follows it, and up to 3.10 a hash comes first. */
+static __always_inline u64 first_dict_key(struct layout *layout, u64 keys)
+{
+	if (layout->keys_size >= 0)
+		return keys + layout->keys_indices + read_u64(keys + layout->keys_size) + WORD_BYTES;
+	return keys + layout->keys_indices + (1ULL << read_u8(keys + layout->keys_log2_index_bytes));
+}
+
+static __always_inline u64 dict_entry_bytes(struct layout *layout)
+{
+	return layout->keys_size >= 0 ? HASHED_ENTRY_BYTES : UNHASHED_ENTRY_BYTES;
+}
+
 /* If `frame` runs Thread._bootstrap, returns the address of that Thread's `_name`. Otherwise returns 0. */
 static __always_inline u64 thread_name(struct layout *layout, u64 frame, u64 code)
 {
@@ -210,14 +223,8 @@ static __always_inline u64 thread_name(struct layout *layout, u64 frame, u64 cod
 		else
 			values = dict + 1;
 	}
-	/* `entry` points to a key, and its value follows it. Up to 3.10, a hash comes first. */
-	if (layout->keys_size >= 0) {
-		entry = keys + layout->keys_indices + read_u64(keys + layout->keys_size) + WORD_BYTES;
-		stride = HASHED_ENTRY_BYTES;
-	} else {
-		entry = keys + layout->keys_indices + (1ULL << read_u8(keys + layout->keys_log2_index_bytes));
-		stride = UNHASHED_ENTRY_BYTES;
-	}
+	entry = first_dict_key(layout, keys);
+	stride = dict_entry_bytes(layout);
 #pragma nounroll
 	for (u64 i = 0; i < MAX_ATTRIBUTES; i++, entry += stride)
 		if (WORD_EQUALS(ascii_word(layout, read_u64(entry)), "_name"))
