@@ -53,6 +53,7 @@ class RareEvents:
         rare = step.events[(step.events.type >= int(Type.FORK)) & (step.events.type <= int(Type.REINIT))]
         if len(rare):
             self._add_events(rare, step)
+        self._add_waits_at_exit(step)
         self.snapshots += [self._snapshot(snapshot) for snapshot in step.snapshots]
         abandoned = step.waits[step.waits.blocked]
         self._locks.pinned[abandoned.lock] = True
@@ -128,6 +129,19 @@ class RareEvents:
             event.count, event.last = event.count + count, max(event.last, last)
             if fork and arg:
                 event.children.append(arg)
+
+    def _add_waits_at_exit(self, step: Step) -> None:
+        """Keeps the timed waits for locks during finalization. CPython aborts if such a one runs out."""
+        process_of, events = self._numbering.process_of, step.events
+        exits = [event for event in self.events.values() if event.type == Type.FINALIZE]
+        if not exits:
+            return
+        waits = events[(events.type == int(Type.WAIT)) & has(events.flags, Flag.TRY)]
+        waits = waits[~np.isin(self._locks.kind[waits.lock], (Kind.GIL, Kind.IDLE))]
+        began = np.full(process_of.max() + 1, step.now + 1)
+        np.minimum.at(began, process_of[[e.thread for e in exits]], [e.time for e in exits])
+        if len(waits := waits[waits.time >= began[process_of[waits.thread]]]):
+            self._add_events(waits, step)
 
     def _held_at(self, holds: Holds, time: int, thread: int, others: bool) -> tuple[Held, ...]:
         """Returns what a thread held at a time, or with `others` what the rest of its process did."""

@@ -15,7 +15,7 @@ from ....tracefile.records import Frame, Owner
 from ... import stacks
 from ...model import RareEvent, Run, Waiting
 from ...naming import lock_phrase
-from ..crashes import Crash, crash_evidence
+from ..crashes import Crash, crash_evidence, given_up
 from ..describe import evidence, holder_name, lock_identity
 from ..detector import Context, Detector
 from ..finding import Finding, Severity, make_id
@@ -131,15 +131,26 @@ def _cleanup(run: Run, events: Sequence[RareEvent]) -> Frame | None:
 def _blamed(run: Run, uses: dict[int, list[RareEvent]], crash: Crash) -> int | None:
     """Returns the thread whose use of the GIL explains the crash, if there is evidence that one does.
 
-    That is the thread that crashed. Or it is one that was unwound through the cleanup code of a library in
-    which another thread then crashed.
+    That is the thread that crashed, or the holder of a lock that it had waited for in vain. Or it is one that
+    was unwound through the cleanup code of a library in which another thread then crashed.
     """
     before = [thread for thread, events in uses.items() if events[0].time <= crash.time]
     if (delivery := crash.delivery) is None or delivery.thread in before:
         return delivery.thread if delivery else None
+    if crash.holder:
+        return crash.holder.thread if crash.holder.thread in before else None
+    if crash.gave_up and before:
+        return _likely_holder(run, uses, before, crash.gave_up.lock)
     crashed_in = {frame.library for frame in run.sites[delivery.site].frames if not stacks.is_plumbing(frame)}
     unwound = (t for t in before if (frame := _cleanup(run, uses[t])) and frame.library in crashed_in)
     return max(unwound, key=lambda thread: uses[thread][-1].last, default=None)
+
+
+def _likely_holder(run: Run, uses: dict[int, list[RareEvent]], ended: list[int], lock: int | None) -> int:
+    """Returns the ended thread that had a lock whose holds were not seen: one that used it, or the first."""
+    rows = [row for row in run.blame if row.lock == lock]
+    users = {thread for row in rows for thread in (row.waiter, row.holder)}
+    return min(ended, key=lambda thread: (thread not in users, uses[thread][0].time))
 
 
 def _use(
@@ -188,7 +199,13 @@ def _use(
         summary += ", and the exit hangs"
         shown.append(evidence(run, main.thread.id, "is stuck in the exit", main.site, side=1))
         severity = "error"
-    if crash:
+    if crash and crash.gave_up and crash.gave_up.thread != thread.id:
+        name, waiter = given_up(run, crash), run.threads[crash.gave_up.thread].name
+        summary += f". {waiter} then waited in vain for {name}, which {thread.name} held, and aborted"
+        shown += list(crash_evidence(run, crash, 2))[-2:-1]
+        if not crash.holder:
+            notes.append(f"That {thread.name} held that lock is inferred: its holds were not watched.")
+    elif crash:
         summary += f", and the process died of {crash.signal}"
         shown += list(crash_evidence(run, crash, 2))[-1:] if first.arg != _CRASHED else []
     locks = [run.locks[victim.lock]] if victim else []
