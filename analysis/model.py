@@ -262,6 +262,8 @@ class Waiting:
     timed: bool = False
     idle: bool = False
     holds_gil: bool = False
+    holder_releases: bool | None = None  # these two are as in tracefile's Wait
+    waiter_releases: bool | None = None
 
 
 @dataclass(slots=True)
@@ -319,6 +321,7 @@ class RunSnapshot:
     forked: bool = False
     caught_signals: int = 0
     frozen: bool = False
+    hides_calls: bool = False
 
     @cached_property
     def states(self) -> dict[int, RunThreadState]:

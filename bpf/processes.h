@@ -39,7 +39,7 @@ static __always_inline int handle_fork(u64 parent, u64 child)
 	hit.now = clock_now(hit.settings);
 	pid = visible_pid(hit.settings, child);
 	if (pid == hit.thread->pid) {
-		if (!load_target(&hit))
+		if (!load_target(&hit) || is_io_worker(hit.settings, child))
 			return 0;
 		send_note(&hit, WHAT_THREAD, hit.thread->image, child, 0, BPF_RB_NO_WAKEUP);
 		emit_event_for(&hit, visible_id(hit.settings, child), TYPE_THREAD_START, KIND_NONE, 0, 0, 0, 0);

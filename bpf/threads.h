@@ -9,6 +9,7 @@
 #include "memory.h"
 
 #define TASK_IS_EXITING 4 /* the kernel's PF_EXITING */
+#define TASK_IS_IO_WORKER 0x10 /* PF_IO_WORKER: a thread that io_uring runs in the kernel, and not the job's own */
 
 /* The kernel's struct upid: a task's id in one PID namespace. */
 struct id_in_namespace {
@@ -127,7 +128,12 @@ static __always_inline int load_living_thread(struct hit *hit)
 	return hit->thread != 0;
 }
 
-/* Sets hit->target. Returns false if the thread's process runs no interpreter that we know of. */
+static __always_inline int is_io_worker(struct settings *settings, u64 task)
+{
+	return read_kernel_u32(task + settings->task_flags) & TASK_IS_IO_WORKER;
+}
+
+/* Sets hit->target. Returns false if the process runs no interpreter that we know of, or the thread never can. */
 static __always_inline int load_target(struct hit *hit)
 {
 	struct thread *thread = hit->thread;
@@ -135,7 +141,10 @@ static __always_inline int load_target(struct hit *hit)
 	hit->target = lookup_target(&thread->image);
 	if (!hit->target)
 		return 0;
-	if (!thread->pointer)
-		thread->pointer = read_kernel_u64(bpf_get_current_task() + hit->settings->task_thread_pointer);
+	if (thread->pointer)
+		return 1;
+	if (is_io_worker(hit->settings, bpf_get_current_task()))
+		return 0;
+	thread->pointer = read_kernel_u64(bpf_get_current_task() + hit->settings->task_thread_pointer);
 	return 1;
 }

@@ -246,8 +246,9 @@ class Session:
                 job.deadlocked |= with_deadlocked_gil(report)
                 self._was_hung = any(finding.job_state == "hung" for finding in report.findings)
             self._listener.on_findings(report)
-            for finding in report.findings:
-                if self._stop_on and self._stop_on.matches(finding):
+            stop_on, stall_s = self._stop_on, self.recorder.options.stall
+            for finding in report.findings if stop_on else ():
+                if stop_on and (stop_on.ends_job(finding, stall_s) if job else stop_on.matches(finding)):
                     self._end(finding.kind)
 
     def _end(self, reason: str) -> None:

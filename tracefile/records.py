@@ -218,6 +218,9 @@ class Wait:
     inferred: bool = False  # the holder was worked out from stacks, not read from the lock or seen
     timed: bool = False  # it has a timeout. Never set for the GIL, whose waiters only poll.
     since: int | None = None
+    # These are for a lock that any thread may release, and None in a trace that didn't look.
+    holder_releases: bool | None = None  # the holder's own code is going to, or the lock records its owner
+    waiter_releases: bool | None = None  # the waiter's own code is going to, once it has the lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +264,7 @@ class Snapshot:
     forked: bool = False  # the process was made by fork, and has not called exec
     caught_signals: int = 0  # bit N - 1 is set if it has a handler for signal N
     frozen: bool = False  # it is from a core file, so one snapshot shows that its threads don't move
+    hides_calls: bool = False  # the kernel didn't say what its threads slept in, as gVisor doesn't
 
 
 @dataclass(frozen=True, slots=True)

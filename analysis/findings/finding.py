@@ -60,6 +60,8 @@ class Finding:
     job_state: JobState | None = None  # what it shows that the job is; None if it is about what could happen
     limited_by: str = "the GIL"  # completes "The job is held up by", where `job_state` is "limited"
     proven: bool | None = None  # for a hang: False if it rests on inference
+    # For a hang that a thread which runs on could still end: for how long it had lasted. It ends no job.
+    doubtful_for_ns: int | None = None
     merged_ids: tuple[str, ...] = ()  # of the findings with the same cause that this one stands for
     unrated: str = ""  # why it may be an error though it isn't rated as one, as in "a stack was lost"
     also_kinds: tuple[str, ...] = ()  # those of the findings that it takes the place of, for --fail-on

@@ -11,6 +11,7 @@ from ..model import Run
 from ..words import clip, counted, safe
 from .finding import SEVERITIES, Finding
 from .registry import KINDS
+from .unread import unread
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,13 @@ class Selection:
         # Healthy programs have info findings of most kinds, so a kind alone doesn't match those.
         is_of_kind = not self.kinds.isdisjoint((finding.kind, *finding.also_kinds))
         return finding.rank >= self.rank or (is_of_kind and finding.severity != "info")
+
+    def ends_job(self, finding: Finding, stall_s: float) -> bool:
+        """Whether --stop-on may end a job for a finding. Of a doubtful hang, only the wait is certain."""
+        if finding.doubtful_for_ns is None:
+            return self.matches(finding)
+        as_stall = replace(finding, kind="stall", severity="warning", also_kinds=())
+        return finding.doubtful_for_ns >= stall_s * 1e9 and self.matches(as_stall)
 
     def failures(self, run: Run, findings: Sequence[Finding]) -> list[str]:
         """Returns the reasons for an exit status of 1, as safe text. There are none if the run passes."""
@@ -39,6 +47,7 @@ class Selection:
             reasons.append(f"{counted(run.lost_events, 'event')} lost, so a finding may be missing")
         if not run.complete:
             reasons.append("the trace is incomplete, so a finding may be missing")
+        reasons += [f"{clause}, so a hang may have been missed" for clause in unread(run)]
         reasons += [f"{safe(p.label)} was not probed: {safe(p.problem)}" for p in run.processes if p.problem]
         reasons += [
             f"holds of Python's locks were missed in {safe(p.label)}, so a finding may be missing"

@@ -1,4 +1,4 @@
-"""Says what was beyond a limit at the end of a run, and may hide a hang. Such a run is never healthy."""
+"""Says what could not be read at the end of a run, and may hide a hang. Such a run is never healthy."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ def _clauses(run: Run) -> Iterator[tuple[RunProcess, str]]:
             yield run.processes[tasks.process], "the recording ended before the asyncio tasks were read"
     for last in {snapshot.process: snapshot for snapshot in run.snapshots}.values():
         process = run.processes[last.process]
+        if last.hides_calls and process.own_exit is None:
+            yield process, "the kernel doesn't show what threads wait for, as under gVisor"
         needs = (need for state in last.threads for need in state.needs if need.beyond_limit)
         for need in needs if process.own_exit is None and not process.execed else ():
             yield process, f"a thread waits for {need.resource.traits.goal.format(need.name)}"

@@ -12,6 +12,7 @@ from ..naming import process_phrase
 from ..words import counted, duration, listed, percent
 from .finding import Finding, JobState
 from .gil_limit import limited_by_gil
+from .unread import unread
 from .waiting import explain, limiting_waits
 from .waits.chains import chain_from
 from .waits.graph import Node
@@ -119,11 +120,13 @@ def _why_unknown(run: Run) -> str:
         return "no process was watched for any time"
     if not run.complete:
         return "the trace is incomplete"
-    unread = [p for p in watched if not p.ended and p.id not in seen]
+    if missed := unread(run):
+        return missed[0]
+    unseen = [p for p in watched if not p.ended and p.id not in seen]
     # A child that began while the last snapshots were taken has had no time to hang.
-    if unread := [p for p in unread if not (seen and p.parent is not None and p.end - p.start < _NEWBORN_NS)]:
+    if unseen := [p for p in unseen if not (seen and p.parent is not None and p.end - p.start < _NEWBORN_NS)]:
         return (
-            f"there is no snapshot of {counted(len(unread), 'process', 'processes')}, so a hang can't be "
+            f"there is no snapshot of {counted(len(unseen), 'process', 'processes')}, so a hang can't be "
             "ruled out"
         )
     return ""

@@ -232,6 +232,8 @@ class RareEvents:
                     holder_tid=wait.holder,
                     inferred=wait.inferred,
                     timed=wait.timed,
+                    holder_releases=wait.holder_releases,
+                    waiter_releases=wait.waiter_releases,
                     holds_gil=any(hold.kind == Kind.GIL for hold in state.holds),
                 )
                 uses.append((waiting.lock, thread, site, True))
@@ -273,4 +275,5 @@ class RareEvents:
             forked=snapshot.forked,
             caught_signals=snapshot.caught_signals,
             frozen=snapshot.frozen,
+            hides_calls=snapshot.hides_calls,
         )

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from .. import signals
-from ..analysis.findings import is_hang, selection, suppress
+from ..analysis.findings import Finding, is_hang, selection, suppress
 from ..analysis.report import Report
 from ..analysis.views.sections import watched
 from ..analysis.words import counted, safe
@@ -35,6 +35,9 @@ _SIGNAL_EVERY_S = 0.5
 _ANSWER_TIMEOUT_S = 2.0  # A process that has not handled the signal by then can run no Python.
 _FINISH_TIMEOUT_S = 30.0  # for one that has, to finish
 _MAX_LISTED = 10
+_LEFT_RUNNING = (
+    "this looks like a hang, but code that still runs could end it, so the tests are left running."
+)
 
 
 @dataclass
@@ -55,6 +58,7 @@ class _TestsListener(SessionListener):
         self.suppressions = suppress.load(request["suppress"]) if request["suppress"] else None
         self.reported: set[str] | None = None  # the names of the failures, once pytest has been answered
         self._deadlocked: dict[int, _Deadlocked] = {}  # by pid
+        self._doubted: set[str] = set()  # the ids of findings
         self._tests_ended: float | None = None
         self.session: Session
 
@@ -64,6 +68,9 @@ class _TestsListener(SessionListener):
 
     def on_findings(self, report: Report) -> None:
         for finding in (each for each in report.findings if is_hang(each) and each.severity == "error"):
+            if finding.doubtful_for_ns is not None:
+                self._tell_of_doubt(report, finding)
+                continue
             pids = [report.run.processes[process].pid for process in finding.processes]
             listening = [pid for pid in pids if self._mailbox.get(mailbox.LISTENS.format(pid))]
             if not listening and (job := self.session.recorder.job):  # a test's own subprocess
@@ -71,6 +78,12 @@ class _TestsListener(SessionListener):
             for pid in set(listening) - self._deadlocked.keys():
                 self._mailbox.put(mailbox.DEADLOCK.format(pid), as_text(report, finding))
                 self._deadlocked[pid] = _Deadlocked(finding.id, time.monotonic(), time.monotonic())
+
+    def _tell_of_doubt(self, report: Report, finding: Finding) -> None:
+        """Prints a hang that may yet end, once. If it doesn't, the log still says what the tests wait for."""
+        if finding.id not in self._doubted:
+            self._doubted.add(finding.id)
+            print(f"\ngilscope: {_LEFT_RUNNING}\n{as_text(report, finding)}", file=sys.stderr, flush=True)
 
     def on_step(self, recorder: Recorder) -> None:
         assert recorder.job

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 _STATUS_EVERY_S = 0.2
 _WORTH_TELLING_S = 0.5  # a shorter wait for the job needs no explanation
+_LEFT_RUNNING = (
+    "code that still runs could end that wait, so the command is left running. "
+    "With --stop-on stall, it is ended once the wait has lasted for --stall."
+)
 
 
 class RecordMessages(SessionListener):
@@ -65,11 +69,14 @@ class RecordMessages(SessionListener):
         from ..analysis.views.text import print_finding
 
         for finding in report.findings:
-            wanted = finding.kind == "deadlock" or (self._stop_on and self._stop_on.matches(finding))
-            if wanted and finding.id not in self._said:
+            stop_on, options = self._stop_on, self._options
+            matches = stop_on is not None and stop_on.matches(finding)
+            if (matches or finding.kind == "deadlock") and finding.id not in self._said:
                 self._said.add(finding.id)
                 self._status()
                 print_finding(report.run, finding, sys.stderr)
+                if stop_on and matches and options.command and not stop_on.ends_job(finding, options.stall):
+                    self._say("left running", _LEFT_RUNNING)
 
     def on_ending(self, reason: str) -> None:
         self._ending = time.monotonic(), reason

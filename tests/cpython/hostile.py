@@ -15,6 +15,7 @@ from gilscope.tracer.cpython.runtime import MAX_FRAMES, Runtime
 from gilscope.tracer.cpython.versions import layout_for
 from gilscope.tracer.process.live import LiveMemory
 from gilscope.tracer.process.memory import Unreadable
+from gilscope.tracer.snapshot.lock_blocks import LockBlocks
 
 from tests.snapshot.stuck import target_of
 
@@ -68,7 +69,8 @@ def exercise(data):
         frames, _ = runtime.frames(address)
         assert len(frames) <= MAX_FRAMES
         frame = PythonFrame(code, data[1], address, False)
-        locks.entered_locks(runtime, [frame, *frames])
+        blocks = LockBlocks(runtime, None)  # "threading.py" is no full path, so no source is read
+        blocks.entered([frame, *frames]), blocks.enters_with(frame)
         locks.find_lock(runtime, address, frame, arena.raw[:64])
         runtime.thread_name(address)
         locks.parked_on(runtime, address)

@@ -31,6 +31,7 @@ class Answer:
     words: tuple = ()  # in its summary, notes or advice
     processes: int = 1  # that it involves, at least
     stall_s: int = 1  # for a recording, which also sees the program load its libraries
+    may_end: bool = False  # a thread that runs on could end the hang, so --stop-on needs `stall` for it
 
     def check(self, report, text):
         """The cause is the only error, the verdict tells of it, and the text has its stacks."""
@@ -110,7 +111,7 @@ def report_of(recorded, stall=STALL):
 
 
 def check_by_record(folder, command, answer, **options):
-    flags = "--stop-on", answer.kinds, "--duration", GIVE_UP_S
+    flags = "--stop-on", answer.kinds + ",stall" * answer.may_end, "--duration", GIVE_UP_S
     report, recorded = record_with_text(folder, command, *flags, stall=("--stall", answer.stall_s), **options)
     answer.check(report, recorded.stderr)
     assert "because of --stop-on" in " ".join(recorded.stderr.split()), recorded.stderr

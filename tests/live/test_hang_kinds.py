@@ -66,7 +66,12 @@ ANSWERS = {
     "processes killed_producer": Answer("process-died", frames=("killed_producer",), words=("SIGKILL",)),
     "processes executor_after_fork": Answer("fork-lost-threads", frames=("fetch",), words=("spawn",)),
     **{
-        f"threads {function}{flag}": Answer("deadlock", frames=(function, "update_state"), words=LOCK_HELD)
+        f"threads {function}{flag}": Answer(
+            "deadlock",
+            frames=(function, "update_state"),
+            words=LOCK_HELD,
+            may_end=bool(flag) and function.endswith(("event", "queue")),
+        )
         for function in (
             "lock_across_event",
             "lock_across_future",

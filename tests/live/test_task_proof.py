@@ -4,8 +4,10 @@ import sys
 
 import pytest
 from gilscope.analysis.report import build as build_report
+from gilscope.tracefile.reader import open_trace
 from gilscope.tracer.snapshot.dump import dump
 
+from tests.live.harness import record
 from tests.live.hung_jobs import HANGS, started
 from tests.pythons import BUILDS, python_for
 
@@ -48,3 +50,11 @@ def test_a_cycle_that_living_code_may_cancel_is_not_proven(build):
     assert [(finding.kind, finding.proven) for finding in report.findings] == [("deadlock", False)]
     cancellers = report.run.task_snapshots[-1].cancellers
     assert {frame.function.rpartition(".")[2] for frame in cancellers} == set(SUPERVISED.values())
+
+
+@pytest.mark.full
+def test_such_a_cycle_ends_no_job(tmp_path):
+    flags = "--stop-on", "deadlock", "--duration", 5
+    recorded = record(tmp_path, sys.executable, PROGRAM, "supervisor", flags=flags)
+    assert recorded.finding("deadlock")["proven"] is False
+    assert open_trace(recorded.path).end.reason == "duration"

@@ -11,13 +11,14 @@ bulk.py            Reads many objects of one kind at once.
 mentions.py        Finds the names in a function's code, and the objects that they lead to.
 frames.py          The records of a copied frame and its code.
 code_tables.py     A code object's tables of lines and exception handlers.
-locks.py           Finds the Python lock behind a futex, and the locks that a thread is inside.
+locks.py           Finds the Python lock behind a futex, and reads a frame's value stack.
 semaphores.py      Finds and reads multiprocessing's locks and semaphores.
 tasks.py           Finds asyncio's tasks, and the chain of coroutines that each is in.
 task_table.py      Reads in bulk where each of very many tasks is.
 task_layouts.py    The offsets that those two need, in each version.
 lock_names.py      Names a lock by the source line that takes it.
 loops.py           Finds the loop around a source line, and tells what shape it has.
+loans.py           Reads from a function's source what it takes, and is to give back.
 fingerprint.py     Hashes the values in a frame, to tell two visits to one instruction apart.
 builtin_types.py   Finds a built-in type's C functions in a binary without symbols.
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...tracefile.kinds import Kind
-from ...tracefile.stdlib import is_threading
 from ..process.memory import Unreadable
 from .code_tables import handler_depth
 from .frames import PythonFrame
@@ -19,7 +17,6 @@ _MAX_BLOCKS = 20  # CO_MAXBLOCKS
 _BLOCK_BYTES = 12  # a PyTryBlock's type, handler and level
 _LOCK_TYPES = {"_thread.lock": Kind.PY_LOCK, "_thread.RLock": Kind.PY_RLOCK}
 _BUFFERED_TYPES = ("_io.BufferedWriter", "_io.BufferedReader", "_io.BufferedRandom")
-_BOUND, _UNBOUND = "builtin_function_or_method", "method_descriptor"
 
 # A parking lot's wait_entry has `park_arg` and `addr` just before the semaphore that its thread sleeps on.
 _ENTRY_ARGUMENT, _ENTRY_ADDRESS = -16, -8
@@ -54,7 +51,7 @@ def find_lock(
     """
     layout = runtime.layout
     around = [address - offset for offset in (layout.lock_mutex, layout.rlock_mutex) if offset != ABSENT]
-    slots = _values(runtime, frame, _MAX_SLOTS) if frame else []
+    slots = values(runtime, frame, _MAX_SLOTS) if frame else []
     receivers = (runtime.pointer(slot + layout.function_self) for slot in slots)
     candidates = dict.fromkeys([*around, *slots, *receivers, *words(stack_top)])
     return next(filter(None, (lock_at(runtime, candidate, address) for candidate in candidates)), None)
@@ -69,11 +66,12 @@ def object_of(layout: Layout, kind: Kind, address: int, pointer: int) -> int:
 
 def lock_at(runtime: Runtime, candidate: int, address: int) -> PythonLock | None:
     """Returns the object at `candidate` if it is a lock whose sem_t or PyMutex is at `address`."""
-    lock = _as_lock(runtime, candidate) if candidate > 0xFFFF and candidate % 8 == 0 else None
+    lock = as_lock(runtime, candidate) if candidate > 0xFFFF and candidate % 8 == 0 else None
     return lock if lock and lock.address == address else None
 
 
-def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
+def as_lock(runtime: Runtime, at: int) -> PythonLock | None:
+    """Returns the object at this address if it is a Lock, an RLock or a buffered file."""
     layout, pointer = runtime.layout, runtime.pointer
     for name in runtime.objects.type_names(at):
         if name in _BUFFERED_TYPES:
@@ -89,49 +87,9 @@ def _as_lock(runtime: Runtime, at: int) -> PythonLock | None:
     return None
 
 
-def entered_locks(runtime: Runtime, frames: Sequence[PythonFrame]) -> set[int]:
-    """Returns the locks whose `with` blocks a thread is in, except those that a Condition released."""
-    entered = set(_with_blocks(runtime, frames))
-    return entered and entered - {_condition_lock(runtime, frame) for frame in frames}
-
-
-def _condition_lock(runtime: Runtime, frame: PythonFrame) -> int | None:
-    code, objects = frame.code, runtime.objects
-    if code is None or not is_threading(code.file) or code.name not in ("wait", "Condition.wait"):
-        return None
-    try:
-        condition = runtime.pointer(frame.address + runtime.layout.frame_locals) & ~1
-        lock = _as_lock(runtime, objects.look_up(objects.attributes(condition), "_lock"))
-    except Unreadable:
-        return None
-    return lock.address if lock else None
-
-
-def _with_blocks(runtime: Runtime, frames: Iterable[PythonFrame]) -> Iterator[int]:
-    """Yields the address of the lock of each `with` block that these frames are in.
-
-    A block keeps its lock's __exit__ on the value stack: bound, or from 3.14 followed by the lock.
-    """
-    layout, objects = runtime.layout, runtime.objects
-    for frame in frames:
-        slots = kept_values(runtime, frame)
-        for slot, following in zip(slots, [*slots[1:], 0], strict=False):
-            kind = objects.type_name(slot)
-            if kind == _BOUND:
-                method, receiver = slot + layout.function_method, runtime.pointer(slot + layout.function_self)
-            elif kind == _UNBOUND:
-                method, receiver = slot + layout.descriptor_method, following
-            else:
-                continue
-            if objects.c_string(runtime.pointer(runtime.pointer(method))) == "__exit__":
-                lock = _as_lock(runtime, receiver)
-                if lock and lock.kind is not Kind.PY_THREAD:
-                    yield lock.address
-
-
 def kept_values(runtime: Runtime, frame: PythonFrame) -> list[int]:
     """Returns what the blocks around a frame's instruction keep on its value stack."""
-    return _values(runtime, frame, _depth_in_use(runtime, frame))
+    return values(runtime, frame, _depth_in_use(runtime, frame))
 
 
 def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
@@ -160,7 +118,7 @@ def _code(runtime: Runtime, frame: PythonFrame) -> int:
     return runtime.pointer(frame.address + runtime.layout.frame_code) & ~3
 
 
-def _values(runtime: Runtime, frame: PythonFrame, count: int) -> list[int]:
+def values(runtime: Runtime, frame: PythonFrame, count: int) -> list[int]:
     """Returns the lowest slots of a frame's value stack, without the tag of a borrowed reference."""
     if frame.code is None or count <= 0:
         return []

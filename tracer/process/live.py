@@ -28,6 +28,7 @@ class LiveProcess(ProcessView):
     def __init__(self, pid: int, space: AddressSpace, read_registers: RegisterReader | None = None) -> None:
         super().__init__(pid, space)
         self._read_registers = read_registers
+        self._is_own: dict[int, bool] = {}  # by tid. The kernel's workers aren't the process's own threads.
 
     def open_memory(self) -> Memory:
         return LiveMemory(self.pid)
@@ -40,13 +41,21 @@ class LiveProcess(ProcessView):
         return next(filter(None, map(procfs.descriptors, procfs.task_folders(self.pid))), {})
 
     def thread_ids(self) -> list[int]:
-        return procfs.thread_ids(self.pid)
+        known = self._is_own
+        self._is_own = {
+            tid: known[tid] if tid in known else not procfs.is_io_worker(self.pid, tid)
+            for tid in procfs.thread_ids(self.pid)
+        }
+        return [tid for tid, is_own in self._is_own.items() if is_own]
 
     def thread_status(self, tid: int) -> ThreadStatus | None:
         return procfs.task(self.pid, tid)
 
     def syscall(self, tid: int) -> Syscall | None:
         return procfs.syscall(self.pid, tid)
+
+    def shows_syscall(self, tid: int) -> bool:
+        return procfs.shows_syscall(self.pid, tid)
 
     def registers(self) -> Mapping[int, bytes]:
         try:

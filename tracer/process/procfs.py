@@ -25,7 +25,7 @@ RANK_VARIABLES = (b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"SLURM_PROCID"
 _PYTHON = re.compile(r"python[\d.]*[a-z]{0,2}")
 _STATUS = re.compile(rb"\n(State|Tgid|NSpid|(?:non)?voluntary_ctxt_switches):\s*(.*)")
 _EXEC_START = re.compile(rb"\nse\.exec_start *: *(\d+)\.(\d{6})\n")
-_PF_EXITING, _PF_FORKNOEXEC = 0x4, 0x40
+_PF_EXITING, _PF_IO_WORKER, _PF_FORKNOEXEC = 0x4, 0x10, 0x40
 _SHORT_FILE_BYTES = 4096
 _MAX_CLOCKS = 16
 # FUTEX_WAIT and FUTEX_WAIT_BITSET, if private or on the real-time clock. Without a flag, it may be a poll.
@@ -67,6 +67,12 @@ def thread_ids(pid: int) -> list[int]:
         return sorted(map(int, os.listdir(f"/proc/{pid}/task")))  # noqa: PTH208
     except OSError:
         return []
+
+
+def is_io_worker(pid: int, tid: int) -> bool:
+    """Whether a thread is one of io_uring's, which stays in the kernel and never runs the job's code."""
+    fields = _stat(f"/proc/{pid}/task/{tid}")
+    return bool(fields and int(fields[6]) & _PF_IO_WORKER)
 
 
 def task_folders(pid: int) -> Iterator[Path]:
@@ -123,6 +129,11 @@ def syscall(pid: int, tid: int) -> Syscall | None:
     if number == CPU.syscalls["restart_syscall"]:
         number = resumed_call(arguments) or number
     return Syscall(number, tuple(arguments), sp, pc) if sp else None
+
+
+def shows_syscall(pid: int, tid: int) -> bool:
+    """Whether the kernel says where a thread sleeps. gVisor doesn't."""
+    return Path(f"/proc/{pid}/task/{tid}/syscall").exists()
 
 
 def resumed_call(arguments: Sequence[int]) -> int | None:

@@ -84,6 +84,10 @@ class ProcessView(ABC):
     def registers(self) -> Mapping[int, bytes]:
         """Returns the struct pt_regs of each thread whose registers are known, by tid."""
 
+    def shows_syscall(self, tid: int) -> bool:
+        """Whether `syscall` can tell. If not, its None doesn't mean that the thread runs."""
+        return True
+
     def is_asleep(self, tid: int) -> bool:
         """Whether a thread is neither on a CPU nor waiting for one."""
         return self.syscall(tid) is not None

@@ -3,6 +3,7 @@
 builder.py        Puts a Snapshot together, in small pieces of work.
 threads.py        Copies each thread's state and stacks.
 waits.py          Works out which lock each sleeping thread waits for, and who holds it.
+lock_blocks.py    Reads which of Python's locks a thread has taken, and is going to release by itself.
 stdlib_waits.py   Reads the waits that the standard library builds in Python: joins and import locks.
 roles.py          Reads what a process is for in its job, and its rank.
 running.py        Samples the registers of running threads, and copies their stacks.

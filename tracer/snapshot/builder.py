@@ -139,7 +139,7 @@ class SnapshotBuilder:
             threads = reader.threads
             if runtime:
                 self._gils, self.finalizing = runtime.gils(), runtime.finalizing
-            waits = WaitResolver(threads, memory, runtime, self._gils, holds)
+            waits = WaitResolver(threads, memory, runtime, self._gils, holds, view.space)
             yield from waits.read()
             if runtime and self._with_names:
                 yield from _name_threads(threads, runtime)
@@ -193,7 +193,8 @@ class SnapshotBuilder:
                 waits_for=wait if wait and (wait.kind is not Kind.IDLE or wait.holder) else None,
                 holds=tuple((held.get(task.ns_tid, {}) | seen).values()),
                 cpu_time=thread.cpu_time,
-                switches=task.switches,
+                # A hidden thread has not moved only while it asks for the same lock, and uses no CPU.
+                switches=thread.cpu_time if thread.is_hidden and wait else task.switches,
                 needs=self._needs[tid],
                 purpose=thread.purpose,
                 still_ns=still_ns(thread, self.time),
@@ -278,6 +279,7 @@ class SnapshotBuilder:
             forked=self._forked,
             caught_signals=self._caught_signals,
             frozen=self._target.view.is_frozen,
+            hides_calls=any(thread.is_hidden for thread in self._threads.values()),
         )
 
     def finish(self, sink: Sink) -> SnapshotResult | None:
@@ -331,7 +333,7 @@ def _state(thread: ThreadCopy, wait: Wait | None, finalizing: bool) -> str:
         return "idle"
     if wait:
         return "idle" if wait.kind is Kind.IDLE else "waiting"
-    return "running" if call is None or call.number < 0 else "syscall"
+    return "running" if call is None or (call.number < 0 and not thread.is_hidden) else "syscall"
 
 
 def with_id(site: Site) -> Site:

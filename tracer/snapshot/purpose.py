@@ -46,11 +46,14 @@ def purpose_of(waiter: Waiter, needs: Sequence[Need], *, timed: bool, holds_gil:
     is_futex_lock = (
         lock and lock.kind is Kind.FUTEX and looks_like_lock(thread.top, thread.capture.futex_value)
     )
+    has_holder = lock and not needs and lock.holder is not None
+    # A thread that takes its own Lock again, and won't release it, waits for a signal.
+    is_signal = lock and lock.holder == thread.task.ns_tid and lock.waiter_releases is False
     return judge_purpose(
         WaitFacts(
             needs=needs,
             lock=lock.kind if lock else None,
-            is_surely_lock=bool(is_futex_lock or (lock and not needs and lock.holder is not None)),
+            is_surely_lock=bool(is_futex_lock or (has_holder and not is_signal)),
             call=call,
             first_argument=arguments[0] if arguments else 0,
             timed=timed,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -41,6 +41,7 @@ _RETRY_TIMEOUT_NS = 100_000_000
 _RETRY_PAUSE_S = 0.001
 _FRAME_TRIES = 3
 _NO_FRAMES = Unwound([], False)
+_HIDDEN_CALL = Syscall(-1, (), 0, 0)
 
 
 @dataclass
@@ -89,6 +90,11 @@ class ThreadCopy:
             self._once[key] = read()
         found: _T = self._once[key]
         return found
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it sleeps, and the kernel doesn't say in what, nor whether it has woken meanwhile."""
+        return self.call is _HIDDEN_CALL
 
     @property
     def futex(self) -> int | None:
@@ -227,6 +233,8 @@ class ThreadReader:
             if call.number == CPU.syscalls["futex"] and call.arguments[1] & FUTEX_COMMAND in _WAIT_COMMANDS:
                 capture.type = Type.WAIT
                 capture.futex_op, capture.futex_value = (n & 0xFFFFFFFF for n in call.arguments[1:3])
+        elif call is None and task.state == "S" and self._hides_call(tid):
+            call, task = _HIDDEN_CALL, replace(task, switches=capture.time)  # so that it counts as woken
         else:
             call = None
         cpu_time = schedule.running_ns if schedule else self._view.coarse_cpu_time_ns(tid)
@@ -241,6 +249,9 @@ class ThreadReader:
             asleep_since=last_ran if call else None,
             schedule=schedule if reusable else None,
         )
+
+    def _hides_call(self, tid: int) -> bool:
+        return not self._view.shows_syscall(tid) and self._view.thread_status(tid) is not None
 
     def _copy_stack(self, sp: int) -> bytes:
         """Copies a stack up to the end of its mapping. Reading on would page in whatever lies behind."""

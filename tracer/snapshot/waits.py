@@ -20,9 +20,11 @@ from ..cpython.objects import int32, words
 from ..cpython.runtime import SUSPENDED, Gil, Runtime
 from ..process import glibc
 from ..process.memory import Memory
+from ..process.space import AddressSpace
 from ..stacks.primitives import FUTEX_PRIVATE, classify, in_libc_file, in_threading, libc_function
 from ..stacks.unwind import NativeFrame
 from . import stdlib_waits
+from .lock_blocks import LockBlocks
 from .threads import ThreadCopy
 
 GONE = 0  # as a holder: a thread that has ended, and whose native id went with it
@@ -44,6 +46,7 @@ class WaitResolver:
         runtime: Runtime | None,
         gils: Sequence[Gil],
         holds: Mapping[int, Sequence[Hold]],
+        space: AddressSpace,
     ) -> None:
         self.found: dict[int, Wait] = {}  # by tid
         self.variables: dict[int, str] = {}  # by tid, what its lock is called, where only memory tells
@@ -51,7 +54,9 @@ class WaitResolver:
         self._memory = memory
         self._runtime = runtime
         self._gils = gils
-        self._alive = {thread.task.ns_tid for thread in threads}
+        self._by_native_id = {thread.task.ns_tid: thread for thread in threads}
+        self._alive = set(self._by_native_id)
+        self._blocks = LockBlocks(runtime, space) if runtime else None
         self._traced_holds: dict[int, list[tuple[int, Hold]]] = defaultdict(list)
         for thread in threads:
             for hold in holds.get(thread.task.tid, ()):
@@ -71,7 +76,8 @@ class WaitResolver:
                 thread.kind = classify(thread.capture, thread.top, runtime.interpreter if runtime else None)
                 yield
         kinds = {thread.kind for thread in sleepers if thread.kind is not None}
-        any_in_cpython = any(map(_is_in_cpython, kinds))
+        hidden = [thread for thread in self._threads if thread.is_hidden]
+        any_in_cpython = any(map(_is_in_cpython, kinds)) or bool(hidden)
         any_initializer = any(kind.traits.initializer for kind in kinds)
         for thread in self._threads:
             if runtime and any_in_cpython:
@@ -83,11 +89,15 @@ class WaitResolver:
             if wait := self._wait_of(thread):
                 self.found[thread.task.tid] = wait
             yield
+        for thread in hidden:
+            if wait := self._hidden_wait(thread):
+                self.found[thread.task.tid] = wait
+            yield
 
     def _note_entered(self, thread: ThreadCopy, runtime: Runtime) -> None:
         """Notes the locks whose `with` blocks and critical sections a thread is in."""
         if thread.entered is None:
-            thread.entered = locks.entered_locks(runtime, thread.capture.frames)
+            thread.entered = self._blocks.entered(thread.capture.frames) if self._blocks else set()
         for address in thread.entered:
             self._in_with[address].add(thread.task.ns_tid)
         for state in thread.states:
@@ -125,7 +135,38 @@ class WaitResolver:
         if len(seen) == 1 and wait.kind is not Kind.IDLE and (not wait.holder or wait.inferred):
             holder, hold = seen[0]
             wait = Wait(wait.lock, hold.kind if wait.kind is Kind.FUTEX else wait.kind, holder)
+        if wait.kind.traits.anyone_may_release and wait.holder_releases is None:
+            wait = self._with_releasers(thread, wait)
         return replace(wait, timed=True) if thread.call.arguments[3] else wait
+
+    def _hidden_wait(self, thread: ThreadCopy) -> Wait | None:
+        """Returns the wait of a thread that sleeps in a `with` statement whose lock a known thread has."""
+        frame = next((frame for frame in thread.capture.frames if frame.code), None)
+        if not (frame and self._runtime and self._blocks and (lock := self._blocks.asked_for(frame))):
+            return None
+        if lock.owner:
+            wait = Wait(lock.address, lock.kind, self._runtime.native_id(lock.owner) or GONE)
+        else:
+            wait = _inferred(Wait(lock.address, lock.kind), self._in_with.get(lock.address, ()))
+        return None if wait.holder is None else _owned(wait)
+
+    def _with_releasers(self, waiter: ThreadCopy, wait: Wait) -> Wait:
+        """Returns the wait with whether its holder and its waiter will release the lock themselves."""
+        blocks, frames = self._blocks, [frame for frame in waiter.capture.frames if frame.code]
+        if not (blocks and frames and wait.kind.traits.threading_object):
+            return wait
+        by_with = waiter.once(LockBlocks.enters_with, lambda: blocks.enters_with(frames[0]))
+        holder = self._by_native_id.get(wait.holder or GONE)
+        in_block = holder is not None and wait.lock in (holder.entered or ())
+        if holder and not in_block:
+            # The frame that asks for the lock again has one release, which can't count for both acquires.
+            asking = 1 + (in_threading(frames)[:1] == ["__enter__"])
+            own = frames[asking:] if holder is waiter else holder.capture.frames
+            key = LockBlocks.to_release, len(own)
+            in_block = wait.lock in holder.once(key, lambda: blocks.to_release(own))
+        return replace(
+            wait, holder_releases=in_block, waiter_releases=by_with or blocks.acquires_by_hand(frames[0])
+        )
 
     def _joined_thread(self, thread: ThreadCopy) -> int | None:
         if (runtime := self._runtime) and in_threading(thread.capture.frames)[:1] in _IN_JOIN:
@@ -164,7 +205,7 @@ class WaitResolver:
         frame = next((frame for frame in capture.frames if frame.code), None)
         if frame and (importing := stdlib_waits.import_lock(runtime, frame)):
             self.variables[thread.task.tid] = f"import lock of {importing.module}"
-            return Wait(address, Kind.PY_LOCK, importing.importer)
+            return _owned(Wait(address, Kind.PY_LOCK, importing.importer))
         known = thread.lock_object or self._lock_objects.get(address, 0)
         lock = locks.lock_at(runtime, known, address)
         if lock is None and thread.lock_object != 0:
@@ -172,9 +213,9 @@ class WaitResolver:
         lock = lock or locks.PythonLock(address, kind)
         thread.lock_object = self._lock_objects[address] = lock.object
         if lock.owner:
-            return Wait(address, lock.kind, runtime.native_id(lock.owner) or GONE)
+            return _owned(Wait(address, lock.kind, runtime.native_id(lock.owner) or GONE))
         if holders := self._in_section.get(address):
-            return Wait(address, lock.kind, min(holders) if len(holders) == 1 else None)
+            return _owned(Wait(address, lock.kind, min(holders) if len(holders) == 1 else None))
         if lock.kind is Kind.PY_MUTEX and address % 8 == 0:
             # A _PyRecursiveMutex, such as the import lock, is a PyMutex and then its owner's pthread_t.
             owner = runtime.native_id(runtime.pointer(address + 8))
@@ -246,6 +287,11 @@ def _past_runtime(frames: Iterable[NativeFrame]) -> list[NativeFrame]:
         return symbol is not None and symbol.name == "__cxa_guard_acquire"
 
     return list(dropwhile(in_runtime, frames))
+
+
+def _owned(wait: Wait) -> Wait:
+    """Returns the wait for a lock that only its holder will release, and so is no signal."""
+    return replace(wait, holder_releases=True, waiter_releases=True)
 
 
 def _inferred(wait: Wait, candidates: Collection[int]) -> Wait:

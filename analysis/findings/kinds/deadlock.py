@@ -11,7 +11,7 @@ from ...words import listed
 from ..detector import Context, Detector
 from ..finding import Finding
 from ..waits import lock_deadlocks, other_deadlocks, task_findings
-from ..waits.hangs import Hang, Shape
+from ..waits.hangs import Hang, Shape, doubt
 from ..waits.wording import goal, victims_note, who
 
 KIND = "deadlock"
@@ -34,7 +34,9 @@ def find(run: Run, context: Context) -> Iterator[Finding]:
         others = [node for other in alike for node in other.nodes]
         victims = [*others, *hang.graph.stuck_behind([*hang.nodes, *others])]
         notes = *_certainty(run, hang), *finding.notes, *victims_note(run, victims)
-        yield replace(finding, notes=notes, job_state="hung", proven=hang.is_proven)
+        yield replace(
+            finding, notes=notes, job_state="hung", proven=hang.is_proven, doubtful_for_ns=doubt(hang.nodes)
+        )
     yield from task_findings.deadlocks(run, KIND)
 
 
@@ -48,6 +50,12 @@ def _certainty(run: Run, hang: Hang) -> Iterator[str]:
         )
         return
     links = [step.link for step in hang.steps if step.link.inferred]
+    loose = [s.link for s in hang.steps if s.link.any_thread and not s.link.open and not s.node.trapped]
+    if loose:
+        yield (
+            f"This is inferred: any thread may release {listed(dict.fromkeys(goal(run, k) for k in loose))}, "
+            "and another thread or a signal's handler can still run."
+        )
     if held := [goal(run, link) for link in links if link.wait and not link.open]:
         names = listed(held) if len(set(held)) == len(held) else "each lock"
         yield f"Who holds {names} is inferred from the stacks: such locks don't record it."
@@ -73,7 +81,7 @@ def _certainty(run: Run, hang: Hang) -> Iterator[str]:
             f"It is inferred that {names} won't help: that is one timed sleep in a loop, which has woken "
             "nobody."
         )
-    elif not links:
+    elif not links and not loose:
         yield "It is inferred that the other threads won't help: they are idle native ones, or need the GIL."
 
 

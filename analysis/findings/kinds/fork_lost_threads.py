@@ -12,7 +12,7 @@ from ..describe import evidence
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
 from ..waits.graph import Graph, Node, members
-from ..waits.hangs import MIN_INFERRED_NS
+from ..waits.hangs import MIN_INFERRED_NS, doubt
 from ..waits.links import NATIVE, libraries, waiting_libraries
 from ..waits.wording import clause, doing, function_of, identity, shown, victims_note
 
@@ -85,6 +85,7 @@ def _finding(run: Run, node: Node, graph: Graph, lost: list[Node]) -> Finding:
         notes=(note, *victims_note(run, graph.stuck_behind([node]))),
         job_state="hung",
         proven=False,
+        doubtful_for_ns=doubt([node]),
     )
 
 

@@ -12,7 +12,7 @@ from ..detector import Context, Detector
 from ..finding import Finding, make_id
 from ..waits.chains import chain_from, main_link
 from ..waits.graph import Graph, Node, members
-from ..waits.hangs import MIN_INFERRED_NS
+from ..waits.hangs import MIN_INFERRED_NS, doubt
 from ..waits.wording import clause, doing, function_of, identity, shown, victims_note
 
 KIND = "process-died"
@@ -89,6 +89,7 @@ def _finding(run: Run, node: Node, graph: Graph, dead: RunProcess) -> Finding:
         notes=(note, *victims_note(run, graph.stuck_behind([node]))),
         job_state="hung",
         proven=False,
+        doubtful_for_ns=doubt([node]),
     )
 
 

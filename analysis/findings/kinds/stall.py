@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from ....tracefile.resources import Resource, Scope
 from ... import stacks
-from ...model import Run
-from ...naming import process_phrase
+from ...model import Run, Waiting
+from ...naming import lock_phrase, process_phrase
 from ...words import counted, duration, listed
+from ..describe import holder_name
 from ..detector import Context, Detector
 from ..finding import Finding, make_id
 from ..waits import task_findings
@@ -107,10 +108,28 @@ def _notes(run: Run, stall: Stall, ended: bool) -> Iterator[str]:
         and not any(_is_at_work(node, root) for node in stall.graph.by_process[root.process.id])
     ):
         yield "No other thread of its process is at work, so none is likely to end that wait."
+    for node in stall.chain:
+        if (lock := main_link(node)) and lock.wait and lock.any_thread and lock.outside:
+            yield _left_to_others(run, node, lock.wait)
+            break
     if root.state.timed and link and link.need and link.need.resource != Resource.TIME:
         yield "That wait has a timeout."
     if ended:
         yield "The wait ended later."
+
+
+def _left_to_others(run: Run, node: Node, wait: Waiting) -> str:
+    """Says why a wait for a lock whose holder may never release it is not called a deadlock."""
+    name, states = lock_phrase(run.locks[wait.lock]), node.snapshot.states
+    if wait.holder_tid is None:
+        taken = f"Who took {name} was not seen"
+    elif wait.holder == node.thread.id:
+        taken = f"{who(run, node)} took {name} itself, earlier"
+    elif wait.holder in states:
+        taken = f"{holder_name(run, wait)} took {name}, outside any block that would release it"
+    else:
+        taken = f"{holder_name(run, wait)} took {name}, and ended without releasing it"
+    return f"{taken}. Any thread may release it, and others can still run, so this may not be a deadlock."
 
 
 def _others_note(run: Run, stall: Stall) -> Iterator[str]:

@@ -11,6 +11,7 @@ tasks.py     Puts asyncio's tasks into words. task_findings.py finds their deadl
 
 A *node* is one thread at one moment, and a *link* is one thing that it waits for, with its *releasers*: those
 who could end that wait. A thread is *blocked* if only a releaser can wake it, and *stuck* if none of its
-releasers can go on either. A *hang* is the smallest set of stuck threads that explains itself, and the other
+releasers can go on either. It is *trapped* if that holds without any inference about who will release what.
+A *hang* is the smallest set of stuck threads that explains itself, and the other
 stuck threads that lead to it are its *victims*. An *idle* thread waits for work, which is healthy.
 """

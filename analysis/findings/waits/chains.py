@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from heapq import nlargest
 
 from ....tracefile.resources import Resource
-from .graph import Graph, Link, Node, members
+from .graph import Graph, Link, Node, Target, members
 from .links import NATIVE
 
 _MAX_LENGTH = 32
@@ -72,8 +73,16 @@ def _likeliest(node: Node) -> Node | None:
     if node.idle and not _waits_for_workers(node):
         return None
     named = (link for link in node.links if not link.open or _has_named_releaser(link))
-    others = (other for link in named for other in members(link.likely) if other is not node)
-    return max(others, key=_promise, default=None)
+    others = (other for link in named for target in link.likely for other in _best_two(target))
+    return max((other for other in others if other is not node), key=_promise, default=None)
+
+
+def _best_two(target: Target) -> list[Node]:
+    """Returns a group's likeliest releaser, and the next in case that one is the waiter itself."""
+    if isinstance(target, Node):
+        return [target]
+    target.likeliest = target.likeliest or nlargest(2, target.members, key=_promise)
+    return target.likeliest
 
 
 def _has_named_releaser(link: Link) -> bool:

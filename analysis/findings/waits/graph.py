@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ....tracefile.records import Frame, Need
@@ -30,6 +30,8 @@ class Node:
     idle: bool = False
     blocked: bool = False
     stuck: bool = False
+    trapped: bool = False  # it is stuck even if every inference about its releasers is wrong
+    gil_holder: Node | None = None  # a blocked thread whose GIL it needs before it can do anything
     helps: bool = True  # False if it may well wake, but is unlikely to end another thread's wait
 
     def __post_init__(self) -> None:
@@ -66,6 +68,7 @@ class Group:
     """Threads of which any one could end a wait. Many links share one, so that the graph stays linear."""
 
     members: list[Node]
+    likeliest: list[Node] = field(default_factory=list)  # chains.py fills this in when it first needs it
 
 
 Target = Node | Group
@@ -79,7 +82,10 @@ class Link:
     need: Need | None = None
     releasers: list[Target] = field(default_factory=list)
     likely: list[Target] = field(default_factory=list)  # those releasers that a report would name
+    unlikely: list[Target] = field(default_factory=list)  # who could end it too, but is inferred not to
     outside: bool = False  # something that we don't watch could end it too
+    any_thread: bool = False  # it is for a lock that any thread may release, not only its holder
+    by_handler: bool = False  # a signal's handler could end it, but is inferred not to
     owed: bool = False  # a releaser has taken or promised it
     open: bool = False  # nothing says which thread should end it
     inferred: bool = False
@@ -98,21 +104,42 @@ class Graph:
 
     def find_stuck(self) -> None:
         """Sets `stuck`. A thread can go on if it is not blocked, or if any of its releasers can."""
-        freed: dict[Target, list[Target]] = defaultdict(list)
-        groups: set[Group] = set()
+        free = self._going_on(
+            [node for node in self.nodes if not node.blocked],
+            lambda link: link.releasers,
+            lambda member: member if member.helps else None,
+        )
         for node in self.nodes:
-            node.stuck = node.blocked
-            for target in (target for link in node.links for target in link.releasers):
+            node.stuck = node not in free
+
+    def find_trapped(self) -> None:
+        """Sets `trapped`. Whoever could end a wait counts here, however unlikely it is to do so."""
+        free = self._going_on(
+            [n for n in self.nodes if not n.blocked or any(link.by_handler for link in n.links)],
+            lambda link: [*link.releasers, *link.unlikely],
+            lambda member: member if member.blocked else member.gil_holder or member,
+        )
+        for node in self.nodes:
+            node.trapped = node not in free
+
+    def _going_on(
+        self,
+        starts: list[Node],
+        releasers: Callable[[Link], list[Target]],
+        acts_after: Callable[[Node], Node | None],
+    ) -> set[Target]:
+        """Returns the starts and all that they set free.
+
+        `acts_after` gives the thread that must go on before a group's member acts, or None if it never does.
+        """
+        freed: dict[Target, list[Target]] = defaultdict(list)
+        for node in self.nodes:
+            for target in (target for link in node.links for target in releasers(link)):
                 freed[target].append(node)
-                if isinstance(target, Group):
-                    groups.add(target)
-        for group in groups:
-            for member in group.members:
-                if member.helps:
-                    freed[member].append(group)
-        for target in _reach([node for node in self.nodes if not node.blocked], freed):
-            if isinstance(target, Node):
-                target.stuck = False
+        for group in [target for target in freed if isinstance(target, Group)]:
+            for first in filter(None, map(acts_after, group.members)):
+                freed[first].append(group)
+        return set(_reach(starts, freed))
 
     def stuck_behind(self, nodes: Collection[Node]) -> list[Node]:
         """Returns the other stuck threads whose waits lead to these, the nearest first."""

@@ -16,13 +16,12 @@ from ....tracefile.resources import Resource
 from ...model import Run, RunSnapshot, RunThreadState, Waiting
 from ..lock_order.cycles import components
 from .graph import Graph, Group, Link, Node, Target, members
-from .links import NATIVE, WORK_SIGNALS
+from .links import NATIVE, SIGTERM, WORK_SIGNALS
 from .moments import Moments
 
 # An inferred hang must have lasted this long, and longer if it rests on ignoring a housekeeping thread.
 MIN_INFERRED_NS = 500_000_000
 MIN_PAST_HOUSEKEEPERS_NS = 2_000_000_000
-_SIGTERM = 1 << 15 - 1
 _MAX_SEEDS = 64  # links from which a cycle is sought, in one tangle of threads
 # A task can also get lost on its way, which leaves its workers idle. That is no cycle.
 _TASKS = (Resource.FUTURE, Resource.QUEUE_DONE, Resource.QUEUE_ROOM)
@@ -78,8 +77,7 @@ class Hang:
         recorded = [wait.since for wait in self.waits if wait.since is not None]
         if len(recorded) == len(self.steps):
             return max(recorded)
-        sleepers = [node for node in self.nodes if not node.waits_for_gil] or self.nodes
-        return max(0, *(node.snapshot.time - node.age_ns for node in sleepers))
+        return max(0, *(node.snapshot.time - node.age_ns for node in _sleepers(self.nodes)))
 
     def state(self, thread: int) -> RunThreadState:
         return self.graph.by_thread[thread].state
@@ -96,8 +94,25 @@ class Hang:
         return sorted(found, key=lambda node: node.thread.id)
 
     @property
+    def is_final(self) -> bool:
+        """Whether nothing that could end one of its waits can go on, however unlikely it is to end it."""
+        return all(node.trapped for node in self.nodes)
+
+    @property
     def is_proven(self) -> bool:
-        return not any(step.link.inferred for step in self.steps) and not self.ignored()
+        return self.is_final and not any(step.link.inferred for step in self.steps) and not self.ignored()
+
+
+def doubt(nodes: Sequence[Node]) -> int | None:
+    """Returns for how long these threads have hung if something may yet free them, and else None."""
+    if all(node.trapped for node in nodes):
+        return None
+    return min(node.age_ns for node in _sleepers(nodes))
+
+
+def _sleepers(nodes: Sequence[Node]) -> Sequence[Node]:
+    """Returns the threads whose age tells how long a hang has lasted. A GIL's waiter wakes all the time."""
+    return [node for node in nodes if not node.waits_for_gil] or nodes
 
 
 def find_hangs(run: Run, moments: Moments) -> list[Hang]:
@@ -251,7 +266,7 @@ def _is_bug_without_debt(cycle: Sequence[Step], graph: Graph) -> bool:
     """Judges a cycle of joins, children, data and signals, none of which anyone has promised."""
     nodes = _nodes(cycle)
     if any(step.node.idle or step.link.open for step in cycle) and any(
-        node.snapshot.caught_signals & (WORK_SIGNALS | _SIGTERM) for node in nodes if node.process.python
+        node.snapshot.caught_signals & (WORK_SIGNALS | SIGTERM) for node in nodes if node.process.python
     ):
         return False  # a handler may be meant to bring the work, or to end it all
     everyone = {other for node in nodes for other in graph.by_process[node.process.id]}
@@ -261,10 +276,9 @@ def _is_bug_without_debt(cycle: Sequence[Step], graph: Graph) -> bool:
 
 
 def _has_lasted(hang: Hang) -> bool:
-    if hang.waits or hang.is_proven:
+    if (hang.waits and hang.is_final) or hang.is_proven:
         return True
-    # A GIL's waiter wakes all the time, so only the snapshots could tell how long it has waited.
-    sleepers = [node for node in hang.nodes if not node.waits_for_gil] or hang.nodes
+    sleepers = _sleepers(hang.nodes)
     age = min(node.age_ns for node in sleepers)
     housekeepers = [node for node in hang.ignored() if node.keeps_house and not _is_behind_gil(node, hang)]
     if housekeepers and (
@@ -286,5 +300,5 @@ def _is_behind_gil(node: Node, hang: Hang) -> bool:
 
 
 def _is_certain(run: Run, hang: Hang) -> bool:
-    """Returns whether only its holders could end it. Any thread may release a lock that is a signal."""
-    return bool(hang.waits) and not any(run.locks[wait.lock].signal for wait in hang.waits)
+    """Returns whether it was a hang even if its threads went on later, as after Ctrl-C."""
+    return bool(hang.waits) and hang.is_final and not any(run.locks[wait.lock].signal for wait in hang.waits)

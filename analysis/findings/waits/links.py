@@ -13,9 +13,11 @@ from ... import stacks
 from ...model import Run, Waiting
 from .graph import Graph, Group, Link, Node, Target
 
+_MAX_DIRECT_RELEASERS = 128  # The workers of a larger pool are a Group, so that the graph stays linear.
 NATIVE = (Resource.NATIVE, Resource.SPIN)
 # SIGHUP, SIGUSR1, SIGUSR2 and SIGALRM. A program that handles one expects it in the course of its work.
 WORK_SIGNALS = sum(1 << number - 1 for number in (1, 10, 12, 14))
+SIGTERM = 1 << 15 - 1
 
 
 def connect(run: Run, graph: Graph, cut: int) -> None:
@@ -35,6 +37,9 @@ def connect(run: Run, graph: Graph, cut: int) -> None:
     for nodes in graph.by_process.values():
         _find_turn_takers(nodes)
         _find_unhelpful(nodes)
+    graph.find_trapped()
+    for node in graph.nodes:
+        linker.allow_for_signal(node)
     graph.find_stuck()
 
 
@@ -72,11 +77,15 @@ class _Linker:
         self._run, self._graph = run, graph
         self._by_tid = {node.thread.tid: node for node in graph.nodes}
         self._by_pid = {nodes[0].process.pid: nodes for nodes in graph.by_process.values()}
+        self._pools: dict[int, Group | None] = {}  # by the id of a Need
         self._groups: dict[Hashable, Group] = {}
         self._lock_waiters: dict[int | None, list[Node]] = defaultdict(list)  # by the holder's thread
+        self._joined: set[int | None] = set()  # the threads whose end others wait for
         for node in graph.nodes:
-            if node.state.state == "waiting" and node.state.waits_for:
-                self._lock_waiters[node.state.waits_for.holder].append(node)
+            if (wait := node.state.waits_for) and node.state.state == "waiting":
+                self._lock_waiters[wait.holder].append(node)
+            elif wait and is_join(run, wait):
+                self._joined.add(wait.holder)
 
     def links_of(self, node: Node) -> list[Link]:
         state, wait = node.state, node.state.waits_for
@@ -103,12 +112,45 @@ class _Linker:
         elif len(node.snapshot.threads) > 1:
             link.releasers = link.likely = [self._threads(node, python=kind.traits.cpython)]
             link.open = link.inferred = True
+        if kind.traits.anyone_may_release and not joins and not _is_left_to_holder(wait):
+            link.any_thread = True
+            link.by_handler = bool(node.snapshot.caught_signals & (WORK_SIGNALS | SIGTERM))
+        if (link.any_thread or (link.inferred and not kind.traits.cpython)) and not _ends_interpreter(node):
+            link.unlikely = [self._threads(node, python=not kind.traits.threading_object)]
         return link
+
+    def allow_for_signal(self, node: Node) -> None:
+        """Makes a wait no hang's if its lock may be a signal, which a thread that runs on is yet to give."""
+        link = node.links[0] if node.links else None
+        if not link or not link.wait or not link.any_thread or self._looks_like_mutex(node, link.wait):
+            return
+        wait = link.wait
+        took_it = wait.holder == node.thread.id
+        if node.trapped and took_it and (node.is_main or node.thread.id in self._joined):
+            node.idle = False  # No work can come, and the program can't end.
+        if took_it and not wait.waiter_releases and (node.idle or not node.trapped):  # so an Event waits
+            link.releasers = link.likely = [self._threads(node, python=True)]
+            link.owed, link.open, link.inferred = False, True, True
+        if not node.trapped:
+            link.outside, node.blocked = True, False
+
+    def _looks_like_mutex(self, node: Node, wait: Waiting) -> bool:
+        """Whether a lock that any thread may release is inferred to be used for excluding threads."""
+        holder = None if wait.holder is None else self._graph.by_thread.get(wait.holder)
+        if wait.holder_releases is None:  # nothing says how it is used, but C code signals by taking it twice
+            return holder is not node or self._run.locks[wait.lock].kind.traits.threading_object
+        if holder is None:  # a forked child's copy stays locked
+            return bool(wait.waiter_releases) and (node.snapshot.forked or wait.holder_tid is None)
+        has_queue = any(other is not node for other in self._lock_waiters.get(node.thread.id, ()))
+        return holder is not node and holder.state.state == "waiting" and has_queue
 
     def _need(self, node: Node, need: Need) -> Link:
         link = Link(need=need, owed=need.resource.traits.owed, inferred=need.inferred)
         link.outside = need.scope == Scope.OUTSIDE
-        for releaser in need.releasers:
+        is_large_pool = need.resource is Resource.FUTURE and len(need.releasers) > _MAX_DIRECT_RELEASERS
+        if is_large_pool and (workers := self._workers(need)):
+            link.releasers, link.likely = [workers], [workers]
+        for releaser in () if link.releasers else need.releasers:
             target: Target | None = self._by_tid.get(releaser.tid)
             if not releaser.tid and (nodes := self._by_pid.get(releaser.pid)):
                 target = self._threads(nodes[0], python=False)
@@ -126,8 +168,16 @@ class _Linker:
             else:
                 link.releasers.append(self._threads(node, python=need.scope == Scope.PYTHON_THREADS))
                 link.likely = link.likely or link.releasers[-1:]
+                link.unlikely = [self._threads(node, python=False)]  # an idle native one may call back
                 link.outside = not link.owed and bool(node.snapshot.caught_signals & WORK_SIGNALS)
         return link
+
+    def _workers(self, need: Need) -> Group | None:
+        """Returns a large pool's workers, unless one was not read. Its waiters share one Need."""
+        if id(need) not in self._pools:
+            found = [self._by_tid[each.tid] for each in need.releasers if each.tid in self._by_tid]
+            self._pools[id(need)] = Group(found) if len(found) == len(need.releasers) else None
+        return self._pools[id(need)]
 
     def _link_native(self, node: Node, link: Link) -> None:
         """A library's own lock or pool is released from inside that library, by whichever thread."""
@@ -138,8 +188,10 @@ class _Linker:
         ]
         if rivals:  # they can't leave the library until this thread lets go of a lock, such as the GIL
             link.releasers, link.likely = [inside], rivals
+            link.unlikely = [self._threads(node, python=True)]
         elif is_called_back(node):
             link.releasers, link.likely, link.owed = [inside], [node], True
+            link.unlikely = [self._threads(node, python=True)]
         else:  # another thread may yet call into the library
             everyone = self._threads(node, python=False)
             link.releasers = link.likely = [inside, everyone]
@@ -154,6 +206,19 @@ class _Linker:
             found = [other for other in self._graph.by_process[node.process.id] if belongs(other)]
             self._groups[node.process.id, key] = Group(found)
         return self._groups[node.process.id, key]
+
+
+def _is_left_to_holder(wait: Waiting) -> bool:
+    """Whether the holder's own code is going to release a lock, so that no other thread may.
+
+    A thread may also ask again for a lock that it holds, to sleep until another thread releases it once.
+    """
+    return bool(wait.holder_releases and (wait.holder != wait.thread or wait.waiter_releases))
+
+
+def _ends_interpreter(node: Node) -> bool:
+    """Whether a thread finalizes the interpreter. No other gets the GIL again."""
+    return node.snapshot.finalizing and node.is_main
 
 
 def _is_in(node: Node, names: frozenset[str]) -> bool:
@@ -179,11 +244,12 @@ def _find_turn_takers(nodes: Sequence[Node]) -> None:
 
 def _find_unhelpful(nodes: Sequence[Node]) -> None:
     """Marks the threads that can always go on, and so would excuse every hang of their process."""
-    gil_is_blocked = any(node.blocked and holds_gil(node) for node in nodes)
+    holder = next((node for node in nodes if node.blocked and holds_gil(node)), None)
     for node in nodes:
         if node.runs_python:
             # Whatever wakes it, it needs the GIL before it can do anything, unless it is inside a library.
-            needs_gil = gil_is_blocked and node.state.state != "running" and not libraries(node.frames)
-            node.helps = node.blocked or not (node.keeps_house or (needs_gil and bool(node.frames)))
+            if node.frames and node.state.state != "running" and not libraries(node.frames):
+                node.gil_holder = holder
+            node.helps = node.blocked or not (node.keeps_house or node.gil_holder)
         else:
             node.helps = not node.idle or not node.process.python

@@ -77,7 +77,7 @@ class Moments:
     def _matters(self, moment: Sequence[RunSnapshot]) -> bool:
         return any(
             (state.still_ns or self._stay(state, snapshot).first_seen < snapshot.time)
-            and (state.purpose == Purpose.WORKING or snapshot.forked or _has_no_releaser(state))
+            and (_may_be_at_work(state) or snapshot.forked or _has_no_releaser(state))
             for snapshot in moment
             for state in snapshot.threads
         )
@@ -135,6 +135,11 @@ def _with_gil_waits_filled_in(snapshots: Sequence[RunSnapshot]) -> Iterator[RunS
             snapshot = replace(snapshot, threads=tuple(states))
         latest[snapshot.process] = snapshot
         yield snapshot
+
+
+def _may_be_at_work(state: RunThreadState) -> bool:
+    wait = state.waits_for
+    return state.purpose == Purpose.WORKING or (wait is not None and wait.holder == state.thread)
 
 
 def _has_no_releaser(state: RunThreadState) -> bool:

@@ -42,6 +42,9 @@ def _deadlock(words: TaskWords, cycle: Cycle, kind: str) -> Finding:
         task.on if is_held(task) else f"the end of {task_names([following])}" for task, following in steps
     ]
     notes = list(_certainty(tasks, words.snapshot.cancellers))
+    snapshot = words.snapshot
+    is_proven = not (snapshot.cancellers or any(task.inferred for task in tasks))
+    is_alone = not snapshot.cancellers and len(tasks) + len(cycle.victims) == len(snapshot.tasks)
     if cycle.victims:
         count = counted(sum(task.count for task in cycle.victims), "more task")
         notes.append(f"It also blocks {count}: {bare_names(cycle.victims)}.")
@@ -58,7 +61,8 @@ def _deadlock(words: TaskWords, cycle: Cycle, kind: str) -> Finding:
         cycle=tuple(Edge(task_names([task]), goals[at - 1], goals[at]) for at, task in enumerate(tasks)),
         notes=tuple(notes),
         job_state="hung",
-        proven=not (words.snapshot.cancellers or any(task.inferred for task in tasks)),
+        proven=is_proven,
+        doubtful_for_ns=None if is_proven or is_alone else min(task.still_ns for task in tasks),
     )
 
 

@@ -62,6 +62,8 @@ def find_stopped(waiter: Waiter) -> list[Need] | None:
 def find(waiter: Waiter) -> list[Need] | None:
     """Knows every system call but futex, so it comes after the finders that know more."""
     name, _ = call_of(waiter.thread)
+    if waiter.thread.is_hidden and not waiter.lock:
+        return [Need(Resource.OTHER, "something that this kernel doesn't show")]
     if name in ("", "futex"):
         return None
     if name in SLEEPS:

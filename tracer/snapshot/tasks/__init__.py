@@ -8,7 +8,6 @@ holders.py    Finds the tasks that hold a lock or a slot, which asyncio doesn't 
 blocks.py     Reads which `with` blocks a task is in, and what it has taken.
 timeouts.py   Finds the timers that would break a cycle of tasks.
 rescuers.py   Finds the code that could break one, by cancelling a task or by releasing a lock.
-source.py     Reads from a function's source what it takes, and is to give back.
 summing.py    Puts together the tasks that are alike.
 
 A *reading* is one pass over a process's tasks. A task's *await chain* is its stack: its coroutine, the one

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from ...cpython.frames import Code, PythonFrame
+from ...cpython.loans import Sources
 from ...cpython.locks import kept_values
 from ...cpython.objects import MAX_ITEMS
 from ...cpython.tasks import Task, TaskReader
-from .source import Sources
 from .waits import asyncio_function, is_leaving_block
 
 _MAX_NESTED_MANAGERS = 32

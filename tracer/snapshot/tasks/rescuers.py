@@ -10,9 +10,9 @@ from collections.abc import Generator, Hashable, Iterator
 
 from ....tracefile.records import Frame
 from ...cpython.frames import Code
+from ...cpython.loans import Sources
 from ...cpython.mentions import MentionReader, Mentions
 from ...cpython.tasks import TaskReader
-from .source import Sources
 from .timeouts import Timers, stuck_among
 from .waits import Waiter, is_standard, is_users
 

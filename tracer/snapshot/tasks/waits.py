@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ....tracefile.resources import Resource
 from ...cpython.bulk import Column
 from ...cpython.frames import Code, PythonFrame
+from ...cpython.loans import Sources
 from ...cpython.tasks import C_TASK, MAX_TASKS, Task, TaskReader
-from .source import Sources
 
 
 class _Function(NamedTuple):

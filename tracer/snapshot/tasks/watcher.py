@@ -12,6 +12,7 @@ from ....tracefile.records import Frame, Site, TaskSnapshot, TaskState
 from ....tracefile.resources import Resource
 from ....tracefile.task_graph import MIN_INFERRED_STILL_NS, MIN_STILL_NS
 from ...cpython.code_tables import line_of
+from ...cpython.loans import Sources
 from ...cpython.references import References
 from ...cpython.runtime import Runtime
 from ...cpython.tasks import MAX_TASKS, Registry, TaskReader, find_registry
@@ -21,7 +22,6 @@ from .blocks import Blocks, Misses
 from .crowds import MAX_NAMES, Crowds, place_of
 from .holders import find_holders, lack_holders
 from .rescuers import find_rescuers
-from .source import Sources
 from .summing import group_alike
 from .timeouts import find_timeouts, has_timed_group, read_timers, stuck_among
 from .waits import Waiter, WaitFinder

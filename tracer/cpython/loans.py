@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ...cpython.code_tables import line_of
-from ...cpython.frames import Code, PythonFrame
-from ...cpython.lock_names import read_source
-from ...cpython.loops import SourceShapes
-from ...process.space import AddressSpace
+from ..process.space import AddressSpace
+from .code_tables import line_of
+from .frames import Code, PythonFrame
+from .lock_names import read_source
+from .loops import SourceShapes
 
 _MAX_CACHED_FILES = 64
 _MAX_CACHED_PLACES = 4096
@@ -28,11 +28,11 @@ _GET = re.compile(rf"(\w+) = await .*?({_DOTTED})\.get\(")
 _KEYWORDS = frozenset({"async", "await", "with", "as", "return", "if", "not", "while"})
 
 
-class AwaitSource(NamedTuple):
-    """What the source shows around the line at which a frame awaits."""
+class LineSource(NamedTuple):
+    """What the source shows around the line that a frame is at."""
 
     names: tuple[str, ...] = ()  # the dotted names on the line
-    holds: tuple[str, ...] = ()  # what the function takes above the line, and gives back below it
+    holds: tuple[str, ...] = ()  # what the function takes above the line, and has yet to give back
     borrows: bool = False  # the line takes something that the function gives back
 
 
@@ -42,14 +42,14 @@ class Sources:
     def __init__(self, space: AddressSpace, minor: int) -> None:
         self._space, self._minor, self._shapes = space, minor, SourceShapes(minor)
         self._lines = lru_cache(_MAX_CACHED_FILES)(partial(_read_lines, space))
-        self._places: dict[tuple[Code | None, int], AwaitSource] = {}
+        self._places: dict[tuple[Code | None, int], LineSource] = {}
 
     def in_endless_loop(self, frame: PythonFrame) -> bool:
         """Returns whether a frame's line is in an endless loop, which sends no request before that line."""
         loop = self._shapes.place(frame, self._space).loop
         return loop is not None and loop.endless and not loop.asks_first
 
-    def at(self, frame: PythonFrame) -> AwaitSource:
+    def at(self, frame: PythonFrame) -> LineSource:
         if (key := frame[:2]) not in self._places:
             if len(self._places) >= _MAX_CACHED_PLACES:
                 self._places.clear()
@@ -64,19 +64,21 @@ class Sources:
         releases = {number for number, line in enumerate(lines) if ".release" in line}
         return bool(releases) and releases <= {stop for _, _, stop in _loans(lines)}
 
-    def _read(self, code: Code | None, instruction: int) -> AwaitSource:
+    def _read(self, code: Code | None, instruction: int) -> LineSource:
         if code is None:
-            return AwaitSource()
+            return LineSource()
         source, number = self._lines(code.file), line_of(code, instruction, self._minor)
         if number is None or not 0 < code.first_line <= number <= len(source):
-            return AwaitSource()
+            return LineSource()
         first = max(code.first_line - 1, number - _MAX_SEARCHED_LINES)
         lines, at = _trimmed(source[first : number + _MAX_SEARCHED_LINES]), number - 1 - first
         loans = list(_loans(lines[: _function_end(lines, at)]))
         names = (name for name in _NAME.findall(lines[at]) if name not in _KEYWORDS)
-        return AwaitSource(
+        return LineSource(
             names=tuple(names)[:_MAX_NAMES],
-            holds=tuple(dict.fromkeys(name for name, start, stop in loans if start < at < stop))[:_MAX_NAMES],
+            holds=tuple(dict.fromkeys(name for name, start, stop in loans if start < at <= stop))[
+                :_MAX_NAMES
+            ],
             borrows=any(start == at for _, start, _ in loans),
         )
 
