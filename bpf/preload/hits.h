@@ -170,6 +170,7 @@ static NOT_INLINED void begin_wait(struct call *call, const void *address, u32 o
 	step->arguments[2] = value;
 	step->arguments[3] = is_timed;
 	step->arg = 0;
+	forget_dropped_sites();
 	wait_on_futex(&me->hit);
 	trust_python(me);
 	note_wait(me, step->arg);

@@ -2,6 +2,7 @@
 /* Starts to watch an image, after an exec or a fork, and says how processes end. */
 #pragma once
 
+#include "children.h"
 #include "crashes.h"
 #include "hits.h"
 #include "modules.h"
@@ -105,6 +106,8 @@ static void begin_child(struct own_thread *me)
 		return;
 	}
 	process.target.switch_interval = process.target.deletes_left = process.target.imbalances = 0;
+	unpin_inherited_slabs();
+	empty_seen();
 	memset(me, 0, sizeof(*me));
 	me->busy_at = 1;
 	me->stack = stack;
@@ -237,12 +240,17 @@ static NOT_INLINED void announce_exec(const char *path)
 
 EXPORTED int execv(const char *path, char *const arguments[])
 {
+	char **environment = ENVIRONMENT_FOR(path, environ);
+
+	if (environment != environ) {
+		EXEC(execve, arguments, environment);
+	}
 	EXEC(execv, arguments);
 }
 
 EXPORTED int execve(const char *path, char *const arguments[], char *const environment[])
 {
-	EXEC(execve, arguments, environment);
+	EXEC(execve, arguments, ENVIRONMENT_FOR(path, environment));
 }
 
 /* ---- Exits. The recorder is not every process's parent, so it can't ask the kernel for their statuses. ---- */

@@ -115,7 +115,6 @@ static void start(char *variable)
 
 	if (!find_interpreter(&python) || !(process.shared = attach(variable)) || process.shared->stopped || !open_rings())
 		return;
-	process.seen = (void *)((u8 *)process.shared + process.shared->seen);
 	process.seen_buckets = process.shared->seen_buckets;
 	process.lock_buckets = process.shared->lock_buckets;
 	process.pid = getpid();
@@ -124,7 +123,8 @@ static void start(char *variable)
 	memory = map_zeros(0, unforked_bytes());
 	me = map_zeros(0, sizeof(*me));
 	/* glibc allocates for any later key, which a signal handler can't afford. */
-	if (!memory || !me || pthread_key_create(&process.thread_key, end_thread) || process.thread_key >= INLINE_TSS_KEYS)
+	if (!memory || !me || !empty_seen() || pthread_key_create(&process.thread_key, end_thread) ||
+	    process.thread_key >= INLINE_TSS_KEYS)
 		return;
 	madvise(memory, unforked_bytes(), ADVICE_WIPE_ON_FORK);
 	__register_atfork(before_fork, 0, after_fork_in_child, 0);

@@ -82,6 +82,7 @@ static NOT_INLINED int claim_chunk(int index)
 	int result;
 
 	close_writer(writer);
+	forget_dropped_sites();
 	if (self->hit.now < writer->retry_at)
 		return 0;
 	result = claim_in_slab(ring, writer, load_acquire(ring->current), whole);

@@ -18,6 +18,7 @@
 #define WAYS 8 /* entries in one bucket of a table */
 #define RINGS 4
 #define MAX_SEGMENTS_PER_RING 16
+#define MAX_FORGOTTEN 8192
 
 enum ring { RING_EVENTS = 0, RING_ORDERS = 1, RING_NOTES = 2, RING_CAPTURES = 3 };
 
@@ -45,12 +46,6 @@ struct pool {
 	u32 chunks_per_slab;
 	u32 chunks_per_segment; /* a whole number of slabs, and of pages */
 	s32 segments[MAX_SEGMENTS_PER_RING]; /* their ids */
-};
-
-/* One bucket of the `seen` table, which is shared so that the recorder can have a stack sent again. */
-struct seen_bucket {
-	u64 keys[WAYS];
-	struct seen values[WAYS];
 };
 
 /* The entries of one bucket of the `locks` table. The key is the lock's address. */
@@ -88,7 +83,6 @@ struct interpreter {
 struct shared {
 	u32 stopped; /* 1 once the recording has ended */
 	u32 interpreter_count;
-	u64 seen; /* an offset, as in struct pool */
 	u32 seen_buckets;
 	u32 lock_buckets;
 	struct pool pools[RINGS];
@@ -96,4 +90,6 @@ struct shared {
 	struct loss losses[CAUSES];
 	u64 stamps; /* the last that was given to a chunk */
 	struct interpreter interpreters[MAX_INTERPRETERS];
+	u64 forgotten_count;
+	u64 forgotten[MAX_FORGOTTEN]; /* the latest sites whose stacks the recorder has dropped, in a circle */
 };

@@ -121,8 +121,11 @@ static struct {
 	u64 spares; /* a bit for each slab of events that is kept mapped: see slabs.h */
 	u32 has_locked_memory;
 	struct arena lock_arena;
-	struct seen_bucket *seen; /* This and the next two are copies, since any process can write to the originals. */
-	u32 seen_buckets;
+	struct arena seen_arena;
+	u64 *seen; /* for each bucket of that table, the address of its entries or 0 */
+	u64 forgotten_count; /* how many of the recorder's forgotten sites have been taken out of it */
+	u32 seen_buckets_used;
+	u32 seen_buckets; /* This and the next are copies, since any process can write to the originals. */
 	u32 lock_buckets;
 	u32 recorder_pid;
 	u32 pid;

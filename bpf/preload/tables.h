@@ -14,6 +14,11 @@
 #define FREE_KEY 0
 #define CLAIMED_KEY 2 /* while the value is being written */
 
+struct seen_entries {
+	u64 keys[WAYS];
+	struct seen values[WAYS];
+};
+
 /* tracer/sources/preload/tables.py repeats this. */
 static __always_inline u32 bucket_index(u64 key, u32 buckets)
 {
@@ -85,29 +90,60 @@ static __always_inline int any_way(void)
 	return bucket_index(self->hit.now, WAYS);
 }
 
-static __always_inline struct seen_bucket *seen_bucket(u64 key)
+static __always_inline u64 *seen_bucket(u64 key)
 {
 	return &process.seen[bucket_index(key, process.seen_buckets)];
 }
 
 static __always_inline struct seen *lookup_seen(u64 *key)
 {
-	struct seen_bucket *bucket = seen_bucket(*key);
-	int way = find_way(bucket->keys, *key);
+	struct seen_entries *entries = (void *)load_acquire(*seen_bucket(*key));
+	int way = entries ? find_way(entries->keys, *key) : -1;
 
-	return way < 0 ? 0 : &bucket->values[way];
+	return way < 0 ? 0 : &entries->values[way];
 }
 
 static __always_inline long update_seen(u64 *key, struct seen *value)
 {
-	struct seen_bucket *bucket = seen_bucket(*key);
+	u64 *bucket = seen_bucket(*key);
+	struct seen_entries *entries = (void *)load_acquire(*bucket) ?:
+		give_entries(bucket, sizeof(*entries), &process.seen_arena, &process.seen_buckets_used, process.seen_buckets);
 
-	return put_value(bucket->keys, bucket->values, *key, value, sizeof(*value), any_way());
+	return entries ? put_value(entries->keys, entries->values, *key, value, sizeof(*value), any_way()) : -ENOMEM;
 }
 
 static __always_inline long delete_seen(u64 *key)
 {
-	return delete_key(seen_bucket(*key)->keys, *key);
+	struct seen_entries *entries = (void *)load_acquire(*seen_bucket(*key));
+
+	return entries ? delete_key(entries->keys, *key) : 0;
+}
+
+/* Gives a new image an empty `seen` table, and returns whether there was memory for it. */
+static int empty_seen(void)
+{
+	u64 *buckets = map_zeros(process.seen, process.seen_buckets * sizeof(u64));
+
+	if (!buckets)
+		return 0;
+	process.seen = buckets;
+	process.seen_buckets_used = 0;
+	process.forgotten_count = load_acquire(process.shared->forgotten_count);
+	return 1;
+}
+
+/* Has the stacks that the recorder had to drop sent again. If their list has wrapped around, that is all of them. */
+static void forget_dropped_sites(void)
+{
+	u64 end = load_acquire(process.shared->forgotten_count), next = load_acquire(process.forgotten_count);
+
+	if (next == end || !__sync_bool_compare_and_swap(&process.forgotten_count, next, end))
+		return;
+	for (u32 i = 0; end - next > MAX_FORGOTTEN && i < process.seen_buckets; i++)
+		if (load_acquire(process.seen[i]))
+			memset(((struct seen_entries *)process.seen[i])->keys, FREE_KEY, WAYS * sizeof(u64));
+	for (; end - next - 1 < MAX_FORGOTTEN; next++)
+		delete_seen(&(u64){ process.shared->forgotten[next % MAX_FORGOTTEN] });
 }
 
 static __always_inline u64 *lock_bucket(struct lock_key *key)

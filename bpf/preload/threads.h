@@ -11,8 +11,6 @@ static void adopt_thread(struct own_thread *me)
 {
 	struct thread *thread = &me->thread;
 
-	if (me == self) /* Only the thread of a forked child is adopted again. */
-		unpin_inherited_slabs();
 	thread->pid = process.pid;
 	thread->tid = thread->ns_tid = system_call(SYS_gettid);
 	thread->image = process.image;

@@ -96,7 +96,26 @@ def behind_another_wrapper(folder):
 
 @full
 @pytest.mark.parametrize("way", ["namespace", "late"])
-def test_calls_that_cannot_be_seen_make_no_false_finding(tmp_path, folder_of_libraries, way):
+def test_calls_that_cannot_be_seen_fail_the_gate_and_make_no_false_finding(
+    tmp_path, folder_of_libraries, way
+):
     before = behind_another_wrapper(tmp_path) if way == "late" else ()
     recorded = run_driver(tmp_path, folder_of_libraries, way, "wait", before)
     assert (recorded.stdout, recorded.findings()) == ("finished\n", []), recorded.stderr
+    [problem] = [process["problem"] for process in recorded.json["processes"] if process["problem"]]
+    assert ("RTLD_DEEPBIND" if before else "dlmopen") in problem
+    assert (recorded.status, "except as below" in " ".join(recorded.stderr.split())) == (1, True)
+
+
+@full
+def test_a_short_child_that_loads_into_a_namespace_fails_the_gate(tmp_path):
+    source = """
+        import ctypes, os
+        if not os.fork():
+            ctypes.CDLL(None).dlmopen(ctypes.c_long(-1), b"libm.so.6", os.RTLD_NOW)
+            os._exit(0)
+        os.wait()
+    """
+    flags = *PRELOAD, "--fail-on", "error"
+    recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=flags)
+    assert (recorded.status, "dlmopen" in recorded.stderr) == (1, True), recorded.stderr

@@ -13,6 +13,8 @@ from tests.pythons import python_for
 
 pytestmark = pytest.mark.full
 WAYS = {
+    "execv": "subprocess.run(command)",
+    "execve": "subprocess.run(command, env=dict(os.environ))",
     "execvp": "import ctypes; words = [*map(os.fsencode, command), None]\n"
     "ctypes.CDLL(None).execvp(words[0], (ctypes.c_char_p * len(words))(*words))",
     "posix_spawn": "os.waitpid(os.posix_spawn(command[0], command, os.environ), 0)",

@@ -3,14 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
-from tests.live.harness import launched, tell
+from tests.live.harness import TIMEOUT_S, Recorded, launched, script, tell
 from tests.live.test_preload import COUNTED, PRELOAD, check_counted, preloaded
 from tests.pythons import python_for
 
-ALLOWANCE = 6 << 20
+ALLOWANCE = 3 << 20
 SIZE = """
 import ctypes, os, resource, threading
 threading.stack_size(1 << 18)
@@ -87,3 +88,41 @@ for _ in range(200_000):
 """
     recorded = preloaded(tmp_path, python_for("debian"), "-c", source)
     assert 200_000 in [lock["acquisitions"] for lock in recorded.json["locks"]], recorded.stderr
+
+
+SHORT_OF_ROOM = """
+    import os, sys
+    from gilscope import cli
+    from gilscope.tracer.recording import stack_reader
+    class Room(tuple):
+        def __getitem__(self, rank):
+            return 1 << 30 if os.path.exists("room") else open("dropped", "w").close() or -1
+    stack_reader._MAX_QUEUED_BYTES = Room(stack_reader._MAX_QUEUED_BYTES)
+    sys.exit(cli.main())
+"""
+REPEATED = """
+    import os, threading, time
+    first, second = threading.Lock(), threading.Lock()
+    def nest(outer, inner):
+        with outer, inner: pass
+    def repeat(*locks):
+        while not os.path.exists("end"):
+            nest(*locks), time.sleep(0.001)
+    for locks in (first, second), (second, first):
+        thread = threading.Thread(target=repeat, args=locks)
+        thread.start(), time.sleep(1)
+        while not os.path.exists("dropped"):
+            time.sleep(0.01)
+        open("room", "w").close(), time.sleep(1), open("end", "w").close()
+        thread.join(), os.remove("end")
+"""
+
+
+@pytest.mark.full
+def test_a_stack_that_the_recorder_had_no_room_for_is_sent_again(tmp_path):
+    recorded = Recorded(tmp_path / "trace.gilscope")
+    recorder = sys.executable, script(tmp_path, SHORT_OF_ROOM, "recorder.py"), "record", "-o", recorded.path
+    job = python_for("debian"), script(tmp_path, REPEATED)
+    subprocess.run([*recorder, *PRELOAD, "--", *job], cwd=tmp_path, check=True, timeout=TIMEOUT_S)
+    sides = recorded.finding("lock-order-inversion")["evidence"]
+    assert all("nest" in [frame["function"] for frame in side["stack"]] for side in sides)

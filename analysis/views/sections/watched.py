@@ -63,7 +63,7 @@ def coverage(run: Run) -> Iterator[str]:
         spans.get(window.process, []).extend((max(window.start, run.start), max(window.end, run.start)))
     lengths = [max(times) - min(times) for times in spans.values() if times]
     seen, missed, unordered = [], [], _libraries_with_own_locks(run)
-    has_exceptions = bool(unordered) or any(process.missed_holds for process in run.processes)
+    has_exceptions = bool(unordered) or any(p.missed_holds or p.problem for p in run.processes)
     for level, what in _SEEN_AT.items():
         covered = sum(process.covered_ns[level] for process in processes)
         if not covered:

@@ -19,6 +19,7 @@ import numpy as np
 
 from ....base.errors import HostError
 from .. import abi
+from ..fence import Fence
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.shmget.argtypes = ctypes.c_int, ctypes.c_size_t, ctypes.c_int
@@ -66,8 +67,7 @@ class SharedMemory:
             seen_buckets=max(1, sizes["seen"] // _WAYS), lock_buckets=max(1, sizes["locks"] // _WAYS)
         )
         self.lock_buckets: int = header.lock_buckets
-        self._size = ctypes.sizeof(header)
-        header.seen = self._add(header.seen_buckets * ctypes.sizeof(abi.struct("seen_bucket")))
+        self._size, self._forgotten, self._fence = ctypes.sizeof(header), 0, Fence()
         pools = {name: header.pools[abi.CONSTANTS[f"RING_{name.upper()}"]] for name in _SHAPES}
         chunks = {name: _new_chunks(pool, _SHAPES[name], sizes[name], owner) for name, pool in pools.items()}
         for pool in pools.values():
@@ -76,9 +76,15 @@ class SharedMemory:
         [self.id], memory = _new_segments(self._size, self._size, owner)
         memory.write(bytes(header))
         self.header: Any = abi.struct("shared").from_buffer(memory)
-        self.seen = np.frombuffer(memory, abi.struct("seen_bucket"), header.seen_buckets, header.seen)
         owners = {name: np.frombuffer(memory, np.uint32, p.count, p.owners) for name, p in pools.items()}
         self.pools = {name: Pool(owners[name], each["head"], each["body"]) for name, each in chunks.items()}
+
+    def forget_site(self, site: int) -> None:
+        """Asks the library to send this site's stack again."""
+        self.header.forgotten[self._forgotten % len(self.header.forgotten)] = site
+        self._forgotten += 1
+        self._fence()
+        self.header.forgotten_count = self._forgotten
 
     def _add(self, size: int) -> int:
         """Returns the offset of a new part."""

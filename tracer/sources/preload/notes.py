@@ -39,6 +39,7 @@ class ImageFacts:
     is_new_python: bool = False  # it did so after an exec
     watched_since: int | None = None
     unwatched_since: int | None = None
+    bypass: int = 0  # an `enum bypass`, if some of its locks can't be seen
     locks: int = 0  # the address of its table of locks
     target: int = 0  # that of its `struct target`
     threads: dict[int, int] = field(default_factory=dict)  # by tid, the address of its `struct thread`
@@ -208,3 +209,5 @@ def _learn(image: ImageFacts, note: Any) -> None:
         image.becomes = (note.time, note.name) if note.name else None
     elif note.what == _WHAT["UNWATCHED"]:
         image.unwatched_since = note.time
+    elif note.what == _WHAT["BYPASSED"]:
+        image.bypass = note.arg

@@ -27,6 +27,17 @@ _NO_LIBRARY = (
 _SANDBOXED = (
     "It has restricted its system calls, so gilscope's library stopped. The eBPF engines can watch it."
 )
+_BYPASSED = {
+    abi.CONSTANTS["BYPASS_NAMESPACE"]: (
+        "The locks of the libraries that it loaded with dlmopen were not watched, since those have their own "
+        "copy of glibc. The rest of it was. The eBPF engines can watch it all."
+    ),
+    abi.CONSTANTS["BYPASS_BINDING"]: (
+        "The locks of the libraries that it loaded with RTLD_DEEPBIND, and calls through glibc's own handle, "
+        "were not watched. Another library wraps the same functions, or a security policy forbids "
+        "redirecting them. The rest of it was watched. The eBPF engines can watch it all."
+    ),
+}
 
 
 class PreloadProbes:
@@ -48,6 +59,8 @@ class PreloadProbes:
     def problem(self) -> str | None:
         if self._facts.unwatched_since:
             return _SANDBOXED
+        if self._facts.bypass:
+            return _BYPASSED.get(self._facts.bypass)
         is_overdue = self._end is not None or time.monotonic_ns() - self._probed_at > _START_TIMEOUT_NS
         return _NO_LIBRARY if is_overdue and not self._facts.has_library else None
 

@@ -32,7 +32,6 @@ from .memory import SharedMemory
 from .notes import ImageFacts, JobNotes
 from .probes import PreloadProbes
 from .rings import ChunkRing
-from .tables import bucket_index
 
 _VARIABLE = "GILSCOPE_PRELOAD"
 _SEPARATORS = re.compile("[ :]")  # in LD_PRELOAD
@@ -116,8 +115,7 @@ class PreloadSource:
         return abi.struct("loss")(min(loss.count, _MAX_LOSSES), first, last)
 
     def forget_site(self, site: int) -> None:
-        keys = self._memory.seen["keys"][bucket_index(site, len(self._memory.seen))]
-        keys[keys == site] = 0
+        self._memory.forget_site(site)
 
     def follow(self, pid: int) -> int:
         return self._notes.follow(pid)
