@@ -97,6 +97,7 @@ class RunProcess:
     role: str | None = None
     throttled_ns: int = 0  # of its cgroup, since it was first watched
     cpu_limit: float = 0.0  # that cgroup's, in CPUs
+    stopped_ns: int = 0  # by a signal, a debugger or the freezer
     title: str = ""  # what its job calls it, if anything: "rank 1", "DataLoader worker 2"
     pid_label: str = ""  # the rest of its label: "pid 42 on node7"
     is_only_python: bool = False  # so its threads need no word on which process they are in
@@ -137,6 +138,7 @@ class RunThread:
     # These need Header.scheduler. With the three before them, they add up to the time from `start` to `end`.
     other_wait_ns: int | None = None  # as in State.WAIT_OTHER
     ready_ns: int | None = None  # without a CPU, and in no wait
+    stopped_ns: int = 0  # the part of `ready_ns` in which it was stopped
     running_ns: int | None = None
     unwatched_ns: int | None = None
 

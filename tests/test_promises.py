@@ -41,7 +41,7 @@ KEYS = {
     "gaps": "process cause from_ns to_ns lost_events",
     "processes": "id pid host rank python free_threaded exit name parent problem missed_holds "
     "gil_utilization "
-    "gil_contention told_to_end_ns killed throttled_ns",
+    "gil_contention told_to_end_ns killed throttled_ns stopped_ns",
     "threads": "process tid name gil_acquisitions gil_hold_ns gil_wait_ns gilstate_ensures lock_wait_ns "
     "idle_ns state syscall waits_for holder_tid holds stack other_wait_ns ready_ns running_ns unwatched_ns",
     "locks": "id process name kind acquisitions contended wait_ns wait_p50_ns wait_p99_ns wait_max_ns "

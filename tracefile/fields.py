@@ -28,7 +28,8 @@ _UNSIGNED = range(1 << 64)
 _SIGNED = range(-(1 << 63), 1 << 63)
 _RANGES = {
     **dict.fromkeys(("time", "start", "end", "since", "kept_from", "told_to_end"), TIMES),
-    **dict.fromkeys(("wall_start", "switch_interval", "asleep_ns", "still_ns", "throttled_ns"), TIMES),
+    **dict.fromkeys(("wall_start", "switch_interval", "asleep_ns", "still_ns"), TIMES),
+    **dict.fromkeys(("throttled_ns", "stopped_ns"), TIMES),
     **dict.fromkeys(("waited_ns", "total_ns", "max_ns", "count", "left_out"), TIMES),
     **dict.fromkeys(("id", "process", "parent", "thread", "pid", "tid", "ns_tid"), IDS),
     **dict.fromkeys(("Site.id", "site", "lock", "address", "offset", "switch_number"), _UNSIGNED),

@@ -94,6 +94,7 @@ class Process:
     role: str | None = None  # what its job has it for: "renderer", "DataLoader worker"
     throttled_ns: int = 0  # for how long its cgroup has been throttled since it was first watched
     cpu_limit: float = 0.0  # how many CPUs that cgroup may use
+    stopped_ns: int = 0  # for how long a signal has stopped it. With Header.scheduler, the events say that.
     switch_intervals: tuple[SwitchInterval, ...] = ()  # in order. The first holds for earlier times too.
     missed_holds: bool = False  # the acquires and releases of one of its Python locks did not balance
 

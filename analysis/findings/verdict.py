@@ -27,6 +27,8 @@ _OPENINGS: dict[JobState, str] = {
 _LIMITING_SHARE = 0.5  # of the time, that one finding must have cost
 _STARVED_SHARE = 0.75  # of the time in which threads could have run
 _MIN_STARVED_NS = 2_000_000_000
+_STOPPED_SHARE = 0.25  # of the time. With more, its waits say little about the job.
+_MIN_STOPPED_NS = 1_000_000_000
 _NEWBORN_NS = 500_000_000
 _WORTH_TELLING_NS = 150_000_000  # of a wait that is under way
 
@@ -41,7 +43,7 @@ def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
     """`findings` are the worst first, and include the suppressed ones: their jobs are stuck all the same."""
     for state, opening in _OPENINGS.items():
         if finding := next((each for each in findings if each.job_state == state), None):
-            return Verdict(state, f"{opening}. {_answer(finding)}")
+            return Verdict(state, f"{opening}. {_answer(finding)} {_stop(run)}".strip())
     if reason := _why_unknown(run):
         return Verdict("unknown", f"Too little was seen to say: {reason}.")
     if at_work := [n for n in _python_nodes(moments) if n.snapshot.frozen and not n.idle]:
@@ -50,7 +52,7 @@ def judge(run: Run, findings: Sequence[Finding], moments: Moments) -> Verdict:
             "No deadlock shows in this core file, and a core can't say how long a wait had lasted. "
             f"When it was written, {_chain_clause(run, _longest_chain(at_work))}",
         )
-    if limit := _limit(run, findings):
+    if limit := _stop(run) or _limit(run, findings):
         return Verdict("limited", limit)
     serious = [finding for finding in findings if finding.severity != "info"]
     more = _answer(serious[0]) if serious else _under_way(run, moments)
@@ -88,8 +90,22 @@ def _limit(run: Run, findings: Sequence[Finding]) -> str:
     return " ".join([_gil_limit(run, limited), *map(_answer, on_gil[:1])]) if limited else _cpu_limit(run)
 
 
+def _stop(run: Run) -> str:
+    """Says for how long the job was stopped, or returns "" if that doesn't matter."""
+    pythons = [process for process in run.processes if process.python]
+    enough_ns = max(_MIN_STOPPED_NS, _STOPPED_SHARE * (run.duration_ns - run.start))
+    if not (stopped := [process for process in pythons if process.stopped_ns >= enough_ns]):
+        return ""
+    longest = max(stopped, key=lambda process: process.stopped_ns)
+    is_whole = all(p in stopped or p.end - p.start < longest.stopped_ns for p in pythons)
+    return (
+        f"{'The job' if is_whole else f'In this job, {process_phrase(longest)}'} was stopped for "
+        f"{duration(longest.stopped_ns)}, as by Ctrl-Z, SIGSTOP or a debugger. Waits may include that time."
+    )
+
+
 def _cpu_limit(run: Run) -> str:
-    ready_ns = sum(thread.ready_ns or 0 for thread in run.threads)
+    ready_ns = sum((thread.ready_ns or 0) - thread.stopped_ns for thread in run.threads)
     wanted_ns = ready_ns + sum(thread.running_ns or 0 for thread in run.threads)
     enough_ns = max(
         _MIN_STARVED_NS, _LIMITING_SHARE * (run.duration_ns - run.start), _STARVED_SHARE * wanted_ns

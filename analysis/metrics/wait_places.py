@@ -76,6 +76,7 @@ class WaitPlaces:
         self.places = PlaceSums.empty()
         self.enders, self.wakers = Tally(EnderSums), Tally(WakerSums)
         self.ready_ns = np.empty(0, np.int64)  # by thread: without a CPU, and in no wait
+        self.stopped_ns = np.empty(0, np.int64)  # by thread: the part of that in which it was stopped
         self.sampled_ns = np.empty(0, np.int64)  # by thread: for how long the timer found it running
 
     def move(self, new_locks: Array) -> None:
@@ -137,8 +138,8 @@ class WaitPlaces:
 
     def _add_cpu_times(self, step: Step) -> None:
         count, events = len(self._timeline.numbering.threads), step.events[step.events.time > self._start]
-        self.ready_ns, self.sampled_ns = (
-            np.pad(t, (0, count - len(t))) for t in (self.ready_ns, self.sampled_ns)
+        self.ready_ns, self.stopped_ns, self.sampled_ns = (
+            np.pad(t, (0, count - len(t))) for t in (self.ready_ns, self.stopped_ns, self.sampled_ns)
         )
         samples, ready = events[events.type == int(Type.RUNNING)], ready_spans(events)
         self.sampled_ns += sums(samples.thread, samples.arg.astype(np.int64), count)
@@ -149,3 +150,4 @@ class WaitPlaces:
         start = np.minimum(np.maximum(np.maximum(ready.start, self._start), watched_from), end)
         outside_waits = end - start - self._history.waiting_within(ready.thread, start, end)
         self.ready_ns += sums(ready.thread, outside_waits, count)
+        self.stopped_ns += sums(ready.thread, outside_waits * (ready.stopped != 0), count)

@@ -208,7 +208,7 @@ def _process(process: RunProcess) -> Json:
         process,
         "id pid host rank python free_threaded exit name role parent problem missed_holds "
         "gil_utilization gil_contention "
-        "throttled_ns",
+        "throttled_ns stopped_ns",
     ) | {
         "told_to_end_ns": process.told_to_end,
         "killed": process.killed.name.lower() if process.killed else None,

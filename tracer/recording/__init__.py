@@ -15,6 +15,7 @@ snapshot_taker.py     Takes snapshots when a process may hang.
 hang_watch.py         Decides from snapshots that aren't written whether a job hangs without any event.
 task_sampler.py       Samples asyncio's tasks.
 throttling.py         Notes for how long each process's cgroup was throttled.
+stops.py              Notes for how long each process was stopped, where the source can't tell.
 inherited_locks.py    Checks whether a forked child has freed the locks that it inherited.
 
 An *image* is one program in one process, from a fork or an exec until the next exec or the exit. A launched

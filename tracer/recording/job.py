@@ -131,7 +131,7 @@ class Job:
         noticed = min(received, seen[-1].time)  # the witness runs on while we are stopped
         has_it = self.was_sent(number, noticed) or procfs.ignores_signal(self.root, number)
         return (
-            Addressee.JOB if has_it and not had_ended and _is_in_our_group(self.root) else Addressee.GILSCOPE
+            Addressee.JOB if has_it and not had_ended and is_in_our_group(self.root) else Addressee.GILSCOPE
         )
 
     def _new_sightings(self, number: int, received: int) -> list[Sighting]:
@@ -154,7 +154,7 @@ class Job:
         seen = self._witness.sightings(number, received - _NOTICE_DELAY_NS) if None in known.values() else []
         return {
             pid: seen[-1].time
-            if seen and _is_in_our_group(pid) and not procfs.ignores_signal(pid, number)
+            if seen and is_in_our_group(pid) and not procfs.ignores_signal(pid, number)
             else sent or 0
             for pid, sent in known.items()
         }
@@ -262,7 +262,7 @@ class Job:
         return False
 
 
-def _is_in_our_group(pid: int) -> bool:
+def is_in_our_group(pid: int) -> bool:
     with suppress(ProcessLookupError):
         return os.getpgid(pid) == os.getpgrp()
     return False

@@ -29,6 +29,7 @@ from .own_process import RECORDING_SETTINGS
 from .prober import Prober, write_coverage
 from .snapshot_taker import SnapshotTaker
 from .stack_reader import StackReader
+from .stops import StopTimer
 from .throttling import note_throttling
 from .tree import Tree
 from .witness import Witness
@@ -67,6 +68,7 @@ class Recorder:
         self._stack = ExitStack()
         self._launch: Launch | None = None
         self._hold: StartHold | None = None
+        self._stops: StopTimer | None = None
         self._stopping = threading.Event()
         self._drain_pause_s = _FAST_DRAIN_EVERY_S
         self._drain_failure: BaseException | None = None
@@ -171,6 +173,8 @@ class Recorder:
         if hold := launch.hold:
             self._hold = hold
             self._poll.register(hold.fd, select.POLLIN)
+        if not self.header.scheduler:
+            self._stops = StopTimer(launch.pid, living)
         self._tree.adopt(launch.pid)
         launch.start(self._source)
 
@@ -248,6 +252,8 @@ class Recorder:
         for image in self._tree.living.values():
             write_coverage(image, self._covered_until)
         note_throttling(image for image in self._tree.living.values() if image.probes)
+        if self._stops:
+            self._stops.look()
         # A stack that is still to be named needs its process and thread. On a busy host there is always one.
         before = max(self._stacks.oldest(now), now - _LONGEST_LINGER_NS) - _LINGER_NS
         self._tree.forget_ended(before)
@@ -275,6 +281,8 @@ class Recorder:
                 fast = self._source.limit_overhead() or floods
                 self._drain_pause_s = _FAST_DRAIN_EVERY_S if fast else _DRAIN_EVERY_NS / 1e9
                 self._stacks.drain()
+                if self._stops:
+                    self._stops.tick()
                 now = time.monotonic_ns()
                 if now - drained >= _DRAIN_EVERY_NS:
                     drained = now
@@ -310,6 +318,8 @@ class Recorder:
         self._events.drain()
         self._events.write(everything=True)
         self._note_commands_exit()
+        if self._stops:
+            self._stops.look()
         self._stacks.finish(lambda: bool(self._tree.living) or self._is_interrupted(), progress)
         if not self.ready:
             raise self._prober.error or self._saw_no_python()

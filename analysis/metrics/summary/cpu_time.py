@@ -38,6 +38,9 @@ def _add_thread_times(run: Run, period: Period) -> None:
         waited = idle[number] + other[number] + (thread.gil_wait_ns or 0) + (thread.lock_wait_ns or 0)
         watched = covered(process, Level.WAITS, thread.start - shift, thread.end - shift)
         thread.ready_ns = min(int(counted.ready_ns[number]), max(0, watched - waited))
+        thread.stopped_ns = min(int(counted.stopped_ns[number]), thread.ready_ns)
+        owner = run.processes[thread.process]
+        owner.stopped_ns = max(owner.stopped_ns, thread.stopped_ns)
         thread.running_ns = max(0, watched - waited - thread.ready_ns)
         if has_losses:  # a wait that began before one ends with it, so only the timer can tell
             thread.running_ns = min(thread.running_ns, int(counted.sampled_ns[number]))

@@ -43,6 +43,7 @@ def add_processes(run: Run, period: Period) -> None:
                 role=record.role,
                 throttled_ns=record.throttled_ns,
                 cpu_limit=record.cpu_limit,
+                stopped_ns=min(record.stopped_ns, end - start),
                 covered_ns={level: stretches.covered(number, level, period.start, now) for level in Level},
             )
         )

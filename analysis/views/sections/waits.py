@@ -72,7 +72,7 @@ def write_thread_times(writer: SectionWriter, run: Run) -> None:
     groups = [(who(run, [thread.id])[0], [thread]) for thread in threads[:cut]]
     groups += [(f"{len(threads) - cut:,} more threads", threads[cut:])] * (cut < len(threads))
     shares = [_shares(some) for _, some in groups]
-    shown = [name for name in _STATES if name == "running" or any(row[name] >= 0.005 for row in shares)]
+    shown = [name for name in shares[0] if name == "running" or any(row[name] >= 0.005 for row in shares)]
     writer.heading("Where each thread's time went")
     writer.table(
         ["thread", "watched", *shown],
@@ -89,7 +89,9 @@ def _watched_ns(threads: Sequence[RunThread]) -> int:
 
 def _shares(threads: Sequence[RunThread]) -> dict[str, float]:
     watched = _watched_ns(threads)
-    return {name: sum(getattr(t, field) or 0 for t in threads) / watched for name, field in _STATES.items()}
+    shares = {name: sum(getattr(t, field) or 0 for t in threads) / watched for name, field in _STATES.items()}
+    stopped = sum(thread.stopped_ns for thread in threads) / watched
+    return shares | {"no CPU": shares["no CPU"] - stopped, "stopped": stopped}
 
 
 def locks_are_negligible(run: Run) -> bool:
