@@ -48,3 +48,10 @@ def test_dump_is_not_offered_as_a_way_to_do_without_root(folder):
         target.stdout.readline()
         done = finished(*USER, GILSCOPE, "record", "-p", target.pid, cwd=folder)
     assert (done.returncode, "ptrace_scope is 1" in done.stderr) == (2, True), done.stderr
+
+
+def test_dump_says_that_yama_is_why_it_may_not_read(folder):
+    with running(*USER, python_for("debian"), "-c", "print(flush=True); input()") as target:
+        target.stdout.readline()
+        done = finished(*USER, GILSCOPE, "dump", "-p", target.pid, cwd=folder)
+    assert (done.returncode, "ptrace_scope is 1" in done.stderr) == (2, True), done.stderr

@@ -18,6 +18,7 @@ from ...base.errors import HostError, TargetError
 from ...tracefile.levels import Level
 from ...tracefile.records import Header
 from ..binary.cpu import CPU
+from . import yama
 from .host import Relations
 from .view import Schedule, Syscall, ThreadStatus
 
@@ -320,7 +321,7 @@ def check_readable(pid: int) -> int:
         Path(f"/proc/{pid}/mem").open("rb").close()
     except PermissionError:
         raise TargetError(
-            f"You have no permission to read process {pid}.",
+            f"You have no permission to read process {pid}. {yama.restriction()}".strip(),
             "Run gilscope with sudo. Without root, or in a container, it needs CAP_SYS_PTRACE and "
             "CAP_DAC_READ_SEARCH.",
         ) from None
