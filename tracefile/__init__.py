@@ -30,6 +30,7 @@ holds.py            The rule by which takes and releases pair up into holds.
   A trace in memory:
 recording.py        `Sink` and `Recording`.
 recent.py           A Recording that forgets what has ended.
+graphs.py           Splits a graph into its parts.
 orders.py           Thins a lock order to what can matter.
 arrays.py           Fast operations on tables and columns.
 

@@ -161,7 +161,9 @@ class Site:
     cut: bool = False  # outer frames are missing
     primitive: Kind = Kind.NONE  # for a wait, what the frames show that it waits on
     variable: str | None = None  # the Python lock taken here, such as "logging._lock" or "Handler.lock"
-    text: str | None = None  # a thrown type, an imported module, or a label's name
+    # A thrown type, an imported module, or a label's name. Where a Python lock is taken through a global
+    # variable, that variable's full name; if it may be one of several, each is on a line of its own.
+    text: str | None = None
     sections: tuple[int, ...] = ()  # indexes of the frames that opened the critical sections in force
     need: Need | None = None  # for a recorded wait that is for no lock, what it is for. It has no releasers.
     purpose: Purpose | None = None  # for a recorded wait, why the thread waits

@@ -16,6 +16,7 @@ semaphores.py      Finds and reads multiprocessing's locks and semaphores.
 tasks.py           Finds asyncio's tasks, and the chain of coroutines that each is in.
 task_table.py      Reads in bulk where each of very many tasks is.
 task_layouts.py    The offsets that those two need, in each version.
+global_names.py    Tells which global variable a name on a source line means.
 lock_names.py      Names a lock by the source line that takes it.
 loops.py           Finds the loop around a source line, and tells what shape it has.
 loans.py           Reads from a function's source what it takes, and is to give back.
