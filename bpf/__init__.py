@@ -32,6 +32,7 @@ build.py        Compiles the objects and the library.
 uprobes.h       Finds out what a uprobe's hit means.
 calls.h         Sends each watched call to its handler.
 scheduler.h     Follows sleeps, wake-ups and preemption.
+wakers.h        Tells a wake-up by a thread from one by an interrupt.
 timer.h         Samples the threads that run.
 processes.h     Follows fork, exec and exit.
 notes.h         Sends notes.

@@ -501,6 +501,14 @@ struct settings {
 	u32 signal_group_exit_code;
 	u32 pid_level;
 	u32 pid_numbers;
+	/* These are 0 if the kernel lacks any of them. `cpu_` ones are offsets among a CPU's variables: see wakers.h. */
+	u32 task_group_queue;
+	u32 group_run_queue;
+	u32 cpu_run_queue;
+	u32 cpu_backlog_state;
+	u32 cpu_backlog_node;
+	u32 preempt_count; /* among a CPU's variables on x86-64, and in the task on arm64 */
+	u32 hard_interrupt_bits; /* in that count */
 	u32 ns_level; /* how deeply the recorder's PID namespace is nested; locate_recorder sets it */
 	u32 iterated_pid; /* the process whose registers the task iterator writes */
 	u64 ns; /* the kernel's address of the recorder's PID namespace; locate_recorder sets it */

@@ -18,12 +18,10 @@
 #include "steps.h"
 #include "threads.h"
 #include "waits.h"
+#include "wakers.h"
 
 /* The bits of a task's state. With none of them set, it is ready to run. */
 enum { STATE_UNINTERRUPTIBLE = 2, STATE_STOPPED = 4, STATE_TRACED = 8 };
-
-#define NOT_IN_CALL -1 /* the system call number of a thread that an interrupt or a fault took into the kernel */
-#define KERNEL_STACK_BYTES 16384 /* No task's kernel stack is smaller, or is used deeper. */
 
 #define SLEEPS_PER_FLUSH 16
 
@@ -39,12 +37,6 @@ static __always_inline void count_sleep(struct thread *thread)
 	if (process)
 		__atomic_fetch_add(&process->sleeps, thread->sleeps, __ATOMIC_RELAXED);
 	thread->sleeps = 0;
-}
-
-/* Returns the number of the system call that the thread with these saved registers is in. */
-static __always_inline s32 call_number(u64 registers)
-{
-	return read_kernel_u32(registers + WORD_BYTES * REG_SYSCALL_NUMBER);
 }
 
 /* Returns whether a call is pause(), with which the interpreter parks a thread for good. */
@@ -175,26 +167,6 @@ static __always_inline int handle_switch(u8 preempted, u64 previous, u64 next)
 	return 0;
 }
 
-/*
- * Returns whether the current task itself causes a wake-up, and not an interrupt that happened to land on it.
- *
- * An interrupt has a stack of its own, or finds the task in no system call. What a task sends to a local
- * socket is delivered on that stack too, before its call returns.
- */
-static __always_inline int current_task_wakes(struct thread *sleeper, void *context)
-{
-	u64 registers = bpf_task_pt_regs(bpf_get_current_task_btf());
-	s32 call = call_number(registers);
-	int on_own_stack = registers - (u64)context < KERNEL_STACK_BYTES;
-
-	if (sleeper->futex_lock || sleeper->waits_for_gil)
-		return on_own_stack && (call == SYS_FUTEX || call == SYS_EXIT);
-	if (on_own_stack)
-		return call != NOT_IN_CALL;
-	return sleeper->step.call != SYS_CLOCK_NANOSLEEP &&
-	       (call == SYS_WRITE || call == SYS_WRITEV || call == SYS_SENDTO || call == SYS_SENDMSG || call == SYS_CONNECT);
-}
-
 /* Runs at each wake-up, in the context that causes it. It may come before the sleeper's own switch has ended. */
 static __always_inline int handle_waking(void *context, u64 task)
 {
@@ -209,6 +181,6 @@ static __always_inline int handle_waking(void *context, u64 task)
 	if (!thread)
 		return 0;
 	thread->woken_at = clock_now(settings);
-	thread->waker = current_task_wakes(thread, context) ? current_tid(settings) ?: UNKNOWN_WAKER : 0;
+	thread->waker = current_task_wakes(settings, thread, context) ? current_tid(settings) ?: UNKNOWN_WAKER : 0;
 	return 0;
 }

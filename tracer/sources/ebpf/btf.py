@@ -12,7 +12,7 @@ from pathlib import Path
 
 VMLINUX = Path("/sys/kernel/btf/vmlinux")
 
-_STRUCT, _UNION, _FUNCTION = 4, 5, 12
+_STRUCT, _UNION, _FUNCTION, _SECTION = 4, 5, 12, 15
 # A type takes three 32-bit words. By its kind, a fixed number of words follows, or some for each member.
 _EXTRA_WORDS = {1: 1, 3: 3, 14: 1, 17: 1}
 _WORDS_PER_MEMBER = {4: 3, 5: 3, 6: 2, 13: 2, 15: 3, 19: 3}
@@ -58,6 +58,18 @@ class Btf:
         offset, words = self._name_offset(name.encode()), self._words
         named = (id for id, position in enumerate(self._positions) if id and words[position] == offset)
         return next((id for id in named if words[self._positions[id] + 1] >> 24 & 31 == _FUNCTION), 0)
+
+    def cpu_variables(self) -> dict[str, int]:
+        """Returns the offset of each variable that every CPU has a copy of, by its name."""
+        name, words, found = self._name_offset(b".data..percpu"), self._words, {}
+        sections = (
+            p for p in reversed(self._positions) if words[p] == name and words[p + 1] >> 24 == _SECTION
+        )
+        if position := next(sections, 0):
+            for at in range(position + 3, position + 3 + 3 * (words[position + 1] & 0xFFFF), 3):
+                start = self._strings + words[self._positions[words[at]]]
+                found[self._data[start : self._data.index(0, start)].decode()] = words[at + 1]
+        return found
 
     def _name_offset(self, name: bytes) -> int:
         return int(self._data.find(b"\0%s\0" % name, self._strings) + 1 - self._strings)
