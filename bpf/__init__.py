@@ -19,6 +19,7 @@ site     A hash of where a thread is. An event has a site in place of a stack.
 capture  The stack of a site. It is sent when the site is new.
 birth    A number that tells a lock from others that have lived at the same address.
 hold     One lock that one thread holds, with when and where it was taken. A thread's holds are its held set.
+         The probes *list* a few of them, and *set aside* the others, which the recorder then keeps.
 order    A blocking request for a lock, with the thread's held set at that moment.
 note     A record about a process, a thread or a mapping. Notes have a ring of their own.
 

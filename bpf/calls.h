@@ -218,6 +218,8 @@ static __always_inline void begin_call(struct hit *hit, u32 op, u64 first)
 		end_initializer(hit, op == OP_GUARD_RELEASE ? first : 0);
 	barrier();
 	prune_holds(hit);
+	barrier();
+	make_room_for_hold(hit);
 }
 
 /* Handles a call, once begin_call() has run and the step has its stack pointers. */

@@ -143,7 +143,7 @@ static __always_inline void took_gil(struct hit *hit)
 
 	/* Locks that it holds now were held while it asked for the GIL. */
 	thread->order.gil.lock = 0;
-	if (thread->order.depth)
+	if (thread->order.depth | thread->aside_holds)
 		plan_step(hit, TYPE_ACQUIRE, KIND_GIL, gil, 0, DO_SITE | DO_ORDER | DO_EMIT);
 	else
 		plan_step(hit, TYPE_ACQUIRE, KIND_GIL, gil, 0, DO_EMIT);

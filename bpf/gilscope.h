@@ -12,7 +12,8 @@
 
 #include "types.h"
 
-#define MAX_HELD 48 /* locks in a thread's held set */
+#define MAX_HELD 16 /* holds in a thread's list. Before that is full, they are set aside: see holds.h. */
+#define UNLISTED_RELEASE 1 /* The `arg` of a RELEASE that may end a hold which was set aside. */
 #define MAX_FRAMES 256 /* Python frames in a capture */
 #define MAX_NEW_CODES 64 /* code objects sent with a capture */
 #define MAX_PAGES 16 /* pages of native stack sent with a capture */
@@ -128,10 +129,14 @@ struct hold {
 	u8 recursive; /* 1 if an unlock may leave the mutex held */
 };
 
-/* A blocking request for a lock. In the ring it is followed by the holds that its thread had just then. */
+/*
+ * A blocking request for a lock. In the ring it is followed by the holds that its thread had listed just then.
+ * If the request has no kind, there is none: those holds, except the initializers', are being set aside.
+ */
 struct order {
 	struct hold request;
 	struct hold gil; /* Its `lock` is 0 if the thread holds no GIL. */
+	s64 deep_since; /* since when the thread has had holds set aside, or 0 */
 	u32 tid;
 	u32 image;
 	u32 count; /* how many times this order has been made, at least */
@@ -432,8 +437,9 @@ struct thread {
 	u32 window;
 	u64 last_gil; /* the address of the GIL that it used last */
 	u64 tstate; /* its thread state, while it holds the GIL */
-	u64 held_hash; /* the sum of its held locks' hashes */
-	u64 site_hash; /* the sum of its held locks' sites */
+	u64 held_hash; /* the sum of its listed holds' hashes */
+	u64 aside_hash; /* the same for those that are set aside */
+	u64 site_hash; /* the sum of its listed holds' sites */
 	u64 wanted_sp; /* the stack pointer on entry to the function whose result is awaited, or 0 */
 	u64 next_sem; /* the semaphore that a Lock's or an RLock's acquire is about to try */
 	u64 next_sem_field; /* the field of that object that points to the semaphore */
@@ -443,7 +449,7 @@ struct thread {
 	u32 relocking; /* 1 if its condition wait has woken, and it is taking `wanted` back */
 	u32 waits_for_gil; /* 1 if the WAIT for the GIL has been sent, so that further polls send none */
 	u32 handovers; /* the target's `handovers` when the held set was last checked */
-	u32 excess_holds; /* how many holds did not fit in `held` */
+	u32 aside_holds; /* how many of its holds are set aside, at most */
 	u32 once_holds; /* how many of its holds are of a pthread_once */
 	u32 wanted_op; /* the `enum op` of the function whose result is awaited */
 	s64 last_order; /* when it last asked for a lock while it held another */
@@ -455,7 +461,7 @@ struct thread {
 	struct hold released; /* its latest hold to end, if it asked for another lock during that */
 	struct step step;
 	struct step sample; /* The timer has its own step, since it may interrupt any other probe. */
-	struct order order; /* Its `gil` and `depth` are always current. The rest is set when it is sent. */
+	struct order order; /* Its `gil`, `deep_since` and `depth` are always current. The rest is set when it is sent. */
 	struct hold held[MAX_HELD]; /* This must follow `order`, so that one copy sends both. */
 };
 

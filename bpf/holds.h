@@ -1,5 +1,11 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* Gives each lock an identity, and keeps each thread's set of held locks. */
+/*
+ * Gives each lock an identity, and keeps each thread's set of held locks.
+ *
+ * A thread may hold any number of locks, but only a few are *listed* here. When the list fills up, its holds are
+ * *set aside*: the recorder keeps them, and learns of their ends from the events. So no hit costs more for
+ * the locks that its thread holds. tracer/recording/set_aside.py is the other half.
+ */
 #pragma once
 
 #include "events.h"
@@ -58,7 +64,9 @@ static __always_inline void set_birth(struct hit *hit, struct hold *hold, struct
 
 /* ---- The held set ---- */
 
-/* Adds a hold to the thread's held set. If the set is full, the hold is only counted. */
+#define MAX_LISTED_WHEN_DEEP 4 /* Each order copies the list, and a thread that has many locks may take many more. */
+
+/* Adds a hold to the thread's list. Only nested initializers can fill that, since they are never set aside. */
 static __always_inline void push_hold(struct hit *hit, struct hold *hold)
 {
 	struct thread *thread = hit->thread;
@@ -66,7 +74,7 @@ static __always_inline void push_hold(struct hit *hit, struct hold *hold)
 
 	barrier_var(depth);
 	if (depth >= MAX_HELD) {
-		thread->excess_holds++;
+		count_loss(hit->settings, CAUSE_NESTING, hit->now);
 		return;
 	}
 	thread->held[depth] = *hold;
@@ -75,7 +83,7 @@ static __always_inline void push_hold(struct hit *hit, struct hold *hold)
 	thread->site_hash += hold->site;
 }
 
-/* Removes a hold from the thread's held set, and moves the last hold into its place. */
+/* Removes a hold from the thread's list, and moves the last hold into its place. */
 static __always_inline void drop_hold(struct thread *thread, struct hold *hold)
 {
 	u64 last = thread->order.depth - 1;
@@ -89,7 +97,7 @@ static __always_inline void drop_hold(struct thread *thread, struct hold *hold)
 	thread->order.depth = last;
 }
 
-/* Returns the thread's hold of the lock at `address`, or 0. The search starts at the likeliest, the last. */
+/* Returns the thread's listed hold of the lock at `address`, or 0. The search starts at the likeliest, the last. */
 static __always_inline struct hold *find_hold(struct thread *thread, u64 address)
 {
 	/* The index is kept in a map, so that the verifier sees one result whichever iteration found it. */
@@ -109,7 +117,23 @@ static __always_inline struct hold *find_hold(struct thread *thread, u64 address
 	return 0;
 }
 
-/* Sends a RELEASE and ends the hold. `hold` is 0 if the lock is not in the thread's held set. */
+/* Sends the RELEASE of a hold that is not listed. It was set aside, or else it began before the window did. */
+static __always_inline void release_unlisted(struct hit *hit, u64 address, u32 kind, u32 flags)
+{
+	struct thread *thread = hit->thread;
+	struct lock *lock = known_lock(hit, address);
+	u64 id = tagged_address(address, lock);
+
+	thread->aside_hash -= mix_hash(id, lock ? lock->birth : 0);
+	barrier();
+	emit_event_for(hit, thread->tid, TYPE_RELEASE, kind, id, 0, UNLISTED_RELEASE, flags | gil_flag(thread));
+	if (thread->aside_holds > 1)
+		thread->aside_holds--;
+	else
+		thread->aside_holds = thread->aside_hash = thread->order.deep_since = 0;
+}
+
+/* Sends a RELEASE and ends the hold. `hold` is 0 if the lock is not in the thread's list. */
 static __always_inline void release_hold(struct hit *hit, struct hold *hold, u64 address, u32 kind, u32 flags)
 {
 	struct thread *thread = hit->thread;
@@ -122,9 +146,7 @@ static __always_inline void release_hold(struct hit *hit, struct hold *hold, u64
 		drop_hold(thread, hold);
 		return;
 	}
-	emit_event(hit, TYPE_RELEASE, kind, tagged_address(address, known_lock(hit, address)), flags);
-	if (thread->excess_holds)
-		thread->excess_holds--;
+	release_unlisted(hit, address, kind, flags);
 }
 
 /* Returns whether the thread still has this hold. For a pthread_once that has ended, it sends the RELEASE. */
@@ -171,5 +193,43 @@ static __always_inline void prune_holds(struct hit *hit)
 			break;
 		if (!still_held(hit, &thread->held[index]))
 			drop_hold(thread, &thread->held[index]);
+	}
+}
+
+/* Sets the listed holds aside, if the list has no room for the next. An initializer's stays, since it is watched. */
+static __always_inline void make_room_for_hold(struct hit *hit)
+{
+	struct thread *thread = hit->thread;
+	struct order *order = &thread->order;
+	u64 depth = order->depth;
+
+	/* One place is left for the mutex that the next hit may find a condition wait to have taken back. */
+	if (depth < (order->deep_since ? MAX_LISTED_WHEN_DEEP : MAX_HELD - 1))
+		return;
+	order->deep_since = order->deep_since ?: hit->now;
+	order->request.since = hit->now;
+	order->request.kind = KIND_NONE;
+	order->tid = thread->tid;
+	order->image = thread->image;
+	barrier_var(depth);
+	if (depth > MAX_HELD || output_order(order, sizeof(*order) + depth * sizeof(struct hold)))
+		count_loss(hit->settings, CAUSE_RING, hit->now);
+	thread->cursor = order->depth;
+#pragma nounroll
+	for (int i = 0; i < MAX_HELD; i++) {
+		struct hold *hold;
+		u64 index;
+
+		barrier();
+		index = --thread->cursor;
+		barrier_var(index);
+		if (index >= MAX_HELD)
+			break;
+		hold = &thread->held[index];
+		if (hold->kind == KIND_GUARD || hold->kind == KIND_ONCE)
+			continue;
+		thread->aside_holds++;
+		thread->aside_hash += mix_hash(hold->lock, hold->birth);
+		drop_hold(thread, hold);
 	}
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
  * Reports the order in which locks are taken. An order lists everything that was held at a request, so it
- * stays true whatever events are lost around it.
+ * stays true whatever events are lost around it. Only holds that were set aside are left for the recorder to add.
  */
 #pragma once
 
@@ -49,15 +49,11 @@ static __always_inline void send_order(struct hit *hit, struct hold *request)
 	u64 depth = order->depth, gil = order->gil.lock, key;
 	struct seen *seen, fresh = { .count = 1, .tid = thread->tid };
 
-	if (!depth && !gil)
+	if (!(depth | gil | order->deep_since))
 		return;
 	thread->last_order = hit->now;
-	if (thread->excess_holds) {
-		/* A lock that is missing from the held set may be the one that makes this order safe. */
-		count_loss(hit->settings, CAUSE_NESTING, hit->now);
-		return;
-	}
-	key = mix_hash(mix_hash(request->site + hit->target->order_round, request->lock), thread->held_hash ^ request->birth ^ gil);
+	key = mix_hash(request->site + hit->target->order_round, request->lock);
+	key = mix_hash(key, (thread->held_hash + thread->aside_hash) ^ request->birth ^ gil);
 	/* It matters whether the GIL was held without a break since the first held lock was taken. */
 	key = mix_hash(key, request->flags ^
 			    (depth ? (u64)(order->gil.since - thread->held[0].since) >> 63 << HOLD_FLAG_BITS : 0));

@@ -102,7 +102,13 @@ static __always_inline void release_python_lock(struct hit *hit, u64 address)
 		}
 		lock->holder = 0;
 		kind = lock->kind;
-	} else if (!hold || (lock && lock->birth == hold->birth)) {
+	} else if (!hold) {
+		/* The map may have forgotten a lock whose hold was set aside. If so, the recorder supplies its kind. */
+		if (hit->thread->aside_holds)
+			emit_event_for(hit, hit->thread->tid, TYPE_RELEASE, KIND_NONE, address, 0, UNLISTED_RELEASE,
+				       gil_flag(hit->thread));
+		return;
+	} else if (lock && lock->birth == hold->birth) {
 		return;
 	}
 	/* A hold must end even if the map has forgotten its lock, or it would be part of every later order. */

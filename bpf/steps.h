@@ -40,9 +40,10 @@ static __always_inline void begin_step(struct hit *hit)
 	if (thread->window == hit->target->window && thread->window)
 		return;
 	thread->window = hit->target->window;
-	thread->order.depth = thread->excess_holds = thread->once_holds = thread->waits_for_gil = 0;
+	thread->order.depth = thread->aside_holds = thread->once_holds = thread->waits_for_gil = 0;
 	thread->held_hash = thread->site_hash = thread->wanted_sp = thread->next_sem = thread->cond = 0;
 	thread->wanted.lock = thread->released.lock = thread->initializer = 0;
+	thread->aside_hash = thread->order.deep_since = 0;
 	refresh_gil_hold(hit);
 }
 

@@ -20,7 +20,8 @@ from .stretches import HOLD_LEVEL, Stretches
 from .tables import Events, EventsWithSites, Holds
 
 # Locks that are freed while held look held for ever. Past this many, a thread's oldest are forgotten.
-MAX_OPEN_HOLDS = 1024
+MAX_OPEN_HOLDS = 1 << 20
+MAX_LEFT_HOLDS = 1024  # that ended threads have left open, in a live analysis
 
 
 @dataclass(kw_only=True)
@@ -84,7 +85,7 @@ class HoldPairer:
         """Forgets the holds of the `dead` threads, and all but the latest that the `ended` ones left open."""
         rows = self.unfinished[~dead[self.unfinished.thread]]
         left = np.sort(rows.time[ended[rows.thread]])
-        oldest = left[-MAX_OPEN_HOLDS] if len(left) > MAX_OPEN_HOLDS else -NEVER_NS
+        oldest = left[-MAX_LEFT_HOLDS] if len(left) > MAX_LEFT_HOLDS else -NEVER_NS
         self.unfinished = rows[~ended[rows.thread] | (rows.time >= oldest)]
 
     def _relevant(self, events: Events) -> EventsWithSites:

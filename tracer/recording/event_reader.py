@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections import deque
 
 import numpy as np
 
-from ...tracefile.events import ADDRESS_MASK, EVENT, ORDER, Type
+from ...tracefile.events import ADDRESS_MASK, EVENT, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink, Table
 from ...tracefile.records import LockName
@@ -16,11 +15,10 @@ from ..sources import abi
 from ..sources.source import Source
 from .image import Image
 from .notes import NoteReader
+from .order_writer import OrderWriter
 from .tree import Tree
 
 _RAW = np.dtype(abi.struct("event"))
-_HOLD = np.dtype(abi.struct("hold"))
-_ORDER_HEAD = np.dtype(abi.struct("order"))
 # A thread can be preempted between reading the clock and writing its event. One that is later than
 # this gets the time of the last event that went out.
 _REORDER_NS = 100_000_000
@@ -45,6 +43,7 @@ class EventReader:
         self._event_ring, self._order_ring = source.ring("events"), source.ring("orders")
         self._drained: deque[tuple[Table, int]] = deque()  # with the time up to which the ring is empty
         self._orders: deque[list[bytes]] = deque()
+        self._order_writer = OrderWriter(sink, self._image, self._thread_ids)
         self._pending = np.empty(0, _RAW)
         self._ended_threads: deque[tuple[int, Image, int]] = deque()
 
@@ -63,10 +62,11 @@ class EventReader:
         orders = [raw for _ in range(len(self._orders)) for raw in self._orders.popleft()]
         self._notes.read()  # every image in them is older than they are
         if orders:
-            self._write_orders(orders)
+            self._order_writer.add(orders)
         for gap in self._source.new_losses():
             self._sink.add(gap)
             self.lost += gap.lost
+            self._order_writer.note_gap(gap)
         raw = _join([self._pending, *(batch for batch, _ in batches)], _RAW)
         limit = batches[-1][1] - _REORDER_NS if batches else self.written_until
         raw = np.take(raw, np.argsort(raw["time"], kind="stable"))  # which copies raw bytes too
@@ -74,8 +74,9 @@ class EventReader:
         raw, self._pending = raw[:count], raw[count:]
         labels = np.flatnonzero(raw["type"] == Type.LABEL)
         if len(requests := labels[raw["arg"][labels] == _TAKE_SNAPSHOTS]):
-            raw, count, self.snapshots_wanted = np.delete(raw, requests), count - len(requests), True
-        events = self._convert(raw)
+            raw, self.snapshots_wanted = np.delete(raw, requests), True
+        raw = self._order_writer.follow(raw, None if everything else limit)
+        events, count = self._convert(raw), len(raw)
         self.written_until = max(self.written_until, limit, int(events["time"][-1]) if count else 0)
         self._sink.add_events(events)
         self.events += count
@@ -134,22 +135,3 @@ class EventReader:
                 image.named_locks.add(address)
                 if name := image.space.name_static(address):
                     self._sink.add(LockName(image.record.id, address, name))
-
-    def _write_orders(self, records: list[bytes]) -> None:
-        head = ctypes.sizeof(abi.struct("order"))
-        heads = np.frombuffer(b"".join(record[:head] for record in records), _ORDER_HEAD)
-        holds = np.frombuffer(b"".join(record[head:] for record in records), _HOLD)
-        # take_gil reports the GIL as held already.
-        with_gil = np.flatnonzero((heads["gil"]["lock"] != 0) & (heads["request"]["kind"] != Kind.GIL))
-        requests = np.concatenate([np.repeat(np.arange(len(heads)), heads["depth"]), with_gil])
-        together = np.argsort(requests, kind="stable")
-        requests, held = requests[together], np.concatenate([holds, heads["gil"][with_gil]])[together]
-        asked = heads["request"][requests]
-        rows = np.empty(len(requests), ORDER)
-        rows["time"], rows["held_since"] = asked["since"], held["since"]
-        rows["lock"], rows["held"] = asked["lock"], held["lock"]
-        for name in ("site", "birth", "flags", "kind"):
-            rows[name], rows[f"held_{name}"] = asked[name], held[name]
-        rows["thread"] = self._thread_ids(heads["image"], heads["tid"])[requests]
-        rows["count"] = heads["count"][requests]
-        self._sink.add_orders(rows)

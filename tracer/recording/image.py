@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ...base.errors import GilscopeError
+from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink
 from ...tracefile.records import Gap, Hold, Process, SwitchInterval, Thread
 from ..cpython.interpreter import Interpreter
 from ..process import procfs
 from ..process.live_space import LiveAddressSpace
 from ..sources.source import Probes
+from .set_aside import SetAside
 
 _MAX_SWITCH_INTERVALS = 32
 
@@ -38,6 +40,7 @@ class Image:
     threads: dict[int, Thread] = field(default_factory=dict)  # the living, by tid
     by_native_id: dict[int, int] = field(default_factory=dict)
     named_locks: set[int] = field(default_factory=set)
+    set_aside: dict[int, SetAside] = field(default_factory=dict)  # by tid. OrderWriter keeps it.
     exits: int = 0  # of threads
     throttled_before: dict[Path, int] = field(default_factory=dict)  # by cgroup, when it was first read
 
@@ -95,4 +98,6 @@ class Image:
 
     def held_locks(self, tid: int) -> list[Hold]:
         """Returns the locks that one of its threads is known to hold."""
-        return self.probes.held_locks(tid) if self.probes else []
+        holds, aside = self.probes.held_locks(tid) if self.probes else [], self.set_aside.get(tid)
+        listed = [hold for hold in holds if hold.kind is not Kind.NONE]
+        return aside.shown() + listed if aside and Hold(0, Kind.NONE, since=aside.since) in holds else listed

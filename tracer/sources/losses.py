@@ -12,7 +12,7 @@ _STACK = CONSTANTS["CAUSE_STACK"]
 _CAUSES = {
     CONSTANTS["CAUSE_RING"]: "the ring buffer overflowed",
     CONSTANTS["CAUSE_MAP"]: "a kernel map was full",
-    CONSTANTS["CAUSE_NESTING"]: f"a thread held more than {CONSTANTS['MAX_HELD']} locks",
+    CONSTANTS["CAUSE_NESTING"]: f"more than {CONSTANTS['MAX_HELD']} one-time initializers were nested",
     _STACK: "there was no room for some stacks, so an event has none unless its place came up again",
     CONSTANTS["CAUSE_JUMP"]: "a signal handler jumped out of gilscope's library",
 }

@@ -42,6 +42,8 @@ def holds_of(thread: Any, lock_at: Callable[[int], Any]) -> list[Hold]:
 
     A mutex is in the held set from the moment of the request, while the thread may still wait for it. A
     Python lock that another thread released stays in the set until this thread next checks it.
+
+    A hold of no kind stands for all those that the thread has set aside since its time.
     """
 
     def is_held(hold: Any) -> bool:
@@ -52,7 +54,8 @@ def holds_of(thread: Any, lock_at: Callable[[int], Any]) -> list[Hold]:
             return bool(lock and lock.holder == thread.tid)
         return True
 
-    return [
+    since = thread.order.deep_since
+    return [Hold(0, Kind.NONE, since=since)] * bool(since) + [
         Hold(hold.lock, Kind(hold.kind), hold.site, hold.since, bool(hold.flags & Flag.SHARED))
         for hold in thread.held[: thread.order.depth]
         if hold.kind in _KINDS and is_held(hold)
