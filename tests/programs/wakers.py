@@ -1,4 +1,4 @@
-"""On one CPU, threads sleep until a timer or a peer wakes them, while two bystanders are always in a call."""
+"""On one CPU, timers wake threads while two bystanders are in system calls. Then a peer wakes others."""
 
 import os
 import select
@@ -80,8 +80,13 @@ unix = [each.detach() for each in socket.socketpair()]
 channels = {"pipe": os.pipe(), "unix": unix, "tcp": tcp_pair(), "udp": udp_pair()}
 closed = [tcp_pair() for _ in range(ROUNDS)]
 bystanders = start(write_checkpoints), start(send_to_itself)
-threads = [start(read_each, [reader] * ROUNDS, name=name) for name, (reader, _) in channels.items()]
-threads.append(start(read_each, [reader for reader, _ in closed], name="close"))
-for thread in *threads, start(precise_timer), start(coarse_timer), start(peer):
+for thread in start(precise_timer), start(coarse_timer):
     thread.join()
 done.set()
+# While softirqs are busy, Linux 6.1 leaves all packets to ksoftirqd. So the peer waits for the bystanders.
+for thread in bystanders:
+    thread.join()
+for name, (reader, _) in channels.items():
+    start(read_each, [reader] * ROUNDS, name=name)
+start(read_each, [reader for reader, _ in closed], name="close")
+start(peer)
