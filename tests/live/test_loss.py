@@ -179,30 +179,6 @@ def test_a_full_kernel_map_gives_no_false_finding(tmp_path, sizes):
         assert (causes(recorded), recorded.status) == ({"a kernel map was full"}, 1)
 
 
-def test_locks_nested_past_the_limit_are_counted_and_give_no_false_finding(tmp_path):
-    """The lock that makes the two orders safe is one of those that there is no room for."""
-    source = """
-        import threading
-        own = [[threading.Lock() for _ in range(47)] for _ in range(2)]
-        gate, a, b = threading.Lock(), threading.Lock(), threading.Lock()
-        def nest(locks):
-            for lock in locks:
-                lock.acquire()
-            for lock in reversed(locks):
-                lock.release()
-        def after():
-            with a:
-                pass
-        for locks in ([*own[0], threading.Lock(), gate, a, b], [*own[1], threading.Lock(), gate, b, a]):
-            thread = threading.Thread(target=lambda: (nest(locks), after()))
-            thread.start()
-            thread.join()
-    """
-    recorded = record(tmp_path, python_for("debian"), script(tmp_path, source), flags=("--fail-on", "error"))
-    assert causes(recorded) == {"a thread held more than 48 locks"}
-    assert (recorded.status, recorded.findings()) == (1, [])
-
-
 def test_a_fork_an_exec_and_an_exit_whose_notes_were_lost_are_caught_up_with(tmp_path):
     python = python_for("debian")
     with obedient() as target:

@@ -9,7 +9,10 @@ attach.py             Finds the processes of a running job.
 tree.py, image.py     The processes and threads that are followed.
 notes.py              Keeps the tree up to date, from the source's notes of fork, exec, mmap and exit.
 prober.py             Finds each process's interpreter, and has the source probe it.
-event_reader.py       Puts events and lock orders in order, and writes them.
+event_reader.py       Puts events in order, and writes them.
+order_writer.py       Writes the lock order.
+set_aside.py          Keeps the holds of a thread that has too many for the probes to list.
+deep_orders.py        Chooses which requests of such a thread are written.
 stack_reader.py       Names the stacks that the source has copied.
 snapshot_taker.py     Takes snapshots when a process may hang.
 hang_watch.py         Decides from snapshots that aren't written whether a job hangs without any event.

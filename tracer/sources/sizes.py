@@ -13,7 +13,7 @@ from ..options import Options
 # Entries of maps, and bytes of rings, which must be powers of two.
 RINGS = {"events": 16 << 20, "orders": 4 << 20, "notes": 2 << 20, "captures": 16 << 20}
 SIZES = {"processes": 8192, "targets": 4096, "threads": 12288, "locks": 1 << 16, "seen": 1 << 17, **RINGS}
-_LARGE_CAPTURES_BYTES = 64 << 20
+_LARGE_SIZES = {"captures": 64 << 20, "locks": 1 << 18}
 _MAX_RING_BYTES, _MAX_ENTRIES = 1 << 30, 1 << 22
 
 
@@ -40,6 +40,7 @@ def configured_sizes(options: Options) -> dict[str, int]:
                 )
         elif type(size) is not int or not 1 <= size <= _MAX_ENTRIES:
             raise refusal(f"must give {name} from 1 to {_MAX_ENTRIES} entries")
-    # A library's first calls take locks at thousands of new places in a tenth of a second.
+    # A library's first calls take locks at thousands of new places in a tenth of a second. And a lock
+    # that is forgotten is a new one when it is next taken, so that an inversion of it would be missed.
     has_floods = options.level == Level.LOCKS and not options.overhead_limit and options.keep_last is None
-    return SIZES | ({"captures": _LARGE_CAPTURES_BYTES} if has_floods else {}) | sizes
+    return SIZES | (_LARGE_SIZES if has_floods else {}) | sizes

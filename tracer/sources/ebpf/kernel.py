@@ -15,6 +15,7 @@ from ..sizes import RINGS, SIZES
 from . import engines, host, syscalls
 from .btf import forget_kernel_types, kernel_types
 from .engines.base import EXECS_BYTES, PROGRAMS, TRACEPOINTS
+from .interrupts import interrupt_settings
 from .ring import BpfRing
 from .syscalls import Map
 
@@ -116,7 +117,7 @@ class Kernel(ExitStack):
 def _read_offsets() -> dict[str, int]:
     btf = kernel_types()
     try:
-        return {field: btf.offset(path) for field, path in _OFFSETS.items()}
+        return {field: btf.offset(path) for field, path in _OFFSETS.items()} | interrupt_settings(btf)
     except KeyError as missing:
         raise HostError(f"This kernel has no {missing.args[0]}.", "Please report it to us.") from None
 
