@@ -12,8 +12,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-import zstandard
-
+from ..base.compression import zstd
 from ..base.output import writing
 
 MAGIC = b"\x89gilscope\r\n\x1a"
@@ -33,9 +32,12 @@ MAX_CHUNKS = 1 << 22
 MAX_DAMAGED_PLACES = 256
 
 # Byte planes are close to noise, where short matches cost more than Huffman codes do.
-_PLANE_COMPRESSION = zstandard.ZstdCompressionParameters.from_level(
-    1, min_match=7, hash_log=12, window_log=18
-)
+_PLANE_COMPRESSION: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.min_match: 7,
+    zstd.CompressionParameter.hash_log: 12,
+    zstd.CompressionParameter.window_log: 18,
+}
 
 
 class Malformed(Exception):
@@ -74,9 +76,9 @@ def pack(summary: dict[str, Any], planes: Iterable[bytes] = ()) -> bytes:
     text = json.dumps(summary, separators=(",", ":")).encode()
     if len(text) > MAX_PART_BYTES:
         raise TooLarge
-    compressor = zstandard.ZstdCompressor(compression_params=_PLANE_COMPRESSION)
-    parts = [(zstandard.compress(text, 3), len(text))]
-    parts += [(compressor.compress(plane), len(plane)) for plane in planes]
+    compressor = zstd.ZstdCompressor(options=_PLANE_COMPRESSION)
+    parts = [(zstd.compress(text, 3), len(text))]
+    parts += [(compressor.compress(plane, compressor.FLUSH_FRAME), len(plane)) for plane in planes]
     return b"".join(PART.pack(len(stored), size) + stored for stored, size in parts)
 
 
@@ -85,7 +87,6 @@ class Parts:
 
     def __init__(self, data: bytes) -> None:
         self._parts = _split(data)
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_PART_BYTES)
 
     def summary(self) -> dict[str, Any]:
         """Returns the first part, which is a JSON object."""
@@ -103,10 +104,13 @@ class Parts:
         if stored is None or size > MAX_PART_BYTES or expected not in (None, size):
             raise Malformed("a part is missing or has the wrong size")
         try:
-            # decompress() allocates whatever the frame declares, in spite of max_output_size.
-            if zstandard.frame_content_size(stored) == size:
-                return self._decompressor.decompress(stored)
-        except zstandard.ZstdError:
+            # libzstd allocates no more than the frame declares, and refuses a frame that has more or less.
+            if zstd.get_frame_info(stored).decompressed_size == size:
+                decompressor = zstd.ZstdDecompressor()
+                data = decompressor.decompress(stored, size + 1)
+                if decompressor.eof:
+                    return data
+        except zstd.ZstdError:
             pass
         raise Malformed("a part doesn't inflate")
 

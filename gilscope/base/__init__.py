@@ -10,4 +10,5 @@ imports.py          Imports numpy and matplotlib without their side effects.
 working_folder.py   Leaves the working folder while a library that would read it runs.
 own_program.py      Starts one of gilscope's modules in a Python of its own.
 linux.py            Constants of Linux that some builds of Python leave out.
+compression.py      Zstandard, from wherever this Python has it.
 """

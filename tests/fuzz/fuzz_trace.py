@@ -16,13 +16,12 @@ with atheris.instrument_imports(include=["gilscope"]):
 
     from gilscope.base.errors import TraceFileError
 
-import zstandard
-
+from gilscope.base.compression import zstd
 from tests.tracefile import made_up
 
 GOOD = made_up.small_trace()
 CHUNKS = [
-    (piece[4:8], [zstandard.decompress(stored) for stored, _ in chunks._split(piece[chunks.HEAD_SIZE :])])
+    (piece[4:8], [zstd.decompress(stored) for stored, _ in chunks._split(piece[chunks.HEAD_SIZE :])])
     for piece in made_up.split(GOOD)[1:]
 ]
 

@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import zstandard
 from gilscope.tracefile import chunks
 
+from gilscope.base.compression import zstd
 from tests.live.harness import (
     GILSCOPE,
     Recorded,
@@ -136,7 +136,7 @@ def inflated(path):
     assert not damage
     for payload in payloads:
         while head := payload.read(8):
-            data += zstandard.decompress(payload.read(struct.unpack("<II", head)[0]))
+            data += zstd.decompress(payload.read(struct.unpack("<II", head)[0]))
     return data
 
 
@@ -189,7 +189,7 @@ def test_nothing_is_imported_compiled_or_run_from_the_working_folder_or_the_targ
         pytest.importorskip("bcc")
     work, tripped = tmp_path / "work", tmp_path / "tripped"
     work.mkdir()
-    modules = "gilscope numpy bcc pycxxfilt rich zstandard json ctypes resource sitecustomize matplotlib"
+    modules = "gilscope numpy bcc pycxxfilt rich backports json ctypes resource sitecustomize matplotlib"
     for name in modules.split():
         script(work, f"open({str(tripped)!r}, 'a').write({name!r})", f"{name}.py")
     for name in ("gilscope.h", "helpers.h", "uprobes.h"):

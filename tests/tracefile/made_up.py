@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import zstandard
 from gilscope.tracefile import chunks
 from gilscope.tracefile.events import EVENT, ORDER, Flag, Type
 from gilscope.tracefile.kinds import Kind
@@ -26,6 +25,8 @@ from gilscope.tracefile.records import (
     Wait,
 )
 from gilscope.tracefile.writer import TraceWriter
+
+from gilscope.base.compression import zstd
 
 HEADER = Header("höst", 1000, 1_700_000_000 * 10**9, Level.LOCKS, 2.5, True, "libbpf", "6.1", "x86_64", "0.1")
 FRAMES = (
@@ -130,7 +131,7 @@ def contents(data):
 
 
 def part(data):
-    stored = zstandard.compress(data)
+    stored = zstd.compress(data)
     return chunks.PART.pack(len(stored), len(data)) + stored
 
 

@@ -6,12 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-import zstandard
 from gilscope.tracefile import chunks
 from gilscope.tracefile.reader import open_trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gilscope.base.compression import zstd
 from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 from tests.tracefile.made_up import all_events, check_sound, contents, forge, part, split
@@ -175,7 +175,8 @@ def test_any_value_in_any_place_leaves_a_sound_trace_or_an_error(load, path, val
 def test_bombs_are_refused_quickly_in_little_memory(tmp_path):
     header = contents(GOOD)[:1]
     lists = part(b'{"records":[' + b"[]," * 2_500_000 + b"[]]}")
-    compressor = zstandard.ZstdCompressor().compressobj(size=1 << 30)
+    compressor = zstd.ZstdCompressor()
+    compressor.set_pledged_input_size(1 << 30)
     huge = b"".join(compressor.compress(bytes(1 << 20)) for _ in range(1024)) + compressor.flush()
     bombs = {
         "many": forge(header + [[chunks.RECORDS, lists, []]] * 1000),

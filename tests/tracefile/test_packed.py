@@ -8,14 +8,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import zstandard
 from gilscope.tracefile.reader import open_trace
 
+from gilscope.base.compression import zstd
 from gilscope.base.errors import TraceFileError
 from tests.tracefile import made_up
 
 GOOD = made_up.small_trace()
-COMPRESSORS = {"gzip": gzip, "zstd": zstandard, "xz": lzma, "bzip2": bz2}
+COMPRESSORS = {"gzip": gzip, "zstd": zstd, "xz": lzma, "bzip2": bz2}
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import weakref
 import zlib
 from time import monotonic, thread_time
 
+from ...base.compression import zstd
 from .files import MAX_NAME_BYTES, BadBinary
 from .headers import SHT_NOBITS, ElfHeaders, Section
 
@@ -96,9 +98,7 @@ def _from_zlib(packed: bytes, size: int) -> bytes:
 
 
 def _from_zstd(packed: bytes, size: int) -> bytes:
-    import zstandard
-
     try:
-        return zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True).read(size)
-    except zstandard.ZstdError:
+        return zstd.ZstdFile(io.BytesIO(packed)).read(size)
+    except (zstd.ZstdError, EOFError):
         return b""

@@ -7,10 +7,10 @@ import struct
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import zstandard
-
+from ...base.compression import zstd
 from ...tracefile.events import Flag, Type
 from ...tracefile.kinds import Kind
 from ...tracefile.recording import Sink
@@ -94,8 +94,7 @@ class StackReader:
         self._named = 0
         self._put_off = 0  # stacks that wait for a code object, or behind one that does
         self._last_queued = 0  # the time. All notes that the stacks so far need were there by then.
-        self._compress = zstandard.ZstdCompressor(-1).compress
-        self._decompress = zstandard.ZstdDecompressor().decompress
+        self._compress = partial(zstd.ZstdCompressor(-1).compress, mode=zstd.ZstdCompressor.FLUSH_FRAME)
 
     @property
     def queued(self) -> int:
@@ -238,7 +237,7 @@ class StackReader:
             kind=Kind(head.kind),
             registers=CPU.from_pt_regs(bytes(head.registers)) if head.sp else {},
             stack_start=head.sp,
-            stack=self._decompress(stack),
+            stack=zstd.decompress(stack),
             frames=[
                 PythonFrame(self._codes.get(key), instruction, address, bool(entry))
                 for key, address, instruction, entry in frames
