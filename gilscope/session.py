@@ -26,6 +26,7 @@ from .tracer.recording.job import SAME_SIGNAL_NS, Addressee, Job
 from .tracer.recording.recorder import Recorder
 
 if TYPE_CHECKING:
+    from .analysis.findings import Finding
     from .analysis.findings.selection import Selection
     from .analysis.findings.suppress import Suppressions
     from .analysis.report import Report
@@ -246,10 +247,14 @@ class Session:
                 job.deadlocked |= with_deadlocked_gil(report)
                 self._was_hung = any(finding.job_state == "hung" for finding in report.findings)
             self._listener.on_findings(report)
-            stop_on, stall_s = self._stop_on, self.recorder.options.stall
-            for finding in report.findings if stop_on else ():
-                if stop_on and (stop_on.ends_job(finding, stall_s) if job else stop_on.matches(finding)):
-                    self._end(finding.kind)
+            if finding := next(filter(self._stops_at, report.findings), None):
+                self._end(finding.kind)
+
+    def _stops_at(self, finding: Finding) -> bool:
+        """Whether --stop-on matches. To end a launched command takes more than to end only a recording."""
+        if self._stop_on and self.recorder.job:
+            return self._stop_on.ends_job(finding, self.recorder.options.stall)
+        return self._stop_on is not None and self._stop_on.matches(finding)
 
     def _end(self, reason: str) -> None:
         job = self.recorder.job
