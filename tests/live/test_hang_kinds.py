@@ -17,12 +17,15 @@ from tests.live.hung_jobs import (
     started,
     summaries,
 )
+from tests.machine import SLOWDOWN
 from tests.pythons import build, python_for
 
 pytestmark = pytest.mark.live
 
 WITH_GIL = "the GIL", "inferred"
 LOCK_HELD = "state_lock", "MainThread"
+# The heartbeat could end such a wait. It is a deadlock after 2 s, so it must be no stall before then.
+PAST_HEARTBEAT = {"may_end": True, "stall_s": 4 * SLOWDOWN}
 # By program, function and flags.
 ANSWERS = {
     "native futex_lock": Answer(
@@ -70,7 +73,7 @@ ANSWERS = {
             "deadlock",
             frames=(function, "update_state"),
             words=LOCK_HELD,
-            may_end=bool(flag) and function.endswith(("event", "queue")),
+            **(PAST_HEARTBEAT if flag and function.endswith(("event", "queue")) else {}),
         )
         for function in (
             "lock_across_event",
