@@ -32,8 +32,16 @@ def image_key(pid: int) -> int | None:
 
 def has_execed(pid: int, key: int) -> bool:
     """Returns whether a process is known to have left the image with this key, or to be in an exec."""
-    is_in_exec = procfs.auxiliary_vector(pid) == [0, 0]
-    return is_in_exec or bool(key & _FROM_HASH and image_key(pid) not in (key, None))
+    return _is_in_exec(pid) or bool(key & _FROM_HASH and image_key(pid) not in (key, None))
+
+
+def has_key(pid: int, key: int) -> bool:
+    """Returns whether a process still has the key that was read earlier: 0 if none could be."""
+    return not _is_in_exec(pid) and (image_key(pid) or 0) == key
+
+
+def _is_in_exec(pid: int) -> bool:
+    return procfs.auxiliary_vector(pid) == [0, 0]
 
 
 class Members:

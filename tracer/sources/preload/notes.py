@@ -16,7 +16,7 @@ from typing import Any
 
 from ...process import procfs
 from .. import abi
-from .members import Members, image_key
+from .members import Members, has_key, image_key
 from .rings import ChunkRing
 
 _Note = abi.struct("note")
@@ -113,7 +113,9 @@ class JobNotes:
         elif key is None:
             self.forget(pid)
         elif not image or (key and key != image.key):
-            yield from self._introduce(pid, key or next(self._keys), now)
+            is_forked = procfs.is_forked(pid)
+            if has_key(pid, key):  # Otherwise an exec has come between, and the next poll will show it.
+                yield from self._introduce(pid, key or next(self._keys), now, is_forked=is_forked)
 
     def _ended(self, pid: int, image: ImageFacts, now: int) -> Iterator[Any]:
         code = procfs.zombie_exit(pid) if pid in self._members.by_pid else None
@@ -133,15 +135,16 @@ class JobNotes:
         unknown = abi.CONSTANTS["UNKNOWN_STATUS"]
         yield _Note(_WHAT["EXIT"], image.key, when, pid, pid, pid, unknown if status is None else status)
 
-    def _introduce(self, pid: int, key: int, when: int) -> Iterator[Any]:
+    def _introduce(self, pid: int, key: int, when: int, *, is_forked: bool) -> Iterator[Any]:
         """Yields the notes that lead to an image whose fork no library has reported."""
         if pid not in self.images:
             member = self._members.by_pid.get(pid)
             parent = member.parent if member else 0
             if parent in self._members.by_pid and parent not in self.images:
-                yield from self._introduce(parent, image_key(parent) or next(self._keys), when)
+                was_forked, its_key = procfs.is_forked(parent), image_key(parent) or next(self._keys)
+                yield from self._introduce(parent, its_key, when, is_forked=was_forked)
             from_key = self.images[parent].key if parent in self.images else self._root
-            if procfs.is_forked(pid):
+            if is_forked:
                 yield self._begin("VFORK", pid, key, when, from_key)
                 return
             yield self._begin("VFORK", pid, next(self._keys), when, from_key)
@@ -189,7 +192,7 @@ class JobNotes:
         if not known and note.pid not in self._members.by_pid and note.arg in self.images:
             yield self._begin("VFORK", note.pid, next(self._keys), note.time, self.images[note.arg].key)
         if not known or known.key != note.image or known.has_library:
-            for each in self._introduce(note.pid, note.image, note.time):
+            for each in self._introduce(note.pid, note.image, note.time, is_forked=False):
                 each.name = note.name if each.pid == note.pid else each.name
                 yield each
         self.images[note.pid].has_library = self.images[note.pid].is_new_python = True
