@@ -44,18 +44,23 @@ def probe_family(root: int, images: list[Image], prober: Prober, is_interrupted:
         else:
             prober.inspect(image)
     if not any(image.probes for image in images) and not (prober.probed and is_interrupted()):
-        raise _refusal(root, images)
+        has_left = any(image.pid == root and not prober.is_current(image) for image in images)
+        raise _refusal(root, images, has_left=has_left)
 
 
 def _ended(pid: int) -> GilscopeError:
     return TargetError(f"Process {pid} ended before it could be traced.", "Launch it with: record -- ...")
 
 
-def _refusal(root: int, images: list[Image]) -> GilscopeError:
+def _refusal(root: int, images: list[Image], *, has_left: bool) -> GilscopeError:
     if error := next((image.error for image in images if image.error), None):
         return error
     if procfs.is_ending(root):
         return _ended(root)
+    if has_left:
+        return TargetError(
+            f"Process {root} called exec, so its program ended before it could be traced.", "Try again."
+        )
     return TargetError(
         f"Process {root} runs no Python, and no descendant does.", "Look for the PID with: pgrep -af python"
     )

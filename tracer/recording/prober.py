@@ -39,7 +39,7 @@ class Prober:
                 image.space, image.has_all_mappings = image.space.fork(image.pid), False
             if not image.has_all_mappings:
                 image.space.refresh(time.monotonic_ns())
-                if not self._source.is_current(image.pid, image.key):  # those mappings are the next program's
+                if not self.is_current(image):  # those mappings are the next program's
                     return
                 image.has_all_mappings = True
             if interpreter := image.interpreter or find_interpreter(image.space):
@@ -49,6 +49,10 @@ class Prober:
             image.error = error if procfs.is_running(image.pid) else image.error
             self._source.decline(image.pid, image.space)
         self._note_problem(image, image.error)
+
+    def is_current(self, image: Image) -> bool:
+        """Returns whether an image is still the one that its process runs."""
+        return self._source.is_current(image.pid, image.key)
 
     def catch_up(self, image: Image, *, is_loaded: bool = False) -> None:
         """Inspects a new image, and notes any time that it ran unprobed. If held, it must be loaded."""
