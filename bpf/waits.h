@@ -78,14 +78,17 @@ static __always_inline void wait_for_gil(struct hit *hit, u64 address, int timed
 /*
  * Returns the lock that a futex wait on `address` is for. That is `address` itself, unless the thread waits
  * for a PyMutex. Then it sleeps on a semaphore in a wait_entry on its own stack (Python/parking_lot.c), where
- * the PyMutex's address comes before the semaphore, and a node of a doubly linked list after it.
+ * the PyMutex's address comes before the semaphore, and a node of a doubly linked list after it. A waker first
+ * takes the node off its list, clears it and sets the flag that follows it, and the thread may still go to sleep then.
  */
 static __always_inline u64 parked_on(struct hit *hit, u64 address)
 {
-	u64 node = address + SEM_BYTES;
+	u64 node = address + SEM_BYTES, next;
 
-	if (hit->target->parking_lot && address - hit->thread->step.sp < PARKING_DISTANCE_BYTES &&
-	    read_u64(read_u64(node) + WORD_BYTES) == node)
+	if (!hit->target->parking_lot || address - hit->thread->step.sp >= PARKING_DISTANCE_BYTES)
+		return address;
+	next = read_u64(node);
+	if (next ? read_u64(next + WORD_BYTES) == node : !read_u64(node + WORD_BYTES) && read_u8(node + 2 * WORD_BYTES) == 1)
 		return read_u64(address - WORD_BYTES);
 	return address;
 }
