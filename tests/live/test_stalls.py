@@ -207,6 +207,7 @@ SPINNERS = """
 
 
 @pytest.mark.full
+@pytest.mark.alone  # on a busy machine, the stop may come while neither thread has got as far as waiting
 def test_a_stop_is_no_hog(tmp_path):
     with running(python_for("debian"), script(tmp_path, SPINNERS)) as target:
         target.stdout.readline()
