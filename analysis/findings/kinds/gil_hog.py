@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from ....tracefile.levels import Level
 from ....tracefile.records import Frame, Owner
 from ... import stacks
 from ...model import BlockedWithGil, LongHold, Run, RunGilState, RunProcess, RunSnapshot
@@ -103,6 +104,8 @@ def _from_snapshots(run: Run, snapshots: Sequence[RunSnapshot], explained: set[i
         state = max(states, key=lambda state: bool(state.site), default=None)
         if not times or times[-1] - times[0] < _threshold_ns(run.process_of(gil.holder)):
             continue
+        if _saw_holds(run, snapshots[-1].process, times[0], times[-1]):
+            continue
         if state is None or state.state == "stopped" or _had_no_cpu(run, snapshots, gil):
             continue
         wait = state.waits_for
@@ -113,6 +116,12 @@ def _from_snapshots(run: Run, snapshots: Sequence[RunSnapshot], explained: set[i
             f"{names} waiting for at least {duration(times[-1] - times[0])}."
         )
         yield _finding(run, gil.holder, gil.lock, state.site, summary, times[0], 1, None)
+
+
+def _saw_holds(run: Run, process: int, start: int, end: int) -> bool:
+    """Returns whether events have each hold in this time. Snapshots miss a drop if no waiter gets a CPU."""
+    windows = (w for w in run.coverage if w.process == process and w.level >= Level.GIL)
+    return run.start <= start and any(w.start <= start and end <= w.end for w in windows)
 
 
 def _had_no_cpu(run: Run, snapshots: Sequence[RunSnapshot], gil: RunGilState) -> bool:
