@@ -15,7 +15,8 @@ from tests.vm import guest
 from tests.vm.debian import locked
 
 _MACHINES = {
-    "amd64": (["-machine", "q35", "-cpu", "max,la57=off"], "ttyS0"),
+    # QEMU 7.2 emulates AVX2 wrongly, so that numpy's argsort leaves an array unsorted.
+    "amd64": (["-machine", "q35", "-cpu", "max,la57=off,avx2=off"], "ttyS0"),
     # The architected pointer-authentication cipher is several times slower to emulate.
     "arm64": (["-machine", "virt", "-cpu", "max,pauth-impdef=on,sve=off"], "ttyAMA0"),
 }
