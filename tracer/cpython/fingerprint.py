@@ -29,7 +29,7 @@ def fingerprint(runtime: Runtime, frame: PythonFrame, *, iterators_only: bool = 
 
 def _slots(runtime: Runtime, frame: PythonFrame) -> tuple[int, ...]:
     layout, memory = runtime.layout, runtime.memory
-    code, start = runtime.pointer(frame.address + layout.frame_code) & ~3, frame.address + layout.frame_locals
+    code, start = runtime.code_of(frame), frame.address + layout.frame_locals
     if layout.frame_values != ABSENT:
         variables = (memory.u64(frame.address + layout.frame_values) - start) // 8
     else:

@@ -102,7 +102,7 @@ def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
         return runtime.stack_depths.get(place, 0)
     try:
         if layout.frame_blocks == ABSENT:
-            table = runtime.objects.data(memory.u64(_code(runtime, frame) + layout.code_handlers))
+            table = runtime.objects.data(memory.u64(runtime.code_of(frame) + layout.code_handlers))
             return runtime.stack_depths.setdefault(place, handler_depth(table, frame.instruction))
         raw = memory.read(frame.address, layout.frame_blocks + _MAX_BLOCKS * _BLOCK_BYTES)
     except Unreadable:
@@ -114,15 +114,11 @@ def _depth_in_use(runtime: Runtime, frame: PythonFrame) -> int:
     return depth
 
 
-def _code(runtime: Runtime, frame: PythonFrame) -> int:
-    return runtime.pointer(frame.address + runtime.layout.frame_code) & ~3
-
-
 def values(runtime: Runtime, frame: PythonFrame, count: int) -> list[int]:
     """Returns the lowest slots of a frame's value stack, without the tag of a borrowed reference."""
     if frame.code is None or count <= 0:
         return []
-    layout, memory, code = runtime.layout, runtime.memory, _code(runtime, frame)
+    layout, memory, code = runtime.layout, runtime.memory, runtime.code_of(frame)
     try:
         if layout.frame_values != ABSENT:
             start = memory.u64(frame.address + layout.frame_values)

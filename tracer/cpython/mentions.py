@@ -38,7 +38,9 @@ class MentionReader:
     def of_frame(self, frame: PythonFrame) -> Iterator[Mentions]:
         """Yields what a frame's function names, and then what those that it may call do."""
         namespace = self._runtime.pointer(frame.address + self._runtime.layout.frame_globals)
-        return self._follow(self._references.code(frame), namespace, self._references.locals(frame))
+        return self._follow(
+            self._references.runtime.code_of(frame), namespace, self._references.locals(frame)
+        )
 
     def of_function(self, function: int, receiver: int) -> Iterator[Mentions]:
         """The same for a function that has yet to be called, on `receiver` if that is not 0."""

@@ -56,7 +56,7 @@ class References:
 
     def local_offset(self, frame: PythonFrame, name: str) -> int:
         """Returns where in a frame a local variable or its cell is, or 0."""
-        code = self.code(frame)
+        code = self.runtime.code_of(frame)
         if code not in self._local_names:
             names = self.items(self._pointer(code + self._layout.code_local_names), _MAX_LOCALS)
             self._local_names[code] = [self.text(each) for each in names]
@@ -79,12 +79,8 @@ class References:
         if layout.frame_values != ABSENT:
             count = (self._pointer(frame.address + layout.frame_values) - start) // 8
         else:
-            count = self._pointer(self.code(frame) + layout.code_locals_count) & 0xFFFFFFFF
+            count = self._pointer(self.runtime.code_of(frame) + layout.code_locals_count) & 0xFFFFFFFF
         return [self._unwrapped(slot) for slot in self.array(start, min(count, _MAX_LOCALS)) if slot]
-
-    def code(self, frame: PythonFrame) -> int:
-        """Returns the address of a frame's code object."""
-        return self._pointer(frame.address + self._layout.frame_code) & ~3
 
     def _unwrapped(self, slot: int) -> int:
         value = slot & ~1  # the tag of a borrowed reference

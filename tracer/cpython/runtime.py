@@ -204,6 +204,10 @@ class Runtime:
         offset = self.layout.tstate_state
         return None if offset == ABSENT else int32(self.memory.read_upto(state + offset, 4), 0)
 
+    def code_of(self, frame: PythonFrame) -> int:
+        """Returns the address of a frame's code object. From 3.14, the pointer's low two bits are flags."""
+        return self.pointer(frame.address + self.layout.frame_code) & ~3
+
     def frames(self, state: int) -> tuple[list[PythonFrame], bool]:
         """Returns a thread state's frames, innermost first, and whether outer ones are missing."""
         layout = self.layout

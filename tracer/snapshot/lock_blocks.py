@@ -61,7 +61,7 @@ class LockBlocks:
         if is_function(frame.code, "threading.py", "__enter__"):
             return True
         runtime, layout, at = self._runtime, self._runtime.layout, frame.instruction
-        code = runtime.pointer(frame.address + layout.frame_code) & ~3
+        code = runtime.code_of(frame)
         with suppress(Unreadable):
             if layout.frame_blocks != ABSENT:
                 at *= 2 if runtime.interpreter.version >= (3, 10) else 1  # it counts instructions there
